@@ -1,0 +1,49 @@
+"""Fetch llama.cpp, Valkey and the test model into `.tools`. What fails is named, and its tests skip."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parent.parent / ".tools"
+LLAMA_SERVER = TOOLS / "env/bin/llama-server"
+VALKEY_SERVER = TOOLS / "env/bin/valkey-server"
+WHOLE_MODEL = TOOLS / "smollm2.gguf"
+FAST_MODEL = TOOLS / "smollm2-3-layers.gguf"
+PACKAGES = ["llama.cpp=9222=cpu*", "valkey-server=9"]
+
+
+def checkpoint():
+    from huggingface_hub import snapshot_download
+
+    files = ["*.json", "merges.txt", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+
+
+def fetch_programs():
+    if LLAMA_SERVER.exists() and VALKEY_SERVER.exists():
+        return
+    if not shutil.which("micromamba"):
+        raise RuntimeError("micromamba is not on PATH; see mamba.readthedocs.io to install it")
+    create = ["micromamba", "create", "-q", "-y", "-p", TOOLS / "env", "-c", "conda-forge"]
+    subprocess.run([*create, *PACKAGES], check=True)
+
+
+def fetch_models():
+    from devtools.convert import convert
+
+    for target, layers in ((FAST_MODEL, 3), (WHOLE_MODEL, 30)):
+        if not target.exists():
+            convert(checkpoint(), target, layers)
+
+
+if __name__ == "__main__":
+    TOOLS.mkdir(exist_ok=True)
+    for what, fetch in (("llama.cpp and Valkey", fetch_programs), ("the model", fetch_models)):
+        try:
+            fetch()
+        except Exception as error:
+            print(
+                f"\n!!! COULD NOT FETCH {what}: {error}\n!!! Tests that need it will be skipped.\n",
+                file=sys.stderr,
+            )

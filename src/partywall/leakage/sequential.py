@@ -1,0 +1,93 @@
+"""The sequential test: bet on each secret before it is used, and watch the wealth.
+
+With no leak, wealth is a martingale that starts at 1, so it ever reaches 1/alpha with probability at
+most alpha (Ville's inequality), whatever the noise does and however often one looks.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from partywall.leakage.bounds import LowerBound, UpperBound
+from partywall.leakage.predictor import RULES_PER_OBSERVABLE, Floats, Predictor
+
+_BLOCK = 64
+_LARGEST_VALUE = 1e150
+
+
+@dataclass(frozen=True)
+class Bits:
+    """Bits per query about a one-bit secret. `lower` and `upper` each hold at 95%."""
+
+    estimate: float
+    lower: float
+    upper: float
+
+
+def settled_mean(scores: Floats) -> float:
+    """The mean log-score without the first quarter of the trials, while the predictor learns."""
+    return float(np.clip(scores[len(scores) // 4 :].mean(), 0, 1)) if len(scores) else 0.0
+
+
+class SequentialTest:
+    """Takes trials one at a time. Each secret must be a fresh fair coin, and no trial may be left out."""
+
+    def __init__(self, observables: Sequence[str], alpha: float = 0.001, *, _shuffled: bool = False) -> None:
+        if not 0 < alpha < 1:
+            raise ValueError(f"alpha must be between 0 and 1, not {alpha}")
+        if not observables:
+            raise ValueError("at least one observable is needed")
+        self.observables = tuple(observables)
+        self.threshold = -math.log2(alpha)
+        """The evidence, in bits, at which a leak is declared."""
+        self.evidence = 0.0
+        """log2 of the wealth."""
+        self.trials = 0
+        self.detected_at: int | None = None
+        self._predictor = Predictor(len(observables))
+        self._lower = LowerBound(_shuffled)
+        self._upper = UpperBound(1 + RULES_PER_OBSERVABLE * len(observables))
+        self._scores: list[float] = []
+        self._single_scores: list[Floats] = [np.zeros((0, len(observables)))]
+
+    def add(self, observation: Mapping[str, float | None], secret: int) -> None:
+        """Add one trial. An observable that is left out or None counts as absent."""
+        if unknown := observation.keys() - set(self.observables):
+            raise ValueError(f"unknown observables: {sorted(unknown)}")
+        row = np.array([[observation.get(name) for name in self.observables]], dtype=float)
+        self._extend(row, np.array([secret], dtype=float), np.array([0.5]))
+
+    def bits(self) -> Bits:
+        lower = self._lower.bits()
+        estimate = max(lower, settled_mean(np.array(self._scores)))
+        return Bits(estimate, lower, max(estimate, self._upper.bits()))
+
+    def _extend(self, values: Floats, secrets: Floats, priors: Floats) -> None:
+        if not np.isin(secrets, (0, 1)).all():
+            raise ValueError("every secret must be 0 or 1")
+        values = np.clip(values, -_LARGEST_VALUE, _LARGEST_VALUE)
+        for start in range(0, len(secrets), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            self._add_block(values[block], secrets[block], priors[block])
+
+    def _add_block(self, values: Floats, secrets: Floats, priors: Floats) -> None:
+        predictions = self._predictor.predict_then_learn(values, secrets)
+        scores = _log_scores(predictions.overall, secrets, priors)
+        evidence = self.evidence + np.cumsum(scores)
+        if self.detected_at is None and (reached := evidence >= self.threshold).any():
+            self.detected_at = self.trials + int(reached.argmax()) + 1
+        self.evidence = float(evidence[-1])
+        self.trials += len(scores)
+        self._scores += scores.tolist()
+        self._single_scores.append(_log_scores(predictions.by_observable, secrets[:, None], priors[:, None]))
+        self._lower.add(scores)
+        self._upper.add(predictions.guesses, secrets, priors)
+
+
+def _log_scores(belief: Floats, secrets: Floats, priors: Floats) -> Floats:
+    """log2 of posterior over prior for the true secret. With a fair coin this is log2(2q)."""
+    return np.log2(
+        np.where(secrets == 1, belief, 1 - belief) / (belief * priors + (1 - belief) * (1 - priors))
+    )

@@ -1,0 +1,82 @@
+"""The simulated engine's HTTP routes."""
+
+from partywall.net.exchange import EVENT_STREAM, JSON, Exchange
+from partywall.sim.engine import Engine, Job, SimSettings
+from partywall.sim.model import generate, tokenize
+from partywall.sim.voices import VOICES, Counts, render
+from partywall.wire.dialect import Dialect
+from partywall.wire.routes import BY_PATH
+from partywall.wire.shape import Json, ShapeError, decode_object, encode
+from partywall.wire.sse import filler
+
+MODEL = "simulated"
+_PADDED_EVENT_BYTES = 512
+
+
+class SimApp:
+    def __init__(self, settings: SimSettings | None = None) -> None:
+        self.settings = settings or SimSettings()
+        self.engine = Engine(self.settings)
+        self._previous_prompt: list[str] = []
+
+    async def __call__(self, exchange: Exchange) -> None:
+        dialect = BY_PATH.get(exchange.path)
+        if dialect and exchange.method == "POST":
+            try:
+                await self._complete(exchange, dialect, decode_object(await exchange.body()))
+            except (ShapeError, KeyError) as error:
+                exchange.outlet.respond(400, JSON, encode(dialect.error(400, "bad_request", str(error))))
+        elif exchange.path == "/v1/models":
+            model = {
+                "id": MODEL,
+                "object": "model",
+                "owned_by": "partywall-sim",
+                "max_model_len": self.settings.context,
+            }
+            exchange.outlet.respond(200, JSON, encode({"object": "list", "data": [model]}))
+        elif exchange.path == "/metrics":
+            series = f"vllm:num_requests_running {len(self.engine.active)}\n"
+            if self.settings.speculation != "none":
+                series += "vllm:spec_decode_num_drafts_total 0\n"
+            exchange.outlet.respond(200, {"content-type": "text/plain"}, series.encode())
+        else:
+            exchange.outlet.respond(200 if exchange.path == "/health" else 404, JSON, b"{}")
+
+    async def _complete(self, exchange: Exchange, dialect: Dialect, body: Json) -> None:
+        outlet, settings = exchange.outlet, self.settings
+        prompt = tokenize(render(dialect.name, body))
+        if dialect.name == "count_tokens":
+            outlet.respond(200, JSON, encode({"input_tokens": len(prompt)}))
+            return
+        limit = body.get(dialect.limit_field or "", 16 if dialect.limit_field else 1)
+        if len(prompt) + limit > settings.context:
+            raise ShapeError(f"the request exceeds the context length of {settings.context} tokens")
+        output = generate(prompt, limit)
+        if settings.crosstalk:
+            output, self._previous_prompt = (self._previous_prompt + output)[:limit], prompt
+        voice, streamed = VOICES[dialect.name], bool(body.get("stream"))
+
+        def counts() -> Counts:
+            return Counts(len(prompt), job.produced, job.cached if settings.report_cache else None)
+
+        def framed(events: list[Json]) -> bytes:
+            data = b"".join(dialect.frame(event, 0) for event in events)
+            return data + filler(-len(data) % _PADDED_EVENT_BYTES) if settings.padded_events else data
+
+        def emit(tokens: list[str]) -> None:
+            if streamed:
+                opening = voice.opening(counts()) if job.produced == len(tokens) else []
+                outlet.write(framed([*opening, voice.delta("".join(tokens))]))
+
+        salt = "" if dialect.name in settings.unsalted_routes else body.get("cache_salt", "")
+        job = Job(
+            exchange.headers.get("authorization", ""), salt, prompt, output, body.get("priority", 0), emit
+        )
+        exchange.on_hang_up = job.done.set
+        if streamed:
+            outlet.start(EVENT_STREAM)
+        await self.engine.run(job)
+        if streamed:
+            outlet.end(framed(voice.closing("".join(output), counts())) + dialect.terminator)
+        else:
+            outlet.respond(200, JSON, encode(voice.reply("".join(output), counts())))

@@ -1,0 +1,1 @@
+"""SSE framing and the API dialects: bytes in, events out."""

@@ -1,0 +1,124 @@
+"""The reply format that chat and completions share: a list of choices, then usage."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from partywall.wire.dialect import SAMPLING, Dialect, Piece, Stamp
+from partywall.wire.shape import ANY, DROP, NUMBER, Json, ShapeError, rebuild
+
+REQUEST: Json = {
+    **SAMPLING,
+    "max_tokens": int,
+    "n": int,
+    "seed": int,
+    "stop": (str, [str]),
+    "presence_penalty": NUMBER,
+    "frequency_penalty": NUMBER,
+    "repetition_penalty": NUMBER,
+    "min_p": NUMBER,
+    "min_tokens": int,
+    "logit_bias": ANY,
+    "ignore_eos": bool,
+    "stream_options": {"include_usage": bool, "include_obfuscation": DROP},
+    "response_format": {
+        "type": {"text", "json_object", "json_schema"},
+        "json_schema": {"name": str, "description": str, "schema": ANY, "strict": bool},
+    },
+}
+CHOICE: Json = {"index": int, "finish_reason": str, "logprobs": ANY}
+USAGE: Json = {
+    "prompt_tokens": int,
+    "completion_tokens": int,
+    "total_tokens": int,
+    "prompt_tokens_details": {"cached_tokens": int},
+    "completion_tokens_details": {"reasoning_tokens": int},
+}
+
+
+class ChoicesDialect(Dialect):
+    limit_field = "max_tokens"
+    terminator = b"data: [DONE]\n\n"
+    reply_object: ClassVar[str]
+    event_object: ClassVar[str]
+
+    def features(self, request: Json) -> set[str]:
+        found = set()
+        if request.get("response_format", {}).get("type", "text") != "text":
+            found.add("structured_output")
+        if request.get("logprobs", False) is not False or request.get("top_logprobs"):
+            found.add("logprobs")
+        return found
+
+    def rebuild_reply(self, reply: Json, stamp: Stamp) -> Json:
+        if not reply.get("choices"):
+            raise ShapeError("is required", "choices")
+        return self.stamped(rebuild(reply, self.reply_shape, False), stamp, self.reply_object)
+
+    def rebuild_event(self, event: Json, stamp: Stamp) -> Json | None:
+        return self.stamped(rebuild(event, self.event_shape, False), stamp, self.event_object)
+
+    def stamped(self, body: Json, stamp: Stamp, kind: str) -> Json:
+        document = {
+            "id": stamp.id,
+            "object": kind,
+            "created": stamp.created,
+            "model": stamp.model,
+            "choices": body.get("choices") or [],
+        }
+        if usage := body.get("usage"):
+            if not stamp.show_cache_counters:
+                usage.pop("prompt_tokens_details", None)
+            document["usage"] = usage
+        return document
+
+    def choice_event(self, choice: Json, stamp: Stamp) -> Json:
+        return self.stamped({"choices": [{"finish_reason": None, **choice}]}, stamp, self.event_object)
+
+    def bare(self, event: Json, choices: list[Json]) -> Piece:
+        """`event` with only these choices."""
+        return Piece(
+            None,
+            event={name: value for name, value in event.items() if name != "usage"} | {"choices": choices},
+        )
+
+    def usage_pieces(self, event: Json) -> Iterator[Piece]:
+        if "usage" in event:
+            yield Piece(None, event=event | {"choices": []})
+
+    def assemble(self, events: list[Json], stamp: Stamp) -> Json:
+        parts: dict[int, list[Json]] = {}
+        usage = None
+        for event in events:
+            usage = event.get("usage", usage)
+            for choice in event["choices"]:
+                parts.setdefault(choice.get("index") or 0, []).append(choice)
+        if not parts:
+            raise ShapeError("is required", "choices")
+        choices = [
+            {
+                "index": index,
+                **self.join(chunks),
+                "logprobs": _join_logprobs(chunks),
+                "finish_reason": next((c["finish_reason"] for c in chunks if c.get("finish_reason")), None),
+            }
+            for index, chunks in sorted(parts.items())
+        ]
+        return self.stamped({"choices": choices, "usage": usage}, stamp, self.reply_object)
+
+    def join(self, chunks: list[Json]) -> Json:
+        """The body of one choice, from its chunks."""
+        raise NotImplementedError
+
+    def continued(self, request: Json, text: str) -> Json:
+        """The request that makes the engine go on from `text`."""
+        raise NotImplementedError
+
+
+def _join_logprobs(chunks: list[Json]) -> Json | None:
+    joined: Json = {}
+    for chunk in chunks:
+        if type(logprobs := chunk.get("logprobs")) is dict:
+            for name, values in logprobs.items():
+                if type(values) is list:
+                    joined.setdefault(name, []).extend(values)
+    return joined or None

@@ -1,0 +1,153 @@
+"""What the API dialects have in common."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from partywall.wire.shape import DROP, NUMBER, Json, Refused, ShapeError, encode, rebuild
+
+OVERRIDDEN = dict.fromkeys(
+    """cache_salt extra_key id_slot cache_prompt n_cache_reuse prompt_cache_key prompt_cache_retention
+    priority service_tier request_id rid session_id routed_dp_rank data_parallel_rank
+    user safety_identifier metadata""".split(),
+    DROP,
+)
+"""Fields that choose a partition or a place in the queue, or only label a request."""
+SAMPLING: Json = {
+    "model": str,
+    "stream": bool,
+    "temperature": NUMBER,
+    "top_p": NUMBER,
+    "top_k": int,
+    **OVERRIDDEN,
+}
+SERVER_SIDE_TOOL = Refused("must be a function tool: tools that the server runs escape the cache partition")
+
+
+class Usage(NamedTuple):
+    prompt: int
+    """All prompt tokens, cached or not."""
+    output: int
+    cached: int | None
+
+
+class Piece(NamedTuple):
+    """Text for the stream named by `channel`, or with no channel a whole event that carries none."""
+
+    channel: Hashable
+    text: str = ""
+    event: Json | None = None
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """What the gateway, and not the engine, says about a reply."""
+
+    id: str
+    created: int
+    model: str
+    show_cache_counters: bool = False
+
+
+class Dialect:
+    name: ClassVar[str]
+    path: ClassVar[str]
+    id_prefix: ClassVar[str] = ""
+    prompt_field: ClassVar[str]
+    limit_field: ClassVar[str | None] = None
+    """The cap on output tokens; None where nothing is generated."""
+    request_shape: ClassVar[Json]
+    reply_shape: ClassVar[Json]
+    event_shape: ClassVar[Json]
+    terminator: ClassVar[bytes] = b""
+
+    def rebuild_request(self, body: Json) -> Json:
+        given = {name: value for name, value in body.items() if value is not None}
+        request = rebuild(given, self.request_shape, strict=True)
+        if request.get(self.prompt_field) in (None, []):
+            raise ShapeError("is required", self.prompt_field)
+        return request
+
+    def features(self, request: Json) -> set[str]:
+        """Which of tools, structured_output, images, remote_media and logprobs the request uses."""
+        return set()
+
+    def prefix_prompt(self, request: Json, prefix: str) -> None:
+        """Put `prefix` before everything that the caller wrote."""
+        raise NotImplementedError
+
+    def simple_request(self, prompt: str, max_tokens: int) -> Json:
+        return {self.prompt_field: prompt} | ({self.limit_field: max_tokens} if self.limit_field else {})
+
+    def rebuild_reply(self, reply: Json, stamp: Stamp) -> Json:
+        return rebuild(reply, self.reply_shape, strict=False)
+
+    def rebuild_event(self, event: Json, stamp: Stamp) -> Json | None:
+        raise NotImplementedError
+
+    def usage(self, document: Json) -> Usage | None:
+        """The counts in a reply or an event, as the engine sent it."""
+        usage = document.get("usage")
+        if type(usage) is not dict:
+            return None
+        cached = dig(usage, "prompt_tokens_details", "cached_tokens")
+        return Usage(
+            count(usage.get("prompt_tokens")) or 0, count(usage.get("completion_tokens")) or 0, count(cached)
+        )
+
+    def reply_text(self, reply: Json) -> str:
+        return ""
+
+    def split(self, event: Json) -> Iterator[Piece]:
+        """Take a rebuilt event apart, so that its text can be cut anew."""
+        raise NotImplementedError
+
+    def text_event(self, channel: Any, text: str, stamp: Stamp) -> Json:
+        """The inverse of `split`."""
+        raise NotImplementedError
+
+    def assemble(self, events: list[Json], stamp: Stamp) -> Json:
+        """The plain reply that says what these rebuilt events say."""
+        raise NotImplementedError
+
+    def is_last(self, event: Json) -> bool:
+        """Whether this event ends a stream, in dialects that have no `[DONE]`."""
+        return False
+
+    def frame(self, event: Json, position: int) -> bytes:
+        return b"data: %b\n\n" % encode(event)
+
+    def error(self, status: int, code: str, message: str, field: str | None = None) -> Json:
+        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+        kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
+        return {"error": {"message": message, "type": kind, "param": field, "code": code}}
+
+    def error_event(self, status: int, code: str, message: str) -> Json:
+        return self.error(status, code, message)
+
+
+def is_error(document: Json) -> bool:
+    return bool(document.get("error")) or document.get("type") in ("error", "response.failed")
+
+
+def named_frame(event: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
+
+
+def dig(value: Any, *path: str) -> Any:
+    for name in path:
+        value = value.get(name) if type(value) is dict else None
+    return value
+
+
+def objects(value: Any) -> list[Json]:
+    """The objects in `value`, if it is an array."""
+    return [item for item in value if type(item) is dict] if type(value) is list else []
+
+
+def count(value: Any) -> int | None:
+    return value if type(value) is int and 0 <= value < 1 << 40 else None
+
+
+def image_features(url: Any) -> set[str]:
+    return {"images"} if type(url) is str and url.startswith("data:") else {"images", "remote_media"}
