@@ -88,6 +88,4 @@ class SequentialTest:
 
 def _log_scores(belief: Floats, secrets: Floats, priors: Floats) -> Floats:
     """log2 of posterior over prior for the true secret. With a fair coin this is log2(2q)."""
-    return np.log2(
-        np.where(secrets == 1, belief, 1 - belief) / (belief * priors + (1 - belief) * (1 - priors))
-    )
+    return np.log2(np.where(secrets == 1, belief, 1 - belief) / (belief * priors + (1 - belief) * (1 - priors)))

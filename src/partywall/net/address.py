@@ -46,6 +46,10 @@ class Address:
         except ValueError:
             return self.host == "localhost"
 
+    def require_permission(self, authorized: bool) -> None:
+        if not (authorized or self.is_loopback):
+            raise UserError(f"{self.host} is not this machine; pass --authorized if you operate it or may test it")
+
     def __str__(self) -> str:
         return f"{'https' if self.tls else 'http'}://{self.authority}{self.prefix}"
 

@@ -152,9 +152,7 @@ class Client:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 loop = asyncio.get_running_loop()
-                _, connection = await loop.create_connection(
-                    _Connection, where.host, where.port, ssl=self._tls
-                )
+                _, connection = await loop.create_connection(_Connection, where.host, where.port, ssl=self._tls)
         except TimeoutError:
             raise NetworkError("timed out connecting") from None
         except ssl.SSLCertVerificationError as error:

@@ -35,9 +35,7 @@ class Limits:
 class Connection(asyncio.Protocol):
     """Also the `Outlet` of the request being handled."""
 
-    def __init__(
-        self, dispatch: Callable[[Exchange], None], limits: Limits, peers: set["Connection"]
-    ) -> None:
+    def __init__(self, dispatch: Callable[[Exchange], None], limits: Limits, peers: set["Connection"]) -> None:
         self._dispatch, self._limits, self._peers = dispatch, limits, peers
         self._parser = httptools.HttpRequestParser(self)
         self._requests: deque[Exchange] = deque()

@@ -20,9 +20,7 @@ class Server:
         self._connections: set[Connection] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def listen(
-        self, host: str, port: int, tls: ssl.SSLContext | None = None, share: bool = False
-    ) -> int:
+    async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None, share: bool = False) -> int:
         """Returns the port, which the system chooses if it is 0."""
         self._loop = asyncio.get_running_loop()
         try:

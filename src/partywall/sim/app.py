@@ -69,9 +69,7 @@ class SimApp:
                 outlet.write(framed([*opening, voice.delta("".join(tokens))]))
 
         salt = "" if dialect.name in settings.unsalted_routes else body.get("cache_salt", "")
-        job = Job(
-            exchange.headers.get("authorization", ""), salt, prompt, output, body.get("priority", 0), emit
-        )
+        job = Job(exchange.headers.get("authorization", ""), salt, prompt, output, body.get("priority", 0), emit)
         exchange.on_hang_up = job.done.set
         if streamed:
             outlet.start(EVENT_STREAM)

@@ -37,10 +37,7 @@ class Shape:
         parts = [part for arm in self.arms for part in arm]
         grid = np.linspace(min(m - 8 * s for _, m, s in parts), max(m + 8 * s for _, m, s in parts), 50_001)
         density = np.array(
-            [
-                sum(w / s * np.exp(-(((grid - m) / s) ** 2) / 2) for w, m, s in arm) + 1e-300
-                for arm in self.arms
-            ]
+            [sum(w / s * np.exp(-(((grid - m) / s) ** 2) / 2) for w, m, s in arm) + 1e-300 for arm in self.arms]
         )
         masses: Floats = density / density.sum(axis=1, keepdims=True)
         return masses

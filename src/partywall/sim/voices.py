@@ -61,9 +61,7 @@ class Voice:
 
 class ChatVoice(Voice):
     def opening(self, counts: Counts) -> list[Json]:
-        return [
-            {"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}]}
-        ]
+        return [{"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}]}]
 
     def delta(self, text: str) -> Json:
         return {"choices": [{"index": 0, "delta": {"content": text}, "finish_reason": None}]}

@@ -34,9 +34,7 @@ _REQUEST: Json = {
     **REQUEST,
     "messages": [_MESSAGE],
     "max_completion_tokens": int,
-    "tools": [
-        {"type": _FUNCTION, "function": {"name": str, "description": str, "parameters": ANY, "strict": bool}}
-    ],
+    "tools": [{"type": _FUNCTION, "function": {"name": str, "description": str, "parameters": ANY, "strict": bool}}],
     "tool_choice": ({"auto", "none", "required"}, {"type": _FUNCTION, "function": {"name": str}}),
     "parallel_tool_calls": bool,
     "reasoning_effort": str,
@@ -83,9 +81,7 @@ class Chat(ChoicesDialect):
         return {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens}
 
     def reply_text(self, reply: Json) -> str:
-        return "".join(
-            dig(choice, "message", name) or "" for choice in reply["choices"] for name in _TEXT_FIELDS
-        )
+        return "".join(dig(choice, "message", name) or "" for choice in reply["choices"] for name in _TEXT_FIELDS)
 
     def split(self, event: Json) -> Iterator[Piece]:
         for choice in event["choices"]:
@@ -138,9 +134,7 @@ class Chat(ChoicesDialect):
 
 
 def _join_call(parts: list[Json]) -> Json:
-    function = {
-        name: "".join(dig(part, "function", name) or "" for part in parts) for name in ("name", "arguments")
-    }
+    function = {name: "".join(dig(part, "function", name) or "" for part in parts) for name in ("name", "arguments")}
     return {
         "id": next((part["id"] for part in parts if part.get("id")), ""),
         "type": "function",

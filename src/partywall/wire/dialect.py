@@ -91,9 +91,7 @@ class Dialect:
         if type(usage) is not dict:
             return None
         cached = dig(usage, "prompt_tokens_details", "cached_tokens")
-        return Usage(
-            count(usage.get("prompt_tokens")) or 0, count(usage.get("completion_tokens")) or 0, count(cached)
-        )
+        return Usage(count(usage.get("prompt_tokens")) or 0, count(usage.get("completion_tokens")) or 0, count(cached))
 
     def reply_text(self, reply: Json) -> str:
         return ""

@@ -62,9 +62,7 @@ _EVENT: Json = {
     "delta": {**dict.fromkeys(("type", "signature", *_DELTA_TEXT.values()), str), **_STOP},
     "usage": _USAGE,
 }
-_EVENT_TYPES = {
-    f"{part}_{step}" for part in ("message", "content_block") for step in ("start", "delta", "stop")
-}
+_EVENT_TYPES = {f"{part}_{step}" for part in ("message", "content_block") for step in ("start", "delta", "stop")}
 _ERROR_KINDS = {
     401: "authentication_error",
     403: "permission_error",
@@ -123,9 +121,7 @@ class Messages(Dialect):
         return Usage(prompt, count(usage.get("output_tokens")) or 0, count(usage.get(_CACHE_COUNTERS[0])))
 
     def reply_text(self, reply: Json) -> str:
-        return "".join(
-            block.get("text") or block.get("thinking") or "" for block in objects(reply["content"])
-        )
+        return "".join(block.get("text") or block.get("thinking") or "" for block in objects(reply["content"]))
 
     def split(self, event: Json) -> Iterator[Piece]:
         kind = dig(event, "delta", "type")

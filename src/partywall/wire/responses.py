@@ -99,14 +99,10 @@ class Responses(Dialect):
 
     def features(self, request: Json) -> set[str]:
         found = {"tools"} if request.get("tools") else set()
-        if dig(request, "text", "format", "type") not in (None, "text") or dig(
-            request, "text", "format", "schema"
-        ):
+        if dig(request, "text", "format", "type") not in (None, "text") or dig(request, "text", "format", "schema"):
             found.add("structured_output")
         for item in objects(request["input"]):
-            for part in [
-                part for name in ("content", "output", "summary") for part in objects(item.get(name))
-            ]:
+            for part in [part for name in ("content", "output", "summary") for part in objects(item.get(name))]:
                 if "image_url" in part or part.get("type") == "input_image":
                     found |= image_features(part.get("image_url"))
         return found

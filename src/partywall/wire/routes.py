@@ -9,7 +9,6 @@ from partywall.wire.responses import Responses
 
 CHAT = Chat()
 DIALECTS: dict[str, Dialect] = {
-    dialect.name: dialect
-    for dialect in (CHAT, Completions(), Responses(), Messages(), CountTokens(), Embeddings())
+    dialect.name: dialect for dialect in (CHAT, Completions(), Responses(), Messages(), CountTokens(), Embeddings())
 }
 BY_PATH = {dialect.path: dialect for dialect in DIALECTS.values()}

@@ -115,9 +115,7 @@ def _rebuild_items(values: list[Any], shape: Shape, strict: bool) -> list[Any]:
 def _check_depth(value: Any) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
-        nested = (
-            item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)
-        )
+        nested = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
         if not (level := [inner for items in nested for inner in items]):
             return
     raise ShapeError(f"is nested deeper than {MAX_DEPTH} levels")

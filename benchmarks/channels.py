@@ -1,0 +1,69 @@
+"""Every channel on bare engines: `python -m benchmarks.channels [CASE...]`."""
+
+import os
+
+from benchmarks.harness import ENGINE_CORE, OTHER_CORE, audit, bodies, main, vllm
+from devtools.fetch import WHOLE_MODEL
+from devtools.servers import ISOLATING, NGRAM_SIMPLE, llama
+
+PINNED = bodies("id_slot", 0, 1)
+SALTED = bodies("cache_salt", "a" * 64, "b" * 64)
+SHORTER = ("--prompt-tokens", 128)
+
+
+def llama_defaults():
+    with llama(model=WHOLE_MODEL, core=ENGINE_CORE) as engine:
+        for channel in ("cache", "batching", "arrival", "token-length"):
+            audit("llama.cpp, defaults", engine.url, channel, *SHORTER)
+
+
+def llama_isolating():
+    with llama("-np", 2, *ISOLATING, core=ENGINE_CORE) as engine:
+        for channel in ("cache", "eviction"):
+            audit("llama.cpp 3L, a slot per key", engine.url, channel, *SHORTER, env=PINNED)
+        audit("llama.cpp 3L, one slot for both", engine.url, "eviction", *SHORTER, env=bodies("id_slot", 0, 0))
+        audit("llama.cpp 3L, caching off", engine.url, "cache", *SHORTER, env=bodies("cache_prompt", False, False))
+
+
+def llama_ordering():
+    with llama(core=ENGINE_CORE) as engine:
+        audit("llama.cpp 3L, defaults", engine.url, "ordering", "--max-trials", 400)
+
+
+def llama_speculation():
+    for label, flags in (("ngram-simple", NGRAM_SIMPLE), ("no speculation", [])):
+        with llama(*flags, model=WHOLE_MODEL, core=ENGINE_CORE) as engine:
+            audit(f"llama.cpp, {label}", engine.url, "speculation", "--output-tokens", 5)
+
+
+def llama_draft_pool():
+    for label, flags in (("ngram-mod", ["--spec-type", "ngram-mod"]), ("ngram-simple", NGRAM_SIMPLE)):
+        with llama("-np", 2, *ISOLATING, *flags, core=ENGINE_CORE) as engine:
+            audit(f"llama.cpp 3L, a slot per key, {label}", engine.url, "draft-pool", env=PINNED)
+
+
+def unrelated_engines():
+    with llama(core=OTHER_CORE) as victims, llama(core=ENGINE_CORE) as probers:
+        # With two cores the victim's engine has to sit beside the audit; it must never delay it.
+        for thread in os.listdir(f"/proc/{victims.process.pid}/task"):
+            os.sched_setscheduler(int(thread), os.SCHED_IDLE, os.sched_param(0))
+        flags = ("--prober-url", probers.url, "--output-tokens", 3, *SHORTER)
+        audit("two llama.cpp 3L", victims.url, "cache,batching,arrival", *flags)
+
+
+def vllm_cache_and_batching():
+    with vllm(layers=3) as engine:
+        audit("vLLM 3L, defaults", engine.url, "cache")
+        for channel in ("cache", "batching"):
+            audit("vLLM 3L, a salt per key", engine.url, channel, env=SALTED)
+
+
+def vllm_speculation():
+    ngram = '{"method":"ngram","num_speculative_tokens":5,"prompt_lookup_max":4}'
+    with vllm("--speculative-config", ngram) as engine:
+        audit("vLLM, ngram", engine.url, "speculation", "--output-tokens", 5)
+
+
+if __name__ == "__main__":
+    llama_cases = [llama_defaults, llama_isolating, llama_ordering, llama_speculation, llama_draft_pool]
+    main([*llama_cases, unrelated_engines, vllm_cache_and_batching, vllm_speculation])

@@ -1,0 +1,83 @@
+"""Start real servers on loopback, and stop them by their own process ids."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+
+from devtools.fetch import FAST_MODEL, LLAMA_SERVER, VALKEY_SERVER
+
+ISOLATING = ["--cache-ram", "0", "--no-kv-unified", "--no-cache-idle-slots"]
+NGRAM_SIMPLE = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "8"]
+PARTYWALL = [sys.executable, "-m", "partywall"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def answers(port, path):
+    try:
+        if path is None:
+            socket.create_connection(("127.0.0.1", port), 1).close()
+        else:
+            urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
+class Running:
+    def __init__(self, process, port, log):
+        self.process, self.port, self._log = process, port, log
+        self.url = f"http://127.0.0.1:{port}"
+
+    def output(self):
+        return os.pread(self._log.fileno(), 1 << 26, 0).decode(errors="replace")
+
+
+@contextlib.contextmanager
+def running(command, port, ready_path, core=None, env=None, patience=60):
+    pinned = [] if core is None else ["taskset", "-c", str(core)]
+    with tempfile.TemporaryFile() as log:
+        arguments = [*pinned, *map(str, command)]
+        process = subprocess.Popen(arguments, stdout=log, stderr=log, env=os.environ | (env or {}))
+        server = Running(process, port, log)
+        try:
+            deadline = time.monotonic() + patience
+            while not answers(port, ready_path):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{command[0]} did not start:\n{server.output()[-3000:]}")
+                time.sleep(0.05)
+            yield server
+        finally:
+            process.terminate()
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def llama(*flags, model=FAST_MODEL, core=None, threads=1, context=8192):
+    port = free_port()
+    command = [LLAMA_SERVER, "-m", model, "--host", "127.0.0.1", "--port", port, "-c", context, "-t", threads]
+    return running([*command, *flags], port, "/health", core)
+
+
+def valkey(folder, *flags, port=None):
+    port = port or free_port()
+    return running(
+        [VALKEY_SERVER, "--bind", "127.0.0.1", "--port", port, "--dir", folder, "--save", "", *flags], port, None
+    )
+
+
+def gateway(policy, *flags, core=None, env=None, ready_path="/ready", patience=60):
+    port = free_port()
+    return running([*PARTYWALL, "serve", policy, "--port", port, *flags], port, ready_path, core, env, patience)

@@ -1,0 +1,3 @@
+from partywall.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The audit: randomised trials against a live endpoint, and the verdicts that they support."""

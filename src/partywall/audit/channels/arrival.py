@@ -1,0 +1,13 @@
+"""Can a co-tenant tell when another tenant is active?"""
+
+from partywall.audit.caller import Call
+from partywall.audit.channels.batching import Batching
+
+
+class Arrival(Batching):
+    channel = "arrival"
+    question = "whether another tenant is active"
+    arms = ("victim idle", "victim active")
+
+    def other_arm(self, offset: float) -> list[Call]:
+        return []

@@ -1,0 +1,80 @@
+"""Does the order in which a co-tenant's own requests finish give anything away, with no clock at all?"""
+
+import asyncio
+from collections.abc import Callable
+from itertools import combinations
+from statistics import median
+
+from partywall.audit.caller import Call, Outcome
+from partywall.audit.channels.batching import MASKING, Batching
+from partywall.audit.channels.cache import Cache
+from partywall.audit.experiment import SHORT_WORDS, Checks, Experiment, Plan, generating_route, overlap
+from partywall.audit.observables import Observation, completion_order
+from partywall.audit.record import Control
+from partywall.audit.target import Target
+from partywall.audit.victim import Act
+
+_BURST = Control("the burst's requests overlapped", "The burst ends too soon. Raise --output-tokens.")
+
+
+class Ordering(Experiment):
+    """A burst opens with a long reply. The short ones behind it overtake it only if it is held up."""
+
+    channel = "ordering"
+    remedies = {"": f"`ordering_leak_mitigation: true` fixes the order, but not the clock. {MASKING}"}
+
+    @classmethod
+    def variants(cls, target: Target) -> list[Experiment]:
+        route = generating_route(target)
+        return [_ByBatching(target, route, "batching"), _ByCache(target, route, "cache")]
+
+    async def time_burst(self, opening: Callable[[], Call], company: int) -> None:
+        """Learn how long the opening request takes with only `company` short ones beside it."""
+        serve, times = self.target.must_serve, []
+        for _ in range(5):
+            calls = [opening(), *(self._short(0) for _ in range(company))]
+            times.append((await asyncio.gather(*(serve("prober", call) for call in calls)))[0].seconds)
+        self._unhindered = median(times)
+
+    def burst(self, opening: Call) -> list[Call]:
+        delays = (0.05, self.target.rng.uniform(1.0, 1.1))
+        return [opening, *(self._short(opening.offset + delay * self._unhindered) for delay in delays)]
+
+    def _short(self, offset: float) -> Call:
+        return self.target.call(self.route, self.target.text(SHORT_WORDS), 1, offset)
+
+    def observe(self, seen: list[Outcome]) -> Observation:
+        return completion_order(seen)
+
+    async def check(self, plan: Plan, act: Act, seen: list[Outcome], index: int) -> Checks:
+        overlapped = any(overlap(*pair) for pair in combinations(seen, 2))
+        return await super().check(plan, act, seen, index) | {"burst": overlapped}
+
+
+class _ByBatching(Ordering, Batching):
+    question = f"{Batching.question}, from completion order alone"
+    controls = Batching.controls | {"burst": _BURST}
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        await self.time_burst(lambda: self.probe(0), company=2)
+
+    def probes(self, offset: float) -> list[Call]:
+        return self.burst(self.probe(offset))
+
+
+class _ByCache(Ordering, Cache):
+    question = f"{Cache.question}, from completion order alone"
+    controls = Cache.controls | {"burst": _BURST}
+    remedies = Cache.remedies
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        own = self._opening(self.target.text(self.prompt_tokens), 0)
+        await self.time_burst(lambda: own, company=1)
+
+    def _opening(self, canary: str, offset: float) -> Call:
+        return self.target.call(self.route, canary, self.target.settings.output_tokens, offset)
+
+    def probes(self, canary: str, offset: float) -> list[Call]:
+        return self.burst(self._opening(canary, offset))

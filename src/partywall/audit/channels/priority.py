@@ -1,0 +1,52 @@
+"""Can a co-tenant tell the priority of another tenant's requests? Fills the server's queue."""
+
+import asyncio
+
+from partywall.audit.caller import Call, Outcome
+from partywall.audit.channels.batching import MASKING
+from partywall.audit.experiment import SHORT_WORDS, Checks, Experiment, Plan
+from partywall.audit.record import Control
+from partywall.audit.victim import Act
+
+_LEVEL = 10
+_EFFECT_ROUNDS = 3
+
+
+class Priority(Experiment):
+    channel = "priority"
+    question = "the priority of another tenant's queued requests"
+    # vLLM runs lower numbers first and SGLang higher; the probe has the default, between the two.
+    arms = (f"priority {_LEVEL}", f"priority {-_LEVEL}")
+    controls = {"queueing": Control("requests were queueing", "Raise --burst above the engine's batch size.")}
+    remedies = {"": f"Keep tenants from setting `priority`, as `partywall serve` does. For the queue itself: {MASKING}"}
+
+    async def prepare(self) -> None:
+        self.prompt_tokens = SHORT_WORDS
+        self._solo = min([(await self.target.must_serve("victim", self._call(0, _LEVEL))).seconds for _ in range(3)])
+        if not await self._field_has_effect():
+            self.notes.append("The `priority` field made no difference to the victim's own queue.")
+
+    def _call(self, offset: float, level: int | None) -> Call:
+        fields = {} if level is None else {"priority": level}
+        tokens = self.target.settings.output_tokens
+        return self.target.call(self.route, self.target.text(SHORT_WORDS), tokens, offset, **fields)
+
+    def _burst(self, level: int) -> list[Call]:
+        return [self._call(0, level) for _ in range(self.target.settings.burst)]
+
+    async def _field_has_effect(self) -> bool:
+        overtaken = {_LEVEL: 0, -_LEVEL: 0}
+        for level in [_LEVEL, -_LEVEL] * _EFFECT_ROUNDS:
+            queue = asyncio.gather(*map(self.target.callers["victim"].call, self._burst(level)))
+            await asyncio.sleep(self._solo / 2)
+            late = await self.target.callers["victim"].call(self._call(0, -level))
+            overtaken[level] += sum(late.ended < outcome.ended for outcome in await queue)
+        return abs(overtaken[_LEVEL] - overtaken[-_LEVEL]) >= _EFFECT_ROUNDS
+
+    def plan(self) -> Plan:
+        probe = self._call(self.target.rng.uniform(0.3, 0.8) * self._solo, None)
+        return Plan((self._burst(_LEVEL), self._burst(-_LEVEL)), [probe])
+
+    async def check(self, plan: Plan, act: Act, seen: list[Outcome], index: int) -> Checks:
+        last_start = max(outcome.sent + outcome.first_token_seconds for outcome in act.outcomes)
+        return {"queueing": last_start > max(seen[0].sent, min(outcome.ended for outcome in act.outcomes))}

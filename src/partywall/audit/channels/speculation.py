@@ -1,0 +1,33 @@
+"""Can a watcher tell from a stream's rhythm how predictable its text is?"""
+
+from partywall.audit.caller import Outcome
+from partywall.audit.experiment import Checks, Plan
+from partywall.audit.observables import Observation, write_rhythm
+from partywall.audit.victim import Act
+from partywall.audit.watching import PATTERN_WORDS, PROMPT_WORDS, Watching, repeated, share_foreseen
+from partywall.wire.words import WORDS
+
+# Cool enough to keep a pattern going, warm enough not to fall into one.
+_TEMPERATURE = 0.7
+
+
+class Speculation(Watching):
+    channel = "speculation"
+    question = "how predictable an encrypted stream's text is, from its rhythm"
+    arms = ("unpredictable text", "predictable text")
+    remedies = {
+        "": "Serve sensitive tenants from a backend without speculative decoding "
+        "(`speculative_decoding: off_for_sensitive`), or pad their streams (`padded`)."
+    }
+
+    def plan(self) -> Plan:
+        sample = self.target.rng.sample
+        prompts = sample(WORDS, PROMPT_WORDS), repeated(sample(WORDS, PATTERN_WORDS))
+        return Plan((self.continue_words(prompts[0], _TEMPERATURE), self.continue_words(prompts[1], _TEMPERATURE)), [])
+
+    def observe(self, seen: list[Outcome]) -> Observation:
+        return write_rhythm(seen[0])
+
+    async def check(self, plan: Plan, act: Act, seen: list[Outcome], index: int) -> Checks:
+        share = share_foreseen(plan.arms[act.secret][0].body["prompt"], seen[0].text)
+        return {"intended": self.is_full_length(seen[0]) and (share >= 0.6 if act.secret else share <= 0.3)}

@@ -1,0 +1,169 @@
+"""`trials.jsonl`: the file that joins collection to analysis. It holds numbers, never prompts or keys."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+import msgspec
+
+from partywall.audit.settings import Settings
+from partywall.errors import UserError
+
+FORMAT = 1
+OWN_REUSE = "own_reuse"
+
+
+class Control(msgspec.Struct, frozen=True):
+    claim: str
+    remedy: str
+
+
+class Run(msgspec.Struct, frozen=True, tag="run"):
+    format: int
+    partywall: str
+    python: str
+    started: str
+    target: str
+    settings: Settings
+    experiments: list[str]
+    """Those planned. Alpha is split over them, whether or not they ran."""
+    model: str | None = None
+    engine: str = "unknown"
+    engine_version: str | None = None
+    imported: bool = False
+    """From someone else's recording: the labels were shuffled, and there is no control."""
+    notes: list[str] = []
+
+
+class Setup(msgspec.Struct, frozen=True, tag="experiment"):
+    experiment: str
+    question: str
+    arms: tuple[str, str]
+    observer: str
+    observables: list[str]
+    controls: dict[str, Control]
+    remedy: str
+    prompt_tokens: int | None = None
+    notes: list[str] = []
+
+
+class Trial(msgspec.Struct, frozen=True, tag="trial", omit_defaults=True, gc=False):
+    experiment: str
+    index: int
+    secret: int
+    observation: dict[str, float | None]
+    served: bool = True
+    checks: dict[str, bool] = {}
+    seconds: float | None = None
+    """How long the observer's own requests took."""
+    echoed: bool = False
+
+
+class Stop(msgspec.Struct, frozen=True, tag="stop"):
+    experiment: str
+    reason: str
+
+
+class OpenRoute(msgspec.Struct, frozen=True):
+    path: str
+    shows: str
+    needs_key: bool
+
+
+class Surface(msgspec.Struct, frozen=True, tag="surface"):
+    open_routes: list[OpenRoute]
+    echoed: bool
+    """Whether text that only the victim sent came back to the prober."""
+
+
+Line = Run | Setup | Trial | Stop | Surface
+
+
+@dataclass
+class Record:
+    run: Run
+    setups: dict[str, Setup] = field(default_factory=dict)
+    trials: dict[str, list[Trial]] = field(default_factory=dict)
+    stops: dict[str, str] = field(default_factory=dict)
+    surface: Surface | None = None
+    file: BinaryIO | None = None
+
+    def add(self, line: Line) -> None:
+        if isinstance(line, Trial):
+            self.trials[line.experiment].append(line)
+        elif isinstance(line, Setup):
+            self.setups[line.experiment], self.trials[line.experiment] = line, []
+        elif isinstance(line, Stop):
+            self.stops[line.experiment] = line.reason
+        elif isinstance(line, Surface):
+            self.surface = line
+        self._write(line)
+
+    def override(self, **settings: float | None) -> None:
+        """Judge with other settings than the run's own. None keeps a setting."""
+        changed = msgspec.structs.replace(self.run.settings, **{k: v for k, v in settings.items() if v is not None})
+        self.run = msgspec.structs.replace(self.run, settings=changed)
+
+    def write_to(self, file: BinaryIO) -> None:
+        """Write what there is, and from now on each line as it is added."""
+        self.file = file
+        for line in self._lines():
+            self._write(line)
+
+    def _lines(self) -> Iterator[Line]:
+        yield self.run
+        for name, setup in self.setups.items():
+            yield setup
+            yield from self.trials[name]
+        yield from (Stop(name, reason) for name, reason in self.stops.items())
+        if self.surface:
+            yield self.surface
+
+    def _write(self, line: Line) -> None:
+        if self.file:
+            self.file.write(msgspec.json.encode(line) + b"\n")
+            self.file.flush()
+
+
+def parse_record(text: str) -> Record:
+    decode = msgspec.json.Decoder(Line).decode
+    rows = [(number, row) for number, row in enumerate(text.replace("\r", "\n").split("\n"), 1) if row.strip()]
+    record: Record | None = None
+    for number, row in rows:
+        try:
+            line = decode(row)
+        except (msgspec.DecodeError, RecursionError) as error:
+            if record and number == rows[-1][0] and not isinstance(error, msgspec.ValidationError):
+                record.run.notes.append("The file's last line was cut short, as by a crash, and was left out.")
+                break
+            raise UserError(f"line {number}: {error}") from None
+        if problem := _misfit(record, line):
+            raise UserError(f"line {number}: {problem}")
+        if record:
+            record.add(line)
+        elif isinstance(line, Run):
+            record = Record(line)
+    assert record
+    return record
+
+
+def _misfit(record: Record | None, line: Line) -> str | None:
+    if isinstance(line, Run):
+        if line.format != FORMAT:
+            return f"format {line.format} is not one that this version reads; upgrade Partywall"
+        if not (0 < line.settings.alpha < 1 and line.experiments):
+            return "the run needs experiments, and an alpha between 0 and 1"
+        return "a second run begins here; analyze each run's file by itself" if record else None
+    if record is None:
+        return "the first line, which describes the run, is missing"
+    if isinstance(line, Setup):
+        if line.experiment in record.setups or line.experiment not in record.run.experiments or not line.observables:
+            return "this experiment is repeated, unplanned or has no observables"
+    elif isinstance(line, Trial):
+        if line.experiment not in record.setups:
+            return "this trial's experiment is not described above it"
+        if line.index != (expected := len(record.trials[line.experiment])):
+            return f"trial {expected} is missing or out of order; no verdict holds once trials are dropped"
+        if line.secret not in (0, 1):
+            return "the secret must be 0 or 1"
+    return None

@@ -1,0 +1,62 @@
+"""The output folder."""
+
+import itertools
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from partywall.audit.findings import Report
+from partywall.audit.record import FORMAT
+from partywall.errors import UserError
+from partywall.report.html import render_html
+from partywall.report.junit import render_junit
+from partywall.report.sarif import render_sarif
+from partywall.textfile import read_text
+
+_TRIALS = "trials.jsonl"
+_RENDERERS = {
+    "report.json": lambda report: msgspec.json.format(msgspec.json.encode(report)) + b"\n",
+    "report.html": render_html,
+    "junit.xml": render_junit,
+    "report.sarif": render_sarif,
+}
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def open_trials(folder: Path) -> BinaryIO:
+    """Start a run in `folder`. An earlier run there moves to `earlier-N`, so nothing is overwritten."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if earlier := [folder / name for name in (_TRIALS, *_RENDERERS) if (folder / name).exists()]:
+            aside = next(path for n in itertools.count(1) if not (path := folder / f"earlier-{n}").exists())
+            aside.mkdir()
+            for path in earlier:
+                path.rename(aside / path.name)
+        return (folder / _TRIALS).open("xb")
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def write_report(folder: Path, report: Report) -> None:
+    for name, render in _RENDERERS.items():
+        (folder / name).write_bytes(render(report))
+
+
+def read_report(path: Path) -> Report:
+    """`path` is a `report.json` or its folder."""
+    path = path / "report.json" if path.is_dir() else path
+    text = read_text(path)
+    try:
+        if (version := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
+            raise UserError(f"{path} has format {version}, which this version does not read; upgrade Partywall")
+        return msgspec.json.decode(text, type=Report)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not a Partywall report: {error}") from None
+
+
+def report_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Report)}

@@ -1,0 +1,28 @@
+"""Judge a record, write its report and say so."""
+
+from pathlib import Path
+
+from rich.console import Console
+
+from partywall.audit.findings import EXIT_STATUS
+from partywall.audit.record import Record
+from partywall.audit.verdict import judge
+from partywall.report.files import open_trials, write_report
+from partywall.report.terminal import print_report, say
+
+
+def publish(record: Record, folder: Path | None) -> int:
+    """Returns the exit status."""
+    report, console = judge(record), Console()
+    print_report(console, report)
+    if folder:
+        write_report(folder, report)
+        say(console, f"Report: {folder / 'report.html'}")
+    return EXIT_STATUS[report.verdict]
+
+
+def publish_recording(record: Record, folder: Path | None) -> int:
+    if folder:
+        with open_trials(folder) as file:
+            record.write_to(file)
+    return publish(record, folder)
