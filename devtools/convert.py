@@ -54,7 +54,7 @@ def add_tokenizer(writer, source, config):
     writer.add_chat_template(json.loads((source / "tokenizer_config.json").read_text())["chat_template"])
 
 
-def convert(source, target, layers, quantisation):
+def convert(source, target, layers):
     config = json.loads((source / "config.json").read_text())
     heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
     partial = target.with_suffix(".partial")
@@ -73,7 +73,7 @@ def convert(source, target, layers, quantisation):
         if values.ndim == 1:
             writer.add_tensor(f"{name}.weight", values)
         else:
-            kind = gguf.GGMLQuantizationType[quantisation]
+            kind = gguf.GGMLQuantizationType.Q8_0
             writer.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
 
     tensor = read_bf16(source / "model.safetensors")

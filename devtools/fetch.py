@@ -32,9 +32,9 @@ def fetch_programs():
 def fetch_models():
     from devtools.convert import convert
 
-    for target, layers, quantisation in ((FAST_MODEL, 3, "Q4_0"), (WHOLE_MODEL, 30, "Q8_0")):
+    for target, layers in ((FAST_MODEL, 3), (WHOLE_MODEL, 30)):
         if not target.exists():
-            convert(checkpoint(), target, layers, quantisation)
+            convert(checkpoint(), target, layers)
 
 
 if __name__ == "__main__":
