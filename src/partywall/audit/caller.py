@@ -13,7 +13,7 @@ from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.net.clock import now
 from partywall.net.response import NetworkError, Response, Transport
-from partywall.wire.dialect import Dialect, Stamp, dig, is_error
+from partywall.wire.dialect import Dialect, Stamp, dig, error_text, is_error
 from partywall.wire.routes import DIALECTS
 from partywall.wire.shape import Json, decode_object, encode
 from partywall.wire.sse import DONE, EventParser, WireError
@@ -146,7 +146,7 @@ def _interpret(outcome: Outcome, dialect: Dialect, pieces: list[tuple[float, byt
         return
     body = b"".join(data for _, data in pieces)
     if outcome.status != 200:
-        outcome.problem = f"HTTP {outcome.status}: {_error_text(body)}"
+        outcome.problem = f"HTTP {outcome.status}: {error_text(body)}"
         return
     reply = decode_object(body)
     _note_fields(outcome, dialect, reply)
@@ -161,7 +161,7 @@ def _read_stream(outcome: Outcome, dialect: Dialect, pieces: list[tuple[float, b
             continue
         event = decode_object(data)
         if is_error(event):
-            raise WireError(f"held an error: {_error_text(data)}")
+            raise WireError(f"held an error: {error_text(data)}")
         if outcome.first_event_at is None:
             outcome.first_event_at = at
         _note_fields(outcome, dialect, event)
@@ -195,11 +195,3 @@ def _note_fields(outcome: Outcome, dialect: Dialect, document: Json) -> None:
     if outcome.age is None and type(created) in (int, float) and abs(created) < 1e15:
         sent = time.time() - (now() - outcome.sent)
         outcome.age = max(0, int(sent - created) - 1)
-
-
-def _error_text(body: bytes) -> str:
-    try:
-        document = decode_object(body)
-    except WireError:
-        return body[:2000].decode(errors="replace")
-    return str(dig(document, "error", "message") or document.get("error") or document.get("message") or document)

@@ -21,6 +21,7 @@ from partywall.audit.target import Target
 from partywall.audit.victim import LocalVictim, Victim
 from partywall.audit.worker import Brief, spawn
 from partywall.errors import UserError
+from partywall.wire.engine_names import SIMULATED
 from partywall.wire.routes import DIALECTS
 
 ROUTES = [name for name in DIALECTS if name != "count_tokens"]
@@ -34,11 +35,13 @@ class Audit:
         identities: dict[str, Identity],
         settings: Settings,
         *,
+        simulated: bool = False,
         connect: Connect = connect,
         rng: random.Random | None = None,
         victim: Victim | None = None,
     ) -> None:
-        """The keyword arguments put a seeded, in-process world in place of the real one."""
+        """`simulated` labels an engine that a gateway hides. The rest put a seeded world in place of the real one."""
+        self._simulated = simulated
         self._identities, self._settings, self._connect, self._victim = identities, settings, connect, victim
         callers = {role: self._caller(identity) for role, identity in identities.items()}
         self._target = Target(callers, settings, rng or random.SystemRandom())
@@ -90,7 +93,7 @@ class Audit:
             settings=self._settings,
             experiments=[experiment.name for experiment in self._experiments],
             model=self._target.model,
-            engine=self._target.engine,
+            engine=SIMULATED if self._simulated else self._target.engine,
             engine_version=self._target.engine_version,
             notes=notes,
         )

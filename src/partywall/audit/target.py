@@ -14,8 +14,7 @@ from partywall.net.response import NetworkError
 from partywall.wire.dialect import count, dig, objects
 from partywall.wire.engine_names import engine_of
 from partywall.wire.routes import DIALECTS
-from partywall.wire.shape import Json, decode_object
-from partywall.wire.sse import WireError
+from partywall.wire.shape import Json, object_or_empty
 from partywall.wire.words import random_text
 
 _PATIENT_ATTEMPTS = 5
@@ -90,7 +89,7 @@ class Target:
         except (NetworkError, TimeoutError) as error:
             raise UserError(f"{victim.identity.url}: {str(error) or 'no answer'}") from None
         self._check_key("victim", response.status)
-        models = [model for model in objects(_json(body).get("data")) if type(model.get("id")) is str]
+        models = [model for model in objects(object_or_empty(body).get("data")) if type(model.get("id")) is str]
         names = [model["id"] for model in models]
         listed = self.scrub(", ".join(names))
         if not self.settings.model and len(names) != 1:
@@ -114,7 +113,7 @@ class Target:
             return None
         path, name = places[self.engine]
         try:
-            version = _json((await self.callers["victim"].get(path))[1]).get(name)
+            version = object_or_empty((await self.callers["victim"].get(path))[1]).get(name)
         except (NetworkError, TimeoutError):
             return None
         return self.scrub(version) if type(version) is str else None
@@ -133,13 +132,6 @@ class Target:
         if status in (401, 403):
             problem = "was refused" if self.callers[role].identity.key else "is not set, and the server needs one"
             raise UserError(f"the {role}'s key {problem} (HTTP {status}); check {_KEY_VARIABLE.format(role.upper())}")
-
-
-def _json(body: bytes) -> Json:
-    try:
-        return decode_object(body)
-    except WireError:
-        return {}
 
 
 def _strings(value: Any) -> Iterator[str]:

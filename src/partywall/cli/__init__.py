@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from partywall import __version__
-from partywall.cli import analyze, audit, compare, schema
+from partywall.cli import analyze, audit, budget, calibrate, check, compare, cost, demo, init, schema, serve
 from partywall.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (audit.audit, analyze.analyze, compare.compare, schema.schema):
-    app.command()(command)
+for module in (demo, audit, analyze, compare, init, check, serve, calibrate, cost, budget, schema):
+    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 
 
 def _print_version(wanted: bool) -> None:

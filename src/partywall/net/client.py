@@ -10,7 +10,7 @@ import httptools
 
 from partywall.net.address import Address, client_tls
 from partywall.net.clock import now, sleep_until
-from partywall.net.response import NetworkError, NetworkTimeout, Response
+from partywall.net.response import ConnectError, NetworkError, NetworkTimeout, Response
 
 _CONNECT_SECONDS = 5.0
 _CONNECT_AHEAD = 0.25
@@ -154,13 +154,13 @@ class Client:
                 loop = asyncio.get_running_loop()
                 _, connection = await loop.create_connection(_Connection, where.host, where.port, ssl=self._tls)
         except TimeoutError:
-            raise NetworkError("timed out connecting") from None
+            raise ConnectError("timed out connecting") from None
         except ssl.SSLCertVerificationError as error:
-            raise NetworkError(f"its TLS certificate is not trusted ({error.verify_message})") from None
+            raise ConnectError(f"its TLS certificate is not trusted ({error.verify_message})") from None
         except ssl.SSLError:
-            raise NetworkError("the TLS handshake failed") from None
+            raise ConnectError("the TLS handshake failed") from None
         except OSError as error:
-            raise NetworkError(f"cannot connect ({error.strerror or 'no address answered'})") from None
+            raise ConnectError(f"cannot connect ({error.strerror or 'no address answered'})") from None
         return connection
 
 

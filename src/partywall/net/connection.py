@@ -17,7 +17,7 @@ from partywall.net.clock import now
 from partywall.net.exchange import JSON, BodyError, Exchange
 
 _MAX_PIPELINED = 16
-_LINGER_SECONDS = 2.0
+_LINGER_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -128,30 +128,28 @@ class Connection(asyncio.Protocol):
         if self._closing or self._parser.should_upgrade():
             return
         path = self._url.partition(b"?")[0].decode("latin-1")
-        self._incoming = exchange = Exchange(self._parser.get_method().decode(), path, self._headers, self)
+        self._incoming = exchange = Exchange(
+            self._parser.get_method().decode(), path, self._headers, self, self._limits.body_bytes
+        )
         self._size = 0
         self._read_deadline = now() + self._limits.body_seconds
         self._chunked = self._parser.get_http_version() != "1.0"
         if not (self._parser.should_keep_alive() and self._chunked):
             self._last = self._last or exchange
         self._requests.append(exchange)
-        if int(self._headers.get("content-length", 0)) > self._limits.body_bytes:
-            self._refuse_body(exchange)
+        exchange.check_size(int(self._headers.get("content-length", 0)))
         if len(self._requests) > _MAX_PIPELINED:
             self._refuse(400, "too many pipelined requests")
         elif len(self._requests) == 1:
-            if self._headers.get("expect", "").lower() == "100-continue" and not exchange.complete:
+            if self._headers.get("expect", "").lower() == "100-continue":
                 self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
             self._dispatch(exchange)
         else:
             self._socket.pause_reading()
 
     def on_body(self, data: bytes) -> None:
-        if self._incoming and not self._incoming.complete:
-            self._size += len(data)
-            self._incoming.parts.append(data)
-            if self._size > self._limits.body_bytes:
-                self._refuse_body(self._incoming)
+        if self._incoming:
+            self._incoming.add_body(data)
 
     def on_message_complete(self) -> None:
         if self._incoming:
@@ -219,10 +217,6 @@ class Connection(asyncio.Protocol):
 
     def _stop_after(self, exchange: Exchange) -> None:
         self._last, self._closing = self._last or exchange, True
-
-    def _refuse_body(self, exchange: Exchange) -> None:
-        exchange.end_body(BodyError(413, f"the body is larger than {self._limits.body_bytes} bytes"))
-        self._stop_after(exchange)
 
     def _refuse(self, status: int, message: str) -> None:
         self._closing = True

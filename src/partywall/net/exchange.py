@@ -28,30 +28,45 @@ class Outlet(Protocol):
 
 
 class Exchange:
-    def __init__(self, method: str, path: str, headers: dict[str, str], outlet: Outlet) -> None:
+    def __init__(self, method: str, path: str, headers: dict[str, str], outlet: Outlet, limit: int) -> None:
         self.method, self.path, self.headers, self.outlet = method, path, headers, outlet
         self.hung_up = False
         self.on_hang_up: Callable[[], object] | None = None
-        self.parts: list[bytes] = []
+        self.limit = limit
         self.complete = False
+        """Whether the whole request has been read off the connection."""
+        self._parts: list[bytes] = []
+        self._size = 0
         self._error: BodyError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
-    async def body(self) -> bytes:
-        if not self.complete:
+    async def body(self, limit: int | None = None) -> bytes:
+        if limit is not None:
+            self.limit = min(self.limit, limit)
+            self.check_size(int(self.headers.get("content-length", 0)))
+        if not (self.complete or self._error):
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         if self._error:
             raise self._error
-        parts, self.parts = self.parts, []
+        parts, self._parts = self._parts, []
         return b"".join(parts)
 
+    def add_body(self, data: bytes) -> None:
+        if not self._error:
+            self._parts.append(data)
+            self._size += len(data)
+            self.check_size(0)
+
+    def check_size(self, announced: int) -> None:
+        if max(announced, self._size) > self.limit:
+            self.end_body(BodyError(413, f"the body is larger than {self.limit} bytes"))
+
     def end_body(self, error: BodyError | None = None) -> None:
-        if self.complete:
-            return
-        self.complete, self._error = True, error
         if error:
-            self.parts = []
+            self._error, self._parts = self._error or error, []
+        else:
+            self.complete = True
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 

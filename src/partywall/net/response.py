@@ -14,6 +14,10 @@ class NetworkError(Exception):
     """The exchange broke. The message never quotes the peer."""
 
 
+class ConnectError(NetworkError):
+    """Nothing was sent."""
+
+
 class NetworkTimeout(NetworkError):
     pass
 

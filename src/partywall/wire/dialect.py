@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from partywall.wire.shape import DROP, NUMBER, Json, Refused, ShapeError, encode, rebuild
+from partywall.wire.shape import DROP, NUMBER, Json, Refused, ShapeError, encode, object_or_empty, rebuild
 
 OVERRIDDEN = dict.fromkeys(
     """cache_salt extra_key id_slot cache_prompt n_cache_reuse prompt_cache_key prompt_cache_retention
@@ -126,6 +126,13 @@ class Dialect:
 
 def is_error(document: Json) -> bool:
     return bool(document.get("error")) or document.get("type") in ("error", "response.failed")
+
+
+def error_text(body: bytes) -> str:
+    """The server's own words in an error reply. They may quote the request."""
+    document = object_or_empty(body)
+    message = dig(document, "error", "message") or document.get("error") or document.get("message")
+    return str(message or body[:4000].decode(errors="replace"))
 
 
 def named_frame(event: Json) -> bytes:

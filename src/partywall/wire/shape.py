@@ -61,6 +61,13 @@ def decode_object(data: bytes) -> Json:
     return value
 
 
+def object_or_empty(data: bytes) -> Json:
+    try:
+        return decode_object(data)
+    except ShapeError:
+        return {}
+
+
 def rebuild(value: Json, shape: Json, strict: bool) -> Json:
     """A field that `shape` lacks is an error if `strict`, and is left out otherwise."""
     result = {}

@@ -1,0 +1,28 @@
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from partywall.cli.options import PolicyFile
+
+
+def serve(
+    policy: PolicyFile,
+    host: str = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535)] = 8400,
+    admin_port: Annotated[
+        int | None, Option(min=1, max=65000, help="Serve /metrics here. Tenants must not reach it.")
+    ] = None,
+    admin_host: str = "127.0.0.1",
+    workers: Annotated[int, Option(min=1, max=256, help="Each has the next admin port.")] = 1,
+    drain_seconds: Annotated[float, Option(min=0, help="How long replies may go on after SIGTERM.")] = 60,
+    access_log: Annotated[bool, Option("--access-log", help="Log each request's tenant, route and outcome.")] = False,
+) -> None:
+    """Run the gateway. SIGHUP reloads the policy, and SIGTERM drains."""
+    from partywall.gateway import service
+    from partywall.gateway.workers import serve_with_workers
+
+    options = service.Options(policy, host, port, admin_host, admin_port, drain_seconds, access_log)
+    if workers > 1:
+        raise typer.Exit(serve_with_workers(options, workers))
+    service.serve(options)

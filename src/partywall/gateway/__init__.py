@@ -1,0 +1,1 @@
+"""The gateway: partition, mask and meter, on one request path."""

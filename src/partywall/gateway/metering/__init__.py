@@ -1,0 +1,1 @@
+"""Quotas and leakage budgets, and the stores that keep them."""

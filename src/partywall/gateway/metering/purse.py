@@ -1,0 +1,109 @@
+"""One account's credit in this process, drawn from the store ahead of need.
+
+Invariant: nothing is spent that the store has not already recorded. A crash therefore only
+over-charges, by the credit in hand: at most 1.5% of the limit, plus what requests had reserved at once.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from partywall.gateway.background import spawn
+from partywall.gateway.metering.store import Balance, Draw, Store, StoreError
+
+_BLOCKS_PER_LIMIT = 100
+_ASK_AGAIN_SECONDS = 1.0
+
+
+class Exhausted(Exception):
+    pass
+
+
+class Receipt(NamedTuple):
+    amount: int
+    ends_at: float
+
+
+class Purse:
+    def __init__(self, store: Store, account: str, limit: int, period: float, clock: Callable[[], float]) -> None:
+        self._store, self._account, self._clock = store, account, clock
+        self.limit, self.period = limit, period
+        self._credit = 0
+        self._seen = Balance()
+        self._drawing: asyncio.Task[StoreError | None] | None = None
+        self._dry_until = 0.0
+
+    @property
+    def remaining(self) -> int:
+        """Exact for one process. With replicas, it leaves out what the others hold."""
+        return max(0, self.limit - self._seen.used + self._credit) if self.seconds_left else self.limit
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self._seen.ends_at - self._clock())
+
+    def is_current(self, receipt: Receipt) -> bool:
+        return receipt.ends_at == self._seen.ends_at and self.seconds_left > 0
+
+    async def take(self, amount: int) -> Receipt:
+        while self._clock() >= self._seen.ends_at or self._credit < amount:
+            if self._drawing is None and self._clock() < min(self._dry_until, self._seen.ends_at):
+                raise Exhausted
+            if error := await asyncio.shield(self._drawing or self._start_drawing(amount)):
+                raise StoreError(str(error))
+        self._credit -= amount
+        if self._credit <= self._block // 2 and self._drawing is None and self._seen.used < self.limit:
+            self._start_drawing(0)
+        return Receipt(amount, self._seen.ends_at)
+
+    def refund(self, receipt: Receipt, amount: int) -> None:
+        """A negative amount is a debt, which the next draw pays."""
+        if receipt.ends_at == self._seen.ends_at:
+            self._credit += amount
+
+    def set_terms(self, limit: int, period: float) -> None:
+        if limit < self.limit:
+            # Credit that was drawn under the higher limit may be more than the new one allows.
+            self._credit = min(self._credit, self._credit + limit - self._seen.used)
+        self.limit, self.period, self._dry_until = limit, period, 0.0
+
+    async def restore(self) -> None:
+        if self.seconds_left:
+            await self._store.restore(self._account, self._seen)
+
+    async def close(self) -> None:
+        if self._drawing:
+            await self._drawing
+        credit, self._credit = self._credit, 0
+        if credit:
+            with contextlib.suppress(StoreError):
+                await self._store.give_back(self._account, credit, self._seen.ends_at)
+
+    @property
+    def _block(self) -> int:
+        return max(1, self.limit // _BLOCKS_PER_LIMIT)
+
+    def _start_drawing(self, needed: int) -> asyncio.Task[StoreError | None]:
+        self._drawing = spawn(self._draw(needed))
+        return self._drawing
+
+    async def _draw(self, needed: int) -> StoreError | None:
+        time = self._clock()
+        in_hand = self._credit if time < self._seen.ends_at else 0
+        wanted = max(0, needed - in_hand) + self._block
+        try:
+            granted, balance = await self._store.draw(
+                Draw(self._account, wanted, self.limit, self.period, time, self._seen)
+            )
+        except StoreError as error:
+            return error
+        finally:
+            self._drawing = None
+        if balance.ends_at != self._seen.ends_at:
+            self._credit = 0
+        # The limit may have been lowered while the store was answering.
+        self._credit += min(granted, max(0, self.limit - (balance.used - granted)))
+        self._seen = balance
+        self._dry_until = self._clock() + _ASK_AGAIN_SECONDS if granted < wanted else 0.0
+        return None

@@ -1,0 +1,1 @@
+"""When things may happen. The schedules are pure: they take the time as an argument."""

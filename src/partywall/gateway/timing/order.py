@@ -1,0 +1,53 @@
+"""A tenant's replies start in the order it sent them, and those sent close together also end in order."""
+
+from collections.abc import Callable
+
+
+class Line:
+    def __init__(self) -> None:
+        self.unstarted: dict[Place, None] = {}
+        self.newest: Place | None = None
+
+
+class Place:
+    __slots__ = ("_after", "_before", "_close", "_line", "_sent", "on_change")
+
+    def __init__(self, line: Line, sent: float, close: float) -> None:
+        self._line, self._sent, self._close = line, sent, close
+        self._before, line.newest = line.newest, self
+        self._after: Place | None = None
+        self.on_change: Callable[[], object] | None = None
+        """Called when this reply may have been let through. It must not start or leave before returning."""
+        if self._before:
+            self._before._after = self
+        line.unstarted[self] = None
+
+    @property
+    def may_start(self) -> bool:
+        unstarted = self._line.unstarted
+        return self not in unstarted or next(iter(unstarted)) is self
+
+    @property
+    def may_end(self) -> bool:
+        return self.may_start and (self._before is None or self._sent - self._before._sent > self._close)
+
+    def start(self) -> None:
+        unstarted = self._line.unstarted
+        if self in unstarted:
+            del unstarted[self]
+            if unstarted and (notify := next(iter(unstarted)).on_change):
+                notify()
+
+    def leave(self) -> None:
+        """Safe to call twice."""
+        self.start()
+        before, after = self._before, self._after
+        self._before = self._after = self.on_change = None
+        if before:
+            before._after = after
+        if self._line.newest is self:
+            self._line.newest = before
+        if after:
+            after._before = before
+            if after.on_change:
+                after.on_change()

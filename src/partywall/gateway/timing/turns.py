@@ -1,0 +1,106 @@
+"""Keep an engine's windows.
+
+Invariant: each boundary is one public yes/no decision. If the engine is still busy near the end of a
+turn, the whole next turn is cancelled, so nobody sees by how much it ran over. A turn opens only if
+the backend's allowance can pay for its overrun.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+
+from partywall.gateway.logs import warn
+from partywall.gateway.metering.purse import Exhausted, Purse, Receipt
+from partywall.gateway.metering.store import StoreError
+from partywall.gateway.seats import Seats
+from partywall.gateway.timing.calendar import Calendar, Demand, Leg, Turn
+from partywall.net.clock import now, sleep_until
+
+# Shares of the guard. A leg may start this much after its nominal time...
+_GRACE = 0.25
+# ...an overrun is declared this long before the turn ends, and replicas read that this long before.
+_DECIDE = 0.6
+_READ = 0.2
+
+
+class TurnKeeper:
+    def __init__(self, name: str, calendar: Calendar, seats: Seats, allowance: Purse, price: int) -> None:
+        self.name, self.calendar, self._seats, self.allowance, self.price = name, calendar, seats, allowance, price
+        self.overruns = 0
+        self.exhausted = False
+        self._running: dict[Callable[[], None], int] = {}
+        self._held: Receipt | None = None
+        self._decided = self._open = -1
+        self._changed = asyncio.Event()
+
+    async def wait(self, demand: Demand, done: int) -> None:
+        """Wait until a leg of this request could start."""
+        while not self.leg_now(demand, done):
+            leg = self._next_leg(demand, done)
+            if leg.start > now() + 1e-9:
+                await sleep_until(leg.start)
+            elif leg.turn.number > self._decided:
+                await self._changed.wait()
+            else:
+                await sleep_until(leg.turn.end)
+
+    def leg_now(self, demand: Demand, done: int) -> Leg | None:
+        leg = self._next_leg(demand, done)
+        return leg if leg.start <= now() + 1e-9 and leg.turn.number == self._open else None
+
+    def _next_leg(self, demand: Demand, done: int) -> Leg:
+        return self.calendar.next_leg(demand, now() - _GRACE * self.calendar.guard, done)
+
+    @contextlib.contextmanager
+    def running(self, leg: Leg, abort: Callable[[], None]) -> Iterator[None]:
+        self._running[abort] = leg.turn.number
+        try:
+            yield
+        finally:
+            del self._running[abort]
+
+    async def keep(self) -> None:
+        turn, guard = next(self.calendar.from_time(now())), self.calendar.guard
+        await self._decide(turn, cancelled=False)
+        try:
+            while True:
+                following = next(self.calendar.from_time(turn.end + guard / 2))
+                await sleep_until(turn.end - _DECIDE * guard)
+                self._open = -1
+                if overran := bool(self._running):
+                    await self._declare_overrun(turn, following)
+                await sleep_until(turn.end - _READ * guard)
+                await self._decide(following, overran)
+                turn = following
+        finally:
+            if self._held:
+                self.allowance.refund(self._held, self._held.amount)
+
+    async def _declare_overrun(self, turn: Turn, following: Turn) -> None:
+        self.overruns += 1
+        paid, self._held = self._held is not None, None
+        warn("window_overrun", backend=self.name)
+        try:
+            await self._seats.raise_flag(f"cancelled:{self.name}:{following.number}", following.end - now() + 1)
+        except StoreError:
+            paid = False
+        for abort, number in list(self._running.items()):
+            if number < turn.number or not paid:
+                abort()
+
+    async def _decide(self, turn: Turn, cancelled: bool) -> None:
+        try:
+            if self._held is None or not self.allowance.is_current(self._held):
+                self._held = None
+                self._held = await self.allowance.take(self.price)
+            self.exhausted = False
+            cancelled = cancelled or await self._seats.flag_is_raised(f"cancelled:{self.name}:{turn.number}")
+        except Exhausted:
+            if not self.exhausted:
+                warn("overrun_allowance_spent", backend=self.name)
+            cancelled = self.exhausted = True
+        except StoreError:
+            cancelled = True
+        self._decided, self._open = turn.number, -1 if cancelled else turn.number
+        self._changed.set()
+        self._changed = asyncio.Event()

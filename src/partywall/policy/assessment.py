@@ -1,0 +1,171 @@
+"""What a policy closes, bounds and leaves open for each tenant, and at what price. It asks no engine."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from partywall.policy.costs import Costs
+from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, Plan, TenantPlan
+from partywall.policy.prices import ON_TIME_BITS, millibits, slip_bits, slip_positions
+from partywall.policy.values import format_duration
+
+State = Literal["closed", "bounded", "open"]
+Status = tuple[State, str]
+_SEVERITY = ["closed", "bounded", "open"]
+
+
+@dataclass(frozen=True)
+class Assessment:
+    tenant: TenantPlan
+    channels: dict[str, Status]
+    """What others can learn about this tenant, on the worst of its backends."""
+    terms: dict[str, str]
+
+
+def assess(plan: Plan) -> list[Assessment]:
+    views = {backend: _BackendView(backend) for backend in plan.backends}
+    assessments = []
+    for tenant in plan.tenants.values():
+        seen = [views[backend].channels(tenant) for backend in tenant.backends]
+        worst = {name: max((each[name] for each in seen), key=lambda s: _SEVERITY.index(s[0])) for name in seen[0]}
+        assessments.append(Assessment(tenant, worst, _terms(tenant)))
+    return assessments
+
+
+class _BackendView:
+    def __init__(self, backend: BackendPlan) -> None:
+        self._backend = backend
+        self._owners = Counter(member.cache_owner for member in backend.members)
+        self._unproved = Counter(member.turn for member in backend.members if not self._proved(member))
+        self._slots = backend.allot_slots(backend.config.slots) if backend.config.slots else {}
+        self._slot_users = Counter(self._slots.values())
+
+    def _proved(self, observer: TenantPlan) -> bool:
+        return self._backend.charge(observer) == "slips" and observer.rules.metering.budget is not None
+
+    def channels(self, tenant: TenantPlan) -> dict[str, Status]:
+        co_tenant = {
+            "cache": self._cache(tenant),
+            "batching, arrival, priority": self._batching(tenant),
+            "ordering": self._batching(tenant),
+            "eviction": self._eviction(tenant),
+            "draft-pool": self._draft_pool(tenant),
+            "grammar and media caches": self._unsalted(tenant),
+        }
+        if self._backend.dedicated:
+            co_tenant = dict.fromkeys(co_tenant, ("closed", f"{self._backend.name} is dedicated"))
+        return co_tenant | {"speculation": self._speculation(tenant), "token-length": self._token_length(tenant)}
+
+    def _cache(self, tenant: TenantPlan) -> Status:
+        backend = self._backend
+        if self._owners[tenant.cache_owner] > 1 and backend.config.prefix_cache:
+            return "open", f"shares a cache with {self._owners[tenant.cache_owner] - 1} other tenants, by choice"
+        if not backend.config.prefix_cache:
+            return "closed", "reuse is off in the engine; canaries check it"
+        return "closed", f"by {backend.abilities.partition or 'secret prefix'}; canaries check it"
+
+    def _paced_apart(self, tenant: TenantPlan, turns: list[str]) -> bool:
+        return sum(self._unproved[turn] for turn in turns) == (not self._proved(tenant))
+
+    def _batching(self, tenant: TenantPlan) -> Status:
+        backend = self._backend
+        if len(backend.batch_mates[tenant.turn]) == 1:
+            allowance = backend.rules.metering.overrun_allowance_bits
+            return "bounded", f"windows: only overruns show, up to {allowance:,g} bits a period (proved)"
+        if self._paced_apart(tenant, [tenant.turn]):
+            return "bounded", "pacing: each co-tenant learns at most its budget a period (proved)"
+        if backend.all_paced:
+            return "open", "paced, but a co-tenant's slips come out of no budget"
+        noise = "; noise only slows an observer" if tenant.rules.timing.noise != "none" else ""
+        return "open", f"shares batches on {backend.name} with tenants that are not paced{noise}"
+
+    def _eviction(self, tenant: TenantPlan) -> Status:
+        backend = self._backend
+        if not backend.expects_reuse:
+            return "closed", "nothing is reused"
+        if backend.abilities.partition == "slot":
+            if not self._slots:
+                return "open", "closed if each tenant has a slot of its own; declare `slots` to have that checked"
+            if self._slot_users[self._slots[tenant.name]] == 1:
+                return "closed", "it has slots of its own"
+        if self._paced_apart(tenant, list(backend.batch_mates)):
+            return "bounded", "pacing hides hits and misses alike"
+        return "open", "it can push other tenants' entries out of the cache, which they can time"
+
+    def _draft_pool(self, tenant: TenantPlan) -> Status:
+        if self._backend.config.speculation == "shared_pool":
+            return "open", f"{self._backend.name} shares drafts between requests"
+        return "closed", "no shared drafts, as declared"
+
+    def _unsalted(self, tenant: TenantPlan) -> Status:
+        if not self._backend.abilities.unsalted_caches:
+            return "closed", "this engine shares none"
+        if self._backend.refuses_unsalted(tenant):
+            return "closed", "tools, structured output and images are refused"
+        return "open", "tools, structured output and images use caches that no salt covers"
+
+    def _speculation(self, tenant: TenantPlan) -> Status:
+        if self._backend.config.speculation == "none":
+            return "closed", "its backends do not speculate, as declared"
+        if tenant.padded:
+            return "bounded", "padded: a watcher sees only the rounded length, which grows if the engine is late"
+        return "open", f"{self._backend.name} speculates, and the stream is not padded"
+
+    def _token_length(self, tenant: TenantPlan) -> Status:
+        if tenant.padded:
+            return "bounded", "padded: a watcher sees only the rounded length"
+        return "open", "the stream is not padded"
+
+
+def _terms(tenant: TenantPlan) -> dict[str, str]:
+    timing, tokens = tenant.rules.timing, tenant.max_tokens
+    largest, waits, shares = tenant.max_bytes, [0.0], []
+    for backend in tenant.backends:
+        if backend.turns:
+            turn, cycle = dict(backend.turns)[tenant.turn], sum(length for _, length in backend.turns)
+            usable = turn - backend.guard
+            if timing.per_prompt_kb:
+                largest = min(largest, int(1024 * (usable - timing.first_token) / timing.per_prompt_kb))
+            waits.append(cycle - usable + Costs(timing, largest).first_token())
+            with_others = ", with others" if len(backend.batch_mates[tenant.turn]) > 1 else ""
+            whole = Costs(timing, 1024).tokens_within(usable)
+            shares.append(
+                f"{usable / cycle:.0%} of {backend.name}{with_others} ({whole} tokens a turn after 1 kB)"
+            )
+        elif backend.all_paced:
+            shares.append(f"{tenant.lanes} of {backend.concurrency[tenant.turn]} lanes on {backend.name}")
+        else:
+            shares.append(f"{'all' if backend.dedicated else 'unreserved use'} of {backend.name}")
+    wait = max(waits) + (timing.noise if timing.noise != "none" else 0)
+    if tenant.padded:
+        wait += Costs(timing, largest).first_token() + timing.quantum
+    refused = {route for backend in tenant.backends for route in backend.abilities.routes}
+    refused -= {route for backend in tenant.backends for route in backend.routes}
+    terms = {
+        "largest request": f"{largest / 1024:,.1f} kB, {tokens or 'any number of'} output tokens, {tenant.lanes} at once",
+        "worst wait": f"{format_duration(wait)} added before the reply starts" if wait else "none added",
+        "share of the engine": "; ".join(shares),
+        "queries allowed": _queries(tenant),
+    }
+    return terms | (
+        {"routes refused": f"{', '.join(sorted(refused))}: the engine cannot partition them"} if refused else {}
+    )
+
+
+def _queries(tenant: TenantPlan) -> str:
+    metering, timing = tenant.rules.metering, tenant.rules.timing
+    quota, budget, period = metering.quota, metering.budget, format_duration(metering.leakage_period)
+    text = f"{quota.requests:,} per {format_duration(quota.per)} by quota" if quota else "no quota"
+    charges = {backend.charge(tenant) for backend in tenant.backends}
+    if charges == {"free"}:
+        return f"{text}; they cost no bits"
+    if budget is None:
+        return f"{text}; no leakage budget"
+    if "declared" in charges:
+        queries = int(budget * 1000) // millibits(tenant.bits_per_query)
+        return f"{text}; {queries:,} per {period} by budget, at an ESTIMATED {tenant.bits_per_query:g} bits each"
+    costs, tokens = Costs(timing, tenant.max_bytes), tenant.max_tokens or MASKED_MAX_TOKENS
+    slip = max(slip_bits(slip_positions(costs, tokens, backend.turns)) for backend in tenant.backends)
+    on_time = max(0, int((budget - slip) * 1000) // millibits(ON_TIME_BITS))
+    replies = f"{on_time:,} replies on time, or {int(budget // slip):,} slips"
+    return f"{text}; {budget:,g} bits per {period} (a proved bound) pay for {replies}"

@@ -1,0 +1,215 @@
+"""A policy with every default, override and consequence worked out. The gateway and `check` both read this."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from partywall.policy.engines import ABILITIES, Abilities
+from partywall.policy.rules import Rules
+from partywall.policy.schema import Backend, Policy, Tenant
+
+Scope = tuple[str, ...]
+Charge = Literal["free", "slips", "declared"]
+SHARED_TURN = ""
+MASKED_MAX_TOKENS = 1024
+
+
+@dataclass(eq=False)
+class TenantPlan:
+    config: Tenant
+    rules: Rules
+    bits_per_query: float
+    backends: list["BackendPlan"] = field(default_factory=list)
+
+    @cached_property
+    def name(self) -> str:
+        return self.config.name
+
+    @cached_property
+    def sensitive(self) -> bool:
+        return self.config.sensitive
+
+    @cached_property
+    def paced(self) -> bool:
+        return self.rules.timing.pad_to_quantum == "all_requests"
+
+    @cached_property
+    def padded(self) -> bool:
+        return self.paced or (self.sensitive and self.rules.timing.pad_to_quantum == "sensitive_requests")
+
+    @cached_property
+    def turn(self) -> str:
+        isolated = self.sensitive and self.rules.scheduling.sensitive_tenants == "isolated_batches"
+        return self.name if isolated else SHARED_TURN
+
+    @cached_property
+    def masked(self) -> bool:
+        return any(backend.masked for backend in self.backends)
+
+    @cached_property
+    def lanes(self) -> int:
+        return self.rules.scheduling.lanes or (4 if self.masked else 256)
+
+    @cached_property
+    def max_bytes(self) -> int:
+        return int(1024 * (self.rules.scheduling.max_prompt_kb or (16 if self.masked else 16384)))
+
+    @cached_property
+    def max_tokens(self) -> int | None:
+        return self.rules.scheduling.max_tokens or (MASKED_MAX_TOKENS if self.masked else None)
+
+    def scope(self, user: str = "", marked: bool = False) -> Scope | None:
+        """Whose cache a request uses. None: nobody's, not even its own next time."""
+        kind = self.rules.caching.kv_cache_scope
+        if kind == "none":
+            return None
+        if kind == "per_user":
+            return ("user", self.name, user)
+        if not (self.sensitive or marked):
+            if self.config.share_group:
+                return ("group", self.config.share_group)
+            if kind == "shared":
+                return ("shared",)
+        return ("tenant", self.name)
+
+    @cached_property
+    def cache_owner(self) -> Scope:
+        """The widest scope that this tenant's requests can have."""
+        scope = self.scope()
+        return scope if scope and scope[0] in ("group", "shared") else ("tenant", self.name)
+
+
+@dataclass(eq=False)
+class BackendPlan:
+    config: Backend
+    rules: Rules
+    members: list[TenantPlan] = field(default_factory=list)
+
+    @cached_property
+    def name(self) -> str:
+        return self.config.name
+
+    @cached_property
+    def abilities(self) -> Abilities:
+        return ABILITIES[self.config.engine]
+
+    @cached_property
+    def dedicated(self) -> bool:
+        return len(self.members) == 1
+
+    @cached_property
+    def can_partition(self) -> bool:
+        return bool(self.abilities.partition) or self.config.secret_prefix or not self.config.prefix_cache
+
+    @cached_property
+    def needs_partition(self) -> bool:
+        finer = any(member.rules.caching.kv_cache_scope in ("per_user", "none") for member in self.members)
+        return finer or len({member.cache_owner for member in self.members}) > 1
+
+    @cached_property
+    def partitioned(self) -> bool:
+        """Whether anything depends on the partition, marked requests included."""
+        return self.needs_partition or (self.can_partition and not self.dedicated)
+
+    @cached_property
+    def expects_reuse(self) -> bool:
+        return self.config.prefix_cache and any(member.scope() for member in self.members)
+
+    @cached_property
+    def routes(self) -> tuple[str, ...]:
+        return self.abilities.partitioned_routes if self.partitioned else self.abilities.routes
+
+    @cached_property
+    def turns(self) -> tuple[tuple[str, float], ...]:
+        """The cycle of windows, as (whose turn, seconds). Empty if there are none."""
+        lengths = {
+            member.turn: member.rules.scheduling.window if member.turn else self.rules.scheduling.shared_window
+            for member in self.members
+        }
+        return tuple(sorted(lengths.items())) if len(lengths) > 1 else ()
+
+    @cached_property
+    def guard(self) -> float:
+        return self.rules.scheduling.guard or min([0.2, *(length / 10 for _, length in self.turns)])
+
+    @cached_property
+    def all_paced(self) -> bool:
+        return all(member.paced for member in self.members)
+
+    @cached_property
+    def masked(self) -> bool:
+        return bool(self.turns) or any(member.paced for member in self.members)
+
+    @cached_property
+    def takes_marked(self) -> bool:
+        return self.config.speculation == "none" and (self.partitioned or self.dedicated)
+
+    @cached_property
+    def batch_mates(self) -> dict[str, list[TenantPlan]]:
+        """The members by turn: those in one list can be in the engine together."""
+        mates: dict[str, list[TenantPlan]] = {}
+        for member in self.members:
+            mates.setdefault(member.turn, []).append(member)
+        return mates
+
+    @cached_property
+    def _sensitive_in_turn(self) -> dict[str, int]:
+        return {turn: sum(member.sensitive for member in mates) for turn, mates in self.batch_mates.items()}
+
+    def charge(self, observer: TenantPlan) -> Charge:
+        if self._sensitive_in_turn[observer.turn] == observer.sensitive:
+            return "free"
+        return "slips" if observer.paced else "declared"
+
+    @cached_property
+    def concurrency(self) -> dict[str, int]:
+        """By turn, the most requests that are in the engine at once: the load that deadlines must suit."""
+        return {
+            turn: sum(lanes) if self.all_paced else min(sum(lanes), self.config.slots or max(lanes))
+            for turn, mates in self.batch_mates.items()
+            for lanes in [[member.lanes for member in mates]]
+        }
+
+    def refuses_unsalted(self, tenant: TenantPlan, marked: bool = False) -> bool:
+        """Whether tools, structured output and images would put this request in a cache that others share."""
+        rule = tenant.rules.caching.unsalted_caches
+        protected = rule == "refused" or (rule == "refused_for_sensitive" and (tenant.sensitive or marked))
+        return protected and self.abilities.unsalted_caches and not self.dedicated
+
+    def allot_slots(self, total: int) -> dict[str, range]:
+        """Each member's slots. Those that stay with one cache owner also close eviction."""
+        claims: dict[Scope, list[TenantPlan]] = {}
+        for member in sorted(self.members, key=lambda member: (not member.sensitive, member.name)):
+            claims.setdefault(("tenant", member.name) if self.all_paced else member.cache_owner, []).append(member)
+        owners = list(claims.values())
+        if self.all_paced and sum(member.lanes for member in self.members) <= total:
+            sizes = [owner[0].lanes for owner in owners]
+        elif len(owners) <= total:
+            sizes = [total // len(owners) + (i < total % len(owners)) for i in range(len(owners))]
+        else:
+            sensitive = sum(owner[0].sensitive for owner in owners)
+            sizes = [1] * sensitive if sensitive < total else []
+        slots: dict[str, range] = {}
+        start = 0
+        for position, owner in enumerate(owners):
+            own = range(start, start + sizes[position] if position < len(sizes) else total)
+            start = own.stop if position < len(sizes) else start
+            slots |= {member.name: own for member in owner}
+        return slots
+
+    def shortage(self, total: int) -> str | None:
+        """Under pacing, nobody may have to queue behind another tenant."""
+        lanes = max(self.concurrency.values())
+        if self.all_paced and lanes > total and not self.dedicated:
+            return f"its tenants have {lanes} lanes but it has {total} slots; lower `lanes` or give the engine more"
+        return None
+
+
+@dataclass(eq=False)
+class Plan:
+    policy: Policy
+    folder: Path
+    """Relative paths in the policy start here."""
+    tenants: dict[str, TenantPlan]
+    backends: list[BackendPlan]

@@ -1,0 +1,40 @@
+"""What each outcome that a tenant can see costs, in bits.
+
+Invariant: the weights 2^-cost of all the outcomes of one decision sum to at most 1. By Kraft's
+inequality, at most 2^B sequences of outcomes then fit in a budget of B bits. Costs only round up.
+"""
+
+import math
+
+from partywall.policy.costs import SHORTEST_LEG, Costs
+
+SLIP_WEIGHT = 0.01
+LADDER = (0, 1 / 64, 1 / 16, 1 / 4, 1, 4)
+"""When a late reply is looked at again, in multiples of its whole schedule. The last rung is an abort."""
+ENDINGS = ("late", "rejected", "failed")
+PUNCTUAL_TURNS_BITS = 2.0
+"""Covers every turn of a period that ends on time: n turns of weight 1 - 1/n cost at most this."""
+
+ON_TIME_BITS = -math.log2(1 - SLIP_WEIGHT)
+
+
+def slip_positions(costs: Costs, tokens: int, turns: tuple[tuple[str, float], ...]) -> int:
+    """At most how many frames a reply has at which it can miss, whenever it starts."""
+    seconds = tokens * costs.timing.per_token
+    # Under windows, it may have to sit out a cycle after each shortest leg.
+    seconds += sum(length for _, length in turns) * math.ceil(tokens / SHORTEST_LEG)
+    return math.ceil(seconds / costs.timing.quantum) + 1
+
+
+def slip_bits(positions: int) -> float:
+    """Every slip costs the same: one of so many positions, at one rung, with one ending, or the abort."""
+    return math.log2(positions * (len(LADDER) * len(ENDINGS) + 1) / SLIP_WEIGHT)
+
+
+def overrun_bits(turns: tuple[tuple[str, float], ...], period: float) -> float:
+    cycles = math.ceil(period / sum(length for _, length in turns)) + 1
+    return math.log2(cycles * len(turns))
+
+
+def millibits(bits: float) -> int:
+    return math.ceil(bits * 1000)

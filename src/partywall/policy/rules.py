@@ -1,0 +1,120 @@
+"""The `serving_isolation_policy` block. A tenant can override all of it but `SHARED_KEYS`."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from partywall.policy.values import Amount, Count, Duration, DurationOrZero, Section
+
+DAY = 86400.0
+SHARED_KEYS = {"cross_tenant_prefix_sharing", "shared_window", "guard", "overrun_allowance_bits"}
+
+
+class Caching(Section):
+    kv_cache_scope: Literal["per_tenant", "per_user", "none", "shared"] = "per_tenant"
+    """Who may reuse a cached prefix. Sensitive tenants and requests never share with another tenant."""
+    cross_tenant_prefix_sharing: Annotated[
+        Literal["false_for_sensitive", False], BeforeValidator(lambda value: False if value == "false" else value)
+    ] = "false_for_sensitive"
+    """`false` forbids share groups and the `shared` scope."""
+    show_cache_counters: bool = False
+    """Pass on `cached_tokens`. Even a tenant's own misses reveal eviction."""
+    unsalted_caches: Literal["refused_for_sensitive", "allowed", "refused"] = "refused_for_sensitive"
+    """Tools, structured output and images, on shared engines whose grammar and media caches take no salt."""
+
+
+class Scheduling(Section):
+    sensitive_tenants: Literal["isolated_batches", "shared"] = "isolated_batches"
+    """`isolated_batches`: a dedicated backend, or else a window."""
+    ordering_leak_mitigation: bool = True
+    """A tenant's replies start in the order it sent them."""
+    window: Duration = 5.0
+    """A sensitive tenant's turn."""
+    shared_window: Duration = 15.0
+    """Everyone else's turn."""
+    guard: Duration | None = None
+    """The idle end of each turn. Unset: a tenth of the shortest turn, at most 200ms."""
+    lanes: Annotated[Count, Field(le=65536)] | None = None
+    """Concurrent requests per tenant. Unset: 4 under windows or pacing, otherwise 256."""
+    max_queued: Annotated[int, Field(ge=0)] = 256
+    """Requests that may wait for a lane."""
+    max_prompt_kb: Amount | None = None
+    """The request's size as compact JSON. Unset: 16 under windows or pacing, otherwise 16384."""
+    max_tokens: Count | None = None
+    """Unset: 1024 under windows or pacing, otherwise no cap."""
+    max_choices: Annotated[Count, Field(le=128)] = 1
+    """The largest `n`."""
+
+
+class Timing(Section):
+    pad_to_quantum: Literal["sensitive_requests", "none", "all_requests"] = "sensitive_requests"
+    """`sensitive_requests` pads against a watcher; `all_requests` also paces against a co-tenant."""
+    speculative_decoding: Literal["off_for_sensitive", "padded", "allowed"] = "off_for_sensitive"
+    """Whether a sensitive tenant may use a backend with `speculation: private`."""
+    quantum: Duration = 0.05
+    """The time between frames."""
+    first_token: Duration = 0.4
+    """The first deadline is `first_token` + `per_prompt_kb` x size."""
+    per_prompt_kb: DurationOrZero = 0.2
+    per_token: Duration = 0.05
+    noise: Literal["none"] | Duration = "none"
+    """The largest random delay. It needs a quota."""
+    frame_bytes: Annotated[int, Field(ge=128, le=65536)] = 512
+    round_frames: Annotated[Count, Field(le=1024)] = 8
+    """A padded reply lasts a multiple of this many frames."""
+    bytes_per_token: Annotated[Count, Field(le=16)] = 3
+    """The text released each `per_token`, on engines that merge tokens into chunks."""
+
+
+class Quota(Section):
+    requests: Count = 100_000
+    tokens: Count | None = None
+    per: Duration = DAY
+
+
+class RateLimit(Section):
+    requests: Count
+    per: Duration = 60.0
+
+
+class FromReport(Section):
+    report: str
+    """An audit's report.json. The sum of its co-tenant channels' upper bounds is used."""
+
+
+class Metering(Section):
+    per_tenant_query_quota: Literal["enforced", "none"] | Quota = "enforced"
+    """`enforced` is 100,000 requests a day."""
+    rate_limit: RateLimit | None = None
+    leakage_budget_bits: Literal["defined", "none"] | Amount = "defined"
+    """`defined` is 10,000 bits."""
+    leakage_period: Duration = DAY
+    bits_per_query: Amount | FromReport = 1.0
+    """The estimated cost of an unmasked query beside a sensitive tenant."""
+    overrun_allowance_bits: Annotated[Amount, Field(ge=32)] = 2000.0
+    """Per backend with windows, per `leakage_period`."""
+
+    @property
+    def quota(self) -> Quota | None:
+        setting = self.per_tenant_query_quota
+        return setting if isinstance(setting, Quota) else Quota() if setting == "enforced" else None
+
+    @property
+    def budget(self) -> float | None:
+        setting = self.leakage_budget_bits
+        return None if setting == "none" else 10_000.0 if setting == "defined" else setting
+
+
+class Requests(Section):
+    logprobs: bool = False
+    """Their values can vary with batch and cache state."""
+    remote_media: bool = False
+    """Let the engine fetch image URLs."""
+
+
+class Rules(Section):
+    caching: Caching = Caching()
+    scheduling: Scheduling = Scheduling()
+    timing: Timing = Timing()
+    metering: Metering = Metering()
+    requests: Requests = Requests()

@@ -1,0 +1,102 @@
+"""The policy file."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from partywall.policy.rules import Rules
+from partywall.policy.values import Count, Duration, FromEnvironment, Name, Section
+
+HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]+$")]
+
+
+class Backend(Section):
+    name: Name
+    url: str
+    engine: Literal["vllm", "sglang", "llama.cpp", "ollama", "openai"]
+    tenants: list[Name] | None = None
+    """Only these use it, and they use no backend that does not name them. One name makes it dedicated."""
+    models: list[str] | dict[str, str] | None = None
+    """The models to offer, or a map from the name that clients use to the engine's. Unset: those it lists."""
+    speculation: Literal["none", "private", "shared_pool"] = "none"
+    slots: Count | None = None
+    """How many requests the engine runs at once. llama.cpp is asked."""
+    prefix_cache: bool = True
+    """False if reuse is turned off in the engine."""
+    secret_prefix: bool = False
+    """Partition an engine that cannot, by starting each prompt with a secret. This changes the prompt."""
+    api_key: FromEnvironment | None = None
+    ca_file: str | None = None
+    timeout: Duration = 300.0
+    """How long the engine may stay silent."""
+    check_every: Duration = 600.0
+
+
+class Key(Section):
+    env: str | None = None
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
+    user: Name | None = None
+    """For `per_user`. A key without one is a user of its own."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.env is None) == (self.sha256 is None):
+            raise ValueError("needs exactly one of env and sha256")
+        return self
+
+
+class Tenant(Rules):
+    name: Name
+    sensitive: bool = False
+    share_group: Name | None = None
+    keys: list[Key] = []
+
+
+class Jwt(Section):
+    jwks: str
+    """An https URL or a file."""
+    issuer: str
+    audience: str
+    tenant_claim: str = "tenant"
+    user_claim: str = "sub"
+
+
+class TrustedHeader(Section):
+    proof: FromEnvironment
+    """A secret of 32 characters or more, which the gateway in front sends as `x-partywall-proof`."""
+    tenant: HeaderName = "x-partywall-tenant"
+    user: HeaderName = "x-partywall-user"
+
+
+class Identity(Section):
+    jwt: Jwt | None = None
+    trusted_header: TrustedHeader | None = None
+
+
+class Tls(Section):
+    certificate: str
+    key: str
+
+
+class Policy(Section):
+    """A Partywall policy."""
+
+    format: Literal[1] = 1
+    serving_isolation_policy: Rules = Rules()
+    backends: Annotated[list[Backend], Field(min_length=1)]
+    tenants: Annotated[list[Tenant], Field(min_length=1)]
+    identity: Identity = Identity()
+    tls: Tls | None = None
+    store: str | FromEnvironment = "partywall.db"
+    """A SQLite file, or a redis:// or rediss:// URL."""
+
+
+def policy_schema() -> dict[str, Any]:
+    schema = Policy.model_json_schema()
+    for definition in schema["$defs"].values():
+        for field in definition["properties"].values():
+            # Defaults are held in seconds, which is not how a policy writes them.
+            if isinstance(default := field.get("default"), dict) or (isinstance(default, float) and "pattern" in field):
+                del field["default"]
+    schema["properties"]["serving_isolation_policy"].pop("default", None)
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -1,0 +1,75 @@
+"""What `check`, `budget` and `calibrate` print."""
+
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from partywall.errors import UserError
+from partywall.policy.assessment import Assessment, assess
+from partywall.policy.plan import Plan
+from partywall.policy.values import format_duration
+from partywall.report.terminal import say, table
+from partywall.report.wording import duration
+
+if TYPE_CHECKING:
+    from partywall.gateway.calibration import Proposal
+    from partywall.gateway.metering.statement import Entry
+
+_STATES = {"closed": ("closed", "green"), "bounded": ("bounded", "cyan"), "open": ("OPEN", "bold red")}
+_BASES = {"proved": "bits, a proved bound", "estimate": "bits, an ESTIMATE", "uncharged": "bits, never charged", "": ""}
+_NAMES_SHOWN = 8
+
+
+def print_assessment(console: Console, plan: Plan, only: str | None) -> None:
+    if only and only not in plan.tenants:
+        raise UserError(f"the policy has no tenant named {only}")
+    alike: dict[object, list[Assessment]] = {}
+    for each in assess(plan):
+        if only in (None, each.tenant.name):
+            alike.setdefault((each.tenant.sensitive, *each.channels.items(), *each.terms.items()), []).append(each)
+    for group in alike.values():
+        names = ", ".join(each.tenant.name for each in group[:_NAMES_SHOWN])
+        more = f" and {len(group) - _NAMES_SHOWN} more" if len(group) > _NAMES_SHOWN else ""
+        say(console, f"{names}{more}{' (sensitive)' if group[0].tenant.sensitive else ''}", "bold")
+        rows = table("what others can learn", "state", "why")
+        for channel, (state, why) in group[0].channels.items():
+            rows.add_row(channel, Text(*_STATES[state]), Text(why))
+        console.print(Padding(rows, (0, 0, 0, 2), expand=False))
+        for term, text in group[0].terms.items():
+            say(console, f"{term}: {text}", indent=2)
+        console.print()
+    say(console, "The policy is valid. Tenants that collude add their budgets up, and so do periods.")
+    say(console, "All of this assumes that only the gateway can reach the engines. Confirm it with `partywall audit`.")
+
+
+def print_statement(console: Console, entries: list["Entry"]) -> None:
+    rows = table("name", "account", "used", "limit", "", "new period in")
+    for entry in entries:
+        figures = (f"{figure:,.3f}" if entry.basis else f"{figure:,.0f}" for figure in (entry.used, entry.limit))
+        rows.add_row(
+            Text(entry.holder), entry.kind, *figures, _BASES[entry.basis], duration(entry.seconds_left or None)
+        )
+    console.print(rows)
+    say(console, "Used includes what running gateways have drawn ahead.", "dim")
+
+
+def print_proposals(console: Console, proposals: dict[str, "Proposal"], miss_rate: float) -> None:
+    """YAML, to merge into the policy. With several backends, the slowest decides."""
+    for name, each in proposals.items():
+        say(
+            console,
+            f"# {name}: {each.concurrency} at once; {each.missed} of {each.samples} replies would have slipped.",
+        )
+        if each.samples * miss_rate < 3:
+            say(console, f"# So few can show a miss rate of only about {3 / each.samples:.1%}; send more to be surer.")
+
+    def slowest(field: str) -> str:
+        return format_duration(max(getattr(each, field) for each in proposals.values()))
+
+    lines = ["serving_isolation_policy:", "  scheduling:", f"    window: {slowest('window')}"]
+    lines += [f"    shared_window: {slowest('window')}  # or longer, for a larger share", "  timing:"]
+    lines += [f"    {field}: {slowest(field)}" for field in ("first_token", "per_prompt_kb", "per_token")]
+    for line in lines:
+        say(console, line)

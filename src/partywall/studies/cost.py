@@ -1,0 +1,123 @@
+"""What each control closes, and what it costs, on one engine and one workload."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from rich.console import Console
+
+from partywall.audit.findings import ChannelFinding
+from partywall.audit.settings import Settings
+from partywall.errors import UserError
+from partywall.gateway.engines import ADAPTERS
+from partywall.net.address import Address
+from partywall.policy.plan import MASKED_MAX_TOKENS, Plan
+from partywall.report import wording
+from partywall.report.html import TEMPLATES
+from partywall.report.terminal import say, table, verdict_text
+from partywall.studies import stage
+from partywall.studies.workload import Throughput, run_workload
+from partywall.wire.shape import Json
+
+_CONTROLS = {
+    "partition": ("shared", "none"),
+    "noise": ("shared", "none"),
+    "pacing": ("shared", "all_requests"),
+    "windows": ("isolated_batches", "none"),
+}
+_LANES = 4
+_AUDIT_OUTPUT_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class CostSettings:
+    controls: tuple[str, ...]
+    seconds: float
+    prompt_tokens: int
+    output_tokens: int
+    max_trials: int
+    resolution: float
+
+
+@dataclass(frozen=True)
+class Row:
+    control: str
+    batching: ChannelFinding
+    workload: Throughput
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:.3f}ms"
+
+
+def _rules(plan: Plan, control: str) -> Json:
+    """The policy's own times and caps, with one control on and no quota in the way."""
+    rules = plan.policy.serving_isolation_policy
+    scheduling, timing = (section.model_dump(exclude_none=True) for section in (rules.scheduling, rules.timing))
+    for section in (scheduling, timing):
+        section |= {
+            key: _milliseconds(value)
+            for key, value in section.items()
+            if type(value) is float and key != "max_prompt_kb"
+        }
+    scheduling["sensitive_tenants"], timing["pad_to_quantum"] = _CONTROLS[control]
+    scheduling = {"lanes": _LANES, "max_tokens": MASKED_MAX_TOKENS} | scheduling | {"max_choices": 1}
+    noise = timing["first_token"] if timing["noise"] == "none" else timing["noise"]
+    timing |= {"noise": noise if control == "noise" else "none", "speculative_decoding": "allowed"}
+    metering = {"per_tenant_query_quota": {"requests": 10**9}, "leakage_budget_bits": "none"}
+    return {"scheduling": scheduling, "timing": timing, "metering": metering}
+
+
+async def study_costs(plan: Plan, settings: CostSettings, out: Path, authorized: bool) -> None:
+    if not settings.controls or not set(settings.controls) <= _CONTROLS.keys():
+        raise UserError(f"--controls takes any of {', '.join(_CONTROLS)}")
+    console, config, rows = Console(), plan.backends[0].config, []
+    Address.parse(config.url).require_permission(authorized)
+    backend = config.model_dump(exclude={"tenants", "timeout", "check_every"}, exclude_none=True)
+    if config.ca_file:
+        backend["ca_file"] = str(plan.folder / config.ca_file)
+    takes_ignore_eos = config.engine != "openai" and "ignore_eos" not in ADAPTERS[config.engine].unsupported
+    model = next(iter(config.models)) if config.models else None
+    audit = Settings(
+        ("batching",),
+        model=model,
+        resolution=settings.resolution,
+        max_trials=settings.max_trials,
+        prompt_tokens=settings.prompt_tokens,
+        output_tokens=min(_AUDIT_OUTPUT_TOKENS, settings.output_tokens),
+        surface=False,
+    )
+    for control in settings.controls:
+        say(console, f"Measuring {control}.", "dim")
+        rules = _rules(plan, control)
+        async with stage.gateway(rules, backend, sensitive=True) as url:
+            tenants, lanes = list(stage.identities(url).values()), rules["scheduling"]["lanes"]
+            fields = {"model": model, "ignore_eos": takes_ignore_eos or None}
+            workload = await run_workload(
+                tenants, lanes, settings.seconds, settings.prompt_tokens, settings.output_tokens, fields
+            )
+            report = await stage.audit(console, url, audit, out / control)
+        rows.append(Row(control, report.channels[0], workload))
+    _publish(console, rows, settings, out)
+
+
+def _publish(console: Console, rows: list[Row], settings: CostSettings, out: Path) -> None:
+    best = max(row.workload.tokens_per_second for row in rows) or 1
+    grid = table("control", "batching", "bits a query", "first token", "end", "tokens/s", "failed")
+    for row in rows:
+        load = row.workload
+        times = wording.duration(load.first_token), wording.duration(load.end)
+        rate = f"{load.tokens_per_second:.1f} ({load.tokens_per_second / best:.0%})"
+        grid.add_row(
+            row.control,
+            verdict_text(row.batching.verdict),
+            wording.bits(row.batching.bits),
+            *times,
+            rate,
+            str(load.failed),
+        )
+    console.print(grid)
+    page = TEMPLATES.get_template("cost.html").render(rows=rows, best=best, settings=settings, wording=wording)
+    (out / "cost.html").write_text(page, encoding="utf-8")
+    (out / "cost.json").write_bytes(msgspec.json.encode({"format": 1, "settings": settings, "controls": rows}))
+    say(console, f"Plot: {out / 'cost.html'}")

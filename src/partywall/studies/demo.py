@@ -1,0 +1,80 @@
+"""The whole story: a bare engine leaks, a partition closes the cache, and only masking closes batching."""
+
+import contextlib
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+from rich.console import Console
+
+from partywall.audit.settings import Settings
+from partywall.errors import UserError
+from partywall.gateway.calibration import Calibration
+from partywall.gateway.runtime import network
+from partywall.policy.resolve import resolve
+from partywall.policy.schema import Policy
+from partywall.report.compare import print_comparison
+from partywall.report.terminal import say
+from partywall.studies import stage
+from partywall.wire.shape import Json
+
+_ISOLATING = ["-np", "2", "--cache-ram", "0", "--no-kv-unified", "--no-cache-idle-slots"]
+# Coarser than the default, to keep the demo short.
+_RESOLUTION = 0.45
+_CAPS = {"lanes": 1, "max_prompt_kb": 1, "max_tokens": 4, "sensitive_tenants": "shared"}
+_SIMULATED_TIMES = {"first_token": "20ms", "per_prompt_kb": "10ms", "per_token": "8ms"}
+
+
+async def _measured_times(rules: Json, backend: Json) -> Json:
+    tenants = [{"name": role, "keys": [{"env": "UNUSED"}]} for role in stage.KEYS]
+    policy = Policy.model_validate({"serving_isolation_policy": rules, "backends": [backend], "tenants": tenants})
+    plan = resolve(policy, Path(tempfile.gettempdir()))
+    calibration = Calibration(plan.backends[0], network(plan)(plan.backends[0]), random.Random(), dense=False)
+    proposal = await calibration.run(requests=60, seconds=60, miss_rate=0.001)
+    return {name: f"{getattr(proposal, name) * 1000:.0f}ms" for name in _SIMULATED_TIMES}
+
+
+async def run_demo(out: Path, model: Path | None, llama_server: str) -> None:
+    console, reports = Console(), {}
+    if model and not model.is_file():
+        raise UserError(f"there is no model at {model}")
+    engine = (
+        [llama_server, "-m", str(model), "--host", "127.0.0.1", "-c", "4096"]
+        if model
+        else [sys.executable, "-P", "-m", "partywall.sim"]
+    )
+    settings = Settings(("cache", "batching"), resolution=_RESOLUTION, prompt_tokens=160, output_tokens=2)
+
+    async def audit(label: str, story: str, url: str, settings: Settings) -> None:
+        say(console, story, "bold")
+        reports[label] = await stage.audit(console, url, settings, out / label, simulated=not model)
+        for finding in reports[label].channels:
+            say(console, f"{finding.name}: {finding.summary}", indent=3)
+
+    say(console, "Engine: llama.cpp." if model else "Engine: SIMULATED. For a real one, pass --llama-cpp MODEL.gguf.")
+    async with contextlib.AsyncExitStack() as stack:
+        url = await stack.enter_async_context(stage.server(engine, "/health"))
+        await audit("bare", "1. The engine by itself.", url, settings)
+        if model:
+            await stack.aclose()
+            url = await stack.enter_async_context(stage.server([*engine, *_ISOLATING], "/health"))
+        backend = {"name": "engine", "url": url, "engine": "llama.cpp" if model else "vllm"}
+        async with stage.gateway({}, backend, sensitive=False) as partitioned:
+            await audit(
+                "partitioned", "2. Behind the gateway, with a cache partition per tenant.", partitioned, settings
+            )
+        timing: Json = {"pad_to_quantum": "all_requests", "quantum": "4ms", "round_frames": 1, "bytes_per_token": 5}
+        rules = {"scheduling": _CAPS, "timing": timing}
+        timing |= await _measured_times(rules, backend) if model else _SIMULATED_TIMES
+        async with stage.gateway(rules, backend, sensitive=True) as paced:
+            await audit(
+                "paced",
+                "3. With every tenant paced as well.",
+                paced,
+                msgspec.structs.replace(settings, channels=("batching",)),
+            )
+    console.print()
+    print_comparison(console, reports)
+    say(console, f"Reports: {out}/{{{','.join(reports)}}}/report.html")

@@ -1,0 +1,98 @@
+"""Throw-away servers on loopback, each in a process of its own, and audits against them."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import secrets
+import socket
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from rich.console import Console
+
+from partywall.audit.findings import Report
+from partywall.audit.session import Audit
+from partywall.audit.settings import Identity, Settings
+from partywall.audit.verdict import judge
+from partywall.errors import UserError
+from partywall.net.address import Address
+from partywall.net.client import Client
+from partywall.net.clock import now
+from partywall.net.response import NetworkError
+from partywall.report.files import write_report
+from partywall.report.running import run_into
+from partywall.report.terminal import TerminalProgress
+from partywall.wire.shape import Json
+
+_START_SECONDS = 300
+_FATAL_LOG_EVENTS = (b'"backend_closed"', b'"route_closed"')
+KEYS = {role: secrets.token_urlsafe(24) for role in ("victim", "prober")}
+
+
+async def _answers(url: str, path: str) -> bool:
+    try:
+        response = await Client(Address.parse(url)).request("GET", path, {}, silence=5)
+    except NetworkError:
+        return False
+    response.close()
+    return response.status == 200
+
+
+@contextlib.asynccontextmanager
+async def server(command: list[str], ready_path: str) -> AsyncIterator[str]:
+    """Runs `command --port N`, and yields its URL once it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url, deadline = f"http://127.0.0.1:{port}", now() + _START_SECONDS
+    with tempfile.NamedTemporaryFile() as log:
+        try:
+            process = await asyncio.create_subprocess_exec(*command, "--port", str(port), stdout=log, stderr=log)
+        except OSError as error:
+            raise UserError(f"cannot run {command[0]}: {error.strerror}") from None
+        try:
+            while not await _answers(url, ready_path):
+                output = Path(log.name).read_bytes()
+                fatal = [line for line in output.splitlines() if any(event in line for event in _FATAL_LOG_EVENTS)]
+                if process.returncode is not None or fatal or now() > deadline:
+                    last = (fatal or output.splitlines() or [b"it said nothing"])[-1]
+                    raise UserError(f"a server did not start: {last.decode(errors='replace')}")
+                await asyncio.sleep(0.1)
+            yield url
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.terminate()
+            await process.wait()
+
+
+@contextlib.asynccontextmanager
+async def gateway(rules: Json, backend: Json, sensitive: bool) -> AsyncIterator[str]:
+    """A gateway with two tenants, victim and prober, and a store that is thrown away."""
+    tenants = [
+        {
+            "name": role,
+            "sensitive": sensitive and role == "victim",
+            "keys": [{"sha256": hashlib.sha256(key.encode()).hexdigest()}],
+        }
+        for role, key in KEYS.items()
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        policy = Path(folder) / "policy.yaml"
+        policy.write_text(json.dumps({"serving_isolation_policy": rules, "backends": [backend], "tenants": tenants}))
+        command = [sys.executable, "-P", "-m", "partywall", "serve", str(policy), "--drain-seconds", "2"]
+        async with server(command, "/ready") as url:
+            yield url
+
+
+def identities(url: str) -> dict[str, Identity]:
+    return {role: Identity(url, key) for role, key in KEYS.items()}
+
+
+async def audit(console: Console, url: str, settings: Settings, folder: Path, simulated: bool = False) -> Report:
+    record = await run_into(
+        folder, Audit(identities(url), settings, simulated=simulated), TerminalProgress(console, brief=True)
+    )
+    write_report(folder, report := judge(record))
+    return report
