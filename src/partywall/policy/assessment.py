@@ -129,9 +129,7 @@ def _terms(tenant: TenantPlan) -> dict[str, str]:
             waits.append(cycle - usable + Costs(timing, largest).first_token())
             with_others = ", with others" if len(backend.batch_mates[tenant.turn]) > 1 else ""
             whole = Costs(timing, 1024).tokens_within(usable)
-            shares.append(
-                f"{usable / cycle:.0%} of {backend.name}{with_others} ({whole} tokens a turn after 1 kB)"
-            )
+            shares.append(f"{usable / cycle:.0%} of {backend.name}{with_others} ({whole} tokens a turn after 1 kB)")
         elif backend.all_paced:
             shares.append(f"{tenant.lanes} of {backend.concurrency[tenant.turn]} lanes on {backend.name}")
         else:

@@ -1,0 +1,128 @@
+"""Real llama.cpp. Only what does not hang on a quiet machine is asserted; the rest is in benchmarks/."""
+
+import json
+
+import anthropic
+import openai
+import pytest
+
+from devtools.fetch import WHOLE_MODEL
+from devtools.servers import ISOLATING, gateway, llama
+from tests.support.processes import eventually, partywall, post, write_policy
+from tests.support.world import backend, chat, policy, tenant
+
+pytestmark = pytest.mark.usefixtures("needs_llama")
+LLAMA = {"engine": "llama.cpp"}
+
+
+def audit_cache(url, folder, *flags, **bodies):
+    env = {f"PARTYWALL_{role.upper()}_BODY": json.dumps(body) for role, body in bodies.items()}
+    done = partywall("audit", url, "--channels", "cache", "--prompt-tokens", 160, "--out", folder, *flags, env=env)
+    assert done.returncode != 2, done.stderr
+    return done.returncode, json.loads((folder / "report.json").read_text())["channels"][0]
+
+
+@pytest.fixture(scope="module")
+def defaults():
+    with llama() as engine:
+        yield engine.url
+
+
+@pytest.fixture(scope="module")
+def isolating():
+    with llama("-np", 2, *ISOLATING) as engine:
+        yield engine.url
+
+
+def test_defaults_leak_within_30_trials(defaults, tmp_path):
+    status, finding = audit_cache(defaults, tmp_path, "--max-trials", 30)
+    assert (status, finding["verdict"]) == (1, "leak")
+    assert "id_slot" in finding["remedy"]
+
+
+def test_caching_off_is_inconclusive(defaults, tmp_path):
+    off = {"cache_prompt": False}
+    assert audit_cache(defaults, tmp_path, "--alpha", 1e-6, "--max-trials", 40, victim=off, prober=off)[0] == 3
+
+
+def test_a_slot_per_key_is_none_detected(isolating, tmp_path):
+    assert audit_cache(isolating, tmp_path, "--alpha", 1e-6, victim={"id_slot": 0}, prober={"id_slot": 1})[0] == 0
+
+
+def test_through_the_gateway_nothing_is_detected_and_own_hits_are_kept(isolating, tmp_path):
+    rules = {"caching": {"show_cache_counters": True}}
+    with gateway(write_policy(tmp_path, policy(rules, backends=[backend(**LLAMA)]), isolating)) as server:
+        status, finding = audit_cache(server.url, tmp_path, "--alpha", 1e-6)
+    assert (status, finding["controls"][0]["state"]) == (0, "passed")
+
+
+def test_the_gateway_refuses_llama_at_its_defaults(defaults, tmp_path):
+    with gateway(write_policy(tmp_path, policy(backends=[backend(**LLAMA)]), defaults), ready_path="/health") as server:
+        eventually(lambda: "backend_checked" in server.output())
+        assert (post(server.url, None, None, "/ready")[0], post(server.url, "victim", chat())[0]) == (503, 503)
+        assert "--cache-ram 0" in server.output()
+
+
+def test_a_shared_draft_pool_is_noticed(tmp_path):
+    document = policy(backends=[backend(**LLAMA, speculation="private")])
+    with (
+        llama("-np", 2, *ISOLATING, "--spec-type", "ngram-mod") as engine,
+        gateway(write_policy(tmp_path, document, engine.url), ready_path="/health") as server,
+    ):
+        eventually(lambda: "shows shared_pool" in server.output())
+        assert post(server.url, "victim", chat())[0] == 503
+
+
+def test_more_tenants_than_slots(isolating, tmp_path):
+    document = policy(
+        {"caching": {"show_cache_counters": True}},
+        backends=[backend(**LLAMA)],
+        tenants=[tenant(name) for name in "abc"],
+    )
+    with gateway(write_policy(tmp_path, document, isolating)) as server:
+        replies = [json.loads(post(server.url, who, chat("the same words " * 30))[2]) for who in "aabbccaa"]
+    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0 for reply in replies] == [False, True] * 4
+
+
+@pytest.fixture(scope="module")
+def whole_model():
+    with llama("-np", 2, *ISOLATING, model=WHOLE_MODEL, threads=2) as engine:
+        yield engine.url
+
+
+def test_padded_and_resumed_replies_say_what_plain_ones_do(whole_model, tmp_path):
+    # These deadlines are far slower than the engine, so each leg is a few tokens and none is late.
+    rules = {
+        "caching": {"kv_cache_scope": "none"},
+        "scheduling": {"window": "2s", "shared_window": "2s"},
+        "timing": {"first_token": "700ms", "per_prompt_kb": "1500ms", "per_token": "100ms"},
+    }
+    ask = {
+        "model": "any",
+        "messages": [{"role": "user", "content": "What is the capital of France?"}],
+        "temperature": 0,
+        "max_tokens": 40,
+    }
+    plain = openai.OpenAI(base_url=f"{whole_model}/v1", api_key="none").chat.completions.create(**ask)
+    assert "Paris" in plain.choices[0].message.content
+    with gateway(
+        write_policy(tmp_path, policy(rules, sensitive=True, backends=[backend(**LLAMA)]), whole_model)
+    ) as server:
+        for key in ("victim-key", "prober-key"):
+            client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=key)
+            with client.chat.completions.stream(**ask, stream_options={"include_usage": True}) as events:
+                reply = events.get_final_completion()
+            assert reply.choices[0].message.content == plain.choices[0].message.content
+            assert reply.usage.total_tokens == plain.usage.total_tokens
+
+
+def test_a_dedicated_engine_serves_every_dialect(isolating, tmp_path):
+    with gateway(
+        write_policy(tmp_path, policy(backends=[backend(**LLAMA)], tenants=[tenant("a")]), isolating)
+    ) as server:
+        ask = {"model": "any", "max_tokens": 4, "messages": [{"role": "user", "content": "hi"}]}
+        with anthropic.Anthropic(base_url=server.url, api_key="a-key").messages.stream(**ask) as events:
+            assert events.get_final_message().usage.output_tokens > 0
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="a-key")
+        assert client.responses.create(model="any", input="hi", max_output_tokens=16).usage.output_tokens > 0
+        assert client.completions.create(model="any", prompt="hi", max_tokens=4).usage.completion_tokens > 0

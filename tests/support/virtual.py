@@ -1,0 +1,99 @@
+"""Virtual time and an in-memory network, so that logic is tested exactly and without waiting."""
+
+import asyncio
+import selectors
+
+from partywall.net.clock import now, sleep_until
+from partywall.net.exchange import Exchange
+from partywall.net.response import ConnectError, NetworkError, NetworkTimeout, Response
+
+
+class _Selector(selectors.SelectSelector):
+    time = 1000.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "deadlock: everything waits, and no timer is set"
+        self.time += timeout
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        super().__init__(_Selector())
+
+    def time(self):
+        return self._selector.time
+
+
+def run(work):
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        return runner.run(work)
+
+
+class _Outlet:
+    def __init__(self, response, silence):
+        self.response, self._silence, self._timer = response, silence, None
+        self._rearm()
+
+    def _rearm(self):
+        if self._timer:
+            self._timer.cancel()
+        if not self.response.finished:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(self._silence, self.response.fail, NetworkTimeout("silence"))
+
+    def respond(self, status, headers, body):
+        self.response.begin(status, dict(headers), now())
+        self.end(body)
+
+    def start(self, headers, data=b""):
+        self.response.begin(200, dict(headers), now())
+        self.write(data)
+
+    def write(self, data):
+        if data:
+            self.response.append(data, now())
+        self._rearm()
+
+    def end(self, data=b""):
+        self.write(data)
+        self.response.finish(now())
+        self._rearm()
+
+
+class MemoryTransport:
+    """Carries requests to an application, and keeps what was sent."""
+
+    def __init__(self, app):
+        self.app = app
+        self.sent = []
+        self.down = False
+        self._tasks = set()
+
+    async def request(self, method, path, headers, body=b"", *, silence, pool=None, not_before=0.0):
+        await sleep_until(not_before)
+        if self.down:
+            raise ConnectError("cannot connect")
+        self.sent.append((path, dict(headers), body))
+        response = Response(lambda: exchange.hang_up())
+        exchange = Exchange(method, path, dict(headers), _Outlet(response, silence), 1 << 30)
+        exchange.add_body(body)
+        exchange.end_body()
+        task = asyncio.create_task(self.app(exchange))
+        self._tasks.add(task)
+        task.add_done_callback(lambda _: self._ended(task, response))
+        try:
+            await response.started()
+        except asyncio.CancelledError:
+            response.close()
+            raise
+        return response
+
+    def _ended(self, task, response):
+        self._tasks.discard(task)
+        response.fail(NetworkError("the connection closed"))
+        if not task.cancelled():
+            task.result()
+
+    def close(self):
+        pass
