@@ -66,12 +66,14 @@ def test_the_transcript_is_identical(rules, seed):
     assert alone == beside
 
 
-@pytest.mark.parametrize("seed", range(1, 9))
-def test_with_tight_deadlines_every_difference_is_a_recorded_slip(seed):
-    tight = merged(PACED, timing={"first_token": "8ms", "per_prompt_kb": "30ms", "per_token": "4ms"})
-    (alone, slips_alone), (beside, slips_beside) = (run(prober_transcript(tight, seed, count)) for count in (0, 12))
-    assert alone == beside or slips_alone + slips_beside > 0
-    assert slips_beside > 0 or seed > 1
+def test_with_tight_deadlines_every_difference_is_a_recorded_slip():
+    tight = merged(PACED, timing={"first_token": "8ms", "per_prompt_kb": "20ms", "per_token": "4ms"})
+    differed = []
+    for seed in range(1, 21):
+        (alone, slips_alone), (beside, slips) = (run(prober_transcript(tight, seed, count)) for count in (0, 25))
+        assert alone == beside or slips_alone + slips > 0
+        differed.append(alone != beside)
+    assert set(differed) == {True, False}
 
 
 @pytest.mark.parametrize("twin", TWINS)

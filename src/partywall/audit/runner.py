@@ -50,8 +50,6 @@ class Runner:
         try:
             setup = await self._prepare()
         except RejectedError as error:
-            if len(self._record.run.experiments) == 1:
-                raise
             reason = str(error)
         else:
             reason = await self._run_trials(setup)

@@ -70,6 +70,8 @@ class Audit:
             for experiment in self._experiments:
                 actor = watched if experiment.observer == "watcher" else victim
                 await Runner(experiment, actor, record, progress).run()
+        if not record.setups:
+            raise UserError(next(iter(record.stops.values())))
         return record
 
     def _caller(self, identity: Identity) -> Caller:

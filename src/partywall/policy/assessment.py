@@ -140,7 +140,7 @@ def _terms(tenant: TenantPlan) -> dict[str, str]:
     refused = {route for backend in tenant.backends for route in backend.abilities.routes}
     refused -= {route for backend in tenant.backends for route in backend.routes}
     terms = {
-        "largest request": f"{largest / 1024:,.1f} kB, {tokens or 'any number of'} output tokens, {tenant.lanes} at once",
+        "largest request": f"{largest / 1024:,.1f} kB, {tokens or 'unlimited'} output tokens, {tenant.lanes} at once",
         "worst wait": f"{format_duration(wait)} added before the reply starts" if wait else "none added",
         "share of the engine": "; ".join(shares),
         "queries allowed": _queries(tenant),

@@ -30,26 +30,18 @@ class TurnKeeper:
         self.exhausted = False
         self._running: dict[Callable[[], None], int] = {}
         self._held: Receipt | None = None
-        self._decided = self._open = -1
+        self._open = -1
         self._changed = asyncio.Event()
 
     async def wait(self, demand: Demand, done: int) -> None:
         """Wait until a leg of this request could start."""
+        # One event, not a timer each: equal timers wake in an order that depends on everyone else's.
         while not self.leg_now(demand, done):
-            leg = self._next_leg(demand, done)
-            if leg.start > now() + 1e-9:
-                await sleep_until(leg.start)
-            elif leg.turn.number > self._decided:
-                await self._changed.wait()
-            else:
-                await sleep_until(leg.turn.end)
+            await self._changed.wait()
 
     def leg_now(self, demand: Demand, done: int) -> Leg | None:
-        leg = self._next_leg(demand, done)
+        leg = self.calendar.next_leg(demand, now() - _GRACE * self.calendar.guard, done)
         return leg if leg.start <= now() + 1e-9 and leg.turn.number == self._open else None
-
-    def _next_leg(self, demand: Demand, done: int) -> Leg:
-        return self.calendar.next_leg(demand, now() - _GRACE * self.calendar.guard, done)
 
     @contextlib.contextmanager
     def running(self, leg: Leg, abort: Callable[[], None]) -> Iterator[None]:
@@ -101,6 +93,7 @@ class TurnKeeper:
             cancelled = self.exhausted = True
         except StoreError:
             cancelled = True
-        self._decided, self._open = turn.number, -1 if cancelled else turn.number
+        await sleep_until(turn.start)
+        self._open = -1 if cancelled else turn.number
         self._changed.set()
         self._changed = asyncio.Event()
