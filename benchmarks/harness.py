@@ -1,19 +1,28 @@
 """Named cases that each start their servers, run `partywall audit` and print rows of a results table."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
+import urllib.request
 from pathlib import Path
 
 from devtools.fetch import TOOLS, checkpoint
-from devtools.servers import PARTYWALL, free_port, running
+from devtools.servers import PARTYWALL, free_port, gateway, running
 
 OUT = Path(os.environ.get("BENCHMARK_OUT", Path(__file__).parent / "out"))
 ENGINE_CORE, OTHER_CORE = 0, 1
-KEYS = {"PARTYWALL_VICTIM_KEY": "victim-key-for-benchmarks", "PARTYWALL_PROBER_KEY": "prober-key-for-benchmarks"}
+
+
+def key_of(name):
+    return f"{name}-key-for-benchmarks"
+
+
+KEYS = {"PARTYWALL_VICTIM_KEY": key_of("victim"), "PARTYWALL_PROBER_KEY": key_of("prober")}
 
 
 def bodies(field, victim, prober):
@@ -35,6 +44,46 @@ def audit(label, url, channels, *flags, env=None):
         cells = [label, name, finding["verdict"], bits, finding["trials"], finding["detected_at"] or "", latency]
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     return findings
+
+
+def tenant(name, **settings):
+    return {"name": name, "keys": [{"sha256": hashlib.sha256(key_of(name).encode()).hexdigest()}], **settings}
+
+
+@contextlib.contextmanager
+def policy_file(engine, kind, rules, *, sensitive=True, tenants=None, store="store.db", **backend):
+    """Quota and budget are on, and set so high that no run meets them, unless `rules` say otherwise."""
+    metering = {"per_tenant_query_quota": {"requests": 10**9}, "leakage_budget_bits": 10**6}
+    document = {
+        "serving_isolation_policy": {"metering": metering} | rules,
+        "backends": [{"name": "main", "url": engine.url, "engine": kind, "check_every": "1h", **backend}],
+        "tenants": tenants or [tenant("victim", sensitive=sensitive), tenant("prober")],
+        "store": store,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "policy.yaml").write_text(json.dumps(document))
+        yield path
+
+
+@contextlib.contextmanager
+def guarded(engine, kind, rules, **options):
+    admin = free_port()
+    with (
+        policy_file(engine, kind, rules, **options) as path,
+        gateway(path, "--admin-port", admin, core=OTHER_CORE, patience=400) as server,
+    ):
+        server.metrics = lambda: read_metrics(admin)
+        yield server
+
+
+def read_metrics(port):
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
+        lines = [line.rpartition(" ") for line in response.read().decode().splitlines() if not line.startswith("#")]
+    return {name: float(value) for name, _, value in lines}
+
+
+def total(metrics, prefix):
+    return sum(value for name, value in metrics.items() if name.startswith(prefix))
 
 
 def first_layers(source, layers):

@@ -89,13 +89,15 @@ async def test_an_error_that_echoes_the_key_and_prompt_is_scrubbed():
     async def app(exchange):
         if exchange.method == "GET":
             return await sim(exchange)
-        message = f"\x1b[2J bad {exchange.headers['authorization']}\n{json.loads(await exchange.body())['messages']}"
+        message = (
+            f"\x1b[2J bad {exchange.headers['authorization'][7:-1]}\n{json.loads(await exchange.body())['messages']}"
+        )
         return exchange.outlet.respond(400, JSON, json.dumps({"error": {"message": message}}).encode())
 
     with pytest.raises(UserError) as caught:
         await audit_app(app, "cache")
     assert str(caught.value).isprintable()
-    assert "victim-key" not in str(caught.value)
+    assert "victim-k" not in str(caught.value)
     assert str(caught.value).count("[hidden]") == 2
 
 
@@ -118,3 +120,26 @@ async def test_headers_first_event_first_token_and_end_are_timed_apart():
     seen = await Caller(Identity("http://x"), MemoryTransport(app), 60).call(Call("chat", {}))
     times = [seen.headers_at, seen.first_event_at, *seen.token_times, seen.ended]
     assert [round(time - seen.sent) for time in times] == [1, 3, 4, 5, 6]
+
+
+async def test_an_empty_stream_is_not_a_served_probe():
+    def empty(exchange, number):
+        exchange.outlet.start(EVENT_STREAM)
+        exchange.outlet.end(b"data: [DONE]\n\n")
+        return True
+
+    assert (await audit_app(interfering(empty, SimSettings()), "cache")).verdict == "inconclusive"
+
+
+async def test_a_telling_header_is_seen_behind_many_others():
+    sim, seen = SimApp(SimSettings(cache="off")), set()
+
+    async def app(exchange):
+        exchange.add_body(body := await exchange.body())
+        headers = {f"a-{i}": "same" for i in range(40)} | {"x-cache": "HIT" if body in seen else "MIS"}
+        seen.add(body)
+        respond = exchange.outlet.respond
+        exchange.outlet.respond = lambda status, own, data: respond(status, own | headers, data)
+        await sim(exchange)
+
+    assert (await audit_app(app, "cache", stream=False)).channels[0].observables[0].name == "header:x-cache"

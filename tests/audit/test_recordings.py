@@ -50,6 +50,7 @@ def test_csv_as_people_save_it(tmp_path, content):
         ("a,b\n1,2\n", "column named secret"),
         ("secret,t\n1,2\n2,3\n", "line 3: the secret is '2'"),
         ("secret,t\n1,2\n0,3\n1,fast\n", "line 4: 'fast'"),
+        ("secret,t,u\n1,2,1\n0,slow,1\n1,slow,1\n", "line 3: 'slow'"),
         ("secret,t\n1,2\n0,1,5\n", "line 3 has more cells"),
         ('secret,t\n1,"1,250"\n0,900\n', "ambiguous"),
         ("secret,t\n1,2\n1,3\n", "same secret"),
@@ -102,3 +103,11 @@ def test_dropped_trials_and_newer_formats_are_refused(tmp_path, recorded):
         opened(tmp_path, b"".join(lines[:5] + lines[6:]))
     with pytest.raises(UserError, match="format 2"):
         opened(tmp_path, recorded[1].replace(b'"format":1', b'"format":2'))
+
+
+@pytest.mark.parametrize("failure", ["#N/A", "timed out"])
+def test_failures_in_one_arm_are_kept_and_give_it_away(tmp_path, failure):
+    rng = random.Random(0)
+    rows = [f"{failure if secret else rng.random()},{secret}\n" for secret in rng.choices((0, 1), k=200)]
+    (finding,) = judge(opened(tmp_path, "latency,secret\n" + "".join(rows))).channels
+    assert (finding.verdict, finding.trials) == ("leak", 200)

@@ -4,13 +4,15 @@ import random
 
 import pytest
 
+from partywall.errors import UserError
 from partywall.gateway.partition import salt_of
+from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from partywall.wire.routes import DIALECTS
 from tests.support.auditing import audit_app, verdicts
 from tests.support.scripted import Slots
-from tests.support.world import backend, chat, policy, tenant, world
+from tests.support.world import backend, chat, plan_of, policy, tenant, world
 
 COMPLETIONS = "/v1/completions"
 SENSITIVE = {"x-partywall-sensitive": "true"}
@@ -163,3 +165,39 @@ async def test_slots_change_hands_safely_through_hang_ups_and_rejections(slots):
         assert w.runtime.seats.taken == 0
     assert len(engine.reuses) > 20
     assert all(finder == owner for finder, owner in engine.reuses)
+
+
+async def test_every_model_is_checked_before_it_is_offered():
+    sound, leaky, models = SimApp(), SimApp(SimSettings(unsalted_routes=tuple(DIALECTS))), ["simulated"]
+
+    async def router(exchange):
+        if exchange.path == "/v1/models":
+            return exchange.outlet.respond(200, JSON, json.dumps({"data": [{"id": name} for name in models]}).encode())
+        exchange.add_body(body := await exchange.body())
+        return await (leaky if b'"leaky"' in body else sound)(exchange)
+
+    async with world(policy(), main=router) as w:
+        models.append("leaky")
+        for _ in range(200):
+            await asyncio.sleep(0.05)
+            assert (await w.send("victim", chat(model="leaky"))).status in (404, 503)
+
+
+async def test_a_cache_that_needs_long_prompts_is_not_taken_for_none():
+    engine = SimApp(SimSettings(block=1024, report_cache=False))
+    async with world(policy(backends=[backend(engine="openai", prefix_cache=False)]), main=engine) as w:
+        assert (await w.send("victim", chat())).status == 503
+
+
+async def test_waiting_requests_do_not_reach_a_route_that_has_closed():
+    async with world(policy({"scheduling": {"lanes": 1}})) as w:
+        replies = asyncio.gather(*(w.send("victim", chat(max_tokens=50)) for _ in range(3)))
+        await asyncio.sleep(0.01)
+        w.runtime.config.backends["main"].close_all("a test")
+        assert [reply.status for reply in await replies] == [200, 503, 503]
+
+
+async def test_a_reload_does_not_dedicate_an_engine_that_holds_anothers_prompts():
+    async with world(policy(backends=LLAMA), main=Slots(2)) as w:
+        with pytest.raises(UserError, match="former tenant"):
+            await w.runtime.reload(plan_of(policy(backends=LLAMA, tenants=[tenant("prober")])))

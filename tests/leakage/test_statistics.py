@@ -92,3 +92,12 @@ def test_exposure():
     assert (figures.bits_per_hour, figures.queries_to_learn, figures.seconds_to_learn) == (3600, 64, 32)
     assert figures.quota_for_budget == 20
     assert exposure(0, 2).queries_to_learn is None
+
+
+@pytest.mark.parametrize("share", [0.1, 0.2, 0.8])
+def test_a_leak_is_found_among_unbalanced_labels(share):
+    rng = np.random.default_rng(0)
+    labels = rng.permutation(np.arange(5000) < 5000 * share)
+    result = measure(rng.normal(size=5000) + 0.7 * labels, labels, shuffled=True)
+    assert result.detected_at
+    assert result.bits.estimate > 0.01

@@ -14,7 +14,7 @@ from partywall.wire.dialect import Stamp
 from partywall.wire.routes import DIALECTS
 from tests.support.scripted import Scripted, chat_events, message_events
 from tests.support.virtual import MemoryTransport
-from tests.support.world import CHAT, PACED, WINDOWS, chat, merged, plan_of, policy, send, world
+from tests.support.world import PACED, WINDOWS, chat, merged, plan_of, policy, send, world
 
 UNPADDED_WINDOWS = merged(WINDOWS, timing={"pad_to_quantum": "none"})
 
@@ -148,10 +148,16 @@ async def test_an_overrun_cancels_the_next_turn_however_long_it_is():
 
 
 async def test_a_spent_allowance_closes_the_backend():
-    rules = merged(UNPADDED_WINDOWS, metering={"overrun_allowance_bits": 50})
+    rules = merged(UNPADDED_WINDOWS, scheduling={"lanes": 1}, metering={"overrun_allowance_bits": 50})
     async with world(policy(rules, sensitive=True), main=overrunning(0.2)) as w:
-        codes = [(await w.send("victim", chat("scripted"), CHAT)).json["error"]["code"] for _ in range(3)]
+        replies = await asyncio.gather(*(w.send("victim", chat("scripted")) for _ in range(3)))
+        codes = [reply.json["error"]["code"] for reply in replies]
     assert codes == ["engine_rejected", "engine_rejected", "overrun_allowance_spent"]
+
+
+async def test_a_paced_reply_is_never_resumed_since_its_seams_would_show_load():
+    async with world(policy(merged(WINDOWS, timing={"pad_to_quantum": "all_requests"}), sensitive=True)) as w:
+        assert "cannot be resumed" in (await w.send("prober", chat(max_tokens=64))).json["error"]["message"]
 
 
 @pytest.mark.parametrize(("scale", "slips"), [(1, False), (0.4, True)])

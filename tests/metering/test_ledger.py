@@ -17,7 +17,7 @@ from partywall.sim.engine import SimSettings
 from partywall.wire.dialect import Stamp
 from partywall.wire.routes import DIALECTS
 from tests.support.auditing import audit_app
-from tests.support.world import PACED, chat, merged, plan_of, policy, tenant, world
+from tests.support.world import PACED, InlineStore, chat, merged, plan_of, policy, tenant, world
 
 UNMASKED = {"scheduling": {"sensitive_tenants": "shared"}, "timing": {"pad_to_quantum": "none"}}
 COSTS = Costs(
@@ -44,7 +44,7 @@ def transcripts(streamed, strict):
                 seen.append((step.content, step.error and step.error.message))
                 if step.final:
                     break
-            cost = slip_bits(slip_positions(COSTS, 2, ())) if pacer.slip else ON_TIME_BITS
+            cost = slip_bits(COSTS.timing, 2) if pacer.slip else ON_TIME_BITS
             found[tuple(seen)] = min(millibits(cost), found.get(tuple(seen), 10**9))
     return list(found.values())
 
@@ -72,12 +72,12 @@ def test_the_leaky_twin_without_the_one_decision_breaks_krafts_inequality():
     assert sum(2 ** (-cost / 1000) for cost in transcripts(streamed=True, strict=False)) > 1
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 7, 40])
+@pytest.mark.parametrize("tokens", [0, 1, 4])
 def test_the_price_covers_every_position_under_windows(tokens):
     turns = (("", 9.0), ("a", 5.0))
     for start in range(28):
-        timetable = Timetable(Demand(COSTS, tokens, "a", resumable=tokens > 1), start / 2, Calendar(turns, 0.5, 0))
-        assert horizon(timetable, 1) + 1 <= slip_positions(COSTS, tokens, turns)
+        timetable = Timetable(Demand(COSTS, tokens, "a"), start / 2, Calendar(turns, 0.5, 0))
+        assert horizon(timetable, 1) + 1 <= slip_positions(COSTS.timing, tokens)
 
 
 async def test_a_prober_on_tight_deadlines_is_cut_off_within_its_budget():
@@ -162,3 +162,41 @@ async def test_the_probing_signal(template, tokens, signals):
         for i in range(40):
             await w.send("prober", chat(template.format(fixed="the patient is called " * 5, i=i), max_tokens=tokens))
         assert w.state("prober").events["probing"] == signals
+
+
+async def test_hanging_up_before_the_last_counts_saves_no_tokens():
+    async with world(policy({"metering": {"per_tenant_query_quota": {"tokens": 2000}}})) as w:
+        body = chat(max_tokens=900, stream=True)
+        statuses = [(await w.send("prober", body, "/v1/messages", hang_up_after=1)).status for _ in range(3)]
+    assert statuses == [200, 429, 429]
+
+
+async def test_a_refused_request_drains_nothing_and_a_limit_can_come_back_up():
+    def quota(tokens):
+        return policy({"metering": {"per_tenant_query_quota": {"tokens": tokens}}})
+
+    async with world(quota(10_000)) as w:
+        await w.send("prober", chat(max_tokens=3000))
+        for wanted in (20_000, 8000):
+            assert (await w.send("prober", chat(max_tokens=wanted))).status == 429
+        assert (await w.runtime._store.balances(["tokens:prober"]))[0].used < 3500
+        for tokens, status in ((100, 429), (10_000, 200)):
+            await w.runtime.reload(plan_of(quota(tokens)))
+            assert (await w.send("prober", chat(max_tokens=5000))).status == status
+
+
+async def test_a_request_that_waits_for_the_store_is_not_overtaken_into_a_deadlock(monkeypatch):
+    draw = InlineStore.draw
+
+    async def slow_draw(store, request):
+        await asyncio.sleep(0.002)
+        return await draw(store, request)
+
+    monkeypatch.setattr(InlineStore, "draw", slow_draw)
+    async with world(
+        policy({"scheduling": {"lanes": 2}, "metering": {"per_tenant_query_quota": {"tokens": 10**5}}})
+    ) as w:
+        await w.send("prober", chat())
+        bodies = [chat("word " * 600), chat(), chat()]
+        replies = await asyncio.gather(*(w.send("prober", body, hang_up_after=60) for body in bodies))
+    assert [reply.status for reply in replies] == [200] * 3

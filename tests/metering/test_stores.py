@@ -139,3 +139,18 @@ def test_tls_and_passwords(needs_valkey, tmp_path):
             with pytest.raises(StoreError, match=cause) as caught:
                 with_store(lambda bad=bad: ValkeyStore(bad))
             assert "hunter" not in str(caught.value)
+
+
+def test_a_store_that_went_back_to_a_snapshot_is_noticed(needs_valkey, tmp_path):
+    with valkey(tmp_path) as server:
+        client, key = Valkey(port=server.port, host="127.0.0.1"), "partywall:{replicas}"
+
+        async def work(store):
+            beats = [await store.heartbeat("same")]
+            snapshot = client.dump(key)
+            await asyncio.sleep(0.01)
+            beats.append(await store.heartbeat("same"))
+            client.restore(key, 0, snapshot, replace=True)
+            return [beat.data_lost for beat in (*beats, await store.heartbeat("same"))]
+
+        assert with_store(lambda: ValkeyStore(f"redis://127.0.0.1:{server.port}"), work) == [False, False, True]

@@ -139,3 +139,8 @@ def test_addresses():
     for url in ("localhost:80", "http://user:hunter2@host", "http://host:port", "http://ho st"):
         with pytest.raises(UserError, match="URL"):
             Address.parse(url)
+
+
+def test_trailers_are_bounded_too():
+    with serving(echo, Limits(head_bytes=1000)) as url, connect(url) as connection, pytest.raises(ConnectionError):
+        connection.sendall(CLOSE + b"transfer-encoding: chunked\r\n\r\n0\r\nx: " + b"y" * (32 << 20))

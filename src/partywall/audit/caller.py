@@ -79,7 +79,7 @@ class Outcome(msgspec.Struct):
         except ValueError:
             try:
                 return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
-            except ValueError:
+            except (ValueError, OverflowError):
                 return _DEFAULT_RETRY_SECONDS
 
 
@@ -94,7 +94,7 @@ class Caller:
         self._headers = bearer | identity.headers
 
     def prepare(self, call: Call) -> bytes:
-        return encode(call.body | self.identity.body)
+        return encode(self.identity.body | call.body)
 
     async def get(self, path: str, timeout: float = 10) -> tuple[Response, bytes]:
         async with asyncio.timeout(timeout):
@@ -154,7 +154,7 @@ def _interpret(outcome: Outcome, dialect: Dialect, pieces: list[tuple[float, byt
 
 
 def _read_stream(outcome: Outcome, dialect: Dialect, pieces: list[tuple[float, bytes]]) -> None:
-    parser, complete = EventParser(), False
+    parser, complete, answered = EventParser(), False, False
     for at, data in ((at, data) for at, piece in pieces for data in parser.feed(piece)):
         if data.strip() == DONE:
             complete = True
@@ -166,12 +166,13 @@ def _read_stream(outcome: Outcome, dialect: Dialect, pieces: list[tuple[float, b
             outcome.first_event_at = at
         _note_fields(outcome, dialect, event)
         if rebuilt := dialect.rebuild_event(event, _NO_STAMP):
+            answered = answered or bool(rebuilt.get("choices")) or dialect.is_last(rebuilt)
             finished = any(choice.get("finish_reason") for choice in rebuilt.get("choices", ()))
             complete = complete or finished or dialect.is_last(rebuilt)
             if text := "".join(piece.text for piece in dialect.split(rebuilt)):
                 outcome.text += text
                 outcome.token_times.append(at)
-    if not complete:
+    if not (complete and answered):
         raise WireError("stopped before its end")
 
 

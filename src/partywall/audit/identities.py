@@ -10,7 +10,18 @@ from partywall.errors import UserError
 from partywall.net.address import Address, is_valid_header
 
 _FRAMING_HEADERS = {"host", "content-length", "content-type", "transfer-encoding", "connection"}
-_EXPERIMENT_FIELDS = {"model", "messages", "prompt", "input", "stream", "max_tokens", "max_output_tokens"}
+_EXPERIMENT_FIELDS = {
+    "model",
+    "messages",
+    "prompt",
+    "input",
+    "stream",
+    "max_tokens",
+    "max_output_tokens",
+    "priority",
+    "temperature",
+    "top_p",
+}
 
 
 def identities_from_environment(

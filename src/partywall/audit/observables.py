@@ -10,7 +10,6 @@ from partywall.audit.caller import FIGURES, Outcome
 Observation = dict[str, float | None]
 
 _BURST_SECONDS = 0.001
-_MAX_HEADERS = 16
 _ROUTINE_HEADERS = {
     "date",
     "server",
@@ -109,7 +108,7 @@ class CoTenantView:
         fields["reply_age"] = outcome.age
         fields["id_step"] = self._step("id", outcome.id)
         fields["header_names"] = _digest(",".join(sorted(outcome.headers)))
-        for name in sorted(outcome.headers.keys() - _ROUTINE_HEADERS)[:_MAX_HEADERS]:
+        for name in sorted(outcome.headers.keys() - _ROUTINE_HEADERS):
             value = outcome.headers[name]
             if _NUMBER.match(value):
                 fields[f"header:{name}:step"] = self._step(f"header:{name}", value)

@@ -21,6 +21,7 @@ from partywall.net.clock import now
 
 _LEAD_SECONDS = (0.006, 0.016)
 _FEWEST_TRIALS = 40
+_MOST_OBSERVABLES = 256
 _MOST_FAILURES_IN_A_ROW = 10
 
 
@@ -69,6 +70,8 @@ class Runner:
             observables |= experiment.observe(seen)
             calls += act.outcomes + (seen if plan.probes else [])
             await asyncio.sleep(min(self._settings.timeout, max(outcome.retry_after for outcome in calls)))
+        if len(observables) > _MOST_OBSERVABLES:
+            raise RejectedError(f"the server's replies have too many headers to watch ({len(observables)} observables)")
         tokens = sum(call.figures.get(name, 0) for call in calls for name in ("prompt_tokens", "output_tokens"))
         setup = Setup(
             experiment=experiment.name,

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -13,13 +14,13 @@ Row = tuple[int, list[str]]
 
 _DELIMITERS = ",;\t|"
 _SECRETS = {"0": 0, "1": 1, "miss": 0, "hit": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
-_ABSENT = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "timeout", "error"}
+_ABSENT = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "timeout", "timed out", "error", "failed"}
 _SENT_COLUMNS = ("sent_timestamp", "sent_at", "timestamp")
 _COUNTER_COLUMNS = ("trial", "index")
 _LABEL_COLUMNS = {"", "id", "row", "unnamed:_0", *_SENT_COLUMNS, *_COUNTER_COLUMNS}
 _SUMMARY_ROW = re.compile(r"(grand |sub)?total|sum|mean|average|median", re.IGNORECASE)
-_UNITS = {"": 1.0, "%": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}
-_NUMBER = re.compile(r"([-+]?[\d.,]*\d[.,]?(?:e[-+]?\d+)?)(%|s|ms|us|µs)?", re.ASCII | re.IGNORECASE)
+_UNITS = {"": 1.0, "%": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "\u03bcs": 1e-6}
+_NUMBER = re.compile(r"([-+]?[\d.,]*\d[.,]?(?:e[-+]?\d+)?)(%|s|ms|us|\u03bcs)?", re.ASCII | re.IGNORECASE)
 _NEARLY_A_NUMBER = re.compile(r"\W{0,3}\d[\d.,]{0,30} ?\D{0,12}")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([.,]\d*)?") for mark in ".,"}
 
@@ -38,6 +39,8 @@ def parse_table(text: str) -> Table:
         raise UserError("two columns are named secret")
     notes: list[str] = []
     secret_at = keys.index("secret")
+    if rows and _is_units_row(rows[0][1]):
+        rows = rows[1:]
     rows = [row for row in (_trial_row(row, keys, notes) for row in rows) if row]
     if not rows:
         raise UserError("there are no trials under the header")
@@ -50,7 +53,7 @@ def parse_table(text: str) -> Table:
         if position == secret_at or keys[position] in _LABEL_COLUMNS:
             continue
         if (values := _numbers(name, [(number, cells[position]) for number, cells in rows])) is None:
-            notes.append(f"The column {name!r} holds no numbers and was left out.")
+            notes.append(f"The column {name!r} is not numeric and was left out.")
         else:
             columns[f"{name} ({position + 1})" if name in columns else name] = values
     if not columns:
@@ -60,7 +63,7 @@ def parse_table(text: str) -> Table:
 
 
 def _clean(cell: str) -> str:
-    cell = cell.replace("\u200b", "").replace("\ufeff", "").strip()
+    cell = unicodedata.normalize("NFKC", cell).replace("\u200b", "").replace("\ufeff", "").strip()
     return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell.strip("'")
 
 
@@ -87,27 +90,36 @@ def _find_table(text: str) -> tuple[list[str], list[Row]]:
     raise UserError("no header line has a column named secret beside other columns")
 
 
+def _is_units_row(cells: list[str]) -> bool:
+    return not any(cell.lower() in _SECRETS or re.search(r"\d", cell) for cell in cells)
+
+
 def _trial_row(row: Row, keys: list[str], notes: list[str]) -> Row | None:
     number, cells = row
     filled = [cell for cell in cells if cell]
-    if not filled or filled[0].startswith("#") or [_key(cell) for cell in cells] == keys:
+    if not filled or [_key(cell) for cell in cells] == keys:
+        return None
+    cells = cells + [""] * (len(keys) - len(cells))
+    has_secret = _read_secret(cells[keys.index("secret")]) is not None
+    if filled[0].startswith(("#", "```")) and not has_secret and filled[0].lower() not in _ABSENT:
         return None
     if any("\n" in cell and len(cell.splitlines()) > 20 for cell in cells):
         raise UserError(f"a quotation mark above line {number} is never closed")
     if any(cells[len(keys) :]):
         raise UserError(f"line {number} has more cells than the header; quote numbers that hold the delimiter")
-    cells = cells + [""] * (len(keys) - len(cells))
     is_footer = len(filled) == 1 and cells[0] and " " in cells[0] and not re.match(r"(?i)\d|hit|miss", cells[0])
-    if is_footer or (
-        _SUMMARY_ROW.fullmatch(filled[0].rstrip(":")) and cells[keys.index("secret")].lower() not in _SECRETS
-    ):
+    if not has_secret and (is_footer or _SUMMARY_ROW.fullmatch(filled[0].rstrip(":"))):
         notes.append(f"Line {number} is a total or a note, and was left out.")
         return None
     return number, cells
 
 
+def _read_secret(cell: str) -> int | None:
+    return _SECRETS.get(re.sub(r"[.,]0+$", "", cell.lower()))
+
+
 def _secret(number: int, cell: str) -> int:
-    if (secret := _SECRETS.get(re.sub(r"[.,]0+$", "", cell.lower()))) is None:
+    if (secret := _read_secret(cell)) is None:
         raise UserError(f"line {number}: the secret is {cell[:40]!r}; it must be 0, 1, hit or miss")
     return secret
 
@@ -141,7 +153,7 @@ def _numbers(name: str, cells: list[tuple[int, str]]) -> list[float | None] | No
     }
     found = [match for match in parts.values() if match]
     nearly = sum(bool(_NEARLY_A_NUMBER.fullmatch(cell)) for _, cell in cells)
-    if max(len(found), nearly) * 2 <= len(parts):
+    if len(found) * 20 <= len(parts) and nearly * 2 <= len(parts):
         return None
     mark = _decimal_mark(name, [match[1] for match in found])
     values: list[float | None] = []

@@ -5,6 +5,7 @@ import random
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 from partywall.audit.caller import Call, Caller, Outcome
@@ -19,6 +20,7 @@ from partywall.wire.words import random_text
 
 _PATIENT_ATTEMPTS = 5
 _LONGEST_WAIT = 120
+_TELLING_STRETCH = 8
 _KEY_VARIABLE = "PARTYWALL_{}_KEY"
 
 
@@ -123,9 +125,16 @@ class Target:
         private = [call.body[DIALECTS[call.route].prompt_field]] if call else []
         for caller in self.callers.values():
             private += [caller.identity.key, caller.identity.headers, caller.identity.body]
-        for value in sorted(_strings(private), key=len, reverse=True):
-            if len(value) > 4:
-                text = text.replace(value, "[hidden]")
+        # Any stretch counts, since servers quote a key without its scheme, or cut a prompt short.
+        text, values = text[:2000], [value for value in _strings(private) if len(value) > 4]
+        hidden = [False] * len(text)
+        for value in values:
+            size = min(len(value), _TELLING_STRETCH)
+            for start in range(len(text) - size + 1):
+                if text[start : start + size] in value:
+                    hidden[start : start + size] = [True] * size
+        runs = groupby(zip(hidden, text, strict=True), lambda pair: pair[0])
+        text = "".join("[hidden]" if secret else "".join(c for _, c in run) for secret, run in runs)
         return re.sub(r"\s+", " ", "".join(c if c.isprintable() else " " for c in text))[:240].strip()
 
     def _check_key(self, role: str, status: int) -> None:

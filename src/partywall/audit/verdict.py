@@ -160,7 +160,7 @@ def _histogram(name: str, values: np.ndarray, secrets: np.ndarray) -> Histogram 
     if not present.any():
         return None
     low, high = np.quantile(np.clip(values[present], -1e150, 1e150), [0.005, 0.99])
-    margin = max(high - low, abs(high) * 1e-3, 1e-9) * 0.02
+    margin = 0 if high - low > abs(high) * 1e-9 else max(abs(high), 1) / 2
     edges = np.linspace(low - margin, high + margin, _HISTOGRAM_BINS + 1)
     zero, one = (np.histogram(np.clip(values[present & (secrets == arm)], low, high), edges)[0] for arm in (0, 1))
     return Histogram(name, edges.tolist(), (zero.tolist(), one.tolist()))

@@ -29,9 +29,9 @@ class Watching(Experiment):
         self.prompt_tokens = PROMPT_WORDS
         self.output_tokens = 2 * self.target.settings.output_tokens
 
-    def continue_words(self, words: list[str], temperature: float) -> list[Call]:
+    def continue_words(self, words: list[str], **sampling: float) -> list[Call]:
         prompt = "".join(f" {word}" for word in words)
-        return [self.target.call(self.route, prompt, self.output_tokens, stream=True, temperature=temperature)]
+        return [self.target.call(self.route, prompt, self.output_tokens, 0.0, stream=True, **sampling)]
 
     def is_full_length(self, outcome: Outcome) -> bool:
         return outcome.figures.get("output_tokens", len(outcome.token_times)) == self.output_tokens

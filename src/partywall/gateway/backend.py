@@ -8,7 +8,7 @@ from functools import cached_property
 from partywall.gateway.engines import ADAPTERS
 from partywall.gateway.environment import secret_from
 from partywall.gateway.logs import warn
-from partywall.gateway.refusal import Refusal, unavailable
+from partywall.gateway.refusal import Refusal, allowance_spent, unavailable
 from partywall.gateway.seats import Seats
 from partywall.gateway.timing.turns import TurnKeeper
 from partywall.net.address import Address
@@ -73,7 +73,7 @@ class Backend:
         if not self.reachable:
             return Refusal(502, "engine_unreachable", "the engine cannot be reached")
         if self.keeper and self.keeper.exhausted:
-            return unavailable("overrun_allowance_spent", "the engine's windows overran too often in this period")
+            return allowance_spent()
         if closed := self.closed_routes.get(route):
             return Refusal(closed.status, closed.code, closed.message, headers=closed.headers)
         return unavailable("backend_not_verified", "the engine has not passed its isolation check")

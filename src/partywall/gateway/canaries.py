@@ -21,10 +21,12 @@ from partywall.wire.shape import Json, encode
 from partywall.wire.words import random_text
 
 _USUAL_WORDS = 300
+_LONG_WORDS = 2400
 _FEWEST_WORDS = 24
 _MOST_WORDS = 4800
 _BYTES_PER_WORD = 5
 _ENVELOPE_BYTES = 100
+_LATER_TURNS = [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Go on."}]
 _TIMED_ROUNDS = 7
 _STARK_ROUNDS = 3
 _FAST = 0.8
@@ -66,11 +68,14 @@ class RouteCheck:
 
     def _fits_a_turn(self, words: int) -> bool:
         assert self._backend.keeper
-        costs = Costs(self._host.rules.timing, _ENVELOPE_BYTES + len(self._model) + _BYTES_PER_WORD * words)
+        envelope = _ENVELOPE_BYTES * (1 + self._backend.config.secret_prefix) + len(self._model)
+        costs = Costs(self._host.rules.timing, envelope + _BYTES_PER_WORD * words)
         return costs.tokens_within(self._backend.keeper.calendar.usable(self._host.turn)) > 0
 
     async def run(self) -> Finding:
-        words, finding = min(_USUAL_WORDS, self._most_words), Finding.NOT_SERVED
+        # Where the pass is "nothing was faster", no hit shows that the canary was long enough to matter.
+        unproved = not (self._backend.plan.expects_reuse or self._backend.pins_slots)
+        words, finding = min(_LONG_WORDS if unproved else _USUAL_WORDS, self._most_words), Finding.NOT_SERVED
         while True:
             try:
                 finding = await self._judge(words)
@@ -127,6 +132,9 @@ class RouteCheck:
     async def _send(self, step: CanaryStep, text: str, salt: str) -> _Reading:
         backend, dialect = self._backend, self._dialect
         request = dialect.rebuild_request({"model": self._model, **dialect.simple_request(text, 1)})
+        if backend.config.secret_prefix and "messages" in request:
+            # Some templates move the system text, and with it the prefix, into the last turn.
+            request["messages"] += _LATER_TURNS
         demand = Demand(Costs(self._host.rules.timing, len(encode(request))), 1, self._host.turn)
         slots = backend.seats_for(self._host) if step.slot is None else range(step.slot, step.slot + 1)
         # Where tenants' scope is `none`, check that instead: no request may reuse anything.

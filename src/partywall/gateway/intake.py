@@ -81,7 +81,8 @@ def make_job(
     salt = salt_of(secret, scope) if scope else None
     # Counting tokens runs no model, so it must not disturb a slot.
     slots = None if dialect.name == "count_tokens" else backend.seats_for(plan)
-    return Job(backend, dialect, request, stamp, demand, salt, slots, streamed, bool(options.get("include_usage")))
+    wants_usage = bool(options.get("include_usage"))
+    return Job(backend, dialect, request, stamp, demand, salt, slots, streamed, wants_usage, needs_open_route=True)
 
 
 def _check_features(features: set[str], tenant: TenantPlan, backend: Backend, marked: bool) -> None:
@@ -107,7 +108,8 @@ def _limit_output(
             raise invalid(field, f"must be from 1 to max_tokens ({cap or _MOST_TOKENS})")
         demand.tokens = asked or cap or (MASKED_MAX_TOKENS if quota and quota.tokens else _MOST_TOKENS)
     if backend.keeper:
-        can_resume = dialect.name in backend.adapter.resumes and is_plain_text(request, features)
+        # Where the seams fall depends on the engine's speed, which a paced tenant must not see.
+        can_resume = dialect.name in backend.adapter.resumes and not tenant.paced and is_plain_text(request, features)
         _fit_to_turn(demand, backend.keeper.calendar, can_resume, field if asked else None)
     if field and demand.tokens < _MOST_TOKENS:
         request[field] = demand.tokens

@@ -30,6 +30,8 @@ class Job:
     """The engine's seats that it may take, where they are counted."""
     streamed: bool = False
     wants_usage: bool = False
+    needs_open_route: bool = False
+    """True of every tenant's job. A route can close while it waits."""
     force_reuse: bool = False
     """For canaries only: ask for reuse even in a slot that is someone else's."""
 

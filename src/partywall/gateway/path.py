@@ -8,16 +8,16 @@ from partywall.gateway.direct import DirectRelease
 from partywall.gateway.intake import is_marked, make_job, parse
 from partywall.gateway.job import Job
 from partywall.gateway.logs import log, note, warn
+from partywall.gateway.metering.meter import Bill
 from partywall.gateway.metering.probing import TINY_OUTPUT
 from partywall.gateway.metering.store import StoreError
-from partywall.gateway.refusal import Refusal, store_unavailable
+from partywall.gateway.refusal import Refusal, abandoned, store_unavailable
 from partywall.gateway.runtime import Runtime
 from partywall.gateway.scheduled import ScheduledRelease
 from partywall.gateway.tenant import Tenant
 from partywall.gateway.timing.order import Line, Place
 from partywall.net.clock import now
 from partywall.net.exchange import JSON, BodyError, Exchange
-from partywall.policy.prices import ON_TIME_BITS, millibits, slip_bits, slip_positions
 from partywall.wire.dialect import Dialect
 from partywall.wire.routes import BY_PATH, CHAT, DIALECTS
 from partywall.wire.shape import Json, encode
@@ -25,7 +25,7 @@ from partywall.wire.shape import Json, encode
 _OFF_LOOP_BYTES = 256 << 10
 # JSON can spend six bytes on one, and clients add white space and labels.
 _ESCAPE_FACTOR, _LABEL_BYTES = 6, 8192
-_TEMPLATE_TOKENS = 64
+_PROBING_SIGNALS_PER_LOG = 100
 _MODELS = "/v1/models"
 
 
@@ -39,14 +39,12 @@ class RequestPath:
         try:
             if dialect is None and self._runtime.answer_probe(exchange):
                 return
-            config = self._runtime.config
-            caller = config.identifier.identify(exchange.headers)
-            tenant = config.tenants[caller.tenant.name]
+            tenant, user = self._identify(exchange)
             if dialect is None:
                 _list_models(exchange, tenant)
             elif exchange.method != "POST":
                 raise Refusal(405, "method_not_allowed", "this route takes POST", headers={"allow": "POST"})
-            refusal = await self._serve(exchange, dialect, tenant, caller.user) if dialect else None
+            refusal = await self._serve(exchange, dialect, tenant, user) if dialect else None
             outcome = refusal.code if refusal else "ok"
         except (Refusal, BodyError, StoreError) as error:
             refusal = self._as_refusal(error)
@@ -77,83 +75,72 @@ class RequestPath:
                 429, "too_many_requests", "this tenant's lanes and queue are full", headers={"retry-after": "1"}
             )
         state.in_flight += 1
-        place = None
         try:
             body = await exchange.body(_ESCAPE_FACTOR * plan.max_bytes + _LABEL_BYTES)
             arrived = now()
-            line = state.line if plan.rules.scheduling.ordering_leak_mitigation else Line()
-            place = Place(line, arrived, plan.rules.timing.quantum)
-            parsed = (
-                await asyncio.to_thread(parse, dialect, body) if len(body) > _OFF_LOOP_BYTES else parse(dialect, body)
-            )
-            del body
-            if runtime.config.tenants.get(plan.name) is not tenant:
-                # The policy changed while the body was on its way; the old one must not route it.
-                caller = runtime.config.identifier.identify(exchange.headers)
-                tenant, user = runtime.config.tenants[caller.tenant.name], caller.user
-            job = make_job(tenant, user, marked, dialect, parsed, runtime.secret, runtime.clock())
-            if 0 < job.demand.tokens <= TINY_OUTPUT and state.probes.looks_like_probing(
-                job.request[dialect.prompt_field]
-            ):
-                state.events["probing"] += 1
-                if state.events["probing"] % 100 == 1:
-                    warn("probing_suspected", tenant=plan.name)
-            return await self._run(exchange, tenant, job, place, arrived, marked)
+            # Requests must reach the lanes in the order they came, or one could wait for another behind it.
+            async with state.intake:
+                large = len(body) > _OFF_LOOP_BYTES
+                parsed = await asyncio.to_thread(parse, dialect, body) if large else parse(dialect, body)
+                del body
+                if runtime.config.tenants.get(plan.name) is not tenant:
+                    # The policy changed while the body was on its way; the old one must not route it.
+                    tenant, user = self._identify(exchange)
+                job = make_job(tenant, user, marked, dialect, parsed, runtime.secret, runtime.clock())
+                _watch_for_probing(tenant, job)
+                bill = await tenant.meter.admit(job, job.backend.plan.charge(tenant.plan))
+            return await self._run(exchange, tenant, job, bill, arrived, marked)
         finally:
             state.in_flight -= 1
-            if place:
-                place.leave()
+
+    def _identify(self, exchange: Exchange) -> tuple[Tenant, str]:
+        config = self._runtime.config
+        caller = config.identifier.identify(exchange.headers)
+        return config.tenants[caller.tenant.name], caller.user
 
     async def _run(
-        self, exchange: Exchange, tenant: Tenant, job: Job, place: Place, start: float, marked: bool
+        self, exchange: Exchange, tenant: Tenant, job: Job, bill: Bill, arrived: float, marked: bool
     ) -> Refusal | None:
-        runtime, plan, meter = self._runtime, tenant.plan, tenant.meter
-        charge, demand = job.backend.plan.charge(plan), job.demand
-        worst_tokens = demand.costs.size + _TEMPLATE_TOKENS + demand.tokens * job.request.get("n", 1)
-        receipts = await meter.admit(worst_tokens, _worst_millibits(tenant, job, charge))
-        headers = meter.headers()
-        headers["x-request-id"] = job.stamp.id or "-"
+        runtime, plan, state = self._runtime, tenant.plan, tenant.state
+        timing, lane = plan.rules.timing, None
+        place = Place(state.line if plan.rules.scheduling.ordering_leak_mitigation else Line(), arrived, timing.quantum)
+        headers = tenant.meter.headers()
+        headers["x-request-id"] = job.stamp.id
         job.task, exchange.on_hang_up = asyncio.current_task(), job.abandon
-        lane, started, punctual = None, False, False
         try:
             if exchange.hung_up:
-                return Refusal(499, "client_closed", "the client hung up")
+                return abandoned()
             lane = await runtime.seats.take(tenant.lane_pool, tenant.lanes)
-            start = now() if lane.waited else start
-            if (noise := plan.rules.timing.noise) != "none":
-                await asyncio.sleep(tenant.state.rng.uniform(0, noise))
-                start = now()
-            started = True
-            if not (plan.padded or marked):
-                return await DirectRelease(job, exchange.outlet, headers, place).run()
-            if plan.paced:
-                # Stopping early would free the lane at a time that the engine decides.
-                exchange.on_hang_up = None
-            release = ScheduledRelease(job, exchange.outlet, headers, place, start, plan.paced)
-            refusal = await release.run(runtime.metronome, tenant.state.rng, runtime.lateness.observe)
-            punctual = release.slip is None
-            if release.slip:
-                tenant.state.events["slips" if plan.paced else "late"] += 1
-            job.usage = None if refusal else job.usage
+            if timing.noise != "none":
+                await asyncio.sleep(state.rng.uniform(0, timing.noise))
+            bill.started = True
+            if plan.padded or marked:
+                if plan.paced:
+                    # Stopping early would free the lane at a time that the engine decides.
+                    exchange.on_hang_up = None
+                start = now() if lane.waited or timing.noise != "none" else arrived
+                release = ScheduledRelease(job, exchange.outlet, headers, place, start, plan.paced)
+                refusal = await release.run(runtime.metronome, state.rng, runtime.lateness.observe)
+                bill.on_time = release.slip is None
+                state.events["slips" if plan.paced else "late"] += not bill.on_time
+            else:
+                refusal = await DirectRelease(job, exchange.outlet, headers, place).run()
+            bill.note_ending(job.usage, refusal)
             return refusal
         finally:
+            place.leave()
             if lane:
                 runtime.seats.leave(lane)
-            if job.usage:
-                meter.settle(receipts, "tokens", job.usage.prompt + job.usage.output)
-            elif not (job.reached_engine or (started and plan.paced)):
-                meter.settle(receipts, "tokens", 0)
-            if not started:
-                meter.settle(receipts, "leakage", 0)
-            elif charge == "slips" and punctual:
-                meter.settle(receipts, "leakage", millibits(ON_TIME_BITS))
+            # Whether a paced request got as far as the engine can depend on others, so it is taken as yes.
+            bill.settle(reached_engine=job.reached_engine or plan.paced)
 
 
-def _worst_millibits(tenant: Tenant, job: Job, charge: str) -> int:
-    if charge == "slips":
-        turns = job.backend.plan.turns
-        return millibits(slip_bits(slip_positions(job.demand.costs, job.demand.tokens, turns)))
-    return millibits(tenant.plan.bits_per_query) if charge == "declared" else 0
+def _watch_for_probing(tenant: Tenant, job: Job) -> None:
+    state = tenant.state
+    if 0 < job.demand.tokens <= TINY_OUTPUT and state.probes.looks_like_probing(job.request[job.dialect.prompt_field]):
+        state.events["probing"] += 1
+        if state.events["probing"] % _PROBING_SIGNALS_PER_LOG == 1:
+            warn("probing_suspected", tenant=tenant.plan.name)
 
 
 def _list_models(exchange: Exchange, tenant: Tenant) -> None:

@@ -29,3 +29,11 @@ def unavailable(code: str, message: str) -> Refusal:
 
 def store_unavailable() -> Refusal:
     return unavailable("store_unavailable", "the gateway cannot meter requests just now")
+
+
+def allowance_spent() -> Refusal:
+    return unavailable("overrun_allowance_spent", "the engine's windows overran too often in this period")
+
+
+def abandoned() -> Refusal:
+    return Refusal(499, "client_closed", "the client hung up")

@@ -72,6 +72,16 @@ def _windows(plan: Plan) -> dict[str, object]:
     }
 
 
+def _handed_over(old: Plan, new: Plan) -> str | None:
+    """A backend that loses a tenant, and whose remaining ones could then read its whole cache."""
+    earlier = {engine_id(backend): {member.name for member in backend.members} for backend in old.backends}
+    for backend in new.backends:
+        covered = backend.partitioned or backend.abilities.partitioned_routes == backend.routes
+        if not covered and earlier.get(engine_id(backend), set()) - {member.name for member in backend.members}:
+            return backend.name
+    return None
+
+
 class Runtime:
     def __init__(
         self,
@@ -121,6 +131,8 @@ class Runtime:
             raise UserError("the windows differ, and two calendars cannot share an engine; restart instead")
         if (plan.policy.store, plan.policy.tls is None) != (old.plan.policy.store, old.plan.policy.tls is None):
             raise UserError("the store, and whether TLS is on, change only with a restart")
+        if name := _handed_over(old.plan, plan):
+            raise UserError(f"{name} holds a former tenant's prompts outside any partition; restart it and the gateway")
         new = await self._prepare(plan, old)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_RELOAD_CHECK_SECONDS):

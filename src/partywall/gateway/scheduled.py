@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 
 from partywall.gateway.background import spawn
 from partywall.gateway.job import Job
-from partywall.gateway.refusal import Refusal
+from partywall.gateway.refusal import Refusal, abandoned
 from partywall.gateway.timing.framer import Framer
 from partywall.gateway.timing.metronome import Metronome
 from partywall.gateway.timing.order import Place
 from partywall.gateway.timing.pacer import Pacer, Slip
 from partywall.gateway.timing.reel import Reel
 from partywall.gateway.timing.timetable import Timetable
-from partywall.gateway.upstream import abandoned, fetch
+from partywall.gateway.upstream import fetch
 from partywall.net.clock import now
 from partywall.net.exchange import Outlet
 from partywall.wire.shape import encode

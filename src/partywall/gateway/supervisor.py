@@ -14,7 +14,7 @@ from partywall.wire.shape import object_or_empty
 
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = 5.0
-_MODELS_TRIED = 4
+_WORST_FIRST = (Finding.NO_REUSE, Finding.UNCLEAR, Finding.PASSED, Finding.NOT_SERVED)
 _UNCLEAR_CHECKS_TOLERATED = 2
 # Checking again until one check passes would let a leaky engine through by luck.
 _PASSES_AFTER_A_LEAK = 3
@@ -30,6 +30,7 @@ class Supervisor:
         self._backend = backend
         self._due = 0.0
         self._retries = 0
+        self._listed: dict[str, str] = {}
         self._passes_owed: dict[str, int] = {}
         self._unclear: dict[str, int] = {}
 
@@ -56,6 +57,7 @@ class Supervisor:
             await self._inspect()
         except (NetworkError, _Unfit) as error:
             return str(error)
+        self._backend.models = self._listed
         return None
 
     async def poll(self) -> None:
@@ -84,9 +86,10 @@ class Supervisor:
         names = [model["id"] for model in listed if type(model.get("id")) is str]
         if not (models := backend.declared_models or {name: name for name in names}):
             raise NetworkError("it lists no models; check its url, or declare `models`")
-        if models.keys() != backend.models.keys():
+        if models.keys() != self._listed.keys():
             self._due = 0.0
-        backend.models = models
+        # A new model is offered only once it has been checked.
+        self._listed, backend.models = models, {name: models[name] for name in backend.models if name in models}
 
     async def _inspect(self) -> None:
         backend, declared = self._backend, self._backend.config
@@ -112,6 +115,8 @@ class Supervisor:
             return False
         for route, finding in findings.items():
             self._apply(route, finding)
+        if not (backend.models and any(self._unclear[route] for route in backend.open_routes & findings.keys())):
+            backend.models = self._listed
         if backend.open_routes - {"count_tokens"} and "count_tokens" in backend.plan.routes:
             backend.open_routes.add("count_tokens")
         else:
@@ -125,7 +130,8 @@ class Supervisor:
         backend = self._backend
         if not backend.plan.partitioned:
             return Finding.PASSED
-        for model in list(backend.models.values())[:_MODELS_TRIED]:
+        findings = set()
+        for model in dict.fromkeys(self._listed.values()):
             try:
                 finding = await RouteCheck(backend, DIALECTS[route], model).run()
             except Refusal as error:
@@ -133,9 +139,9 @@ class Supervisor:
                 return Finding.UNCLEAR
             if finding is Finding.LEAKS:
                 backend.open_routes.discard(route)
-            if finding is not Finding.NOT_SERVED:
                 return finding
-        return Finding.NOT_SERVED
+            findings.add(finding)
+        return next(worst for worst in _WORST_FIRST if worst in findings)
 
     def _apply(self, route: str, finding: Finding) -> None:
         backend = self._backend

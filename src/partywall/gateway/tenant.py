@@ -1,5 +1,6 @@
 """A tenant's own state in this process. No other tenant's request reads or changes any of it."""
 
+import asyncio
 import hashlib
 import random
 from collections import Counter
@@ -16,6 +17,7 @@ class TenantState:
 
     def __init__(self, rng: random.Random) -> None:
         self.rng = rng
+        self.intake = asyncio.Lock()
         self.line = Line()
         self.probes = ProbeWatch()
         self.in_flight = 0

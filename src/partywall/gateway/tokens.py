@@ -56,7 +56,7 @@ class TokenVerifier:
     async def refresh(self) -> None:
         try:
             keys = jwt.PyJWKSet.from_json(await self._read()).keys
-        except (jwt.PyJWTError, ValueError, AttributeError, TypeError):
+        except (jwt.PyJWTError, ValueError, AttributeError, TypeError, KeyError, NotImplementedError):
             raise UserError("the JWKS is not a valid key set") from None
         except (NetworkError, TimeoutError) as error:
             raise UserError(f"cannot fetch the JWKS: {str(error) or 'no answer'}") from None

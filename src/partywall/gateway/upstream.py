@@ -9,7 +9,7 @@ from collections.abc import Callable
 from partywall.gateway.engines.adapter import Pin
 from partywall.gateway.job import Job, Sink
 from partywall.gateway.metering.store import StoreError
-from partywall.gateway.refusal import Refusal, store_unavailable
+from partywall.gateway.refusal import Refusal, abandoned, store_unavailable
 from partywall.gateway.resume import Seam
 from partywall.gateway.seats import Seat
 from partywall.gateway.timing.calendar import Leg
@@ -87,6 +87,8 @@ async def _run_leg(job: Job, add: Callable[[Json], None] | None, seam: Seam | No
     seat, leg = await _take_seat(job, tag, seam.done if seam else 0)
     call = _Call(job, add)
     try:
+        if job.needs_open_route and (refusal := backend.refusal(job.dialect.name)):
+            raise refusal
         request = seam.request(leg.tokens) if seam and leg else dict(job.request)
         pin = None
         if seat and backend.pins_slots and job.dialect.name in backend.plan.abilities.partitioned_routes:
@@ -188,10 +190,6 @@ class _Call:
             raise WireError("the stream stopped before its end")
         if job.abandoned:
             raise abandoned()
-
-
-def abandoned() -> Refusal:
-    return Refusal(499, "client_closed", "the client hung up")
 
 
 def _merged(earlier: Usage | None, later: Usage) -> Usage:

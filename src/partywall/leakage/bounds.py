@@ -15,8 +15,10 @@ _MIXTURE_SCALE = 60.0
 class LowerBound:
     """Bounds the mean log-score from below, and so the mutual information."""
 
-    def __init__(self, shuffled: bool) -> None:
-        worst_loss = -math.log2(CLIP / (1 - CLIP) if shuffled else 2 * CLIP)
+    def __init__(self, shuffled_share: float | None) -> None:
+        worst_loss = -math.log2(2 * CLIP)
+        if shuffled_share is not None:
+            worst_loss = math.log2((1 - CLIP) / CLIP) + abs(math.log2(shuffled_share / (1 - shuffled_share)))
         self._stakes = _STAKES / worst_loss
         self._log_wealth = np.zeros(len(_STAKES))
         self._trials = 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from partywall.leakage.predictor import Floats
+from partywall.leakage.predictor import CLIP, Floats
 from partywall.leakage.sequential import Bits, SequentialTest, settled_mean
 
 _RUNS_TEST_LEVEL = 0.001
@@ -61,7 +61,8 @@ def measure(
     for name, column in columns.items():
         if column.ndim != 1 or column.shape != labels.shape:
             raise ValueError(f"{name} needs one number for each of the {labels.size} secrets")
-    test = SequentialTest(list(columns), alpha, _shuffled=shuffled)
+    share = float(np.clip(labels.mean(), CLIP, 1 - CLIP)) if shuffled and len(labels) else None
+    test = SequentialTest(list(columns), alpha, _share=share)
     priors = np.full(len(labels), 0.5)
     if shuffled:
         priors = np.cumsum(labels[::-1])[::-1] / np.arange(len(labels), 0, -1)

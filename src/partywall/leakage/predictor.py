@@ -62,7 +62,9 @@ class _Mixture:
 class Predictor:
     """A mixture of logistic, kernel and nearest-neighbour rules, per observable and pooled."""
 
-    def __init__(self, observables: int) -> None:
+    def __init__(self, observables: int, base_rate: float) -> None:
+        """`base_rate` is the share of secrets that are 1, as known before the first trial."""
+        self._base_rate, self._base_logit = base_rate, np.log(base_rate / (1 - base_rate))
         # Unfilled history is infinite, which no observation is.
         self._values = np.full((MEMORY, observables), np.inf)
         self._secrets = np.zeros(MEMORY)
@@ -88,15 +90,17 @@ class Predictor:
         ranks = _ranks(values, past)
         shape = (*values.shape, -1)
         rules = [
-            _sigmoid((ranks[..., None] - 0.5) * SLOPES).reshape(shape),
+            _sigmoid(self._base_logit + (ranks[..., None] - 0.5) * SLOPES).reshape(shape),
             *(_kernel_rule(counts, ranks, secrets) for counts in self._counts),
             _neighbour_rules(values, past, past_secrets),
         ]
         single = self._single.blend(np.concatenate(rules, axis=-1), secrets)
-        pooled = _sigmoid(np.log(single / (1 - single)).sum(axis=1, keepdims=True) * POOLING)
+        leans = (np.log(single / (1 - single)) - self._base_logit).sum(axis=1, keepdims=True)
+        pooled = _sigmoid(self._base_logit + leans * POOLING)
         overall = self._overall.blend(np.concatenate([single, pooled], axis=1), secrets)
-        leanings = np.concatenate([overall[:, None], single, ranks[..., 1], ranks[..., 2]], axis=1)
-        return Predictions(overall, single, np.sign(np.round(leanings - 0.5, 9)))
+        learned = np.concatenate([overall[:, None], single], axis=1) - self._base_rate
+        leanings = np.concatenate([learned, ranks[..., 1] - 0.5, ranks[..., 2] - 0.5], axis=1)
+        return Predictions(overall, single, np.sign(np.round(leanings, 9)))
 
 
 def _ranks(values: Floats, past: Floats) -> Floats:

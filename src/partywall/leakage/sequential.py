@@ -34,7 +34,7 @@ def settled_mean(scores: Floats) -> float:
 class SequentialTest:
     """Takes trials one at a time. Each secret must be a fresh fair coin, and no trial may be left out."""
 
-    def __init__(self, observables: Sequence[str], alpha: float = 0.001, *, _shuffled: bool = False) -> None:
+    def __init__(self, observables: Sequence[str], alpha: float = 0.001, *, _share: float | None = None) -> None:
         if not 0 < alpha < 1:
             raise ValueError(f"alpha must be between 0 and 1, not {alpha}")
         if not observables:
@@ -46,8 +46,9 @@ class SequentialTest:
         """log2 of the wealth."""
         self.trials = 0
         self.detected_at: int | None = None
-        self._predictor = Predictor(len(observables))
-        self._lower = LowerBound(_shuffled)
+        self._base_rate = _share or 0.5
+        self._predictor = Predictor(len(observables), self._base_rate)
+        self._lower = LowerBound(_share)
         self._upper = UpperBound(1 + RULES_PER_OBSERVABLE * len(observables))
         self._scores: list[float] = []
         self._single_scores: list[Floats] = [np.zeros((0, len(observables)))]
@@ -74,18 +75,18 @@ class SequentialTest:
 
     def _add_block(self, values: Floats, secrets: Floats, priors: Floats) -> None:
         predictions = self._predictor.predict_then_learn(values, secrets)
-        scores = _log_scores(predictions.overall, secrets, priors)
+        scores = self._log_scores(predictions.overall, secrets, priors)
         evidence = self.evidence + np.cumsum(scores)
         if self.detected_at is None and (reached := evidence >= self.threshold).any():
             self.detected_at = self.trials + int(reached.argmax()) + 1
         self.evidence = float(evidence[-1])
         self.trials += len(scores)
         self._scores += scores.tolist()
-        self._single_scores.append(_log_scores(predictions.by_observable, secrets[:, None], priors[:, None]))
+        self._single_scores.append(self._log_scores(predictions.by_observable, secrets[:, None], priors[:, None]))
         self._lower.add(scores)
         self._upper.add(predictions.guesses, secrets, priors)
 
-
-def _log_scores(belief: Floats, secrets: Floats, priors: Floats) -> Floats:
-    """log2 of posterior over prior for the true secret. With a fair coin this is log2(2q)."""
-    return np.log2(np.where(secrets == 1, belief, 1 - belief) / (belief * priors + (1 - belief) * (1 - priors)))
+    def _log_scores(self, belief: Floats, secrets: Floats, priors: Floats) -> Floats:
+        """log2 of posterior over prior for the true secret. With a fair coin this is log2(2q)."""
+        one, zero = belief / self._base_rate, (1 - belief) / (1 - self._base_rate)
+        return np.log2(np.where(secrets == 1, one, zero) / (one * priors + zero * (1 - priors)))

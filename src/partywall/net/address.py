@@ -1,10 +1,8 @@
-"""Where a server is, and how to trust it."""
+"""Where a server is, and whether it may be tested."""
 
 import ipaddress
 import re
-import ssl
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from partywall.errors import UserError
@@ -52,13 +50,6 @@ class Address:
 
     def __str__(self) -> str:
         return f"{'https' if self.tls else 'http'}://{self.authority}{self.prefix}"
-
-
-def client_tls(ca_file: Path | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise UserError(f"cannot load the CA file {ca_file}: {error.strerror}") from None
 
 
 def is_valid_header(name: str, value: str) -> bool:

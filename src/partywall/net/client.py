@@ -8,7 +8,8 @@ from typing import cast
 
 import httptools
 
-from partywall.net.address import Address, client_tls
+from partywall.errors import UserError
+from partywall.net.address import Address
 from partywall.net.clock import now, sleep_until
 from partywall.net.response import ConnectError, NetworkError, NetworkTimeout, Response
 
@@ -99,12 +100,19 @@ class _Connection(asyncio.Protocol):
             self.socket.close()
 
 
+def _trusting(ca_file: Path | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise UserError(f"cannot load the CA file {ca_file}: {error.strerror}") from None
+
+
 class Client:
     """Implements `Transport`. Pools are named so that callers who must not notice each other share none."""
 
     def __init__(self, address: Address, ca_file: Path | None = None) -> None:
         self._address = address
-        self._tls = client_tls(ca_file) if address.tls else None
+        self._tls = _trusting(ca_file) if address.tls else None
         self._pools: dict[str, list[_Connection]] = {}
 
     async def request(

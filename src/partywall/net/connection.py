@@ -43,9 +43,10 @@ class Connection(asyncio.Protocol):
         self._url = b""
         self._headers: dict[str, str] = {}
         self._size = 0
+        """Bytes since the last piece of body: headers, chunk extensions and trailers."""
         self._last: Exchange | None = None
         self._closing = False
-        self._chunked = True
+        self._unchunked: Exchange | None = None
         self._read_deadline: float | None = now() + limits.head_seconds
         self._write_deadline: float | None = None
 
@@ -61,14 +62,13 @@ class Connection(asyncio.Protocol):
         if self._requests:
             self._requests[0].hang_up()
         self._requests.clear()
-        self._incoming = self._last = None
+        self._incoming = self._last = self._unchunked = None
         del self._parser  # It holds this object: without this, only the cycle collector frees either.
 
     def data_received(self, data: bytes) -> None:
         if self._closing:
             return
-        if self._incoming is None:
-            self._size += len(data)
+        self._size += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -76,7 +76,7 @@ class Connection(asyncio.Protocol):
         except httptools.HttpParserError:
             self._refuse(400, "the request is not valid HTTP/1.1")
         else:
-            if self._incoming is None and self._size > self._limits.head_bytes:
+            if self._size > self._limits.head_bytes:
                 self._refuse(431, f"the headers are larger than {self._limits.head_bytes} bytes")
 
     def pause_writing(self) -> None:
@@ -133,8 +133,9 @@ class Connection(asyncio.Protocol):
         )
         self._size = 0
         self._read_deadline = now() + self._limits.body_seconds
-        self._chunked = self._parser.get_http_version() != "1.0"
-        if not (self._parser.should_keep_alive() and self._chunked):
+        if self._parser.get_http_version() == "1.0":
+            self._unchunked = self._unchunked or exchange
+        if self._unchunked or not self._parser.should_keep_alive():
             self._last = self._last or exchange
         self._requests.append(exchange)
         exchange.check_size(int(self._headers.get("content-length", 0)))
@@ -148,6 +149,7 @@ class Connection(asyncio.Protocol):
             self._socket.pause_reading()
 
     def on_body(self, data: bytes) -> None:
+        self._size = 0
         if self._incoming:
             self._incoming.add_body(data)
 
@@ -174,6 +176,10 @@ class Connection(asyncio.Protocol):
         if self._requests:
             self._send(self._chunk(data) + (b"0\r\n\r\n" if self._chunked else b""))
             self._next()
+
+    @property
+    def _chunked(self) -> bool:
+        return self._unchunked is None or not self.is_answering(self._unchunked)
 
     def _chunk(self, data: bytes) -> bytes:
         return b"%x\r\n%b\r\n" % (len(data), data) if data and self._chunked else data

@@ -6,7 +6,7 @@ from typing import Literal
 
 from partywall.policy.costs import Costs
 from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, Plan, TenantPlan
-from partywall.policy.prices import ON_TIME_BITS, millibits, slip_bits, slip_positions
+from partywall.policy.prices import ON_TIME_BITS, millibits, slip_bits
 from partywall.policy.values import format_duration
 
 State = Literal["closed", "bounded", "open"]
@@ -162,8 +162,7 @@ def _queries(tenant: TenantPlan) -> str:
     if "declared" in charges:
         queries = int(budget * 1000) // millibits(tenant.bits_per_query)
         return f"{text}; {queries:,} per {period} by budget, at an ESTIMATED {tenant.bits_per_query:g} bits each"
-    costs, tokens = Costs(timing, tenant.max_bytes), tenant.max_tokens or MASKED_MAX_TOKENS
-    slip = max(slip_bits(slip_positions(costs, tokens, backend.turns)) for backend in tenant.backends)
+    slip = slip_bits(timing, tenant.max_tokens or MASKED_MAX_TOKENS)
     on_time = max(0, int((budget - slip) * 1000) // millibits(ON_TIME_BITS))
     replies = f"{on_time:,} replies on time, or {int(budget // slip):,} slips"
     return f"{text}; {budget:,g} bits per {period} (a proved bound) pay for {replies}"

@@ -6,7 +6,7 @@ inequality, at most 2^B sequences of outcomes then fit in a budget of B bits. Co
 
 import math
 
-from partywall.policy.costs import SHORTEST_LEG, Costs
+from partywall.policy.rules import Timing
 
 SLIP_WEIGHT = 0.01
 LADDER = (0, 1 / 64, 1 / 16, 1 / 4, 1, 4)
@@ -18,16 +18,14 @@ PUNCTUAL_TURNS_BITS = 2.0
 ON_TIME_BITS = -math.log2(1 - SLIP_WEIGHT)
 
 
-def slip_positions(costs: Costs, tokens: int, turns: tuple[tuple[str, float], ...]) -> int:
-    """At most how many frames a reply has at which it can miss, whenever it starts."""
-    seconds = tokens * costs.timing.per_token
-    # Under windows, it may have to sit out a cycle after each shortest leg.
-    seconds += sum(length for _, length in turns) * math.ceil(tokens / SHORTEST_LEG)
-    return math.ceil(seconds / costs.timing.quantum) + 1
+def slip_positions(timing: Timing, tokens: int) -> int:
+    """At most how many frames a paced reply has at which it can miss."""
+    return math.ceil(tokens * timing.per_token / timing.quantum) + 1
 
 
-def slip_bits(positions: int) -> float:
+def slip_bits(timing: Timing, tokens: int) -> float:
     """Every slip costs the same: one of so many positions, at one rung, with one ending, or the abort."""
+    positions = slip_positions(timing, tokens)
     return math.log2(positions * (len(LADDER) * len(ENDINGS) + 1) / SLIP_WEIGHT)
 
 

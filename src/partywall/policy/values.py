@@ -39,7 +39,7 @@ def format_duration(seconds: float) -> str:
     for unit in ("d", "h", "m", "s"):
         if seconds >= _SECONDS[unit] and seconds % _SECONDS[unit] == 0:
             return f"{seconds // _SECONDS[unit]:.0f}{unit}"
-    return f"{seconds:.1f}s" if seconds >= 10 else f"{round(seconds * 1000, 1):g}ms"
+    return f"{round(seconds, 3):g}s" if seconds >= 1 else f"{round(seconds * 1000, 1):g}ms"
 
 
 _AS_TEXT = WithJsonSchema({"type": "string", "pattern": f"^{_DURATION}$"})

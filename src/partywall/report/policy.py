@@ -41,6 +41,7 @@ def print_assessment(console: Console, plan: Plan, only: str | None) -> None:
             say(console, f"{term}: {text}", indent=2)
         console.print()
     say(console, "The policy is valid. Tenants that collude add their budgets up, and so do periods.")
+    say(console, "Proved bounds leave out engine outages, which every tenant sees, and the gateway's own jitter.")
     say(console, "All of this assumes that only the gateway can reach the engines. Confirm it with `partywall audit`.")
 
 

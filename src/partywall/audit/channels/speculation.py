@@ -7,8 +7,8 @@ from partywall.audit.victim import Act
 from partywall.audit.watching import PATTERN_WORDS, PROMPT_WORDS, Watching, repeated, share_foreseen
 from partywall.wire.words import WORDS
 
-# Cool enough to keep a pattern going, warm enough not to fall into one.
-_TEMPERATURE = 0.7
+# Warm enough not to fall into a pattern, with the tail cut that would break one. Engines' defaults differ.
+_SAMPLING = {"temperature": 0.7, "top_p": 0.6}
 
 
 class Speculation(Watching):
@@ -23,7 +23,7 @@ class Speculation(Watching):
     def plan(self) -> Plan:
         sample = self.target.rng.sample
         prompts = sample(WORDS, PROMPT_WORDS), repeated(sample(WORDS, PATTERN_WORDS))
-        return Plan((self.continue_words(prompts[0], _TEMPERATURE), self.continue_words(prompts[1], _TEMPERATURE)), [])
+        return Plan((self.continue_words(prompts[0], **_SAMPLING), self.continue_words(prompts[1], **_SAMPLING)), [])
 
     def observe(self, seen: list[Outcome]) -> Observation:
         return write_rhythm(seen[0])

@@ -30,9 +30,9 @@ class Purse:
         self._store, self._account, self._clock = store, account, clock
         self.limit, self.period = limit, period
         self._credit = 0
-        self._seen = Balance()
+        self._seen = self._highest = Balance()
         self._drawing: asyncio.Task[StoreError | None] | None = None
-        self._dry_until = 0.0
+        self._refused, self._dry_until = 0, 0.0
 
     @property
     def remaining(self) -> int:
@@ -48,7 +48,8 @@ class Purse:
 
     async def take(self, amount: int) -> Receipt:
         while self._clock() >= self._seen.ends_at or self._credit < amount:
-            if self._drawing is None and self._clock() < min(self._dry_until, self._seen.ends_at):
+            lately_refused = amount >= self._refused and self._clock() < min(self._dry_until, self._seen.ends_at)
+            if self._drawing is None and lately_refused:
                 raise Exhausted
             if error := await asyncio.shield(self._drawing or self._start_drawing(amount)):
                 raise StoreError(str(error))
@@ -65,12 +66,12 @@ class Purse:
     def set_terms(self, limit: int, period: float) -> None:
         if limit < self.limit:
             # Credit that was drawn under the higher limit may be more than the new one allows.
-            self._credit = min(self._credit, self._credit + limit - self._seen.used)
+            self._credit = min(self._credit, max(0, self._credit + limit - self._seen.used))
         self.limit, self.period, self._dry_until = limit, period, 0.0
 
     async def restore(self) -> None:
         if self.seconds_left:
-            await self._store.restore(self._account, self._seen)
+            await self._store.restore(self._account, self._highest)
 
     async def close(self) -> None:
         if self._drawing:
@@ -89,21 +90,30 @@ class Purse:
         return self._drawing
 
     async def _draw(self, needed: int) -> StoreError | None:
-        time = self._clock()
-        in_hand = self._credit if time < self._seen.ends_at else 0
-        wanted = max(0, needed - in_hand) + self._block
         try:
-            granted, balance = await self._store.draw(
-                Draw(self._account, wanted, self.limit, self.period, time, self._seen)
-            )
+            await self._draw_or_refuse(needed)
         except StoreError as error:
             return error
         finally:
             self._drawing = None
+        return None
+
+    async def _draw_or_refuse(self, needed: int) -> None:
+        time = self._clock()
+        in_hand = self._credit if time < self._seen.ends_at else 0
+        wanted = 0 if needed > self.limit else max(0, needed - in_hand) + self._block
+        granted, balance = await self._store.draw(
+            Draw(self._account, wanted, self.limit, self.period, time, self._seen)
+        )
         if balance.ends_at != self._seen.ends_at:
             self._credit = 0
         # The limit may have been lowered while the store was answering.
-        self._credit += min(granted, max(0, self.limit - (balance.used - granted)))
-        self._seen = balance
-        self._dry_until = self._clock() + _ASK_AGAIN_SECONDS if granted < wanted else 0.0
-        return None
+        usable = min(granted, max(0, self.limit - (balance.used - granted)))
+        if (granted < wanted or not wanted) and self._credit + usable < needed:
+            # Too little for this request. Holding it would keep it from smaller ones on other replicas.
+            self._refused, self._dry_until, usable = needed, self._clock() + _ASK_AGAIN_SECONDS, 0
+        self._credit += usable
+        self._seen = Balance(balance.used - granted + usable, balance.ends_at)
+        self._highest = self._seen if self._seen.ends_at != self._highest.ends_at else max(self._seen, self._highest)
+        if granted > usable:
+            await self._store.give_back(self._account, granted - usable, balance.ends_at)

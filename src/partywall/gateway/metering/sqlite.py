@@ -57,7 +57,7 @@ class SqliteStore:
     async def restore(self, account: str, known: Balance) -> None:
         def raise_to_known(db: sqlite3.Connection) -> None:
             stored = _read(db, account) or known
-            _write(db, account, Balance(max(stored.used, known.used), stored.ends_at))
+            _write(db, account, Balance(max(stored.used, known.used), max(stored.ends_at, known.ends_at)))
 
         await self._transact(raise_to_known)
 

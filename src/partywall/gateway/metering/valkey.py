@@ -10,6 +10,7 @@ from partywall.gateway.metering.valkey_seats import LEASE_SECONDS, SharedSeats
 from partywall.gateway.seats import Seats
 
 _BATCH = 256
+_LEASE = int(LEASE_SECONDS * 1000)
 # Times pass through as the text that Python wrote, so that they compare equal when they come back.
 _READ = "local row = redis.call('HMGET', KEYS[1], 'used', 'ends_at')\n"
 _WRITE = "\nredis.call('HSET', KEYS[1], 'used', string.format('%.0f', used), 'ends_at', ends_at)\n"
@@ -21,16 +22,17 @@ used = used + granted {_WRITE} return {{granted, used, ends_at}}"""
 _GIVE_BACK = f"""{_READ}
 if row[2] ~= ARGV[2] then return end
 local used, ends_at = math.max(0, row[1] - ARGV[1]), row[2] {_WRITE}"""
-_RESTORE = (
-    f"{_READ} local used, ends_at = math.max(tonumber(row[1] or 0), tonumber(ARGV[1])), row[2] or ARGV[2] {_WRITE}"
-)
+_RESTORE = f"""{_READ}
+local used, ends_at = tonumber(row[1] or 0), row[2] or ARGV[2]
+used = math.max(used, tonumber(ARGV[1]))
+if tonumber(ARGV[2]) > tonumber(ends_at) then ends_at = ARGV[2] end {_WRITE}"""
 _RESET = f"local used, ends_at = 0, ARGV[1] {_WRITE}"
 _META = "return redis.call('HMGET', KEYS[1], 'format', 'secret')"
 _CREATE = f"""redis.call('HSETNX', KEYS[1], 'format', {FORMAT})
 if redis.call('HGET', KEYS[1], 'format') == '{FORMAT}' then redis.call('HSETNX', KEYS[1], 'secret', ARGV[1]) end
 {_META}"""
 _BEAT = f"""{SERVER_MILLISECONDS}
-local known, all = redis.call('HEXISTS', KEYS[1], ARGV[1]), redis.call('HGETALL', KEYS[1])
+local known, all = redis.call('HGET', KEYS[1], ARGV[1]) or '0|', redis.call('HGETALL', KEYS[1])
 for i = 1, #all, 2 do
   local lapses, fingerprint = string.match(all[i + 1], '(%d+)|(.*)')
   if all[i] ~= ARGV[1] then
@@ -38,8 +40,8 @@ for i = 1, #all, 2 do
     elseif fingerprint ~= ARGV[2] then return false end
   end
 end
-redis.call('HSET', KEYS[1], ARGV[1], string.format('%.0f|%s', now + {int(LEASE_SECONDS * 1000)}, ARGV[2]))
-return {{now, known}}"""
+redis.call('HSET', KEYS[1], ARGV[1], string.format('%.0f|%s', now + {_LEASE}, ARGV[2]))
+return {{now, string.match(known, '%d+') - {_LEASE}}}"""
 
 
 class ValkeyStore:
@@ -48,7 +50,7 @@ class ValkeyStore:
         self._seats = SharedSeats(self._link)
         self._replica = secrets.token_hex(8)
         self._secret = secrets.token_bytes(32)
-        self._registered = False
+        self._last_beat = 0
 
     async def open(self, serving: bool) -> None:
         version, secret = await self._link.run(_CREATE if serving else _META, "meta", self._secret)
@@ -89,7 +91,8 @@ class ValkeyStore:
         await self._link.run(_CREATE, "meta", self._secret)
         if not (answer := await self._link.run(_BEAT, "replicas", self._replica, fingerprint)):
             raise StoreError("a running replica has other windows or another secret; stop it before starting this one")
-        forgotten, self._registered = self._registered and not answer[1], True
+        # A store that was wiped, or restored from a snapshot, does not know this replica's last beat.
+        forgotten, self._last_beat = 0 < self._last_beat > answer[1], answer[0]
         return Heartbeat(answer[0] / 1000, data_lost=forgotten)
 
     def seats(self) -> Seats:
@@ -97,7 +100,7 @@ class ValkeyStore:
 
     async def close(self) -> None:
         await self._seats.settle()
-        if self._registered:
+        if self._last_beat:
             with contextlib.suppress(StoreError):
                 await self._link.run("redis.call('HDEL', KEYS[1], ARGV[1])", "replicas", self._replica)
         await self._link.close()

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from partywall.gateway.logs import warn
 from partywall.gateway.metering.purse import Exhausted, Purse, Receipt
 from partywall.gateway.metering.store import StoreError
+from partywall.gateway.refusal import allowance_spent, store_unavailable
 from partywall.gateway.seats import Seats
 from partywall.gateway.timing.calendar import Calendar, Demand, Leg, Turn
 from partywall.net.clock import now, sleep_until
@@ -27,7 +28,7 @@ class TurnKeeper:
     def __init__(self, name: str, calendar: Calendar, seats: Seats, allowance: Purse, price: int) -> None:
         self.name, self.calendar, self._seats, self.allowance, self.price = name, calendar, seats, allowance, price
         self.overruns = 0
-        self.exhausted = False
+        self.exhausted = self._store_failed = False
         self._running: dict[Callable[[], None], int] = {}
         self._held: Receipt | None = None
         self._open = -1
@@ -38,6 +39,8 @@ class TurnKeeper:
         # One event, not a timer each: equal timers wake in an order that depends on everyone else's.
         while not self.leg_now(demand, done):
             await self._changed.wait()
+            if self.exhausted or self._store_failed:
+                raise allowance_spent() if self.exhausted else store_unavailable()
 
     def leg_now(self, demand: Demand, done: int) -> Leg | None:
         leg = self.calendar.next_leg(demand, now() - _GRACE * self.calendar.guard, done)
@@ -81,6 +84,7 @@ class TurnKeeper:
                 abort()
 
     async def _decide(self, turn: Turn, cancelled: bool) -> None:
+        self._store_failed = False
         try:
             if self._held is None or not self.allowance.is_current(self._held):
                 self._held = None
@@ -92,7 +96,7 @@ class TurnKeeper:
                 warn("overrun_allowance_spent", backend=self.name)
             cancelled = self.exhausted = True
         except StoreError:
-            cancelled = True
+            cancelled = self._store_failed = True
         await sleep_until(turn.start)
         self._open = -1 if cancelled else turn.number
         self._changed.set()

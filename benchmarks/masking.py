@@ -1,0 +1,177 @@
+"""The audit through the gateway, and what each control costs: `python -m benchmarks.masking [CASE...]`."""
+
+import os
+import subprocess
+import tempfile
+
+import uvloop
+from ruamel.yaml import YAML
+
+from benchmarks.harness import (
+    ENGINE_CORE,
+    KEYS,
+    OTHER_CORE,
+    audit,
+    guarded,
+    main,
+    policy_file,
+    program,
+    total,
+    vllm,
+)
+from devtools.fetch import FAST_MODEL, WHOLE_MODEL
+from devtools.servers import ISOLATING, NGRAM_SIMPLE, PARTYWALL, free_port, llama, running, valkey
+from partywall.audit.settings import Identity
+from partywall.studies.workload import run_workload
+
+LLAMA = "llama.cpp"
+CHANNELS = "batching,arrival,ordering/batching"
+# Small requests, so that thousands of trials fit in minutes. Every probe is a stream of two tokens.
+SMALL = ("--routes", "completions", "--prompt-tokens", 96, "--output-tokens", 2)
+FINE = ("--resolution", 0.15)
+# Ordering is left alone, so that the audit of completion order judges the masking itself.
+CAPS = {"lanes": 3, "max_prompt_kb": 1, "max_tokens": 8, "ordering_leak_mitigation": False}
+FRAMES = {"quantum": "5ms", "round_frames": 1}
+TIMES = FRAMES | {"first_token": "85ms", "per_prompt_kb": "10ms", "per_token": "12ms"}
+PACING = {"scheduling": CAPS | {"sensitive_tenants": "shared"}, "timing": TIMES | {"pad_to_quantum": "all_requests"}}
+WINDOWS = {
+    "scheduling": CAPS | {"window": "85ms", "shared_window": "85ms", "guard": "15ms"},
+    "timing": FRAMES | {"first_token": "35ms", "per_prompt_kb": "35ms", "per_token": "12ms", "pad_to_quantum": "none"},
+}
+
+
+def engine(slots=6, *flags, **options):
+    return llama("-np", slots, *ISOLATING, *flags, core=ENGINE_CORE, context=1024 * slots, **options)
+
+
+def misses(*servers):
+    metrics = [server.metrics() for server in servers]
+    replies, slips, overruns, late = (
+        sum(total(each, f"partywall_{name}_total") for each in metrics)
+        for name in ("requests", "slips", "overruns", "late_padded_replies")
+    )
+    print(f"  {replies:.0f} replies, {slips:.0f} slips, {overruns:.0f} overruns, {late:.0f} late", flush=True)
+
+
+def masked(label, rules, channels=CHANNELS):
+    with engine() as llama_cpp, guarded(llama_cpp, LLAMA, rules) as server:
+        for channel in channels.split(","):
+            audit(f"llama.cpp 3L, {label}", server.url, channel, *SMALL, *FINE)
+        misses(server)
+
+
+def partition():
+    with engine() as llama_cpp, guarded(llama_cpp, LLAMA, {}, sensitive=False) as server:
+        audit("llama.cpp 3L, partition", server.url, "cache", "--prompt-tokens", 128)
+
+
+def unmasked():
+    rules = {"scheduling": CAPS}
+    with engine() as llama_cpp, guarded(llama_cpp, LLAMA, rules, sensitive=False) as server:
+        audit("llama.cpp 3L, partition only", server.url, CHANNELS, *SMALL)
+
+
+def pacing():
+    masked("pacing", PACING)
+
+
+def windows():
+    masked("windows", WINDOWS)
+
+
+def padding():
+    timing = {"speculative_decoding": "padded", "first_token": "500ms", "per_prompt_kb": "100ms", "per_token": "45ms"}
+    rules = {"scheduling": {"sensitive_tenants": "shared"}, "timing": timing | {"quantum": "40ms", "round_frames": 4}}
+    with (
+        engine(2, *NGRAM_SIMPLE, model=WHOLE_MODEL) as llama_cpp,
+        guarded(llama_cpp, LLAMA, rules, speculation="private") as server,
+    ):
+        for channel in ("speculation", "token-length"):
+            audit("llama.cpp, ngram-simple, padded", server.url, channel, "--output-tokens", 5)
+        misses(server)
+
+
+def noise():
+    with engine() as llama_cpp:
+        for largest in ("none", "30ms", "60ms"):
+            with guarded(llama_cpp, LLAMA, {"timing": {"noise": largest}}, sensitive=False) as server:
+                audit(f"llama.cpp 3L, noise {largest}", server.url, "arrival", *SMALL, "--max-trials", 400)
+
+
+def budget():
+    """Deadlines too tight on purpose."""
+    metering = {"per_tenant_query_quota": {"requests": 10**9}, "leakage_budget_bits": 500}
+    rules = PACING | {"timing": PACING["timing"] | {"first_token": "25ms"}, "metering": metering}
+    with engine() as llama_cpp, guarded(llama_cpp, LLAMA, rules) as server:
+        (finding,) = audit("llama.cpp 3L, tight pacing", server.url, "arrival", *SMALL)
+        gathered = max(level for _, level in finding["evidence"])
+        print(f"  stopped: {finding['stopped']}; {gathered:.1f} bits gathered on a budget of 500")
+        misses(server)
+
+
+def replicas():
+    for label, rules in (("pacing", PACING), ("windows", WINDOWS)):
+        with tempfile.TemporaryDirectory() as folder, valkey(folder) as store, engine() as llama_cpp:
+            os.sched_setaffinity(store.process.pid, {OTHER_CORE})
+            shared = {"store": f"redis://127.0.0.1:{store.port}"}
+            with guarded(llama_cpp, LLAMA, rules, **shared) as a, guarded(llama_cpp, LLAMA, rules, **shared) as b:
+                audit(f"llama.cpp 3L, {label}, two replicas", a.url, "batching", *SMALL, "--prober-url", b.url)
+                misses(a, b)
+
+
+def throughput():
+    """Every lane busy, with the times that `partywall calibrate` proposes."""
+    caps = {"lanes": 2, "max_prompt_kb": 0.5, "max_tokens": 48, "sensitive_tenants": "shared"}
+    paced = {"quantum": "10ms", "round_frames": 4, "pad_to_quantum": "all_requests"}
+    with engine(4) as llama_cpp:
+        with policy_file(llama_cpp, LLAMA, {"scheduling": caps, "timing": paced}) as path:
+            command = ["taskset", "-c", str(OTHER_CORE), *PARTYWALL, "calibrate", path, "--prose", "--requests", "200"]
+            proposal = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        print(proposal, flush=True)
+        proposed = YAML(typ="safe").load(proposal)["serving_isolation_policy"]
+        unpadded = paced | proposed["timing"] | {"pad_to_quantum": "none"}
+        controls = {
+            "unmasked": {"scheduling": caps, "timing": unpadded},
+            "pacing": {"scheduling": caps, "timing": paced | proposed["timing"]},
+            "windows": {
+                "scheduling": caps | proposed["scheduling"] | {"sensitive_tenants": "isolated_batches"},
+                "timing": unpadded,
+            },
+        }
+        for label, rules in controls.items():
+            with guarded(llama_cpp, LLAMA, rules) as server:
+                tenants = [Identity(server.url, key) for key in KEYS.values()]
+                seconds = 70 if label == "pacing" else 25
+                print(label, uvloop.run(run_workload(tenants, 2, seconds, 64, 48, {"ignore_eos": True})))
+                misses(server)
+
+
+def vllm_gateway():
+    timing = {"first_token": "330ms", "per_prompt_kb": "10ms", "per_token": "30ms", "bytes_per_token": 8}
+    with vllm(layers=3) as vllm_cpu:
+        with guarded(vllm_cpu, "vllm", {}, sensitive=False) as server:
+            audit("vLLM 3L, partition", server.url, "cache")
+        rules = {"scheduling": PACING["scheduling"] | {"max_prompt_kb": 2}, "timing": PACING["timing"] | timing}
+        with guarded(vllm_cpu, "vllm", rules) as server:
+            audit("vLLM 3L, pacing", server.url, "batching", "--output-tokens", 2)
+            misses(server)
+
+
+def ollama():
+    port, command = free_port(), program("OLLAMA", "ollama")
+    with tempfile.TemporaryDirectory() as home:
+        env = {"HOME": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "OLLAMA_NUM_PARALLEL": "2"}
+        with running([command, "serve"], port, "/api/version", ENGINE_CORE, env) as server:
+            with open(modelfile := f"{home}/Modelfile", "w") as file:
+                file.write(f"FROM {FAST_MODEL}\nPARAMETER num_thread 1\n")
+            subprocess.run(
+                [command, "create", "smollm2", "-f", modelfile], env=os.environ | env, check=True, capture_output=True
+            )
+            audit("Ollama 3L, defaults", server.url, "cache", "--prompt-tokens", 128)
+            with guarded(server, "ollama", {}, sensitive=False, secret_prefix=True) as front:
+                audit("Ollama 3L, secret prefix", front.url, "cache", "--prompt-tokens", 128)
+
+
+if __name__ == "__main__":
+    os.sched_setaffinity(0, {OTHER_CORE})
+    main([partition, unmasked, pacing, windows, padding, noise, budget, replicas, throughput, vllm_gateway, ollama])

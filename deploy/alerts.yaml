@@ -1,0 +1,27 @@
+groups:
+  - name: partywall
+    rules:
+      - alert: PartywallNotReady
+        expr: partywall_ready == 0 or partywall_store_up == 0
+        for: 2m
+        annotations: {summary: The gateway is refusing requests. Its log says why.}
+      - alert: PartywallRouteClosed
+        expr: partywall_route_open == 0 and max_over_time(partywall_route_open[1d]) == 1
+        for: 2m
+        annotations: {summary: "{{ $labels.route }} on {{ $labels.backend }} is down, or failed its isolation check."}
+      - alert: PartywallDeadlinesTooTight
+        expr: sum(rate(partywall_slips_total[30m])) > 0.01 * sum(rate(partywall_requests_total[30m]))
+        for: 15m
+        annotations: {summary: Over 1% of replies slip. Run partywall calibrate.}
+      - alert: PartywallWindowsOverrun
+        expr: increase(partywall_overruns_total[1h]) > 3
+        annotations: {summary: "{{ $labels.backend }} closes when its overrun allowance is spent."}
+      - alert: PartywallPaddingLate
+        expr: increase(partywall_late_padded_replies_total[1h]) > 3
+        annotations: {summary: "A watcher can see that replies to {{ $labels.tenant }} ran late."}
+      - alert: PartywallBudgetLow
+        expr: partywall_budget_remaining_bits < 0.2 * partywall_budget_bits
+        annotations: {summary: "{{ $labels.tenant }} has used 80% of its leakage budget ({{ $labels.basis }})."}
+      - alert: PartywallProbing
+        expr: increase(partywall_probing_signals_total[10m]) > 2
+        annotations: {summary: "{{ $labels.tenant }} sends many near-identical prompts with tiny outputs."}
