@@ -5,7 +5,7 @@ from statistics import median
 import numpy as np
 
 from partywall.audit.channels import CHANNELS
-from partywall.audit.controls import Tally
+from partywall.audit.controls import MIN_HELD_SHARE, Tally
 from partywall.audit.findings import ChannelFinding, Histogram, ObservableFinding, Report, Verdict
 from partywall.audit.observables import kind_of
 from partywall.audit.record import FORMAT, OWN_REUSE, Record, Setup
@@ -101,11 +101,12 @@ def _decide(
             summary = "The sham run leaked: the audit's own machine carries the secret to the prober."
             return "leak", summary, "Run the audit on a machine with idle cores, apart from the server."
         tellers = [f"{item.name} ({item.kind})" for item in _one_of_each_kind(observables)]
-        return (
-            "leak",
-            f"A {setup.observer} can tell {setup.question}. Given away by: {', '.join(tellers)}.",
-            setup.remedy,
-        )
+        summary = f"A {setup.observer} can tell {setup.question}. Given away by: {', '.join(tellers)}."
+        if any(
+            control.held < MIN_HELD_SHARE * control.judged and control.state == "failed" for control in tally.controls()
+        ):
+            summary += " A control failed, so the cause may be another, and the size too low."
+        return "leak", summary, setup.remedy
     if doubt := tally.doubt():
         return "inconclusive", *doubt
     if upper > settings.resolution:

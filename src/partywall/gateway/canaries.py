@@ -22,6 +22,8 @@ from partywall.wire.words import random_text
 
 _USUAL_WORDS = 300
 _LONG_WORDS = 2400
+# llama.cpp reuses single tokens and counts them, so a short canary is as good, and disturbs less.
+_SLOT_WORDS = 48
 _FEWEST_WORDS = 24
 _MOST_WORDS = 4800
 _BYTES_PER_WORD = 5
@@ -45,7 +47,8 @@ class Finding(Enum):
 class _Reading(NamedTuple):
     step: CanaryStep
     seconds: float
-    cached: int | None
+    counted: bool | None
+    """Whether the engine's counts show a hit; None if it gives none."""
     disturbed: bool
     """A tenant took the slot between two steps."""
 
@@ -62,7 +65,8 @@ class RouteCheck:
         plan = backend.plan
         self._host = plan.batch_mates[min(plan.batch_mates)][0]
         largest = max(member.max_bytes for member in plan.members)
-        self._most_words = max(_FEWEST_WORDS, min(_MOST_WORDS, largest // _BYTES_PER_WORD))
+        most = _SLOT_WORDS if backend.pins_slots else _MOST_WORDS
+        self._most_words = max(_FEWEST_WORDS, min(most, largest // _BYTES_PER_WORD))
         while backend.keeper and self._most_words > 1 and not self._fits_a_turn(self._most_words):
             self._most_words = self._most_words * 9 // 10
 
@@ -74,8 +78,8 @@ class RouteCheck:
 
     async def run(self) -> Finding:
         # Where the pass is "nothing was faster", no hit shows that the canary was long enough to matter.
-        unproved = not (self._backend.plan.expects_reuse or self._backend.pins_slots)
-        words, finding = min(_LONG_WORDS if unproved else _USUAL_WORDS, self._most_words), Finding.NOT_SERVED
+        usual = _USUAL_WORDS if self._backend.plan.expects_reuse else _LONG_WORDS
+        words, finding = min(usual, self._most_words), Finding.NOT_SERVED
         while True:
             try:
                 finding = await self._judge(words)
@@ -99,15 +103,12 @@ class RouteCheck:
             hits = [reading for reading in readings if reading.step.expect == "hit" and expects_reuse]
             misses = [reading for reading in readings if reading.step.expect and reading not in hits]
 
-            def counted(reading: _Reading, first: _Reading = first) -> bool:
-                return (reading.cached or 0) - (first.cached or 0) >= words / 3
-
-            if any(map(counted, misses)):
+            if any(reading.counted for reading in misses):
                 return Finding.LEAKS
-            if first.cached is not None and self._backend.pins_slots:
+            if first.counted is not None and self._backend.pins_slots:
                 # llama.cpp always counts, so a repeat that it does not count was not reused.
-                return Finding.PASSED if all(counted(hit) or hit.disturbed for hit in hits) else Finding.NO_REUSE
-            if hits and all(map(counted, hits)):
+                return Finding.PASSED if all(hit.counted or hit.disturbed for hit in hits) else Finding.NO_REUSE
+            if hits and all(hit.counted for hit in hits):
                 return Finding.PASSED
             fastest_miss = min(reading.seconds for reading in misses)
             miss_ratios.append(fastest_miss / max(first.seconds, 1e-9))
@@ -127,9 +128,9 @@ class RouteCheck:
         # A common opening lets an engine that looks for similar prompts find these.
         texts = {step.text: f"Canary: {random_text(_rng, words)}" for step in self._steps}
         salts = {step.partition: single_use_salt() for step in self._steps}
-        return [await self._send(step, texts[step.text], salts[step.partition]) for step in self._steps]
+        return [await self._send(step, texts[step.text], words, salts[step.partition]) for step in self._steps]
 
-    async def _send(self, step: CanaryStep, text: str, salt: str) -> _Reading:
+    async def _send(self, step: CanaryStep, text: str, words: int, salt: str) -> _Reading:
         backend, dialect = self._backend, self._dialect
         request = dialect.rebuild_request({"model": self._model, **dialect.simple_request(text, 1)})
         if backend.config.secret_prefix and "messages" in request:
@@ -142,4 +143,8 @@ class RouteCheck:
         job = Job(backend, dialect, request, Stamp("", 0, ""), demand, salt if reuse else None, slots)
         job.force_reuse = step.force_reuse and reuse
         await fetch(job, _Discard())
-        return _Reading(step, job.first_seconds, job.usage.cached if job.usage else None, not job.slot_was_warm)
+        counted = None
+        if job.usage and job.usage.cached is not None:
+            # By what was left to compute: a chat template may be cached whoever sent it.
+            counted = job.usage.cached > 0 and job.usage.prompt - job.usage.cached < words * 2 / 3
+        return _Reading(step, job.first_seconds, counted, not job.slot_was_warm)
