@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint tools
+.PHONY: demo demo-llama test lint tools
 
 demo: .venv/installed
 	$(BIN)/partywall demo
+
+demo-llama: tools
+	$(BIN)/partywall demo --llama-cpp .tools/smollm2-3-layers.gguf --llama-server .tools/env/bin/llama-server
 
 test: tools
 	$(BIN)/pytest

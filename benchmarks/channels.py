@@ -8,6 +8,7 @@ from devtools.servers import ISOLATING, NGRAM_SIMPLE, llama
 
 PINNED = bodies("id_slot", 0, 1)
 SALTED = bodies("cache_salt", "a" * 64, "b" * 64)
+BRIEFLY = ("--max-trials", 60)
 SHORTER = ("--prompt-tokens", 128)
 
 
@@ -31,15 +32,23 @@ def llama_ordering():
 
 
 def llama_speculation():
-    for label, flags in (("ngram-simple", NGRAM_SIMPLE), ("no speculation", [])):
-        with llama(*flags, model=WHOLE_MODEL, core=ENGINE_CORE) as engine:
-            audit(f"llama.cpp, {label}", engine.url, "speculation", "--output-tokens", 5)
+    with llama(*NGRAM_SIMPLE, model=WHOLE_MODEL, core=ENGINE_CORE) as engine:
+        audit("llama.cpp, ngram-simple", engine.url, "speculation", "--output-tokens", 5, *BRIEFLY)
 
 
-def llama_draft_pool():
-    for label, flags in (("ngram-mod", ["--spec-type", "ngram-mod"]), ("ngram-simple", NGRAM_SIMPLE)):
-        with llama("-np", 2, *ISOLATING, *flags, core=ENGINE_CORE) as engine:
-            audit(f"llama.cpp 3L, a slot per key, {label}", engine.url, "draft-pool", env=PINNED)
+def llama_no_speculation():
+    with llama(model=WHOLE_MODEL, core=ENGINE_CORE) as engine:
+        audit("llama.cpp, no speculation", engine.url, "speculation", "--output-tokens", 5)
+
+
+def llama_shared_drafts():
+    with llama("-np", 2, *ISOLATING, "--spec-type", "ngram-mod", core=ENGINE_CORE) as engine:
+        audit("llama.cpp 3L, a slot per key, ngram-mod", engine.url, "draft-pool", *BRIEFLY, env=PINNED)
+
+
+def llama_private_drafts():
+    with llama("-np", 2, *ISOLATING, *NGRAM_SIMPLE, core=ENGINE_CORE) as engine:
+        audit("llama.cpp 3L, a slot per key, ngram-simple", engine.url, "draft-pool", env=PINNED)
 
 
 def unrelated_engines():
@@ -61,9 +70,10 @@ def vllm_cache_and_batching():
 def vllm_speculation():
     ngram = '{"method":"ngram","num_speculative_tokens":5,"prompt_lookup_max":4}'
     with vllm("--speculative-config", ngram) as engine:
-        audit("vLLM, ngram", engine.url, "speculation", "--output-tokens", 5)
+        audit("vLLM, ngram", engine.url, "speculation", "--output-tokens", 5, *BRIEFLY)
 
 
 if __name__ == "__main__":
-    llama_cases = [llama_defaults, llama_isolating, llama_ordering, llama_speculation, llama_draft_pool]
+    llama_cases = [llama_defaults, llama_isolating, llama_ordering, llama_speculation, llama_no_speculation]
+    llama_cases += [llama_shared_drafts, llama_private_drafts]
     main([*llama_cases, unrelated_engines, vllm_cache_and_batching, vllm_speculation])

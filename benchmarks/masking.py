@@ -68,7 +68,7 @@ def partition():
 def unmasked():
     rules = {"scheduling": CAPS}
     with engine() as llama_cpp, guarded(llama_cpp, LLAMA, rules, sensitive=False) as server:
-        audit("llama.cpp 3L, partition only", server.url, CHANNELS, *SMALL)
+        audit("llama.cpp 3L, partition only", server.url, CHANNELS, *SMALL, "--max-trials", 200)
 
 
 def pacing():
@@ -80,8 +80,8 @@ def windows():
 
 
 def padding():
-    timing = {"speculative_decoding": "padded", "first_token": "500ms", "per_prompt_kb": "100ms", "per_token": "45ms"}
-    rules = {"scheduling": {"sensitive_tenants": "shared"}, "timing": timing | {"quantum": "40ms", "round_frames": 4}}
+    timing = {"speculative_decoding": "padded", "first_token": "350ms", "per_prompt_kb": "0ms", "per_token": "40ms"}
+    rules = {"scheduling": {"sensitive_tenants": "shared"}, "timing": timing | {"quantum": "40ms", "round_frames": 2}}
     with (
         engine(2, *NGRAM_SIMPLE, model=WHOLE_MODEL) as llama_cpp,
         guarded(llama_cpp, LLAMA, rules, speculation="private") as server,
@@ -95,7 +95,7 @@ def noise():
     with engine() as llama_cpp:
         for largest in ("none", "30ms", "60ms"):
             with guarded(llama_cpp, LLAMA, {"timing": {"noise": largest}}, sensitive=False) as server:
-                audit(f"llama.cpp 3L, noise {largest}", server.url, "arrival", *SMALL, "--max-trials", 400)
+                audit(f"llama.cpp 3L, noise {largest}", server.url, "arrival", *SMALL, "--max-trials", 200)
 
 
 def budget():

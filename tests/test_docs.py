@@ -1,0 +1,73 @@
+"""The commands, policies, code and links in the docs are the product's own."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import jsonschema
+import pytest
+import typer.main
+from pydantic import BaseModel
+from ruamel.yaml import YAML
+
+from partywall.cli import app
+from partywall.policy import rules, schema
+from partywall.policy.loading import load_policy
+from partywall.report.files import report_schema
+
+ROOT = Path(__file__).parent.parent
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+COMMANDS = typer.main.get_command(app).commands
+
+
+def blocks(language):
+    return [code for page in PAGES for code in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+@pytest.mark.parametrize(
+    "line", [line for code in blocks("sh") for line in code.splitlines() if line.startswith("partywall ")]
+)
+def test_commands_parse(line):
+    _, name, *arguments = shlex.split(line, comments=True)
+    assert COMMANDS[name].make_context(name, arguments).params
+
+
+def test_every_flag_that_the_docs_name_exists():
+    flags = {flag for command in COMMANDS.values() for p in command.params for flag in (*p.opts, *p.secondary_opts)}
+    pages = [page for page in PAGES if page.name not in ("engines.md", "benchmarks.md")]
+    assert {flag for page in pages for flag in re.findall(r"`(--[a-z-]+)", page.read_text())} <= flags
+
+
+@pytest.mark.parametrize(
+    "text", [*blocks("yaml"), (ROOT / "deploy/policy.yaml").read_text()], ids=lambda text: str(len(text))
+)
+def test_policies_load_and_fit_the_schema(text, tmp_path):
+    (tmp_path / "policy.yaml").write_text(text)
+    assert load_policy(tmp_path / "policy.yaml").tenants["clinic"].sensitive
+    jsonschema.validate(YAML(typ="safe").load(text), schema.policy_schema())
+
+
+def test_the_python_example_runs(capsys):
+    (code,) = blocks("python")
+    exec(code)
+    assert float(capsys.readouterr().out) > 0
+
+
+def test_the_reference_names_every_key():
+    reference = (ROOT / "docs/policy.md").read_text()
+    models = [value for module in (rules, schema) for value in vars(module).values() if isinstance(value, type)]
+    keys = {
+        key for model in models if issubclass(model, BaseModel) and model is not BaseModel for key in model.model_fields
+    }
+    assert {key for key in keys if not re.search(rf"[`{{ ]{key}[`:,}}]", reference)} == set()
+
+
+def test_the_published_schemas_are_current():
+    assert json.loads((ROOT / "docs/report.schema.json").read_text()) == report_schema()
+    assert json.loads((ROOT / "docs/policy.schema.json").read_text()) == schema.policy_schema()
+
+
+def test_links_lead_somewhere():
+    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
+    assert [link for link in links if not link.exists()] == []
