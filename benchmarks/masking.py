@@ -27,16 +27,18 @@ from partywall.studies.workload import run_workload
 LLAMA = "llama.cpp"
 CHANNELS = "batching,arrival,ordering/batching"
 # Small requests, so that thousands of trials fit in minutes. Every probe is a stream of two tokens.
-SMALL = ("--routes", "completions", "--prompt-tokens", 96, "--output-tokens", 2)
+PROBES = ("--routes", "completions", "--output-tokens", 2)
+SMALL, SMALLER = (*PROBES, "--prompt-tokens", 96), (*PROBES, "--prompt-tokens", 64)
 FINE = ("--resolution", 0.15)
 # Ordering is left alone, so that the audit of completion order judges the masking itself.
 CAPS = {"lanes": 3, "max_prompt_kb": 1, "max_tokens": 8, "ordering_leak_mitigation": False}
 FRAMES = {"quantum": "5ms", "round_frames": 1}
 TIMES = FRAMES | {"first_token": "85ms", "per_prompt_kb": "10ms", "per_token": "12ms"}
 PACING = {"scheduling": CAPS | {"sensitive_tenants": "shared"}, "timing": TIMES | {"pad_to_quantum": "all_requests"}}
+PACING_WITH_MARGIN = PACING | {"timing": PACING["timing"] | {"first_token": "125ms", "per_token": "15ms"}}
 WINDOWS = {
-    "scheduling": CAPS | {"window": "85ms", "shared_window": "85ms", "guard": "15ms"},
-    "timing": FRAMES | {"first_token": "35ms", "per_prompt_kb": "35ms", "per_token": "12ms", "pad_to_quantum": "none"},
+    "scheduling": CAPS | {"window": "95ms", "shared_window": "85ms", "guard": "15ms"},
+    "timing": FRAMES | {"first_token": "40ms", "per_prompt_kb": "85ms", "per_token": "12ms", "pad_to_quantum": "none"},
 }
 
 
@@ -53,10 +55,10 @@ def misses(*servers):
     print(f"  {replies:.0f} replies, {slips:.0f} slips, {overruns:.0f} overruns, {late:.0f} late", flush=True)
 
 
-def masked(label, rules, channels=CHANNELS):
+def masked(label, rules, size, channels=CHANNELS):
     with engine() as llama_cpp, guarded(llama_cpp, LLAMA, rules) as server:
         for channel in channels.split(","):
-            audit(f"llama.cpp 3L, {label}", server.url, channel, *SMALL, *FINE)
+            audit(f"llama.cpp 3L, {label}", server.url, channel, *size, *FINE)
         misses(server)
 
 
@@ -68,15 +70,19 @@ def partition():
 def unmasked():
     rules = {"scheduling": CAPS}
     with engine() as llama_cpp, guarded(llama_cpp, LLAMA, rules, sensitive=False) as server:
-        audit("llama.cpp 3L, partition only", server.url, CHANNELS, *SMALL, "--max-trials", 200)
+        audit("llama.cpp 3L, partition only", server.url, CHANNELS, *SMALLER, "--max-trials", 200)
 
 
 def pacing():
-    masked("pacing", PACING)
+    masked("pacing", PACING, SMALL)
+
+
+def pacing_with_margin():
+    masked("pacing with margin", PACING_WITH_MARGIN, SMALL, "arrival")
 
 
 def windows():
-    masked("windows", WINDOWS)
+    masked("windows", WINDOWS, SMALLER)
 
 
 def padding():
@@ -110,12 +116,12 @@ def budget():
 
 
 def replicas():
-    for label, rules in (("pacing", PACING), ("windows", WINDOWS)):
+    for label, rules in (("pacing", PACING_WITH_MARGIN), ("windows", WINDOWS)):
         with tempfile.TemporaryDirectory() as folder, valkey(folder) as store, engine() as llama_cpp:
             os.sched_setaffinity(store.process.pid, {OTHER_CORE})
             shared = {"store": f"redis://127.0.0.1:{store.port}"}
             with guarded(llama_cpp, LLAMA, rules, **shared) as a, guarded(llama_cpp, LLAMA, rules, **shared) as b:
-                audit(f"llama.cpp 3L, {label}, two replicas", a.url, "batching", *SMALL, "--prober-url", b.url)
+                audit(f"llama.cpp 3L, {label}, two replicas", a.url, "batching", *SMALLER, "--prober-url", b.url)
                 misses(a, b)
 
 
@@ -147,7 +153,7 @@ def throughput():
 
 
 def vllm_gateway():
-    timing = {"first_token": "330ms", "per_prompt_kb": "10ms", "per_token": "30ms", "bytes_per_token": 8}
+    timing = {"first_token": "400ms", "per_prompt_kb": "10ms", "per_token": "30ms", "bytes_per_token": 8}
     with vllm(layers=3) as vllm_cpu:
         with guarded(vllm_cpu, "vllm", {}, sensitive=False) as server:
             audit("vLLM 3L, partition", server.url, "cache")
@@ -174,4 +180,19 @@ def ollama():
 
 if __name__ == "__main__":
     os.sched_setaffinity(0, {OTHER_CORE})
-    main([partition, unmasked, pacing, windows, padding, noise, budget, replicas, throughput, vllm_gateway, ollama])
+    main(
+        [
+            partition,
+            unmasked,
+            pacing,
+            pacing_with_margin,
+            windows,
+            padding,
+            noise,
+            budget,
+            replicas,
+            throughput,
+            vllm_gateway,
+            ollama,
+        ]
+    )
