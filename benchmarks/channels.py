@@ -48,7 +48,7 @@ def llama_shared_drafts():
 
 def llama_private_drafts():
     with llama("-np", 2, *ISOLATING, *NGRAM_SIMPLE, core=ENGINE_CORE) as engine:
-        audit("llama.cpp 3L, a slot per key, ngram-simple", engine.url, "draft-pool", env=PINNED)
+        audit("llama.cpp 3L, a slot per key, ngram-simple", engine.url, "draft-pool", "--resolution", 0.55, env=PINNED)
 
 
 def unrelated_engines():
@@ -56,7 +56,7 @@ def unrelated_engines():
         # With two cores the victim's engine has to sit beside the audit; it must never delay it.
         for thread in os.listdir(f"/proc/{victims.process.pid}/task"):
             os.sched_setscheduler(int(thread), os.SCHED_IDLE, os.sched_param(0))
-        flags = ("--prober-url", probers.url, "--output-tokens", 3, *SHORTER)
+        flags = ("--prober-url", probers.url, "--output-tokens", 3, "--max-trials", 150, *SHORTER)
         audit("two llama.cpp 3L", victims.url, "cache,batching,arrival", *flags)
 
 

@@ -20,7 +20,6 @@ _EXPERIMENT_FIELDS = {
     "max_output_tokens",
     "priority",
     "temperature",
-    "top_p",
 }
 
 

@@ -1,6 +1,6 @@
 """From a record to a report. `audit` and `analyze` both come through here, so they always agree."""
 
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 
@@ -82,7 +82,7 @@ def _judge_experiment(record: Record, name: str, alpha: float) -> ChannelFinding
         stopped=stopped,
         controls=tally.controls(),
         observables=observables,
-        exposure=_exposure(record, verdict, result.bits, seconds),
+        exposure=_exposure(record, verdict, result.bits, fmean(durations) if durations else None),
         evidence=[(i + 1, round(result.evidence[i], 3)) for i in range(result.trials - 1, -1, -step)][::-1],
         histogram=_histogram(shown, arrays[shown], np.array(secrets)),
         notes=setup.notes,

@@ -1,7 +1,7 @@
 """What the experiments share whose observer watches the victim's encrypted stream.
 
-Their text is steered by a completion prompt, since small models do not follow orders. Both arms have
-the same sampling settings, whose cost would otherwise tell them apart.
+Their text is steered by a completion prompt, since small models do not follow orders. Both arms are
+greedy: different sampling would tell them apart by its cost, and vLLM on CPU accepts no sampled drafts.
 """
 
 from partywall.audit.caller import Call, Outcome
@@ -29,9 +29,9 @@ class Watching(Experiment):
         self.prompt_tokens = PROMPT_WORDS
         self.output_tokens = 2 * self.target.settings.output_tokens
 
-    def continue_words(self, words: list[str], **sampling: float) -> list[Call]:
+    def continue_words(self, words: list[str]) -> list[Call]:
         prompt = "".join(f" {word}" for word in words)
-        return [self.target.call(self.route, prompt, self.output_tokens, 0.0, stream=True, **sampling)]
+        return [self.target.call(self.route, prompt, self.output_tokens, stream=True, temperature=0)]
 
     def is_full_length(self, outcome: Outcome) -> bool:
         return outcome.figures.get("output_tokens", len(outcome.token_times)) == self.output_tokens

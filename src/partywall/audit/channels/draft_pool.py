@@ -8,11 +8,14 @@ from partywall.audit.observables import Observation, decoding
 from partywall.audit.record import Control
 from partywall.audit.target import Target
 from partywall.audit.victim import Act
+from partywall.wire.shape import Json
 
 _PROMPT_WORDS = 12
 _OUTPUT_TOKENS = 96
 # llama.cpp's shared pool matches 24 tokens, and drafts only if it can go on for 48.
 _SHARED_TOKENS = 73
+# Repeatable, and kept out of loops: a reply that loops drafts from itself, whatever the victim did.
+_SAMPLING: Json = {"temperature": 0, "frequency_penalty": 2, "presence_penalty": 2}
 
 
 class DraftPool(Experiment):
@@ -43,7 +46,7 @@ class DraftPool(Experiment):
             self.note_victim([await self.target.must_serve("victim", self._generation())])
 
     def _generation(self) -> Call:
-        return self.target.call(self.route, self.target.text(_PROMPT_WORDS), _OUTPUT_TOKENS, stream=True, temperature=0)
+        return self.target.call(self.route, self.target.text(_PROMPT_WORDS), _OUTPUT_TOKENS, stream=True, **_SAMPLING)
 
     def plan(self) -> Plan:
         decoy, canary = self._generation(), self._generation()

@@ -7,8 +7,9 @@ from partywall.audit.victim import Act
 from partywall.audit.watching import PATTERN_WORDS, PROMPT_WORDS, Watching, repeated, share_foreseen
 from partywall.wire.words import WORDS
 
-# Warm enough not to fall into a pattern, with the tail cut that would break one. Engines' defaults differ.
-_SAMPLING = {"temperature": 0.7, "top_p": 0.6}
+# After random words alone, a small model repeats the last one. This makes it write a new sentence.
+_SENTENCE_WORDS = 7
+_SENTENCE = "\n\nThe {} and the {} are"
 
 
 class Speculation(Watching):
@@ -22,8 +23,9 @@ class Speculation(Watching):
 
     def plan(self) -> Plan:
         sample = self.target.rng.sample
-        prompts = sample(WORDS, PROMPT_WORDS), repeated(sample(WORDS, PATTERN_WORDS))
-        return Plan((self.continue_words(prompts[0], **_SAMPLING), self.continue_words(prompts[1], **_SAMPLING)), [])
+        prose = sample(WORDS, PROMPT_WORDS - _SENTENCE_WORDS)
+        prose[-1] += _SENTENCE.format(*sample(WORDS, 2))
+        return Plan((self.continue_words(prose), self.continue_words(repeated(sample(WORDS, PATTERN_WORDS)))), [])
 
     def observe(self, seen: list[Outcome]) -> Observation:
         return write_rhythm(seen[0])

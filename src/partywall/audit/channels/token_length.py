@@ -20,7 +20,7 @@ class TokenLength(Watching):
 
     def plan(self) -> Plan:
         short, long = (repeated(self.target.rng.sample(words, PATTERN_WORDS)) for words in (_SHORT, _LONG))
-        return Plan((self.continue_words(short, temperature=0), self.continue_words(long, temperature=0)), [])
+        return Plan((self.continue_words(short), self.continue_words(long)), [])
 
     def observe(self, seen: list[Outcome]) -> Observation:
         return write_sizes(seen[0])
