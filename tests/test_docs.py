@@ -50,7 +50,7 @@ def test_policies_load_and_fit_the_schema(text, tmp_path):
 
 def test_the_python_example_runs(capsys):
     (code,) = blocks("python")
-    exec(code)
+    exec(code, {})
     assert float(capsys.readouterr().out) > 0
 
 
@@ -64,7 +64,7 @@ def test_the_reference_names_every_key():
 
 
 def test_the_published_schemas_are_current():
-    assert json.loads((ROOT / "docs/report.schema.json").read_text()) == report_schema()
+    assert json.loads((ROOT / "docs/report.schema.json").read_text()) == json.loads(json.dumps(report_schema()))
     assert json.loads((ROOT / "docs/policy.schema.json").read_text()) == schema.policy_schema()
 
 

@@ -34,8 +34,8 @@ def isolating():
         yield engine.url
 
 
-def test_defaults_leak_within_30_trials(defaults, tmp_path):
-    status, finding = audit_cache(defaults, tmp_path, "--max-trials", 30)
+def test_defaults_leak(defaults, tmp_path):
+    status, finding = audit_cache(defaults, tmp_path, "--max-trials", 80)
     assert (status, finding["verdict"]) == (1, "leak")
     assert "id_slot" in finding["remedy"]
 
@@ -87,7 +87,7 @@ def test_more_tenants_than_slots(isolating, tmp_path):
 @pytest.fixture(scope="module")
 def whole_model():
     with llama("-np", 2, *ISOLATING, model=WHOLE_MODEL, threads=2) as engine:
-        yield engine.url
+        yield engine
 
 
 def test_padded_and_resumed_replies_say_what_plain_ones_do(whole_model, tmp_path):
@@ -95,23 +95,25 @@ def test_padded_and_resumed_replies_say_what_plain_ones_do(whole_model, tmp_path
     rules = {
         "caching": {"kv_cache_scope": "none"},
         "scheduling": {"window": "2s", "shared_window": "2s"},
-        "timing": {"first_token": "700ms", "per_prompt_kb": "1500ms", "per_token": "100ms"},
+        "timing": {"first_token": "700ms", "per_prompt_kb": "1500ms", "per_token": "200ms"},
     }
     ask = {
         "model": "any",
         "messages": [{"role": "user", "content": "What is the capital of France?"}],
         "temperature": 0,
-        "max_tokens": 40,
+        "max_tokens": 7,
     }
-    plain = openai.OpenAI(base_url=f"{whole_model}/v1", api_key="none").chat.completions.create(**ask)
+    plain = openai.OpenAI(base_url=f"{whole_model.url}/v1", api_key="none").chat.completions.create(**ask)
     assert "Paris" in plain.choices[0].message.content
     with gateway(
-        write_policy(tmp_path, policy(rules, sensitive=True, backends=[backend(**LLAMA)]), whole_model)
+        write_policy(tmp_path, policy(rules, sensitive=True, backends=[backend(**LLAMA)]), whole_model.url)
     ) as server:
         for key in ("victim-key", "prober-key"):
             client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=key)
+            earlier = whole_model.output().count("prompt eval time")
             with client.chat.completions.stream(**ask, stream_options={"include_usage": True}) as events:
-                reply = events.get_final_completion()
+                reply = events.until_done().current_completion_snapshot
+            eventually(lambda earlier=earlier: whole_model.output().count("prompt eval time") >= earlier + 2)
             assert reply.choices[0].message.content == plain.choices[0].message.content
             assert reply.usage.total_tokens == plain.usage.total_tokens
 

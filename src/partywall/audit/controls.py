@@ -43,9 +43,10 @@ class Tally:
             return reason, "Raise the keys' limits or --timeout, or audit when the server is healthy."
         for finding in self.controls():
             if finding.state == "failed":
-                reason = f"The control failed: in {finding.held} of {finding.judged} checks, {finding.claim}."
-                few = finding.judged < _MIN_JUDGED and finding.held == finding.judged
-                return reason, "Run more trials." if few else self._setup.controls[finding.name].remedy
+                count = f"in {finding.held} of {finding.judged} checks, {finding.claim}"
+                if finding.judged < _MIN_JUDGED and finding.held == finding.judged:
+                    return f"The control needs {_MIN_JUDGED} checks: {count}.", "Run more trials."
+                return f"The control failed: {count}.", self._setup.controls[finding.name].remedy
         return None
 
     def hopeless(self) -> bool:

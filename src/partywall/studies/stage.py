@@ -28,7 +28,7 @@ from partywall.report.terminal import TerminalProgress
 from partywall.wire.shape import Json
 
 _START_SECONDS = 300
-_FATAL_LOG_EVENTS = (b'"backend_closed"', b'"route_closed"')
+_CLOSED_FOR_GOOD = (b'"backend_closed"', b'"open_routes": []')
 KEYS = {role: secrets.token_urlsafe(24) for role in ("victim", "prober")}
 
 
@@ -55,9 +55,9 @@ async def server(command: list[str], ready_path: str) -> AsyncIterator[str]:
         try:
             while not await _answers(url, ready_path):
                 output = Path(log.name).read_bytes()
-                fatal = [line for line in output.splitlines() if any(event in line for event in _FATAL_LOG_EVENTS)]
-                if process.returncode is not None or fatal or now() > deadline:
-                    last = (fatal or output.splitlines() or [b"it said nothing"])[-1]
+                if process.returncode is not None or now() > deadline or any(map(output.count, _CLOSED_FOR_GOOD)):
+                    lines = output.splitlines() or [b"it said nothing"]
+                    last = ([line for line in lines if b'"cause"' in line] or lines)[-1]
                     raise UserError(f"a server did not start: {last.decode(errors='replace')}")
                 await asyncio.sleep(0.1)
             yield url
