@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import threading
 
 import pytest
 import trustme
@@ -154,3 +155,20 @@ def test_a_store_that_went_back_to_a_snapshot_is_noticed(needs_valkey, tmp_path)
             return [beat.data_lost for beat in (*beats, await store.heartbeat("same"))]
 
         assert with_store(lambda: ValkeyStore(f"redis://127.0.0.1:{server.port}"), work) == [False, False, True]
+
+
+def test_draws_that_queue_up_share_a_commit_and_one_given_up_on_charges_nothing(tmp_path):
+    async def work(store):
+        statements, disk_is_free = [], threading.Event()
+        store._db.set_trace_callback(statements.append)
+        store._thread.submit(disk_is_free.wait)
+        given_up, *draws = (asyncio.create_task(store.draw(Draw(f"t{i}", i + 1, 99, 60, NOW))) for i in range(50))
+        await asyncio.sleep(0)
+        given_up.cancel()
+        await asyncio.wait([given_up])
+        disk_is_free.set()
+        assert [granted for granted, _ in await asyncio.gather(*draws)] == list(range(2, 51))
+        assert statements.count("COMMIT") == 1
+        assert await store.balances(["t0", "t1"]) == [Balance(), Balance(2, NOW + 60)]
+
+    with_store(lambda: SqliteStore(tmp_path / "store.db"), work)

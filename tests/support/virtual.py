@@ -2,7 +2,10 @@
 
 import asyncio
 import selectors
+import time
+from unittest import mock
 
+from partywall.net import clock
 from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import Exchange
 from partywall.net.response import ConnectError, NetworkError, NetworkTimeout, Response
@@ -25,8 +28,13 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self._selector.time
 
 
+def _loop_time():
+    loop = asyncio.get_running_loop()
+    return loop.time() if isinstance(loop, VirtualLoop) else time.monotonic()
+
+
 def run(work):
-    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+    with mock.patch.object(clock, "source", _loop_time), asyncio.Runner(loop_factory=VirtualLoop) as runner:
         return runner.run(work)
 
 

@@ -42,10 +42,10 @@ class DirectRelease:
         if job.abandoned:
             return refusal
         while not self._place.may_end:
-            changed = asyncio.Event()
-            self._place.on_change = changed.set
+            self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            self._place.on_change = self._wake
             self._start()
-            await changed.wait()
+            await self._changed
         self._start()
         if refusal and self._started:
             event = job.dialect.error_event(refusal.status, refusal.code, refusal.message)
@@ -59,6 +59,10 @@ class DirectRelease:
                 self._outlet.start({**EVENT_STREAM, **self._headers})
             self._outlet.end(self._last)
         return refusal
+
+    def _wake(self) -> None:
+        if not self._changed.done():
+            self._changed.set_result(None)
 
     def _start(self) -> None:
         if self._held and self._place.may_start and not self._job.abandoned:

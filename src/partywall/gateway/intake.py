@@ -1,7 +1,8 @@
 """From a client's body to a job: rebuilt from the allowlist, held to the tenant's caps, and routed."""
 
 import os
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from partywall.gateway.backend import Backend
 from partywall.gateway.job import Job
@@ -24,14 +25,16 @@ _BYTES_PER_EXTRA_INPUT = 256
 _UNSALTED = {"tools", "structured_output", "images"}
 
 
-class Parsed(NamedTuple):
+class Parsed(Struct, frozen=True):
     request: Json
     features: set[str]
     size: int
 
 
 def is_marked(headers: dict[str, str]) -> bool:
-    value = headers.get(SENSITIVE_HEADER, "false").lower()
+    if SENSITIVE_HEADER not in headers:
+        return False
+    value = headers[SENSITIVE_HEADER].lower()
     if value not in ("true", "1", "yes", "false", "0", "no"):
         raise invalid(SENSITIVE_HEADER, "must be true or false")
     return value in ("true", "1", "yes")
@@ -52,7 +55,7 @@ def parse(dialect: Dialect, body: bytes) -> Parsed:
 def make_job(
     tenant: Tenant, user: str, marked: bool, dialect: Dialect, parsed: Parsed, secret: bytes, time: float
 ) -> Job:
-    plan, (request, features, size) = tenant.plan, parsed
+    plan, request, features, size = tenant.plan, parsed.request, parsed.features, parsed.size
     if size > plan.max_bytes:
         raise Refusal(
             413, "request_too_large", f"the request is larger than max_prompt_kb ({plan.max_bytes / 1024:g} kB)"

@@ -1,8 +1,9 @@
 """A request that is ready for an engine."""
 
 import asyncio
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct
 
 from partywall.gateway.timing.calendar import Demand
 from partywall.wire.dialect import Dialect, Stamp, Usage
@@ -17,8 +18,7 @@ class Sink(Protocol):
         """Take one rebuilt event. It never waits, so the engine is drained whatever the client does."""
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(Struct, eq=False):
     backend: "Backend"
     dialect: Dialect
     request: Json

@@ -7,11 +7,13 @@ leaves it on purpose: after a crash or a doubt the seat is cold, and is used wit
 import asyncio
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Protocol
 
+from msgspec import Struct
 
-@dataclass(slots=True, eq=False)
-class Seat:
+
+class Seat(Struct, eq=False):
     pool: str
     index: int
     warm: bool
@@ -34,7 +36,7 @@ class Seats(Protocol):
     async def flag_is_raised(self, name: str) -> bool: ...
 
 
-@dataclass
+@dataclass(slots=True)
 class _Pool:
     busy: set[int] = field(default_factory=set)
     tags: dict[int, str] = field(default_factory=dict)
@@ -96,8 +98,8 @@ def _choose(state: _Pool, among: range, tag: str) -> int | None:
             if held == tag:
                 return index
             oldest = index if oldest is None else oldest
-    for index in among:
-        if index not in state.busy and index not in state.tags:
+    for index in filterfalse(state.busy.__contains__, among):
+        if index not in state.tags:
             return index
     return oldest
 

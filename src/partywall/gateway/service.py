@@ -26,6 +26,8 @@ from partywall.policy.plan import Plan
 # A thread that parses or logs must give the interpreter back well within a frame's tolerance.
 _SWITCH_SECONDS = 0.0005
 _OPEN_FILES = 65536
+# Requests leave no cycles, so collecting while a batch of them is in flight finds nothing.
+_YOUNG_OBJECTS = 5000
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class _Service:
             # What exists now lives for good; scanning it again would stall frames.
             gc.collect()
             gc.freeze()
+            gc.set_threshold(_YOUNG_OBJECTS)
             note("listening", host=options.host, port=port, tls=bool(tls))
             await stop.wait()
             runtime.draining = True

@@ -15,6 +15,8 @@ from partywall.policy.plan import TenantPlan
 class TenantState:
     """What outlives a reload."""
 
+    __slots__ = ("events", "in_flight", "intake", "line", "probes", "replies", "rng")
+
     def __init__(self, rng: random.Random) -> None:
         self.rng = rng
         self.intake = asyncio.Lock()
@@ -27,6 +29,8 @@ class TenantState:
 
 
 class Tenant:
+    __slots__ = ("backends", "lane_pool", "lanes", "meter", "plan", "state")
+
     def __init__(self, plan: TenantPlan, state: TenantState, meter: Meter, backends: dict[str, Backend]) -> None:
         self.plan, self.state, self.meter = plan, state, meter
         self.lane_pool, self.lanes = f"lanes:{plan.name}", range(plan.lanes)

@@ -1,7 +1,6 @@
 """Run a job on its engine, and rebuild what comes back."""
 
 import asyncio
-import contextlib
 import hashlib
 import re
 from collections.abc import Callable
@@ -84,8 +83,8 @@ async def _take_seat(job: Job, tag: str, done: int) -> tuple[Seat | None, Leg | 
 async def _run_leg(job: Job, add: Callable[[Json], None] | None, seam: Seam | None) -> Json | None:
     backend = job.backend
     tag = hashlib.sha256(job.salt.encode()).hexdigest()[:32] if job.salt and backend.pins_slots else ""
-    seat, leg = await _take_seat(job, tag, seam.done if seam else 0)
-    call = _Call(job, add)
+    seat, leg = await _take_seat(job, tag, seam.done if seam else 0) if job.slots or backend.keeper else (None, None)
+    call = _Call(job, add, asyncio.current_task() if leg else None)
     try:
         if job.needs_open_route and (refusal := backend.refusal(job.dialect.name)):
             raise refusal
@@ -98,8 +97,10 @@ async def _run_leg(job: Job, add: Callable[[Json], None] | None, seam: Seam | No
         backend.adapter.partition(request, job.dialect, job.salt, pin)
         # A slot is known to be ours only once it has produced a token; a turn ends only when its leg does.
         job.must_continue = bool(pin or leg)
-        with backend.keeper.running(leg, call.abort) if backend.keeper and leg else contextlib.nullcontext():
-            return await call.run(request, whole=leg is not None)
+        if not (backend.keeper and leg):
+            return await call.run(request, whole=False)
+        with backend.keeper.running(leg, call.abort):
+            return await call.run(request, whole=True)
     finally:
         job.must_continue = False
         if seat and call.in_doubt and backend.pins_slots:
@@ -111,9 +112,9 @@ async def _run_leg(job: Job, add: Callable[[Json], None] | None, seam: Seam | No
 class _Call:
     """One HTTP request to the engine."""
 
-    def __init__(self, job: Job, add: Callable[[Json], None] | None) -> None:
-        self._job, self._add = job, add
-        self._task = asyncio.current_task()
+    def __init__(self, job: Job, add: Callable[[Json], None] | None, task: asyncio.Task[object] | None) -> None:
+        """`task` is the one that `abort` stops."""
+        self._job, self._add, self._task = job, add, task
         self._aborted = self.produced = self.in_doubt = False
 
     def abort(self) -> None:

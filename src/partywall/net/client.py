@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
@@ -28,6 +29,8 @@ class _Connection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._response: Response | None = None
         self._headers: dict[str, str] = {}
+        self._silence = 0.0
+        self._watchdog: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.socket = cast(asyncio.Transport, transport)
@@ -39,14 +42,25 @@ class _Connection(asyncio.Protocol):
             self._response = None
             raise NetworkError("the connection closed")
         self.socket.write(message)
-        self._watchdog = asyncio.get_running_loop().call_later(silence, self._watch, response, silence)
+        # A timer left from an earlier request serves this one too, and is cheaper than a new one.
+        if not self._watchdog or silence != self._silence:
+            self._silence = silence
+            self._watch_in(silence)
         return response
 
-    def _watch(self, response: Response, silence: float) -> None:
-        if (left := response.active_at + silence - now()) > 0.002:
-            self._watchdog = asyncio.get_running_loop().call_later(left, self._watch, response, silence)
+    def _watch_in(self, seconds: float) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+        self._watchdog = asyncio.get_running_loop().call_later(seconds, self._watch)
+
+    def _watch(self) -> None:
+        self._watchdog = None
+        if not (response := self._response):
+            return
+        if (left := response.active_at + self._silence - now()) > 0.002:
+            self._watch_in(left)
         else:
-            response.fail(NetworkTimeout(f"no answer for {silence:g} s"))
+            response.fail(NetworkTimeout(f"no answer for {self._silence:g} s"))
 
     def data_received(self, data: bytes) -> None:
         self.arrived_at = now()
@@ -65,8 +79,9 @@ class _Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if self.idle and self in self.idle:
             self.idle.remove(self)
-        if response := self._response:
+        if self._watchdog:
             self._watchdog.cancel()
+        if response := self._response:
             framed = "content-length" in response.headers or "transfer-encoding" in response.headers
             if response.status and not framed and not exc:
                 response.finish(now())
@@ -90,7 +105,6 @@ class _Connection(asyncio.Protocol):
         if not response or not response.status:
             return
         self._response = None
-        self._watchdog.cancel()
         response.finish(self.arrived_at)
         # llama.cpp closes after a stream although it says Keep-Alive.
         doomed = response.headers.get("server") == "llama.cpp" and "transfer-encoding" in response.headers
@@ -113,7 +127,7 @@ class Client:
     def __init__(self, address: Address, ca_file: Path | None = None) -> None:
         self._address = address
         self._tls = _trusting(ca_file) if address.tls else None
-        self._pools: dict[str, list[_Connection]] = {}
+        self._pools: defaultdict[str, list[_Connection]] = defaultdict(list)
 
     async def request(
         self,
@@ -132,7 +146,7 @@ class Client:
         where = self._address
         head = f"{method} {where.prefix}{path} HTTP/1.1\r\nhost: {where.authority}\r\n{lines}\r\n"
         message = head.encode() + body
-        idle = None if pool is None else self._pools.setdefault(pool, [])
+        idle = None if pool is None else self._pools[pool]
         while idle:
             connection = idle.pop()
             if now() - connection.arrived_at > _IDLE_SECONDS:

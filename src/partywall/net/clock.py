@@ -1,15 +1,15 @@
-"""The running loop's time, so that everything built on it also runs in virtual time."""
+"""The one clock, so that everything built on it also runs in virtual time."""
 
 import asyncio
 import time
+from collections.abc import Callable
 
-import uvloop
+# Not the loop's own: uvloop's is cached, and in whole milliseconds.
+source: Callable[[], float] = time.monotonic
 
 
 def now() -> float:
-    loop = asyncio.get_running_loop()
-    # uvloop's own clock is cached, and in whole milliseconds.
-    return time.monotonic() if type(loop) is uvloop.Loop else loop.time()
+    return source()
 
 
 async def sleep_until(deadline: float) -> None:

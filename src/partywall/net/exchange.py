@@ -41,8 +41,8 @@ class Exchange:
         self._waiter: asyncio.Future[None] | None = None
 
     async def body(self, limit: int | None = None) -> bytes:
-        if limit is not None:
-            self.limit = min(self.limit, limit)
+        if limit is not None and limit < self.limit:
+            self.limit = limit
             self.check_size(int(self.headers.get("content-length", 0)))
         if not (self.complete or self._error):
             self._waiter = asyncio.get_running_loop().create_future()
@@ -59,7 +59,7 @@ class Exchange:
             self.check_size(0)
 
     def check_size(self, announced: int) -> None:
-        if max(announced, self._size) > self.limit:
+        if announced > self.limit or self._size > self.limit:
             self.end_body(BodyError(413, f"the body is larger than {self.limit} bytes"))
 
     def end_body(self, error: BodyError | None = None) -> None:

@@ -47,9 +47,10 @@ class Response:
         return self._pieces.popleft()
 
     async def body(self) -> bytes:
-        parts = []
-        while piece := await self.read():
-            parts.append(piece[1])
+        while self._error or not self.finished:
+            await self._wait()
+        parts = [data for _, data in self._pieces]
+        self._pieces.clear()
         return b"".join(parts)
 
     def close(self) -> None:
@@ -78,16 +79,18 @@ class Response:
             self.finish(self.active_at)
             self._hang_up()
 
-    async def _wait(self) -> None:
+    def _wait(self) -> asyncio.Future[None]:
         if self._error:
             raise self._error
         self._waiter = asyncio.get_running_loop().create_future()
-        await self._waiter
+        return self._waiter
 
     def _wake(self, at: float) -> None:
         self.active_at = at
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        if waiter := self._waiter:
+            self._waiter = None
+            if not waiter.done():
+                waiter.set_result(None)
 
 
 class Transport(Protocol):

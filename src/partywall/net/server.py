@@ -18,7 +18,7 @@ class Server:
     def __init__(self, app: App, limits: Limits | None = None) -> None:
         self._app, self._limits = app, limits or Limits()
         self._connections: set[Connection] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[Exchange, asyncio.Task[None]] = {}
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None, share: bool = False) -> int:
         """Returns the port, which the system chooses if it is 0."""
@@ -49,14 +49,12 @@ class Server:
         self._sweeper.cancel()
         for connection in list(self._connections):
             connection.abort()
-        for task in self._tasks:
+        for task in self._tasks.values():
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     def _dispatch(self, exchange: Exchange) -> None:
-        task = self._loop.create_task(self._run(exchange))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[exchange] = self._loop.create_task(self._run(exchange))
 
     async def _run(self, exchange: Exchange) -> None:
         try:
@@ -64,6 +62,7 @@ class Server:
         except Exception:
             log.exception("request_crashed")
         finally:
+            del self._tasks[exchange]
             connection = cast(Connection, exchange.outlet)
             if connection.is_answering(exchange):
                 connection.abort()

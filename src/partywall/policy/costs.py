@@ -1,7 +1,8 @@
 """How long a policy allows the engine for a request."""
 
 import math
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from partywall.policy.rules import Timing
 
@@ -9,8 +10,7 @@ RESUMED_BYTES_PER_TOKEN = 4
 SHORTEST_LEG = 4
 
 
-@dataclass(frozen=True)
-class Costs:
+class Costs(Struct, frozen=True):
     timing: Timing
     size: int
     """The request, in bytes."""

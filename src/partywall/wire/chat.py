@@ -65,7 +65,8 @@ class Chat(ChoicesDialect):
         if request.get("tools") or request.get("tool_choice", "auto") not in ("auto", "none"):
             found.add("tools")
         for message in request["messages"]:
-            for part in objects(message.get("content")):
+            content = message.get("content")
+            for part in () if type(content) is str else objects(content):
                 if "image_url" in part or part.get("type") == "image_url":
                     found |= image_features(dig(part, "image_url", "url"))
         return found

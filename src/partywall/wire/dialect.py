@@ -1,8 +1,9 @@
 """What the API dialects have in common."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
+
+from msgspec import Struct
 
 from partywall.wire.shape import DROP, NUMBER, Json, Refused, ShapeError, encode, object_or_empty, rebuild
 
@@ -24,7 +25,7 @@ SAMPLING: Json = {
 SERVER_SIDE_TOOL = Refused("must be a function tool: tools that the server runs escape the cache partition")
 
 
-class Usage(NamedTuple):
+class Usage(Struct, frozen=True):
     prompt: int
     """All prompt tokens, cached or not."""
     output: int
@@ -39,8 +40,7 @@ class Piece(NamedTuple):
     event: Json | None = None
 
 
-@dataclass(frozen=True)
-class Stamp:
+class Stamp(Struct, frozen=True):
     """What the gateway, and not the engine, says about a reply."""
 
     id: str
@@ -62,8 +62,9 @@ class Dialect:
     terminator: ClassVar[bytes] = b""
 
     def rebuild_request(self, body: Json) -> Json:
-        given = {name: value for name, value in body.items() if value is not None}
-        request = rebuild(given, self.request_shape, strict=True)
+        if None in body.values():
+            body = {name: value for name, value in body.items() if value is not None}
+        request = rebuild(body, self.request_shape, strict=True)
         if request.get(self.prompt_field) in (None, []):
             raise ShapeError("is required", self.prompt_field)
         return request

@@ -83,7 +83,12 @@ def rebuild(value: Json, shape: Json, strict: bool) -> Json:
                 result[name] = None
         elif wanted is not DROP:
             try:
-                result[name] = _rebuild_value(item, wanted, strict)
+                if type(item) is dict and type(wanted) is dict:
+                    result[name] = rebuild(item, wanted, strict)
+                elif type(item) is list and type(wanted) is list:
+                    result[name] = _rebuild_items(item, wanted[0], strict)
+                else:
+                    result[name] = _rebuild_value(item, wanted, strict)
             except ShapeError as error:
                 raise error.within(name) from None
     return result
@@ -113,7 +118,10 @@ def _rebuild_items(values: list[Any], shape: Shape, strict: bool) -> list[Any]:
     items: list[Any] = []
     try:
         for value in values:
-            items.append(value if type(value) is shape else _rebuild_value(value, shape, strict))
+            if type(value) is dict and type(shape) is dict:
+                items.append(rebuild(value, shape, strict))
+            else:
+                items.append(value if type(value) is shape else _rebuild_value(value, shape, strict))
     except ShapeError as error:
         raise error.within(f"[{len(items)}]") from None
     return items

@@ -19,6 +19,9 @@ _SPENT = {
     "tokens": ("quota_exceeded", "token quota"),
     "leakage": ("leakage_budget_exceeded", "leakage budget"),
 }
+_ON_REQUESTS, _ON_TOKENS = (
+    [f"x-ratelimit-{figure}-{unit}" for figure in ("limit", "remaining", "reset")] for unit in ("requests", "tokens")
+)
 _BATCH = 64
 _TEMPLATE_TOKENS = 64
 
@@ -82,6 +85,8 @@ class Bill:
 class Meter:
     """One tenant's accounts."""
 
+    __slots__ = ("_declared", "purses")
+
     def __init__(self, bank: Bank, tenant: TenantPlan) -> None:
         self._declared = millibits(tenant.bits_per_query)
         self.purses = {kind: bank.purse(terms) for kind, terms in tenant_accounts(tenant).items()}
@@ -112,11 +117,10 @@ class Meter:
         headers: dict[str, str] = {}
         rate, quota = self.purses.get("rate"), self.purses.get("requests")
         requests = rate if rate and not (quota and quota.remaining < rate.remaining) else quota
-        for unit, purse in (("requests", requests), ("tokens", self.purses.get("tokens"))):
+        for (limit, remaining, reset), purse in ((_ON_REQUESTS, requests), (_ON_TOKENS, self.purses.get("tokens"))):
             if purse:
-                headers[f"x-ratelimit-limit-{unit}"] = str(purse.limit)
-                headers[f"x-ratelimit-remaining-{unit}"] = str(purse.remaining)
-                headers[f"x-ratelimit-reset-{unit}"] = f"{math.ceil(purse.seconds_left)}s"
+                headers[limit], headers[remaining] = str(purse.limit), str(purse.remaining)
+                headers[reset] = f"{math.ceil(purse.seconds_left)}s"
         return headers
 
     def _refusal(self, kind: str, amount: int) -> Refusal:

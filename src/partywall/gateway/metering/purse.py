@@ -7,7 +7,8 @@ over-charges, by the credit in hand: at most 1.5% of the limit, plus what reques
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from partywall.gateway.background import spawn
 from partywall.gateway.metering.store import Balance, Draw, Store, StoreError
@@ -20,7 +21,7 @@ class Exhausted(Exception):
     pass
 
 
-class Receipt(NamedTuple):
+class Receipt(Struct, frozen=True):
     amount: int
     ends_at: float
 
@@ -41,7 +42,8 @@ class Purse:
 
     @property
     def seconds_left(self) -> float:
-        return max(0.0, self._seen.ends_at - self._clock())
+        left = self._seen.ends_at - self._clock()
+        return left if left > 0 else 0.0
 
     def is_current(self, receipt: Receipt) -> bool:
         return receipt.ends_at == self._seen.ends_at and self.seconds_left > 0

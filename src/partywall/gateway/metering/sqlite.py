@@ -5,10 +5,11 @@ import fcntl
 import os
 import secrets
 import sqlite3
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from partywall.gateway.metering.store import FORMAT, TIMEOUT_SECONDS, Balance, Draw, Heartbeat, StoreError
 from partywall.gateway.seats import LocalSeats, Seats
@@ -30,6 +31,7 @@ class SqliteStore:
         self._db: sqlite3.Connection | None = None
         self._lock: int | None = None
         self._suspect = False
+        self._queued: deque[tuple[Callable[[sqlite3.Connection], Any], Future[Any]]] = deque()
 
     async def open(self, serving: bool) -> None:
         await self._run(lambda: self._open(serving), _OPEN_SECONDS)
@@ -129,14 +131,35 @@ class SqliteStore:
             raise StoreError(f"the store {self._path} was replaced; restart the gateway")
 
     async def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        def transaction() -> T:
+        """Work that queues up shares one commit, so a crowd of tenants costs one wait for the disk."""
+        outcome: Future[T] = Future()
+        self._queued.append((work, outcome))
+
+        def commit() -> T:
+            if not outcome.done():
+                self._commit_queued()
+            return outcome.result()
+
+        try:
+            return await self._run(commit)
+        finally:
+            outcome.cancel()
+
+    def _commit_queued(self) -> None:
+        taken = [self._queued.popleft() for _ in range(len(self._queued))]
+        batch = [(work, outcome) for work, outcome in taken if outcome.set_running_or_notify_cancel()]
+        try:
             if self._db is None:
                 raise StoreError("the store is closed")
             with self._db:
                 self._db.execute("BEGIN IMMEDIATE")
-                return work(self._db)
-
-        return await self._run(transaction)
+                results = [work(self._db) for work, _ in batch]
+        except Exception as error:
+            for _, outcome in batch:
+                outcome.set_exception(error)
+        else:
+            for (_, outcome), result in zip(batch, results, strict=True):
+                outcome.set_result(result)
 
     async def _run(self, work: Callable[[], T], seconds: float = TIMEOUT_SECONDS) -> T:
         try:

@@ -7,8 +7,9 @@ it is used, so nothing that a tenant does moves anyone's turn.
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from partywall.policy.costs import SHORTEST_LEG, Costs
 
@@ -20,8 +21,7 @@ class Turn(NamedTuple):
     end: float
 
 
-@dataclass(slots=True)
-class Demand:
+class Demand(Struct):
     """What a request asks of the engine, at worst."""
 
     costs: Costs

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 
 class Line:
+    __slots__ = ("newest", "unstarted")
+
     def __init__(self) -> None:
         self.unstarted: dict[Place, None] = {}
         self.newest: Place | None = None
