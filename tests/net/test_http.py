@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import socket
 import ssl
 import threading
@@ -114,6 +115,22 @@ def test_a_stale_connection_costs_no_request_and_no_canary_is_sent_twice(pool, s
 def test_silence_is_a_timeout():
     with serving(lambda exchange: asyncio.sleep(60)) as url, pytest.raises(NetworkTimeout):
         asyncio.run(Client(Address.parse(url)).request("GET", "/", {}, silence=0.05))
+
+
+@pytest.mark.parametrize(("first", "pause"), [(600, 0), (0.5, 0), (0.5, 0.6)])
+def test_silence_is_a_timeout_on_a_reused_connection_too(first, pause):
+    async def app(exchange):
+        await (asyncio.sleep(600) if exchange.path == "/silent" else echo(exchange))
+
+    async def scenario(client):
+        with contextlib.suppress(NetworkTimeout):
+            await (await client.request("GET", "/", {}, silence=first, pool="")).body()
+        await asyncio.sleep(pause)
+        with pytest.raises(NetworkTimeout):
+            await asyncio.wait_for(client.request("GET", "/silent", {}, silence=0.5, pool=""), 60)
+
+    with serving(app) as url:
+        asyncio.run(scenario(Client(Address.parse(url))))
 
 
 def test_a_private_ca_is_trusted_only_when_named(tmp_path):

@@ -36,6 +36,7 @@ _LEG_TOKENS = 64
 _SMALLEST_BYTES = 200
 _UNCAPPED_BYTES = 4096
 _STEPS = 40
+_LATER_REQUESTS = 3
 
 
 class Sample(NamedTuple):
@@ -87,12 +88,12 @@ class Calibration:
             concurrency = self._backend.total_slots if self._plan.turns else min(concurrency, self._backend.total_slots)
         deadline = now() + seconds
         try:
-            # The worst for a first token: every lane starts a largest prompt at once.
             await asyncio.gather(*(self._measure(self._bytes) for _ in range(concurrency)))
-            self._samples.clear()
-            await asyncio.gather(*(self._measure(self._bytes) for _ in range(concurrency)))
-            self._left = requests - concurrency
-            await asyncio.gather(*(self._keep_busy(deadline) for _ in range(concurrency)))
+            self._samples.clear()  # The engine was warming up.
+            self._left = requests
+            while not self._samples or (self._left > 0 and now() < deadline):
+                self._left -= concurrency
+                await asyncio.gather(*(self._keep_busy(deadline) for _ in range(concurrency)))
         except Refusal as refusal:
             raise UserError(
                 f"at the policy's largest request, {refusal.message}; lower max_prompt_kb or max_tokens"
@@ -100,7 +101,12 @@ class Calibration:
         return propose(self._samples, miss_rate, self._bytes, self._tokens, concurrency)
 
     async def _keep_busy(self, deadline: float) -> None:
-        while self._left > 0 and now() < deadline:
+        # The worst for a first token is that every lane starts a largest prompt at once, and paced lanes
+        # that once started together stay in step. So each round opens that way.
+        await self._measure(self._bytes)
+        for _ in range(_LATER_REQUESTS):
+            if self._left <= 0 or now() >= deadline:
+                return
             self._left -= 1
             await self._measure(self._rng.choice([self._bytes, self._bytes, min(self._bytes, _SMALLEST_BYTES)]))
 
