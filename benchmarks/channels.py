@@ -48,7 +48,7 @@ def llama_shared_drafts():
 
 def llama_private_drafts():
     with llama("-np", 2, *ISOLATING, *NGRAM_SIMPLE, core=ENGINE_CORE) as engine:
-        audit("llama.cpp 3L, a slot per key, ngram-simple", engine.url, "draft-pool", "--resolution", 0.55, env=PINNED)
+        audit("llama.cpp 3L, a slot per key, ngram-simple", engine.url, "draft-pool", env=PINNED)
 
 
 def unrelated_engines():

@@ -25,21 +25,34 @@ from partywall.audit.settings import Identity
 from partywall.studies.workload import run_workload
 
 LLAMA = "llama.cpp"
-CHANNELS = "batching,arrival,ordering/batching"
-# Small requests, so that thousands of trials fit in minutes. Every probe is a stream of two tokens.
-PROBES = ("--routes", "completions", "--output-tokens", 2)
-SMALL, SMALLER = (*PROBES, "--prompt-tokens", 96), (*PROBES, "--prompt-tokens", 64)
-FINE = ("--resolution", 0.15)
+# Small requests, so that thousands of trials fit in minutes. Completion order needs a larger one to leak at all.
+SMALL = ("--routes", "completions", "--prompt-tokens", 64, "--output-tokens", 2)
+LARGER = ("--routes", "completions", "--prompt-tokens", 160, "--output-tokens", 4)
+ORDERING = "ordering/batching"
+PROBES = {"batching": SMALL, "arrival": SMALL, ORDERING: LARGER}
 # Ordering is left alone, so that the audit of completion order judges the masking itself.
-CAPS = {"lanes": 3, "max_prompt_kb": 1, "max_tokens": 8, "ordering_leak_mitigation": False}
+CAPS = {"lanes": 3, "max_prompt_kb": 2, "max_tokens": 8, "ordering_leak_mitigation": False}
 FRAMES = {"quantum": "5ms", "round_frames": 1}
-TIMES = FRAMES | {"first_token": "85ms", "per_prompt_kb": "10ms", "per_token": "12ms"}
-PACING = {"scheduling": CAPS | {"sensitive_tenants": "shared"}, "timing": TIMES | {"pad_to_quantum": "all_requests"}}
-PACING_WITH_MARGIN = PACING | {"timing": PACING["timing"] | {"first_token": "125ms", "per_token": "15ms"}}
-WINDOWS = {
-    "scheduling": CAPS | {"window": "95ms", "shared_window": "85ms", "guard": "15ms"},
-    "timing": FRAMES | {"first_token": "40ms", "per_prompt_kb": "85ms", "per_token": "12ms", "pad_to_quantum": "none"},
-}
+
+
+def paced(first_token, per_token="15ms"):
+    times = {"first_token": first_token, "per_prompt_kb": "10ms", "per_token": per_token}
+    return {
+        "scheduling": CAPS | {"sensitive_tenants": "shared"},
+        "timing": FRAMES | times | {"pad_to_quantum": "all_requests"},
+    }
+
+
+def windowed(window, shared_window):
+    times = {"first_token": "40ms", "per_prompt_kb": "85ms", "per_token": "12ms"}
+    return {
+        "scheduling": CAPS | {"window": window, "shared_window": shared_window, "guard": "15ms"},
+        "timing": FRAMES | times | {"pad_to_quantum": "none"},
+    }
+
+
+PACING = {SMALL: paced("120ms"), LARGER: paced("180ms")}
+WINDOWS = {SMALL: windowed("100ms", "85ms"), LARGER: windowed("145ms", "125ms")}
 
 
 def engine(slots=6, *flags, **options):
@@ -55,10 +68,10 @@ def misses(*servers):
     print(f"  {replies:.0f} replies, {slips:.0f} slips, {overruns:.0f} overruns, {late:.0f} late", flush=True)
 
 
-def masked(label, rules, size, channels=CHANNELS):
-    with engine() as llama_cpp, guarded(llama_cpp, LLAMA, rules) as server:
-        for channel in channels.split(","):
-            audit(f"llama.cpp 3L, {label}", server.url, channel, *size, *FINE)
+def masked(label, rules, channel):
+    probes = PROBES[channel]
+    with engine() as llama_cpp, guarded(llama_cpp, LLAMA, rules[probes]) as server:
+        audit(f"llama.cpp 3L, {label}", server.url, channel, *probes, "--resolution", 0.15)
         misses(server)
 
 
@@ -70,19 +83,18 @@ def partition():
 def unmasked():
     rules = {"scheduling": CAPS}
     with engine() as llama_cpp, guarded(llama_cpp, LLAMA, rules, sensitive=False) as server:
-        audit("llama.cpp 3L, partition only", server.url, CHANNELS, *SMALLER, "--max-trials", 200)
+        for channel, probes in PROBES.items():
+            audit("llama.cpp 3L, partition only", server.url, channel, *probes)
 
 
 def pacing():
-    masked("pacing", PACING, SMALL)
-
-
-def pacing_with_margin():
-    masked("pacing with margin", PACING_WITH_MARGIN, SMALL, "arrival")
+    for channel in PROBES:
+        masked("pacing", PACING, channel)
 
 
 def windows():
-    masked("windows", WINDOWS, SMALLER)
+    for channel in PROBES:
+        masked("windows", WINDOWS, channel)
 
 
 def padding():
@@ -99,15 +111,15 @@ def padding():
 
 def noise():
     with engine() as llama_cpp:
-        for largest in ("none", "30ms", "60ms"):
+        for largest in ("none", "40ms", "80ms"):
             with guarded(llama_cpp, LLAMA, {"timing": {"noise": largest}}, sensitive=False) as server:
-                audit(f"llama.cpp 3L, noise {largest}", server.url, "arrival", *SMALL, "--max-trials", 200)
+                audit(f"llama.cpp 3L, noise {largest}", server.url, "arrival", *SMALL, "--max-trials", 400)
 
 
 def budget():
     """Deadlines too tight on purpose."""
     metering = {"per_tenant_query_quota": {"requests": 10**9}, "leakage_budget_bits": 500}
-    rules = PACING | {"timing": PACING["timing"] | {"first_token": "25ms"}, "metering": metering}
+    rules = paced("25ms") | {"metering": metering}
     with engine() as llama_cpp, guarded(llama_cpp, LLAMA, rules) as server:
         (finding,) = audit("llama.cpp 3L, tight pacing", server.url, "arrival", *SMALL)
         gathered = max(level for _, level in finding["evidence"])
@@ -116,12 +128,12 @@ def budget():
 
 
 def replicas():
-    for label, rules in (("pacing", PACING_WITH_MARGIN), ("windows", WINDOWS)):
+    for label, rules in (("pacing", PACING[SMALL]), ("windows", WINDOWS[SMALL])):
         with tempfile.TemporaryDirectory() as folder, valkey(folder) as store, engine() as llama_cpp:
             os.sched_setaffinity(store.process.pid, {OTHER_CORE})
             shared = {"store": f"redis://127.0.0.1:{store.port}"}
             with guarded(llama_cpp, LLAMA, rules, **shared) as a, guarded(llama_cpp, LLAMA, rules, **shared) as b:
-                audit(f"llama.cpp 3L, {label}, two replicas", a.url, "batching", *SMALLER, "--prober-url", b.url)
+                audit(f"llama.cpp 3L, {label}, two replicas", a.url, "batching", *SMALL, "--prober-url", b.url)
                 misses(a, b)
 
 
@@ -147,19 +159,19 @@ def throughput():
         for label, rules in controls.items():
             with guarded(llama_cpp, LLAMA, rules) as server:
                 tenants = [Identity(server.url, key) for key in KEYS.values()]
-                seconds = 70 if label == "pacing" else 25
+                seconds = 180 if label == "pacing" else 45
                 print(label, uvloop.run(run_workload(tenants, 2, seconds, 64, 48, {"ignore_eos": True})))
                 misses(server)
 
 
 def vllm_gateway():
-    timing = {"first_token": "400ms", "per_prompt_kb": "10ms", "per_token": "30ms", "bytes_per_token": 8}
     with vllm(layers=3) as vllm_cpu:
         with guarded(vllm_cpu, "vllm", {}, sensitive=False) as server:
             audit("vLLM 3L, partition", server.url, "cache")
-        rules = {"scheduling": PACING["scheduling"] | {"max_prompt_kb": 2}, "timing": PACING["timing"] | timing}
+        rules = paced("400ms", "30ms")
+        rules["timing"]["bytes_per_token"] = 8
         with guarded(vllm_cpu, "vllm", rules) as server:
-            audit("vLLM 3L, pacing", server.url, "batching", "--output-tokens", 2, "--resolution", 0.5)
+            audit("vLLM 3L, pacing", server.url, "batching", "--output-tokens", 2)
             misses(server)
 
 
@@ -167,13 +179,14 @@ def ollama():
     port, command = free_port(), program("OLLAMA", "ollama")
     with tempfile.TemporaryDirectory() as home:
         env = {"HOME": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "OLLAMA_NUM_PARALLEL": "2"}
+        env["OLLAMA_MULTIUSER_CACHE"] = "1"
         with running([command, "serve"], port, "/api/version", ENGINE_CORE, env) as server:
             with open(modelfile := f"{home}/Modelfile", "w") as file:
                 file.write(f"FROM {FAST_MODEL}\nPARAMETER num_thread 1\n")
             subprocess.run(
                 [command, "create", "smollm2", "-f", modelfile], env=os.environ | env, check=True, capture_output=True
             )
-            audit("Ollama 3L, defaults", server.url, "cache", "--prompt-tokens", 128, "--max-trials", 60)
+            audit("Ollama 3L, multi-user cache", server.url, "cache", "--prompt-tokens", 128)
             with guarded(server, "ollama", {}, sensitive=False, secret_prefix=True) as front:
                 audit("Ollama 3L, secret prefix", front.url, "cache", "--prompt-tokens", 128)
 
@@ -185,7 +198,6 @@ if __name__ == "__main__":
             partition,
             unmasked,
             pacing,
-            pacing_with_margin,
             windows,
             padding,
             noise,
