@@ -137,13 +137,14 @@ def replicas():
                 misses(a, b)
 
 
-def throughput():
+def throughput(miss_rate="0.005"):
     """Every lane busy, with the times that `partywall calibrate` proposes."""
     caps = {"lanes": 2, "max_prompt_kb": 0.5, "max_tokens": 48, "sensitive_tenants": "shared"}
     paced = {"quantum": "10ms", "round_frames": 4, "pad_to_quantum": "all_requests"}
     with engine(4) as llama_cpp:
         with policy_file(llama_cpp, LLAMA, {"scheduling": caps, "timing": paced}) as path:
             command = ["taskset", "-c", str(OTHER_CORE), *PARTYWALL, "calibrate", path, "--prose", "--requests", "200"]
+            command += ["--miss-rate", miss_rate]
             proposal = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         print(proposal, flush=True)
         proposed = YAML(typ="safe").load(proposal)["serving_isolation_policy"]
@@ -162,6 +163,11 @@ def throughput():
                 seconds = 180 if label == "pacing" else 45
                 print(label, uvloop.run(run_workload(tenants, 2, seconds, 64, 48, {"ignore_eos": True})))
                 misses(server)
+
+
+def throughput_tighter():
+    """Calibration's load is harsher than a steady one, so a higher miss rate may cost few slips."""
+    throughput("0.05")
 
 
 def vllm_gateway():
@@ -204,6 +210,7 @@ if __name__ == "__main__":
             budget,
             replicas,
             throughput,
+            throughput_tighter,
             vllm_gateway,
             ollama,
         ]

@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+from partywall.gateway import scheduled
+from partywall.gateway.timing.framer import Framer
 from partywall.net.clock import sleep_until
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
@@ -12,7 +14,7 @@ from partywall.wire.routes import DIALECTS
 from partywall.wire.words import random_text
 from tests.support.auditing import audit_app, verdicts
 from tests.support.virtual import run
-from tests.support.world import FAST, PACED, WINDOWS, backend, merged, policy, world
+from tests.support.world import FAST, PACED, WINDOWS, backend, chat, merged, policy, world
 
 START = 1100
 ROUTES = ["chat", "chat", "completions", "responses", "messages", "embeddings"]
@@ -64,6 +66,25 @@ def test_the_transcript_is_identical(rules, seed):
     (alone, slips_alone), (beside, slips_beside) = (run(prober_transcript(rules, seed, count)) for count in (0, 25))
     assert (slips_alone, slips_beside) == (0, 0)
     assert alone == beside
+
+
+@pytest.mark.parametrize("held", [True, False], ids=["held", "leaky twin"])
+def test_the_time_taken_to_compose_a_frame_does_not_show(held, monkeypatch):
+    if not held:
+        monkeypatch.setattr(scheduled, "_HOLD_SECONDS", 0)
+    compose = Framer.compose
+
+    async def write_times(composing):
+        def slowly(*arguments):
+            asyncio.get_running_loop().spend(composing)
+            return compose(*arguments)
+
+        monkeypatch.setattr(Framer, "compose", slowly)
+        async with world(policy(PACED, sensitive=True)) as w:
+            await sleep_until(START)
+            return [round(at, 7) for at, _ in (await w.send("prober", chat(stream=True))).writes]
+
+    assert (run(write_times(0.0001)) == run(write_times(0.0005))) == held
 
 
 def test_with_tight_deadlines_every_difference_is_a_recorded_slip():

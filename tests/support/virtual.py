@@ -27,6 +27,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def time(self):
         return self._selector.time
 
+    def spend(self, seconds):
+        """As if the running code took that long."""
+        self._selector.time += seconds
+
 
 def _loop_time():
     loop = asyncio.get_running_loop()

@@ -3,11 +3,12 @@
 import asyncio
 import random
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from partywall.gateway.background import spawn
 from partywall.gateway.job import Job
 from partywall.gateway.refusal import Refusal, abandoned
-from partywall.gateway.timing.framer import Framer
+from partywall.gateway.timing.framer import Framer, Write
 from partywall.gateway.timing.metronome import Metronome
 from partywall.gateway.timing.order import Place
 from partywall.gateway.timing.pacer import Pacer, Slip
@@ -18,8 +19,9 @@ from partywall.net.clock import now
 from partywall.net.exchange import Outlet
 from partywall.wire.shape import encode
 
-# The gateway's own core is a little faster or slower when another tenant is active. A secret phase for
-# each reply and a dither for each frame bury those microseconds; they carry nothing themselves.
+# A core that another tenant keeps warm wakes and composes a frame tens of microseconds sooner. So a frame
+# is composed ahead and held. A secret phase for each reply and a dither for each frame blur what is left.
+_HOLD_SECONDS = 0.0006
 _DITHER_SECONDS = 0.0008
 
 
@@ -74,19 +76,21 @@ class ScheduledRelease:
                 reel.failure = Refusal(502, "engine_failed", "the engine failed")
 
     def _schedule(self) -> None:
-        dither = self._rng.random() * min(_DITHER_SECONDS, self._quantum / 4)
-        self._deadline = self._origin + self._frame * self._quantum + dither
-        self._metronome.at(self._deadline, self._tick)
+        self._deadline = self._origin + self._frame * self._quantum
+        self._at_deadline(self._compose_frame)
 
-    def _tick(self) -> None:
-        if self._ended.done():
-            return
-        try:
-            self._release_frame()
-        except Exception as error:
-            self._ended.set_exception(error)
+    def _at_deadline(self, action: Callable[[], None]) -> None:
+        def tick() -> None:
+            if self._ended.done():
+                return
+            try:
+                action()
+            except Exception as error:
+                self._ended.set_exception(error)
 
-    def _release_frame(self) -> None:
+        self._metronome.at(self._deadline, tick)
+
+    def _compose_frame(self) -> None:
         framer, place = self._framer, self._place
         if self._job.abandoned and (self._reel.complete or self._reel.failure):
             self._end()
@@ -94,15 +98,24 @@ class ScheduledRelease:
         if not framer.final:
             framer.accept(step := self._pacer.step(self._frame))
             self._error = step.error
-        framer.emit(self._frame, place.may_start, place.may_end)
+        write = framer.compose(self._frame, place.may_start, place.may_end)
+        self._frame += 1
+        if write is None:
+            self._schedule()
+            return
+        longest = self._quantum / 4
+        self._deadline += min(_HOLD_SECONDS, longest) + self._rng.random() * min(_DITHER_SECONDS, longest)
+        self._at_deadline(partial(self._send_frame, write))
+
+    def _send_frame(self, write: Write) -> None:
+        write()
         self._lateness(now() - self._deadline)
-        if framer.ended:
-            place.leave()
+        if self._framer.ended:
+            self._place.leave()
             self._end()
             return
-        if framer.frames_sent == 1:
-            place.start()
-        self._frame += 1
+        if self._framer.frames_sent == 1:
+            self._place.start()
         self._schedule()
 
     def _end(self) -> None:

@@ -1,6 +1,7 @@
 """Turn a pacer's steps into writes of one size, ending on a rounded count."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.timing.pacer import Step
@@ -13,6 +14,8 @@ from partywall.wire.sse import filler
 # A plain reply is padded as if its tokens were long, so that its size follows their number alone.
 _ENVELOPE_BYTES = 512
 _BYTES_PER_TOKEN = 12
+
+Write = Callable[[], None]
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -42,14 +45,16 @@ class Framer:
             ending, self._last_event = self._reel.take_ending()
             self._pending += ending
 
-    def emit(self, frame: int, may_start: bool, may_end: bool) -> None:
+    def compose(self, frame: int, may_start: bool, may_end: bool) -> Write | None:
+        """This frame's write, if it has one. The caller makes it before composing the next."""
         if not self._streamed or (self._error and not self.frames_sent):
             if self.final and may_end and (frame + 1) % self._round == 0:
-                self._respond()
+                return self._whole_reply()
         elif self._startable and (self.frames_sent or may_start):
             if self.final and may_end and not self._sealed:
                 self._seal()
-            self._write_frame()
+            return self._next_frame()
+        return None
 
     def _seal(self) -> None:
         """The last event goes at the very end, since clients hang up as soon as they read it."""
@@ -58,26 +63,27 @@ class Framer:
         self._pending += filler(frames * self._size - size) + self._last_event
         self._sealed = True
 
-    def _write_frame(self) -> None:
+    def _next_frame(self) -> Write:
         data = bytes(self._pending[: self._size])
         del self._pending[: self._size]
         data += filler(self._size - len(data))
         self.ended = self._sealed and not self._pending
-        if not self.frames_sent:
-            self._outlet.start({**EVENT_STREAM, **self._headers}, data)
-            data = b""
-        if self.ended:
-            self._outlet.end(data)
-        elif data:
-            self._outlet.write(data)
         self.frames_sent += 1
+        if self.frames_sent == 1:
+            return partial(self._open, {**EVENT_STREAM, **self._headers}, data)
+        return partial(self._outlet.end if self.ended else self._outlet.write, data)
 
-    def _respond(self) -> None:
+    def _open(self, headers: Mapping[str, str], data: bytes) -> None:
+        self._outlet.start(headers, data)
+        if self.ended:
+            self._outlet.end()
+
+    def _whole_reply(self) -> Write:
         body, tokens = self._reel.body, self._reel.tokens
         if error := self._error:
             self.status, tokens = error.status, 0
             body = encode(self._reel.dialect.error(error.status, error.code, error.message))
         size = _round_up(max(len(body), _ENVELOPE_BYTES + _BYTES_PER_TOKEN * tokens), self._size * self._round)
         headers = {**JSON, "cache-control": "no-transform", **self._headers}
-        self._outlet.respond(self.status, headers, body.ljust(size))
         self.ended = True
+        return partial(self._outlet.respond, self.status, headers, body.ljust(size))
