@@ -91,7 +91,7 @@ def request(data):
     dialect = source.PickValueInList(list(DIALECTS.values()))
     body = shaped(source, dialect.request_shape)
     if isinstance(body, dict):
-        body[dialect.prompt_field] = shaped(source, dialect.request_shape[dialect.prompt_field])
+        body = body | {dialect.prompt_field: shaped(source, dialect.request_shape[dialect.prompt_field])}
     with contextlib.suppress(Refusal):
         parsed = parse(dialect, json.dumps(body).encode())
         assert not {"cache_salt", "id_slot", "cache_prompt", "priority"} & parsed.request.keys()

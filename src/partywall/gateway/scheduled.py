@@ -19,7 +19,7 @@ from partywall.net.clock import now
 from partywall.net.exchange import Outlet
 from partywall.wire.shape import encode
 
-# A core that another tenant keeps warm wakes and composes a frame tens of microseconds sooner. So a frame
+# A core that another tenant keeps warm composes a frame tens of microseconds sooner. So a frame
 # is composed ahead and held. A secret phase for each reply and a dither for each frame blur what is left.
 _HOLD_SECONDS = 0.0006
 _DITHER_SECONDS = 0.0008
