@@ -98,7 +98,7 @@ def windows():
 
 
 def padding():
-    timing = {"speculative_decoding": "padded", "first_token": "350ms", "per_prompt_kb": "0ms", "per_token": "40ms"}
+    timing = {"speculative_decoding": "padded", "first_token": "900ms", "per_prompt_kb": "0ms", "per_token": "40ms"}
     rules = {"scheduling": {"sensitive_tenants": "shared"}, "timing": timing | {"quantum": "40ms", "round_frames": 2}}
     with (
         engine(2, *NGRAM_SIMPLE, model=WHOLE_MODEL) as llama_cpp,
@@ -185,14 +185,13 @@ def ollama():
     port, command = free_port(), program("OLLAMA", "ollama")
     with tempfile.TemporaryDirectory() as home:
         env = {"HOME": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "OLLAMA_NUM_PARALLEL": "2"}
-        env["OLLAMA_MULTIUSER_CACHE"] = "1"
         with running([command, "serve"], port, "/api/version", ENGINE_CORE, env) as server:
             with open(modelfile := f"{home}/Modelfile", "w") as file:
                 file.write(f"FROM {FAST_MODEL}\nPARAMETER num_thread 1\n")
             subprocess.run(
                 [command, "create", "smollm2", "-f", modelfile], env=os.environ | env, check=True, capture_output=True
             )
-            audit("Ollama 3L, multi-user cache", server.url, "cache", "--prompt-tokens", 128)
+            audit("Ollama 3L, two slots", server.url, "cache", "--prompt-tokens", 128)
             with guarded(server, "ollama", {}, sensitive=False, secret_prefix=True) as front:
                 audit("Ollama 3L, secret prefix", front.url, "cache", "--prompt-tokens", 128)
 

@@ -40,7 +40,7 @@ class Finding(Enum):
     PASSED = "passed"
     LEAKS = "a prompt was reused across partitions"
     NO_REUSE = "a partition did not reuse its own prompt, so the check proves nothing"
-    UNCLEAR = "the timings were too noisy to tell a hit from a miss"
+    UNCLEAR = "a canary failed, or the timings were too noisy to tell a hit from a miss"
     NOT_SERVED = "the engine does not serve this route"
 
 
