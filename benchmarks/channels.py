@@ -1,6 +1,7 @@
 """Every channel on bare engines: `python -m benchmarks.channels [CASE...]`."""
 
 import os
+import subprocess
 
 from benchmarks.harness import ENGINE_CORE, OTHER_CORE, audit, bodies, main, vllm
 from devtools.fetch import WHOLE_MODEL
@@ -51,13 +52,32 @@ def llama_private_drafts():
         audit("llama.cpp 3L, a slot per key, ngram-simple", engine.url, "draft-pool", env=PINNED)
 
 
-def unrelated_engines():
+def two_engines(label, *flags):
     with llama(core=OTHER_CORE) as victims, llama(core=ENGINE_CORE) as probers:
         # With two cores the victim's engine has to sit beside the audit; it must never delay it.
         for thread in os.listdir(f"/proc/{victims.process.pid}/task"):
             os.sched_setscheduler(int(thread), os.SCHED_IDLE, os.sched_param(0))
-        flags = ("--prober-url", probers.url, "--output-tokens", 3, "--max-trials", 150, *SHORTER)
-        audit("two llama.cpp 3L", victims.url, "cache,batching,arrival", *flags)
+        flags = ("--prober-url", probers.url, "--output-tokens", 3, *SHORTER, *flags)
+        audit(label, victims.url, "cache,batching,arrival", *flags)
+
+
+def unrelated_engines():
+    """A spinner keeps the audit's core awake, so that the victim's engine is not what wakes it."""
+    spinner = subprocess.Popen(["taskset", "-c", str(OTHER_CORE), "chrt", "-i", "0", "sh", "-c", "while :; do :; done"])
+    try:
+        two_engines("two llama.cpp 3L, the audit's core kept awake")
+    finally:
+        spinner.kill()
+        spinner.wait()
+
+
+def unrelated_engines_asleep():
+    two_engines("two llama.cpp 3L, the audit's core left to sleep", "--max-trials", 150)
+
+
+def sham():
+    with llama(core=ENGINE_CORE) as engine:
+        audit("llama.cpp 3L, sham", engine.url, "arrival", "--sham", "--output-tokens", 3, *SHORTER)
 
 
 def vllm_cache_and_batching():
@@ -76,4 +96,4 @@ def vllm_speculation():
 if __name__ == "__main__":
     llama_cases = [llama_defaults, llama_isolating, llama_ordering, llama_speculation, llama_no_speculation]
     llama_cases += [llama_shared_drafts, llama_private_drafts]
-    main([*llama_cases, unrelated_engines, vllm_cache_and_batching, vllm_speculation])
+    main([*llama_cases, unrelated_engines, unrelated_engines_asleep, sham, vllm_cache_and_batching, vllm_speculation])
