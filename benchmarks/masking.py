@@ -140,18 +140,18 @@ def replicas():
 def throughput(miss_rate="0.005"):
     """Every lane busy, with the times that `partywall calibrate` proposes."""
     caps = {"lanes": 2, "max_prompt_kb": 0.5, "max_tokens": 48, "sensitive_tenants": "shared"}
-    paced = {"quantum": "10ms", "round_frames": 4, "pad_to_quantum": "all_requests"}
+    padded = {"quantum": "10ms", "round_frames": 4, "pad_to_quantum": "all_requests"}
     with engine(4) as llama_cpp:
-        with policy_file(llama_cpp, LLAMA, {"scheduling": caps, "timing": paced}) as path:
+        with policy_file(llama_cpp, LLAMA, {"scheduling": caps, "timing": padded}) as path:
             command = ["taskset", "-c", str(OTHER_CORE), *PARTYWALL, "calibrate", path, "--prose", "--requests", "200"]
             command += ["--miss-rate", miss_rate]
             proposal = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         print(proposal, flush=True)
         proposed = YAML(typ="safe").load(proposal)["serving_isolation_policy"]
-        unpadded = paced | proposed["timing"] | {"pad_to_quantum": "none"}
+        unpadded = padded | proposed["timing"] | {"pad_to_quantum": "none"}
         controls = {
             "unmasked": {"scheduling": caps, "timing": unpadded},
-            "pacing": {"scheduling": caps, "timing": paced | proposed["timing"]},
+            "pacing": {"scheduling": caps, "timing": padded | proposed["timing"]},
             "windows": {
                 "scheduling": caps | proposed["scheduling"] | {"sensitive_tenants": "isolated_batches"},
                 "timing": unpadded,
