@@ -1,4 +1,4 @@
-"""Fetch llama.cpp, Valkey and the test model into `.tools`. What fails is named, and its tests skip."""
+"""Fetch llama.cpp, Valkey, nginx and the test model into `.tools`. What fails is named, and its tests skip."""
 
 import shutil
 import subprocess
@@ -8,9 +8,10 @@ from pathlib import Path
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"
 LLAMA_SERVER = TOOLS / "env/bin/llama-server"
 VALKEY_SERVER = TOOLS / "env/bin/valkey-server"
+NGINX = TOOLS / "env/bin/nginx"
 WHOLE_MODEL = TOOLS / "smollm2.gguf"
 FAST_MODEL = TOOLS / "smollm2-3-layers.gguf"
-PACKAGES = ["llama.cpp=9222=cpu*", "valkey-server=9"]
+PACKAGES = ["llama.cpp=9222=cpu*", "valkey-server=9", "nginx"]
 
 
 def checkpoint():
@@ -21,7 +22,7 @@ def checkpoint():
 
 
 def fetch_programs():
-    if LLAMA_SERVER.exists() and VALKEY_SERVER.exists():
+    if all(program.exists() for program in (LLAMA_SERVER, VALKEY_SERVER, NGINX)):
         return
     if not shutil.which("micromamba"):
         raise RuntimeError("micromamba is not on PATH; see mamba.readthedocs.io to install it")
@@ -39,7 +40,7 @@ def fetch_models():
 
 if __name__ == "__main__":
     TOOLS.mkdir(exist_ok=True)
-    for what, fetch in (("llama.cpp and Valkey", fetch_programs), ("the model", fetch_models)):
+    for what, fetch in (("llama.cpp, Valkey and nginx", fetch_programs), ("the model", fetch_models)):
         try:
             fetch()
         except Exception as error:

@@ -33,6 +33,10 @@ class Run(msgspec.Struct, frozen=True, tag="run"):
     imported: bool = False
     """From someone else's recording: the labels were shuffled, and there is no control."""
     notes: list[str] = []
+    unread: list[str] = []
+    """A sentence for each row or column of the file that could not be read. Any of them forbids a pass."""
+    same_credentials: bool = False
+    """The server could not tell the victim from the prober."""
 
 
 class Setup(msgspec.Struct, frozen=True, tag="experiment"):
@@ -45,6 +49,8 @@ class Setup(msgspec.Struct, frozen=True, tag="experiment"):
     remedy: str
     prompt_tokens: int | None = None
     notes: list[str] = []
+    copies: int = 1
+    """How many times the victim sent each request, so as to reach the prober's replica."""
 
 
 class Trial(msgspec.Struct, frozen=True, tag="trial", omit_defaults=True, gc=False):

@@ -4,10 +4,16 @@ from typing import Any
 
 import msgspec
 
+from partywall.leakage import Bits
 
-def trials_to_rule_out(bits: float) -> int:
-    """Roughly how many trials bring the upper bound down to `bits` when nothing leaks."""
-    return round(48 / bits**2)
+RESOLUTION = 0.15
+ADVANTAGE_TO_RULE_OUT = 0.35
+"""Few observables bring `upper` down sooner than the test learns to find a leak, so a pass needs this too."""
+
+
+def trials_to_rule_out(resolution: float) -> int:
+    """Roughly how many trials a pass takes when nothing leaks."""
+    return round(max(72 / resolution, 48 / max(resolution, ADVANTAGE_TO_RULE_OUT) ** 2))
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -30,7 +36,7 @@ class Settings(msgspec.Struct, frozen=True):
     routes: tuple[str, ...] = ("chat",)
     model: str | None = None
     alpha: float = 0.001
-    resolution: float = 0.35
+    resolution: float = RESOLUTION
     max_trials: int = 1000
     max_seconds: float = 1800
     timeout: float = 120
@@ -46,3 +52,8 @@ class Settings(msgspec.Struct, frozen=True):
     query_rate: float | None = None
     secret_bits: float = 32
     budget_bits: float = 64
+    max_replicas: int = 16
+
+    def is_resolved(self, bits: Bits) -> bool:
+        """Whether these bounds are tight enough for a pass."""
+        return bits.upper <= self.resolution and bits.advantage <= max(self.resolution, ADVANTAGE_TO_RULE_OUT)

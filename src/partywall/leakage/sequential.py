@@ -24,6 +24,8 @@ class Bits:
     estimate: float
     lower: float
     upper: float
+    advantage: float = 1.0
+    """Bounds 2 x accuracy - 1 of every guessing rule that was tried, at 95%."""
 
 
 def settled_mean(scores: Floats) -> float:
@@ -63,7 +65,8 @@ class SequentialTest:
     def bits(self) -> Bits:
         lower = self._lower.bits()
         estimate = max(lower, settled_mean(np.array(self._scores)))
-        return Bits(estimate, lower, max(estimate, self._upper.bits()))
+        advantage = max(estimate, self._upper.bits())
+        return Bits(estimate, lower, advantage, advantage)
 
     def _extend(self, values: Floats, secrets: Floats, priors: Floats) -> None:
         if not np.isin(secrets, (0, 1)).all():

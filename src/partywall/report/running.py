@@ -13,8 +13,9 @@ from partywall.audit.session import Audit
 from partywall.audit.settings import Identity, Settings
 from partywall.errors import UserError
 from partywall.report.files import open_trials
+from partywall.report.progress import TerminalProgress
 from partywall.report.publishing import publish
-from partywall.report.terminal import TerminalProgress, say
+from partywall.report.terminal import say
 
 
 async def run_into(folder: Path, audit: Audit, progress: TerminalProgress) -> Record:

@@ -23,8 +23,8 @@ from partywall.net.client import Client
 from partywall.net.clock import now
 from partywall.net.response import NetworkError
 from partywall.report.files import write_report
+from partywall.report.progress import TerminalProgress
 from partywall.report.running import run_into
-from partywall.report.terminal import TerminalProgress
 from partywall.wire.shape import Json
 
 _START_SECONDS = 300
