@@ -20,11 +20,12 @@ def test_the_estimate_finds_a_known_size(name):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_both_bounds_cover(name):
+def test_every_bound_covers(name):
     shape = SHAPES[name]
     runs = [measure(*shape.sample(np.random.default_rng(seed), 300)).bits for seed in range(60)]
     assert np.mean([bits.lower <= shape.bits() + 1e-9 for bits in runs]) >= 0.95
-    assert np.mean([bits.upper >= shape.advantage() - 1e-9 for bits in runs]) >= 0.95
+    assert np.mean([bits.upper >= shape.bits() - 1e-9 for bits in runs]) >= 0.95
+    assert np.mean([bits.advantage >= shape.advantage() - 1e-9 for bits in runs]) >= 0.95
 
 
 def test_false_alarms_stay_under_alpha_in_restless_noise():

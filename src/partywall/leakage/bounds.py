@@ -1,4 +1,4 @@
-"""Confidence bounds in bits. Each holds at 95% however and whenever the run stops."""
+"""Confidence bounds on the log-score and the advantage. Each holds at 95% however and whenever the run stops."""
 
 import math
 
@@ -34,7 +34,7 @@ class LowerBound:
         return float(np.clip((np.expm1(growth) / self._stakes).max(), 0, 1))
 
 
-class UpperBound:
+class AdvantageBound:
     """Bounds the absolute advantage of every rule in a family at once, and so each rule's information."""
 
     def __init__(self, rules: int) -> None:

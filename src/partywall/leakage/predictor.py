@@ -31,6 +31,8 @@ class Predictions:
     overall: Floats
     by_observable: Floats
     guesses: Floats
+    ranks: Floats
+    """Of each observable, over the longest span."""
 
 
 def _sum_of_earlier(total: Floats, terms: Floats) -> Floats:
@@ -100,7 +102,7 @@ class Predictor:
         overall = self._overall.blend(np.concatenate([single, pooled], axis=1), secrets)
         learned = np.concatenate([overall[:, None], single], axis=1) - self._base_rate
         leanings = np.concatenate([learned, ranks[..., 1] - 0.5, ranks[..., 2] - 0.5], axis=1)
-        return Predictions(overall, single, np.sign(np.round(leanings, 9)))
+        return Predictions(overall, single, np.sign(np.round(leanings, 9)), ranks[..., -1])
 
 
 def _ranks(values: Floats, past: Floats) -> Floats:

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from partywall.leakage.bounds import LowerBound, UpperBound
+from partywall.leakage.bounds import AdvantageBound, LowerBound
+from partywall.leakage.cells import assign_cells, count_rules
+from partywall.leakage.information import InformationBound
 from partywall.leakage.predictor import RULES_PER_OBSERVABLE, Floats, Predictor
 
 _BLOCK = 64
@@ -51,7 +53,9 @@ class SequentialTest:
         self._base_rate = _share or 0.5
         self._predictor = Predictor(len(observables), self._base_rate)
         self._lower = LowerBound(_share)
-        self._upper = UpperBound(1 + RULES_PER_OBSERVABLE * len(observables))
+        self._advantage = AdvantageBound(1 + RULES_PER_OBSERVABLE * len(observables))
+        # The bound on cells is derived for fair coins. With shuffled labels the advantage stands in for it.
+        self._information = InformationBound(count_rules(len(observables))) if _share is None else None
         self._scores: list[float] = []
         self._single_scores: list[Floats] = [np.zeros((0, len(observables)))]
 
@@ -65,8 +69,9 @@ class SequentialTest:
     def bits(self) -> Bits:
         lower = self._lower.bits()
         estimate = max(lower, settled_mean(np.array(self._scores)))
-        advantage = max(estimate, self._upper.bits())
-        return Bits(estimate, lower, advantage, advantage)
+        advantage = max(estimate, self._advantage.bits())
+        upper = advantage if self._information is None else max(estimate, self._information.bits())
+        return Bits(estimate, lower, upper, advantage)
 
     def _extend(self, values: Floats, secrets: Floats, priors: Floats) -> None:
         if not np.isin(secrets, (0, 1)).all():
@@ -87,7 +92,9 @@ class SequentialTest:
         self._scores += scores.tolist()
         self._single_scores.append(self._log_scores(predictions.by_observable, secrets[:, None], priors[:, None]))
         self._lower.add(scores)
-        self._upper.add(predictions.guesses, secrets, priors)
+        self._advantage.add(predictions.guesses, secrets, priors)
+        if self._information is not None:
+            self._information.add(assign_cells(values, predictions), secrets)
 
     def _log_scores(self, belief: Floats, secrets: Floats, priors: Floats) -> Floats:
         """log2 of posterior over prior for the true secret. With a fair coin this is log2(2q)."""
