@@ -13,17 +13,75 @@ import numpy as np
 from benchmarks.harness import main
 from devtools.servers import PARTYWALL
 from partywall.audit.recordings import open_recording
+from partywall.audit.settings import Settings
 from partywall.audit.verdict import judge
-from partywall.leakage import measure
+from partywall.leakage import SequentialTest, measure
 from partywall.sim.shapes import SHAPES, restless_noise, shift
+
+RESOLUTIONS = (0.35, 0.15, 0.05)
+
+
+def looks(values, secrets, every):
+    """The figures of one run after every so many trials. Blocks give what single trials would, much sooner."""
+    test = SequentialTest([str(column) for column in range(values.shape[1])])
+    for start in range(0, len(secrets), every):
+        block = secrets[start : start + every].astype(float)
+        test._extend(values[start : start + every], block, np.full(len(block), 0.5))
+        yield test.trials, test.bits()
+
+
+def upper_at_stop(run, resolution):
+    """Of a run that stops as soon as `upper` is within the resolution."""
+    return next((bits for bits in run if bits.upper <= resolution), run[-1]).upper
 
 
 def known_sizes():
+    print("| Shape | True bits | Mean error | Within 0.05 | Median upper | At the end | At the stop | At every look |")
     for name, shape in SHAPES.items():
-        runs = [measure(*shape.sample(np.random.default_rng(seed), 2000)).bits for seed in range(100)]
-        errors = np.array([bits.estimate for bits in runs]) - shape.bits()
-        covered = sum(bits.lower <= shape.bits() and bits.upper >= shape.advantage() - 1e-9 for bits in runs)
-        print(f"| {name} | {shape.bits():.3f} | {errors.mean():+.3f} | {(abs(errors) <= 0.05).sum()} | {covered} |")
+        # Both are numerical integrals, so they get a hair's allowance.
+        truth, advantage = shape.bits() - 1e-9, shape.advantage() - 1e-9
+        samples = (shape.sample(np.random.default_rng(seed), 2000) for seed in range(100))
+        runs = [[bits for _, bits in looks(values[:, None], secrets, 50)] for values, secrets in samples]
+        ends = [run[-1] for run in runs]
+        errors = np.array([bits.estimate for bits in ends]) - truth
+        counts = (
+            sum(bits.lower <= truth <= bits.upper and advantage <= bits.advantage for bits in ends),
+            min(sum(upper_at_stop(run, resolution) >= truth for run in runs) for resolution in RESOLUTIONS),
+            sum(all(bits.upper >= truth for bits in run) for run in runs),
+        )
+        accuracy = f"{errors.mean():+.3f} | {(abs(errors) <= 0.05).sum()}"
+        upper = np.median([bits.upper for bits in ends])
+        print(f"| {name} | {truth:.3f} | {accuracy} | {upper:.3f} | {' | '.join(map(str, counts))} |")
+
+
+def long_runs():
+    """Where `upper` ends up once little but the quantisation is left, for the shape that loses most to it."""
+    shape = SHAPES["rare but certain"]
+    samples = (shape.sample(np.random.default_rng(seed), 20_000) for seed in range(20))
+    runs = [dict(looks(values[:, None], secrets, 5000)) for values, secrets in samples]
+    for trials in (5000, 10_000, 20_000):
+        uppers = np.array([run[trials].upper for run in runs])
+        print(
+            f"{trials} trials: median upper {np.median(uppers):.3f}, covers in {(uppers >= shape.bits()).sum()} of 20"
+        )
+
+
+def no_leak():
+    """24 observables of pure noise. The first 5 of the 20 runs go on to 10,000 trials."""
+    runs = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        trials = 10_000 if seed < 5 else 2000
+        runs.append(dict(looks(rng.normal(size=(trials, 24)), rng.integers(0, 2, trials), 20)))
+    print("| Trials | Runs | Median upper | Largest upper | Median advantage |")
+    for trials in (300, 1000, 2000, 10_000):
+        uppers = [run[trials].upper for run in runs if trials in run]
+        advantage = np.median([run[trials].advantage for run in runs if trials in run])
+        print(f"| {trials:,} | {len(uppers)} | {np.median(uppers):.3f} | {max(uppers):.4f} | {advantage:.3f} |")
+    for resolution in RESOLUTIONS:
+        is_resolved = Settings(resolution=resolution).is_resolved
+        stops = [min(trials for trials, bits in run.items() if is_resolved(bits)) for run in runs]
+        print(f"resolution {resolution}: a pass after {min(stops)} to {max(stops)} trials, median {np.median(stops)}")
 
 
 def false_alarms():
@@ -61,4 +119,4 @@ def analyze_cost():
 
 
 if __name__ == "__main__":
-    main([known_sizes, false_alarms, recorded, analyze_cost])
+    main([known_sizes, long_runs, no_leak, false_alarms, recorded, analyze_cost])

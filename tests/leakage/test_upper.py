@@ -36,7 +36,8 @@ def test_the_dual_is_never_below_the_maximum_and_stays_near_it(trials):
     for _ in range(20):
         rules = random_rules(rng, 4, trials)
         maximum = max(largest_on_the_ellipse(*rule) for rule in zip(*rules, strict=True))
-        assert maximum - 1e-12 <= most_information(*rules) <= 1.25 * maximum
+        # The duality gap nears this factor where no cell leans: bits_of_bias(1) over its parabola at 0.
+        assert maximum - 1e-12 <= most_information(*rules) <= 2 * np.log(2) * maximum
 
 
 def test_pruning_keeps_the_largest_rule():
@@ -65,9 +66,10 @@ def test_upper_covers_wherever_the_run_stops(name):
     assert min(bits.upper for bits in run) >= shape.bits()
 
 
-def test_a_rare_but_certain_leak_stays_covered_in_a_long_run():
+def test_a_rare_but_certain_leak_is_covered_though_the_estimate_misses_it():
     shape = SHAPES["rare but certain"]
-    assert measure(*shape.sample(np.random.default_rng(0), 10_000)).bits.upper >= shape.bits()
+    runs = [measure(*shape.sample(np.random.default_rng(seed), 3000)).bits for seed in range(5)]
+    assert all(bits.estimate < shape.bits() <= bits.upper for bits in runs)
 
 
 @pytest.mark.parametrize("odd", [np.nan, 0.0, 2.0])
