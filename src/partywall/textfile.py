@@ -1,16 +1,16 @@
 """Read a text file however it was saved."""
 
-import codecs
+import math
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from partywall.errors import UserError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
+_USUAL = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# Nearly any bytes pass for UTF-16 with no byte-order mark, so it is a candidate only where the first letter has a zero.
+_BY_PLACE_OF_ZERO = {0: ["utf_32", "utf_16_be"], 1: ["utf_16_le"]}
 
 
 def read_text(path: Path) -> str:
@@ -19,16 +19,17 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+    if raw.startswith(_ARCHIVES):
         raise UserError(f"{path} is a workbook or an archive; unpack it, or save it as text")
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
-    if encoding is None and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    for candidate in [encoding] if encoding else ["utf-8", "cp1252"]:
-        try:
-            text = raw.decode(candidate)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    raise UserError(f"{path} is not a text file; save it as UTF-8")
+    # Tables and policies are not prose. A tiny sample and no threshold keep the library from judging their wording.
+    match = from_bytes(
+        raw,
+        cp_isolation=_BY_PLACE_OF_ZERO.get(raw[:2].find(0), _USUAL),
+        threshold=math.inf,
+        steps=1,
+        chunk_size=1,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None or "\0" in (text := str(match)):
+        raise UserError(f"{path} is not a text file; save it as UTF-8")
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
