@@ -140,7 +140,7 @@ def parse_record(text: str) -> Record:
             line = decode(row)
         except (msgspec.DecodeError, RecursionError) as error:
             if record and number == rows[-1][0] and not isinstance(error, msgspec.ValidationError):
-                record.run.notes.append("The file's last line was cut short, as by a crash, and was left out.")
+                record.run.unread.append(f"Line {number}, the last, is cut short or broken, and was left out.")
                 break
             raise UserError(f"line {number}: {error}") from None
         if problem := _misfit(record, line):
@@ -172,4 +172,6 @@ def _misfit(record: Record | None, line: Line) -> str | None:
             return f"trial {expected} is missing or out of order; no verdict holds once trials are dropped"
         if line.secret not in (0, 1):
             return "the secret must be 0 or 1"
+        if unlisted := line.observation.keys() - record.setups[line.experiment].observables:
+            return f"{min(unlisted)!r} would not be judged; add it to the experiment's observables, or remove it"
     return None

@@ -1,28 +1,17 @@
-"""Read trials from CSV as people save it. What cannot be read for certain is an error, never a guess."""
+"""Read trials from CSV. Nothing is left out in silence."""
 
 import csv
-import io
-import math
 import re
 import unicodedata
-from datetime import UTC, datetime
-from typing import NamedTuple
+from datetime import datetime
+from itertools import pairwise, product
+from typing import Any, NamedTuple
 
+from partywall.audit.cells import ABSENT, YES_NO, read_column
 from partywall.errors import UserError
 
-Row = tuple[int, list[str]]
-
-_DELIMITERS = ",;\t|"
-_SECRETS = {"0": 0, "1": 1, "miss": 0, "hit": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
-_ABSENT = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "timeout", "timed out", "error", "failed"}
-_SENT_COLUMNS = ("sent_timestamp", "sent_at", "timestamp")
-_COUNTER_COLUMNS = ("trial", "index")
-_LABEL_COLUMNS = {"", "id", "row", "unnamed:_0", *_SENT_COLUMNS, *_COUNTER_COLUMNS}
-_SUMMARY_ROW = re.compile(r"(grand |sub)?total|sum|mean|average|median", re.IGNORECASE)
-_UNITS = {"": 1.0, "%": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "\u03bcs": 1e-6}
-_NUMBER = re.compile(r"([-+]?[\d.,]*\d[.,]?(?:e[-+]?\d+)?)(%|s|ms|us|\u03bcs)?", re.ASCII | re.IGNORECASE)
-_NEARLY_A_NUMBER = re.compile(r"\W{0,3}\d[\d.,]{0,30} ?\D{0,12}")
-_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([.,]\d*)?") for mark in ".,"}
+_ORDERING = ("sent_timestamp", "sent_at", "timestamp", "trial", "index")
+_REMARK = re.compile(r"#(?!n/a)|```|((grand |sub)?total|sum|mean|average|median)\b", re.IGNORECASE)
 
 
 class Table(NamedTuple):
@@ -30,164 +19,118 @@ class Table(NamedTuple):
     columns: dict[str, list[float | None]]
     arms: tuple[str, str]
     notes: list[str]
+    unread: list[str]
 
 
-def parse_table(text: str) -> Table:
-    header, rows = _find_table(text)
-    keys = [_key(name) for name in header]
-    if keys.count("secret") > 1:
-        raise UserError("two columns are named secret")
+def parse_table(text: str, ignore: list[str]) -> Table:
     notes: list[str] = []
-    secret_at = keys.index("secret")
-    if rows and _is_units_row(rows[0][1]):
-        rows = rows[1:]
-    rows = [row for row in (_trial_row(row, keys, notes) for row in rows) if row]
-    if not rows:
-        raise UserError("there are no trials under the header")
-    rows = _in_sending_order(rows, keys, notes)
-    secrets = [_secret(number, cells[secret_at]) for number, cells in rows]
-    if len(set(secrets)) < 2:
-        raise UserError("every trial has the same secret; both values are needed")
-    columns: dict[str, list[float | None]] = {}
-    for position, name in enumerate(header):
-        if position == secret_at or keys[position] in _LABEL_COLUMNS:
-            continue
-        if (values := _numbers(name, [(number, cells[position]) for number, cells in rows])) is None:
-            notes.append(f"The column {name!r} is not numeric and was left out.")
-        else:
-            columns[f"{name} ({position + 1})" if name in columns else name] = values
-    if not columns:
-        raise UserError("no column beside secret holds numbers")
-    worded = rows[0][1][secret_at].lower() in ("hit", "miss")
-    return Table(secrets, columns, ("miss", "hit") if worded else ("0", "1"), notes)
+    unread: list[str] = []
+    header, rows = _trial_rows(text.split("\n"), notes, unread)
+    columns: dict[str, dict[int, str]] = {}
+    for at, name in enumerate(header):
+        name = f"{name} ({at + 1})" if name in columns else name or f"column {at + 1}"
+        columns[name] = {line: row[at] for line, row in rows.items()}
+    labels = columns.pop(next(name for name in header if _key(name) == "secret"))
+    if len({_secret(label) for label in labels.values()}) < 2:
+        raise UserError("there are no trials, or all have the same secret; both values are needed")
+    for name in ignore:
+        if columns.pop(name, None) is None:
+            raise UserError(f"cannot ignore {name!r}; the columns are {list(columns)}")
+    lines = _in_order(columns, unread) or list(rows)
+    observed = {}
+    for name, cells in columns.items():
+        # Pandas and R number the rows in a first column with no name.
+        counts = name == "column 1" and {str(n) for n in range(1, len(rows))} <= set(cells.values())
+        if counts or _key(name) in ("id", "row", "unnamed:_0", *_ORDERING):
+            notes.append(f"The column {name!r} labels the trials, and was not judged.")
+        elif values := read_column(name, {line: cells[line] for line in lines}):
+            observed[name] = values
+        elif any(cells.values()):
+            unread.append(f"The column {name!r} could not be read. Make it numbers, or pass --ignore {name!r}.")
+    if not observed:
+        raise UserError("no column beside secret holds numbers, durations, or yes and no")
+    arms = ("miss", "hit") if labels[lines[0]].lower() in ("hit", "miss") else ("0", "1")
+    return Table([_secret(labels[line]) or 0 for line in lines], observed, arms, notes, unread)
 
 
 def _clean(cell: str) -> str:
-    cell = unicodedata.normalize("NFKC", cell).replace("\u200b", "").replace("\ufeff", "").strip()
-    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell.strip("'")
+    cell = unicodedata.normalize("NFKC", cell).replace("\u200b", "").replace("\ufeff", "")
+    return cell.strip().removeprefix('="').strip("'\"")
 
 
 def _key(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.lower())
 
 
-def _find_table(text: str) -> tuple[list[str], list[Row]]:
-    """The header is the first line with a cell named secret; titles may stand above it."""
-    lines = text.split("\n")
+def _secret(cell: str) -> int | None:
+    return {"0": 0, "1": 1, **YES_NO}.get(re.sub(r"[.,]0+$", "", cell.lower()))
+
+
+def _split(lines: list[str], delimiter: str, first: int = 1) -> dict[int, list[str]]:
+    """Each row's cells, by the line on which it starts."""
+    reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+    rows, line = {}, first
     try:
-        for skipped, line in enumerate(lines[:200]):
-            for delimiter in _DELIMITERS:
-                header = [
-                    _clean(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                ]
-                if len(header) > 1 and "secret" in map(_key, header):
-                    body = io.StringIO("\n".join(lines[skipped + 1 :]))
-                    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=False)
-                    rows = [(skipped + 1 + reader.line_num, [_clean(cell) for cell in row]) for row in reader]
-                    return header, rows
+        for row in reader:
+            rows[line], line = [_clean(cell) for cell in row], first + reader.line_num
     except csv.Error as error:
-        raise UserError(f"not valid CSV: {error}") from None
-    raise UserError("no header line has a column named secret beside other columns")
-
-
-def _is_units_row(cells: list[str]) -> bool:
-    return not any(cell.lower() in _SECRETS or re.search(r"\d", cell) for cell in cells)
-
-
-def _trial_row(row: Row, keys: list[str], notes: list[str]) -> Row | None:
-    number, cells = row
-    filled = [cell for cell in cells if cell]
-    if not filled or [_key(cell) for cell in cells] == keys:
-        return None
-    cells = cells + [""] * (len(keys) - len(cells))
-    has_secret = _read_secret(cells[keys.index("secret")]) is not None
-    if filled[0].startswith(("#", "```")) and not has_secret and filled[0].lower() not in _ABSENT:
-        return None
-    if any("\n" in cell and len(cell.splitlines()) > 20 for cell in cells):
-        raise UserError(f"a quotation mark above line {number} is never closed")
-    if any(cells[len(keys) :]):
-        raise UserError(f"line {number} has more cells than the header; quote numbers that hold the delimiter")
-    is_footer = len(filled) == 1 and cells[0] and " " in cells[0] and not re.match(r"(?i)\d|hit|miss", cells[0])
-    if not has_secret and (is_footer or _SUMMARY_ROW.fullmatch(filled[0].rstrip(":"))):
-        notes.append(f"Line {number} is a total or a note, and was left out.")
-        return None
-    return number, cells
-
-
-def _read_secret(cell: str) -> int | None:
-    return _SECRETS.get(re.sub(r"[.,]0+$", "", cell.lower()))
-
-
-def _secret(number: int, cell: str) -> int:
-    if (secret := _read_secret(cell)) is None:
-        raise UserError(f"line {number}: the secret is {cell[:40]!r}; it must be 0, 1, hit or miss")
-    return secret
-
-
-def _in_sending_order(rows: list[Row], keys: list[str], notes: list[str]) -> list[Row]:
-    """Sort by the time sent, or else by the trial's number."""
-    for name in (name for name in (*_SENT_COLUMNS, *_COUNTER_COLUMNS) if name in keys):
-        cells = [(number, row[keys.index(name)]) for number, row in rows]
-        try:
-            order = _numbers(name, cells) or [_instant(cell) for _, cell in cells]
-        except (UserError, ValueError, OverflowError):
-            order = [None]
-        if None in order:
-            notes.append(f"The column {name!r} could not be read, so it was not used to order the trials.")
-        elif name in _SENT_COLUMNS or len(set(order)) == len(order):
-            return [row for _, row in sorted(zip(order, rows, strict=True), key=lambda pair: pair[0] or 0)]
+        raise UserError(f"line {line}: {error}; is a quotation mark left open?") from None
     return rows
 
 
-def _instant(cell: str) -> float | None:
-    moment = datetime.fromisoformat(cell)
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+def _is_value(cell: str) -> bool:
+    return bool(re.match(r"[-+.]?\d", cell)) or cell.lower() in {*ABSENT, *YES_NO} - {"", "-"}
 
 
-def _numbers(name: str, cells: list[tuple[int, str]]) -> list[float | None] | None:
-    """None for a column of text. A column that mixes numbers and text is an error."""
-    parts = {
-        number: _NUMBER.fullmatch(re.sub(r"[\s'\u2019]", "", cell).replace("\u2212", "-"))
-        for number, cell in cells
-        if cell.lower() not in _ABSENT
-    }
-    found = [match for match in parts.values() if match]
-    nearly = sum(bool(_NEARLY_A_NUMBER.fullmatch(cell)) for _, cell in cells)
-    if len(found) * 20 <= len(parts) and nearly * 2 <= len(parts):
-        return None
-    mark = _decimal_mark(name, [match[1] for match in found])
-    values: list[float | None] = []
-    for number, cell in cells:
-        value = _number(parts[number], mark) if number in parts else None
-        if number in parts and value is None:
-            raise UserError(f"line {number}: {cell[:40]!r} in the column {name!r} is not a number like the others")
-        values.append(value)
-    return values
+def _trial_rows(lines: list[str], notes: list[str], unread: list[str]) -> tuple[list[str], dict[int, list[str]]]:
+    for top, delimiter in product(range(1, min(len(lines), 200) + 1), ",;\t|"):
+        header = _split([lines[top - 1]], delimiter, top)[top]
+        if len(header) > 1 and (keys := list(map(_key, header))).count("secret") == 1:
+            break
+    else:
+        raise UserError("no header line has one column named secret beside other columns")
+    at, padding = keys.index("secret"), [""] * len(header)
+
+    def like_a_trial(line: int) -> bool:
+        cells = _split([lines[line - 1].lstrip("# ")], delimiter, line)[line] + padding
+        return _secret(cells[at]) is not None and sum(map(_is_value, cells)) > 1
+
+    body = _split(lines[top:], delimiter, top + 1)
+    for start, end in pairwise([*body, len(lines) + 1]):
+        if any(map(like_a_trial, range(start + 1, end))):
+            raise UserError(f"line {start}: a quotation mark swallows the trials below; close or remove it")
+    rows, skipped = {}, [line for line in range(1, top) if lines[line - 1].strip(delimiter + " ")]
+    for line, cells in body.items():
+        if _secret(secret := (cells + padding)[at]) is not None:
+            if any(cells[len(header) :]):
+                raise UserError(f"line {line} has more cells than the header; quote cells that hold the delimiter")
+            rows[line] = cells + padding
+        elif any(map(_is_value, cells)) and not _REMARK.match(next(filter(None, cells))):
+            raise UserError(f"line {line}: the secret is {secret[:40]!r}; it must be 0, 1, hit or miss")
+        elif any(cells) and cells != header:
+            skipped.append(line)
+    if short := [line for line in rows if len(body[line]) < len(header)]:
+        notes.append(f"Rows cut short: {len(short)}, from line {short[0]}. Their missing cells count as absent.")
+    first, last = min(rows, default=0), max(rows, default=0)
+    for line in skipped:
+        # A lone word at the end may be a trial that a crash cut short.
+        if first < line < last or like_a_trial(line) or (line == len(lines) and lines[-1].isalpha()):
+            unread.append(f"Line {line} was left out, and may be a trial. Restore it or delete it.")
+        else:
+            notes.append(f"Line {line} is not a trial, and was left out.")
+    return header, rows
 
 
-def _decimal_mark(name: str, numbers: list[str]) -> str:
-    """The first number that can be read in only one way decides for its column."""
-    for text in numbers:
-        if "," in text and "." in text:
-            return max(",.", key=text.rfind)
-        for mark, other in (",.", ".,"):
-            if mark in text and (text.count(mark) > 1 or not _GROUPED[mark].fullmatch(text)):
-                return other if text.count(mark) > 1 else mark
-    commas = [text for text in numbers if "," in text]
-    # If all have a comma, the two readings differ only in scale, which changes no verdict.
-    if 0 < len(commas) < len(numbers):
-        raise UserError(f"{commas[0]!r} in the column {name!r} is ambiguous; save it without thousands separators")
-    return "," if commas else "."
-
-
-def _number(match: re.Match[str] | None, mark: str) -> float | None:
-    if match is None:
-        return None
-    text, separator = match[1], "," if mark == "." else "."
-    if separator in text and not _GROUPED[separator].fullmatch(text):
-        return None
-    try:
-        value = float(text.replace(separator, "").replace(mark, "."))
-    except ValueError:
-        return None
-    return value * _UNITS[(match[2] or "").lower()] if math.isfinite(value) else None
+def _in_order(columns: dict[str, dict[int, str]], unread: list[str]) -> list[int]:
+    """The lines by the time sent, or else by the trial's number."""
+    for name in (name for key in _ORDERING for name in columns if _key(name) == key):
+        cells = columns[name]
+        try:
+            order: list[Any] = read_column(name, cells) or [datetime.fromisoformat(cell) for cell in cells.values()]
+            ordered = sorted(zip(order, cells, strict=True))  # An absent cell raises TypeError.
+        except (UserError, ValueError, TypeError):
+            unread.append(f"The column {name!r} cannot order the trials. Use numbers or ISO 8601, or --ignore it.")
+            continue
+        if _key(name) not in ("trial", "index") or len(set(order)) == len(order):
+            return [line for _, line in ordered]
+    return []

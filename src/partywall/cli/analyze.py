@@ -13,11 +13,14 @@ def analyze(
     out: Annotated[Path | None, Option(help="Also write the report to this folder.")] = None,
     resolution: Annotated[float | None, Option(callback=fraction, help="[default: the run's own, or 0.35]")] = None,
     rate: Rate = None,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A column that is no observable. May be repeated.")
+    ] = None,
 ) -> None:
     """Judge recorded trials. Exits as audit does."""
     from partywall.audit.recordings import open_recording
     from partywall.report.publishing import publish_recording
 
-    record = open_recording(file)
+    record = open_recording(file, ignore or [])
     record.override(alpha=alpha, resolution=resolution, query_rate=rate)
     raise typer.Exit(publish_recording(record, out))
