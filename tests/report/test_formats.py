@@ -43,6 +43,7 @@ def test_ci_formats_pass_only_what_was_ruled_out(folder):
         "cache": "error",
         "batching": "failure",
         "speculation": "system-out",
+        "open-route /metrics": "skipped",
     }
     results = json.loads((folder / "report.sarif").read_text())["runs"][0]["results"]
     assert {result["ruleId"]: result["level"] for result in results} == {

@@ -8,6 +8,7 @@ from partywall.audit.record import OpenRoute, Run
 from partywall.leakage import Bits, Exposure
 
 Verdict = Literal["leak", "none_detected", "inconclusive"]
+Severity = Literal["critical", "high", "medium", "low", "unknown", "none"]
 EXIT_STATUS: dict[Verdict, int] = {"none_detected": 0, "leak": 1, "inconclusive": 3}
 
 
@@ -23,6 +24,7 @@ class ObservableFinding(msgspec.Struct, frozen=True):
     medians: tuple[float | None, float | None]
     auc: float | None
     separation: float | None
+    """None where the values vary too little for the ratio to mean anything."""
 
 
 class ControlFinding(msgspec.Struct, frozen=True):
@@ -61,14 +63,34 @@ class ChannelFinding(msgspec.Struct, frozen=True):
     controls: list[ControlFinding] = []
     observables: list[ObservableFinding] = []
     exposure: Exposure | None = None
+    """Arithmetic on the bits, never an extraction. Only a leak has the queries and seconds to learn a secret."""
     evidence: list[tuple[int, float]] = []
     """(trial, log2 of the wealth), thinned."""
     histogram: Histogram | None = None
     notes: list[str] = []
+    severity: Severity = "unknown"
+    copies: int = 1
+    """How many times the victim sent each request, so as to reach the prober's replica."""
+    these_keys_only: bool = False
+    """Nothing was detected, but nothing shows that the two keys met on one engine."""
 
     @property
     def name(self) -> str:
         return f"{self.channel}/{self.variant}" if self.variant else self.channel
+
+
+class RouteFinding(OpenRoute, frozen=True):
+    """A route meant for operators that the prober reached. It does not change the verdict."""
+
+    severity: Severity = "unknown"
+
+
+class Fix(msgspec.Struct, frozen=True):
+    """One thing to do, with the names of the findings that call for it and the worst of their severities."""
+
+    severity: Severity
+    action: str
+    findings: list[str]
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -80,8 +102,15 @@ class Report(msgspec.Struct, frozen=True):
     run: Run
     channels: list[ChannelFinding]
     not_tested: list[str]
-    open_routes: list[OpenRoute] | None
+    open_routes: list[RouteFinding] | None
     """None if the surface was not checked."""
     canary_echoed: bool
     sharing: str | None
     """With a peer key, the widest scope in which the cache was shared: user, organisation or everyone."""
+    summary: str = ""
+    severity: Severity = "unknown"
+    """The worst of all findings, open routes included."""
+    fixes: list[Fix] = []
+    """Worst first."""
+    limits: list[str] = []
+    """What was not tested, in sentences."""

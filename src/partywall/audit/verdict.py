@@ -1,23 +1,38 @@
 """From a record to a report. `audit` and `analyze` both come through here, so they always agree."""
 
+import dataclasses
+import math
 from statistics import fmean, median
 
 import numpy as np
 
+from partywall.audit import phrases
+from partywall.audit.caps import caps_that_would_do, hit_a_cap
 from partywall.audit.channels import CHANNELS
+from partywall.audit.conclusion import conclude, with_credentials_noted
 from partywall.audit.controls import MIN_HELD_SHARE, Tally
-from partywall.audit.findings import ChannelFinding, Histogram, ObservableFinding, Report, Verdict
+from partywall.audit.findings import ChannelFinding, Histogram, ObservableFinding, Report, RouteFinding, Verdict
 from partywall.audit.observables import kind_of
-from partywall.audit.record import FORMAT, OWN_REUSE, Record, Setup
+from partywall.audit.record import FORMAT, OWN_REUSE, Record, Run, Setup
+from partywall.audit.settings import Settings
 from partywall.leakage import Bits, Exposure, Measurement, exposure, measure
 from partywall.wire.engine_names import SIMULATED
 
 _EVIDENCE_POINTS = 240
 _HISTOGRAM_BINS = 32
+# Beyond this the values hardly vary, and the ratio shows only the floor that was put under their spread.
+_MOST_SEPARATION = 500
+_KINDS = {
+    "clock": "timing",
+    "field": "a field of the reply",
+    "order": "the order of replies",
+    "size": "the sizes of writes",
+}
 
 
 def judge(record: Record) -> Report:
-    run = record.run
+    run = with_credentials_noted(record.run)
+    record = dataclasses.replace(record, run=run)
     share = run.settings.alpha / len(run.experiments)
     channels = [_judge_experiment(record, name, share) for name in run.experiments]
     echoed = bool(record.surface and record.surface.echoed) or any(
@@ -28,17 +43,21 @@ def judge(record: Record) -> Report:
         "leak" if echoed or "leak" in verdicts else "inconclusive" if "inconclusive" in verdicts else "none_detected"
     )
     tested = {channel.channel for channel in channels if channel.trials}
-    return Report(
+    routes = (
+        [RouteFinding(r.path, r.shows, r.needs_key) for r in record.surface.open_routes] if record.surface else None
+    )
+    report = Report(
         format=FORMAT,
         verdict=overall,
         simulated=run.engine == SIMULATED,
         run=run,
         channels=channels,
         not_tested=[name for name in CHANNELS if name not in tested],
-        open_routes=record.surface.open_routes if record.surface else None,
+        open_routes=routes,
         canary_echoed=echoed,
-        sharing=_sharing(channels),
+        sharing=None if run.same_credentials else _sharing(channels),
     )
+    return conclude(report)
 
 
 def _judge_experiment(record: Record, name: str, alpha: float) -> ChannelFinding:
@@ -73,7 +92,7 @@ def _judge_experiment(record: Record, name: str, alpha: float) -> ChannelFinding
         summary=summary,
         remedy=remedy,
         alpha=alpha,
-        question=setup.question,
+        question=phrases.question(setup.question, record.run),
         observer=setup.observer,
         arms=setup.arms,
         served=tally.served,
@@ -86,38 +105,71 @@ def _judge_experiment(record: Record, name: str, alpha: float) -> ChannelFinding
         evidence=[(i + 1, round(result.evidence[i], 3)) for i in range(result.trials - 1, -1, -step)][::-1],
         histogram=_histogram(shown, arrays[shown], np.array(secrets)),
         notes=setup.notes,
+        copies=setup.copies,
     )
 
 
 def _decide(
     result: Measurement, observables: list[ObservableFinding], setup: Setup, tally: Tally, record: Record
 ) -> tuple[Verdict, str, str]:
-    settings, upper = record.run.settings, result.bits.upper
+    run = record.run
     if not result.randomised:
         reason = "The secrets are not in a random order, so drift could pass for a leak or hide one."
         return "inconclusive", reason, "Record again, choosing each trial's secret at random."
     if result.detected_at is not None:
-        if settings.sham:
+        if run.settings.sham:
             summary = "The sham run leaked: the audit's own machine carries the secret to the prober."
             return "leak", summary, "Run the audit on a machine with idle cores, apart from the server."
-        tellers = [f"{item.name} ({item.kind})" for item in _one_of_each_kind(observables)]
-        summary = f"A {setup.observer} can tell {setup.question}. Given away by: {', '.join(tellers)}."
-        if any(
-            control.held < MIN_HELD_SHARE * control.judged and control.state == "failed" for control in tally.controls()
-        ):
-            summary += " A control failed, so the cause may be another, and the size too low."
-        return "leak", summary, setup.remedy
+        return "leak", _describe_leak(observables, setup, tally, run), setup.remedy
+    resolved, caps = run.settings.is_resolved(result.bits), _caps(record, setup)
     if doubt := tally.doubt():
-        return "inconclusive", *doubt
-    if upper > settings.resolution:
-        reason = f"No leak was seen, but {result.trials} trials only rule out more than {upper:.2f} bit a query."
-        return (
-            "inconclusive",
-            reason,
-            f"Run more trials to reach {settings.resolution:g} bit, or raise --resolution.",
-        )
-    summary = f"No rule that was tried learns more than {upper:.2f} bit a query about {setup.question}."
-    return "none_detected", summary, ""
+        reason, remedy = doubt
+        if caps and not resolved:
+            remedy += f" The run also stopped at a cap, so audit again with {caps}."
+        return "inconclusive", reason, remedy
+    if run.unread:
+        reason = "No leak was seen, but part of the file could not be read, and a leak may be in that part."
+        return "inconclusive", reason, "Correct the rows or columns that could not be read, and analyze it again."
+    if not resolved:
+        return "inconclusive", _describe_shortfall(result, run.settings), _more_trials(run, caps)
+    bound, question = phrases.rounded_up(result.bits.upper), phrases.question(setup.question, run)
+    summary = f"No leak was detected. No guessing rule that was tried learns more than {bound} bit a query"
+    return "none_detected", f"{summary} about {question}.", ""
+
+
+def _describe_leak(observables: list[ObservableFinding], setup: Setup, tally: Tally, run: Run) -> str:
+    who, question = phrases.observer(setup.observer, run), phrases.question(setup.question, run)
+    tellers = phrases.listed(f"{_KINDS[item.kind]} ({item.name})" for item in _one_of_each_kind(observables))
+    summary = f"{who} can tell {question}. It is given away by {tellers}."
+    if any(c.held < MIN_HELD_SHARE * c.judged and c.state == "failed" for c in tally.controls()):
+        summary += " A control failed, so the cause may be another, and the size too low."
+    return summary
+
+
+def _describe_shortfall(result: Measurement, settings: Settings) -> str:
+    start = f"No leak was seen, but after {phrases.counted(result.trials, 'trial')}"
+    if result.bits.upper > settings.resolution:
+        bound = phrases.rounded_up(result.bits.upper)
+        return f"{start} one of up to {bound} bit a query could remain. A pass needs {settings.resolution:g} or less."
+    accuracy = math.ceil(50 * (1 + result.bits.advantage))
+    return f"{start} a guessing rule could still be right up to {accuracy}% of the time, where chance is 50%."
+
+
+def _caps(record: Record, setup: Setup) -> str | None:
+    stopped, trials = record.stops.get(setup.experiment, ""), record.trials[setup.experiment]
+    if not hit_a_cap(stopped):
+        return None
+    seconds = fmean(trial.seconds or 0 for trial in trials)
+    return caps_that_would_do(record.run.settings, stopped, len(trials), seconds, setup.copies)
+
+
+def _more_trials(run: Run, caps: str | None) -> str:
+    coarser = "A higher `--resolution` needs fewer trials, and rules out less."
+    if caps:
+        return f"The run stopped at a cap. Audit again with {caps}. {coarser}"
+    if run.imported:
+        return f"Record more trials. {coarser}"
+    return f"Audit again with `--resolution {run.settings.resolution:g}`, and let it finish. {coarser}"
 
 
 def _one_of_each_kind(observables: list[ObservableFinding]) -> list[ObservableFinding]:
@@ -139,7 +191,7 @@ def _observables(result: Measurement) -> list[ObservableFinding]:
             leaks_alone=result.detected_at is not None and item.evidence >= result.threshold,
             medians=item.medians,
             auc=item.auc,
-            separation=item.separation,
+            separation=item.separation if abs(item.separation or 0) < _MOST_SEPARATION else None,
         )
         # Those that were never there go last, however little the others told.
         for item in sorted(result.observables, key=lambda item: item.medians == (None, None))
@@ -153,7 +205,9 @@ def _exposure(record: Record, verdict: Verdict, bits: Bits, seconds: float | Non
     if rate is None:
         return None
     per_query = bits.estimate if verdict == "leak" else bits.upper if verdict == "none_detected" else 1.0
-    return exposure(per_query, rate, secret_bits=settings.secret_bits, budget_bits=settings.budget_bits)
+    figures = exposure(per_query, rate, secret_bits=settings.secret_bits, budget_bits=settings.budget_bits)
+    # A time to learn a secret, worked out from a bound, would read as an attack that was found.
+    return figures if verdict == "leak" else dataclasses.replace(figures, queries_to_learn=None, seconds_to_learn=None)
 
 
 def _histogram(name: str, values: np.ndarray, secrets: np.ndarray) -> Histogram | None:

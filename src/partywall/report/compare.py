@@ -3,6 +3,7 @@
 from rich.console import Console
 from rich.text import Text
 
+from partywall.audit import phrases
 from partywall.audit.findings import ChannelFinding, Report
 from partywall.report import wording
 from partywall.report.terminal import say, table, verdict_text
@@ -17,7 +18,7 @@ def print_comparison(console: Console, runs: dict[str, Report]) -> None:
     for name in dict.fromkeys(name for channels in findings.values() for name in channels):
         baseline = next(iter(findings.values())).get(name)
         for position, (label, channels) in enumerate(findings.items()):
-            start = Text(wording.printable("" if position else name), "bold"), Text(label)
+            start = Text(wording.printable("" if position else name), "bold"), Text(wording.printable(label))
             if finding := channels.get(name):
                 latency = _latency(finding, baseline if position else None)
                 rows.add_row(
@@ -26,6 +27,11 @@ def print_comparison(console: Console, runs: dict[str, Report]) -> None:
             else:
                 rows.add_row(*start, "not tested")
     console.print(rows)
+    for label, report in runs.items():
+        if any(finding.these_keys_only for finding in report.channels):
+            say(console, f"{label}: {phrases.KEYS_ONLY}")
+        if report.run.same_credentials:
+            say(console, f"{label}: {phrases.ONE_TENANT}")
 
 
 def _latency(finding: ChannelFinding, baseline: ChannelFinding | None) -> str:

@@ -3,8 +3,9 @@
 import jinja2
 import msgspec
 
+from partywall.audit import phrases, severity
 from partywall.audit.findings import Report
-from partywall.report import charts, wording
+from partywall.report import charts, glossary, wording
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("partywall.report"),
@@ -18,6 +19,12 @@ TEMPLATES = jinja2.Environment(
 def render_html(report: Report) -> bytes:
     settings = msgspec.structs.asdict(report.run.settings)
     page = TEMPLATES.get_template("report.html").render(
-        report=report, settings=settings, wording=wording, charts=charts
+        report=report,
+        settings=settings,
+        wording=wording,
+        charts=charts,
+        phrases=phrases,
+        glossary=glossary,
+        scale=severity.SCALE,
     )
     return page.encode(errors="replace")

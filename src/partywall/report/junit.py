@@ -1,29 +1,58 @@
 """JUnit XML. Inconclusive is an error, not a skip, so that CI cannot take it for a pass."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from xml.etree import ElementTree
 
+from partywall.audit import phrases
 from partywall.audit.findings import Report
 from partywall.report import wording
 
-_ELEMENTS = {"leak": "failure", "inconclusive": "error"}
+# An open route is a skip: it stands out from the passes, and like the exit status it fails nothing.
+_ELEMENTS = {"leak": "failure", "inconclusive": "error", "open_route": "skipped"}
+
+
+@dataclass(frozen=True)
+class _Case:
+    name: str
+    outcome: str
+    message: str
+    detail: str
 
 
 def render_junit(report: Report) -> bytes:
-    cases = [
-        (f.name, f.verdict, f.summary, f"{wording.bits(f.bits)} bits a query. {f.remedy}") for f in report.channels
-    ]
-    if report.canary_echoed:
-        cases.append(("canary-echo", "leak", wording.ECHO, ""))
-    verdicts = [case[1] for case in cases]
-    counts = {"tests": len(cases), "failures": verdicts.count("leak"), "errors": verdicts.count("inconclusive")}
+    cases = list(_cases(report))
+    outcomes = [case.outcome for case in cases]
     root = ElementTree.Element("testsuites")
-    title = "partywall (simulated engine)" if report.simulated else "partywall"
-    suite = ElementTree.SubElement(root, "testsuite", {name: str(n) for name, n in counts.items()}, name=title)
-    for name, verdict, summary, detail in cases:
-        case = ElementTree.SubElement(suite, "testcase", classname="partywall", name=wording.printable(name))
-        if verdict in _ELEMENTS:
-            ElementTree.SubElement(case, _ELEMENTS[verdict], type=verdict, message=wording.printable(summary))
-        ElementTree.SubElement(case, "system-out").text = wording.printable(f"{summary} {detail}")
+    suite = ElementTree.SubElement(
+        root,
+        "testsuite",
+        name="partywall (simulated engine)" if report.simulated else "partywall",
+        tests=str(len(cases)),
+        failures=str(outcomes.count("leak")),
+        errors=str(outcomes.count("inconclusive")),
+        skipped=str(outcomes.count("open_route")),
+    )
+    for case in cases:
+        element = ElementTree.SubElement(suite, "testcase", classname="partywall", name=wording.printable(case.name))
+        if case.outcome in _ELEMENTS:
+            ElementTree.SubElement(
+                element, _ELEMENTS[case.outcome], type=case.outcome, message=wording.printable(case.message)
+            )
+        ElementTree.SubElement(element, "system-out").text = wording.printable(f"{case.message} {case.detail}")
+    overview = " ".join([report.summary, *wording.cautions(report)])
+    ElementTree.SubElement(suite, "system-out").text = wording.printable(overview)
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)
     return document
+
+
+def _cases(report: Report) -> Iterator[_Case]:
+    for finding in report.channels:
+        figures = f"{wording.bits(finding.bits)} bits a query. Severity: {finding.severity}."
+        detail = " ".join([*wording.details(finding), figures, finding.remedy]).strip()
+        yield _Case(finding.name, finding.verdict, finding.summary, detail)
+    if report.canary_echoed:
+        yield _Case(phrases.ECHO_NAME, "leak", phrases.ECHO, f"Severity: critical. {phrases.ECHO_REMEDY}")
+    for route in report.open_routes or ():
+        yield _Case(f"open-route {route.path}", "open_route", wording.route(route), f"Severity: {route.severity}.")

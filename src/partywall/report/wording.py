@@ -1,10 +1,10 @@
 """The words and number formats that every form of the report shares."""
 
-from partywall.audit.findings import ChannelFinding, Report, Verdict
+from partywall.audit import phrases
+from partywall.audit.findings import ChannelFinding, Report, RouteFinding, Verdict
 from partywall.leakage import Bits
 
 VERDICTS: dict[Verdict, str] = {"leak": "LEAK", "none_detected": "none detected", "inconclusive": "inconclusive"}
-ECHO = "Text that only the victim sent came back to the prober. This is a direct disclosure, not a timing leak."
 SIMULATED = "SIMULATED engine: these figures say nothing about a real one."
 SHARING = {
     "user": "The cache is reused within one user only.",
@@ -17,6 +17,18 @@ REFERENCES = {
     "CVE-2025-46570: prefix-cache timing in vLLM": "https://www.cve.org/CVERecord?id=CVE-2025-46570",
     "OWASP AISVS 5.3.1 and 11.2.2": "https://github.com/OWASP/AISVS",
 }
+_TIMES = {
+    "headers",
+    "first_event",
+    "first_token",
+    "end",
+    "queueing",
+    "client_time",
+    "server_time",
+    "bystander_first_token",
+    "bystander_end",
+    "bystander_mean_end",
+}
 
 
 def printable(text: str) -> str:
@@ -25,50 +37,81 @@ def printable(text: str) -> str:
 
 
 def bits(figures: Bits) -> str:
-    return f"{figures.estimate:.2f} ({figures.lower:.2f} to {figures.upper:.2f})"
+    lower, upper = phrases.rounded_down(figures.lower), phrases.rounded_up(figures.upper)
+    return f"{phrases.nearest(figures.estimate)} ({lower} to {upper})"
 
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
-    for limit, unit, size in ((1, "ms", 1e-3), (120, "s", 1), (7200, "min", 60)):
+    for limit, unit, size in ((0.9995, "ms", 1e-3), (120, "s", 1), (7200, "min", 60)):
         if abs(seconds) < limit:
-            return f"{seconds / size:.3g} {unit}"
+            return f"{round(seconds / size, 3):.3g} {unit}"
     return f"{seconds / 3600:,.1f} h"
 
 
 def value(observable: str, number: float | None) -> str:
     if number is None:
         return "-"
-    is_time = observable in ("headers", "first_event", "first_token", "end", "queueing", "client_time", "server_time")
-    return (
-        duration(number)
-        if is_time or (observable.startswith("gap_") and observable != "gap_count")
-        else f"{number:.4g}"
-    )
+    if observable in _TIMES or (observable.startswith("gap_") and observable != "gap_count"):
+        return duration(number)
+    return f"{number:,.0f}" if 1000 <= abs(number) < 1e15 else f"{number:.4g}"
 
 
-def exposure(finding: ChannelFinding) -> str:
-    if (figures := finding.exposure) is None:
-        return "not known: the recording gives no query rate (pass --rate)."
+def details(finding: ChannelFinding) -> list[str]:
+    """The sentences that follow a finding's summary."""
+    sentences = [phrases.KEYS_ONLY] if finding.these_keys_only else []
+    if finding.copies > 1:
+        sentences.append(f"The victim sent each request {finding.copies} times, to reach the prober's replica.")
+    return sentences + finding.notes
+
+
+def route(found: RouteFinding) -> str:
+    return f"{found.path} is open to {'any tenant' if found.needs_key else 'callers with no key'}: {found.shows}."
+
+
+def remedy(finding: ChannelFinding, report: Report) -> str:
+    """Points to the list of fixes, so that each is spelled out once."""
+    numbers = (number for number, fix in enumerate(report.fixes, 1) if finding.name in fix.findings)
+    return next((f"fix {number} above." for number in numbers), finding.remedy)
+
+
+def exposure(finding: ChannelFinding, report: Report) -> str | None:
+    """None where any figure would mislead."""
+    if finding.verdict == "inconclusive" or report.run.settings.sham:
+        return None
+    figures = finding.exposure
+    if finding.verdict == "none_detected":
+        return "none was found. The upper bound is the limit of what this run could see, not a measured leak."
+    shown = "the audit told two prepared cases apart, and extracted no secret."
+    if figures is None:
+        return f"{shown} To scale that to a query rate, pass `--rate`."
     if figures.queries_to_learn is None:
-        return "too small to size from this run."
-    hedge = {"leak": "about", "none_detected": "by the upper bound, at most", "inconclusive": "unmeasured, so up to"}
-    return (
-        f"{hedge[finding.verdict]} {figures.bits_per_hour:,.0f} bits an hour at {figures.queries_per_hour:,.0f} "
-        f"queries an hour. At that figure a {figures.secret_bits:g}-bit secret takes {figures.queries_to_learn:,} "
-        f"queries ({duration(figures.seconds_to_learn)}), and a quota of {figures.quota_for_budget:,} queries "
-        f"keeps a budget of {figures.budget_bits:g} bits."
+        return f"{shown} The leak is too small to size from this run."
+    text = (
+        f"{shown} If every query asked a new and useful yes/no question, {figures.queries_per_hour:,.0f} queries "
+        f"an hour would yield about {figures.bits_per_hour:,.0f} bits, and a quota of {figures.quota_for_budget:,} "
+        f"queries would hold that to {figures.budget_bits:g} bits."
     )
+    if finding.severity == "high":
+        text += (
+            f" A {figures.secret_bits:g}-bit secret would then need {figures.queries_to_learn:,} queries; "
+            "an observer who must guess exact text needs far more."
+        )
+    return f"{text} This is arithmetic, not a demonstrated attack."
 
 
 def cautions(report: Report) -> list[str]:
-    """What a reader must know before the verdicts."""
+    """What a reader must know beside the summary."""
     waived = {c.claim for finding in report.channels for c in finding.controls if c.state == "waived"}
     return [
         *([SIMULATED] if report.simulated else []),
-        *([ECHO] if report.canary_echoed else []),
         *report.run.notes,
-        *([] if report.run.settings.sham else [f"Waived control: {claim}." for claim in sorted(waived)]),
+        *(f"Not read: {sentence}" for sentence in report.run.unread),
+        *(
+            []
+            if report.run.settings.sham
+            else [f"This control was waived, so a pass does not depend on it: {claim}." for claim in sorted(waived)]
+        ),
         *([SHARING[report.sharing]] if report.sharing else []),
     ]
