@@ -4,9 +4,11 @@ from datetime import datetime
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from partywall.audit.verdict import judge
+from partywall.report import publishing
 from partywall.report.files import open_trials, write_report
 from partywall.report.junit import render_junit
 from partywall.report.sarif import render_sarif
@@ -81,3 +83,13 @@ def test_the_last_metrics_stay_while_the_next_run_goes(tmp_path):
     open_trials(tmp_path).close()
     assert not (tmp_path / "report.json").exists()
     assert samples(tmp_path) == samples(tmp_path / "earlier-1") == last
+
+
+def test_the_files_are_written_even_if_nobody_reads_the_terminal(tmp_path, monkeypatch):
+    def closed(*_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(publishing, "print_report", closed)
+    with pytest.raises(BrokenPipeError):
+        publishing.publish(record({"cache": "leak"}), tmp_path)
+    assert json.loads((tmp_path / "report.json").read_text())["verdict"] == "leak"

@@ -79,4 +79,9 @@ def _what_leaks(leaks: list[ChannelFinding], run: Run) -> list[str]:
     questions: dict[str, dict[str, None]] = {}
     for finding in sorted(leaks, key=lambda finding: severity.rank(finding.severity)):
         questions.setdefault(phrases.observer(finding.observer, run), {})[finding.question] = None
-    return [f"{who} can tell {'; and '.join(asked)}." for who, asked in questions.items()]
+    sentences = []
+    for who, (first, *others) in questions.items():
+        sentences.append(f"{who} can tell {first}.")
+        if others:
+            sentences.append(f"They can also tell {phrases.listed(others, last_join=', and ')}.")
+    return sentences

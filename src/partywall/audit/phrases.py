@@ -34,9 +34,9 @@ TOPICS = {
 _OBSERVERS = {"watcher": "A watcher of the encrypted traffic", "recorded observer": "Whoever sees the recorded values"}
 
 
-def listed(items: Iterable[str]) -> str:
+def listed(items: Iterable[str], last_join: str = " and ") -> str:
     *most, last = items
-    return f"{', '.join(most)} and {last}" if most else last
+    return f"{', '.join(most)}{last_join}{last}" if most else last
 
 
 def counted(number: int, noun: str) -> str:

@@ -14,9 +14,13 @@ from partywall.report.terminal import print_report, say
 def publish(record: Record, folder: Path | None) -> int:
     """Returns the exit status."""
     report, console = judge(record), Console()
-    print_report(console, report)
+    # The files come first, since printing ends the process if the output's reader has gone.
+    try:
+        if folder:
+            write_report(folder, report)
+    finally:
+        print_report(console, report)
     if folder:
-        write_report(folder, report)
         say(console, f"Report: {folder / 'report.html'}")
     return EXIT_STATUS[report.verdict]
 

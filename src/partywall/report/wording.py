@@ -91,7 +91,7 @@ def exposure(finding: ChannelFinding, report: Report) -> str | None:
     text = (
         f"{shown} If every query asked a new and useful yes/no question, {figures.queries_per_hour:,.0f} queries "
         f"an hour would yield about {figures.bits_per_hour:,.0f} bits, and a quota of {figures.quota_for_budget:,} "
-        f"queries would hold that to {figures.budget_bits:g} bits."
+        f"queries would cut that to about {figures.budget_bits:g} bits."
     )
     if finding.severity == "high":
         text += (
