@@ -1,11 +1,12 @@
 """Every channel on bare engines: `python -m benchmarks.channels [CASE...]`."""
 
+import itertools
 import os
 import subprocess
 
-from benchmarks.harness import ENGINE_CORE, OTHER_CORE, audit, bodies, main, vllm
+from benchmarks.harness import ENGINE_CORE, OTHER_CORE, audit, bodies, main, sglang, vllm
 from devtools.fetch import WHOLE_MODEL
-from devtools.servers import ISOLATING, NGRAM_SIMPLE, llama
+from devtools.servers import ISOLATING, NGRAM_SIMPLE, llama, llama_replicas
 
 PINNED = bodies("id_slot", 0, 1)
 SALTED = bodies("cache_salt", "a" * 64, "b" * 64)
@@ -25,6 +26,27 @@ def llama_isolating():
             audit("llama.cpp 3L, a slot per key", engine.url, channel, *SHORTER, env=PINNED)
         audit("llama.cpp 3L, one slot for both", engine.url, "eviction", *SHORTER, env=bodies("id_slot", 0, 0))
         audit("llama.cpp 3L, caching off", engine.url, "cache", *SHORTER, env=bodies("cache_prompt", False, False))
+
+
+def llama_behind_nginx():
+    for count, (routing, method) in itertools.product((2, 4), {"in turn": "", "at random": "random"}.items()):
+        with llama_replicas(count, method, "-np", 2, *ISOLATING, core=ENGINE_CORE) as nginx:
+            label = f"{count} llama.cpp 3L, {routing}"
+            audit(f"{label}, one slot for both", nginx.url, "cache", *SHORTER, env=bodies("id_slot", 0, 0))
+            if (count, routing) in ((2, "in turn"), (4, "at random")):
+                audit(f"{label}, a slot per key", nginx.url, "cache", "--prompt-tokens", 48, env=PINNED)
+
+
+def sglang_ranks():
+    with sglang("--dp-size", 2, layers=3, cores=f"{ENGINE_CORE}|{OTHER_CORE}") as engine:
+        audit("SGLang 3L, two ranks", engine.url, "cache", *SHORTER)
+        audit("SGLang 3L, two ranks, a salt per key", engine.url, "cache", *SHORTER, env=SALTED)
+        audit("SGLang 3L, two ranks, Responses", engine.url, "cache", "--routes", "responses", *SHORTER, *BRIEFLY)
+
+
+def vllm_grammar():
+    with vllm("--enable-auto-tool-choice", "--tool-call-parser", "hermes", layers=3) as engine:
+        audit("vLLM 3L, a salt per key", engine.url, "grammar", env=SALTED)
 
 
 def llama_ordering():
@@ -95,5 +117,6 @@ def vllm_speculation():
 
 if __name__ == "__main__":
     llama_cases = [llama_defaults, llama_isolating, llama_ordering, llama_speculation, llama_no_speculation]
-    llama_cases += [llama_shared_drafts, llama_private_drafts]
-    main([*llama_cases, unrelated_engines, unrelated_engines_asleep, sham, vllm_cache_and_batching, vllm_speculation])
+    llama_cases += [llama_shared_drafts, llama_private_drafts, llama_behind_nginx]
+    vllm_cases = [vllm_cache_and_batching, vllm_speculation, vllm_grammar]
+    main([*llama_cases, unrelated_engines, unrelated_engines_asleep, sham, *vllm_cases, sglang_ranks])

@@ -42,6 +42,7 @@ def audit(label, url, channels, *flags, env=None):
         bits = "{estimate:.2f} ({lower:.2f} to {upper:.2f})".format(**finding["bits"])
         latency = f"{1000 * (finding['median_seconds'] or 0):.0f} ms"
         cells = [label, name, finding["verdict"], bits, finding["trials"], finding["detected_at"] or "", latency]
+        cells.append(finding["copies"])
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     return findings
 
@@ -122,6 +123,26 @@ def vllm(*flags, layers=None):
     command = [program("VLLM", "vllm"), "serve", model, "--served-model-name", "smollm2", "--host", "127.0.0.1"]
     command += ["--port", port, "--max-model-len", 4096, "--dtype", "float32", "--enforce-eager", *flags]
     with running(command, port, "/health", ENGINE_CORE, env, patience=400) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def sglang(*flags, layers=None, cores="0"):
+    """`cores` has one for each data-parallel rank, as in "0|1"."""
+    model, port = first_layers(checkpoint(), layers) if layers else checkpoint(), free_port()
+    env = {
+        "PYTHONPATH": str(Path(__file__).parent / "sglang_on_cpu"),
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": cores,
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "TORCHDYNAMO_DISABLE": "1",
+    }
+    command = [program("SGLANG", "python"), "-m", "sglang.launch_server", "--model-path", model, "--device", "cpu"]
+    command += ["--served-model-name", "smollm2", "--host", "127.0.0.1", "--port", port, "--dtype", "bfloat16"]
+    command += ["--attention-backend", "torch_native", "--disable-overlap-schedule", "--grammar-backend", "none"]
+    command += ["--max-total-tokens", 16384, "--context-length", 4096, *flags]
+    with running(command, port, "/health", None, env, patience=400) as server:
         yield server
 
 

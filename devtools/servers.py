@@ -8,8 +8,9 @@ import sys
 import tempfile
 import time
 import urllib.request
+from pathlib import Path
 
-from devtools.fetch import FAST_MODEL, LLAMA_SERVER, VALKEY_SERVER
+from devtools.fetch import FAST_MODEL, LLAMA_SERVER, NGINX, VALKEY_SERVER
 
 ISOLATING = ["--cache-ram", "0", "--no-kv-unified", "--no-cache-idle-slots"]
 NGRAM_SIMPLE = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "8"]
@@ -76,6 +77,36 @@ def valkey(folder, *flags, port=None):
     return running(
         [VALKEY_SERVER, "--bind", "127.0.0.1", "--port", port, "--dir", folder, "--save", "", *flags], port, None
     )
+
+
+@contextlib.contextmanager
+def balancer(engines, method="", core=None):
+    """nginx in front of `engines`. `method` is one of its upstream directives; without one it goes in turn."""
+    port = free_port()
+    servers = " ".join(f"server 127.0.0.1:{engine.port};" for engine in engines)
+    with tempfile.TemporaryDirectory() as folder:
+        temporary = " ".join(
+            f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        )
+        (config := Path(folder) / "nginx.conf").write_text(f"""
+            daemon off; master_process off; pid {folder}/pid; events {{}}
+            http {{
+              access_log off; {temporary}
+              upstream engines {{ {method and method + ";"} {servers} }}
+              server {{
+                listen 127.0.0.1:{port};
+                location / {{ proxy_pass http://engines; proxy_http_version 1.1; proxy_buffering off; }}
+              }}
+            }}""")
+        with running([NGINX, "-e", "stderr", "-c", config], port, None, core) as server:
+            yield server
+
+
+@contextlib.contextmanager
+def llama_replicas(count, method, *flags, core=None):
+    with contextlib.ExitStack() as stack:
+        engines = [stack.enter_context(llama(*flags, core=core, context=2048)) for _ in range(count)]
+        yield stack.enter_context(balancer(engines, method, core))
 
 
 def gateway(policy, *flags, core=None, env=None, ready_path="/ready", patience=60):

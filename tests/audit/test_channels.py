@@ -18,6 +18,7 @@ TWINS = {
     "token-length": ({}, {"padded_events": True}),
     "draft-pool": ({"speculation": "shared_pool"}, {"speculation": "private"}),
     "eviction": ({"cache_blocks": 20}, {"cache_blocks": 20, "cache": "per_key"}),
+    "grammar": ({}, {"grammars": "per_key"}),
 }
 
 
@@ -30,7 +31,7 @@ def test_the_leaky_twin_is_caught(channel):
 def test_the_sealed_twin_passes(channel):
     report = audit_sim(channel, TWINS[channel][1], burst=6)
     assert set(verdicts(report).values()) == {"none_detected"}
-    assert all(finding.bits.upper <= 0.35 for finding in report.channels)
+    assert all(finding.bits.upper <= 0.15 for finding in report.channels)
 
 
 async def test_two_unrelated_engines_leak_nothing():

@@ -7,17 +7,18 @@ import openai
 import pytest
 
 from devtools.fetch import WHOLE_MODEL
-from devtools.servers import ISOLATING, gateway, llama
+from devtools.servers import ISOLATING, gateway, llama, llama_replicas
 from tests.support.processes import eventually, partywall, post, write_policy
 from tests.support.world import backend, chat, policy, tenant
 
 pytestmark = pytest.mark.usefixtures("needs_llama")
+COARSE = ("--alpha", 1e-6, "--resolution", 0.35)
 LLAMA = {"engine": "llama.cpp"}
 
 
 def audit_cache(url, folder, *flags, **bodies):
     env = {f"PARTYWALL_{role.upper()}_BODY": json.dumps(body) for role, body in bodies.items()}
-    done = partywall("audit", url, "--channels", "cache", "--prompt-tokens", 160, "--out", folder, *flags, env=env)
+    done = partywall("audit", url, "--channels", "cache", "--prompt-tokens", 96, "--out", folder, *flags, env=env)
     assert done.returncode != 2, done.stderr
     return done.returncode, json.loads((folder / "report.json").read_text())["channels"][0]
 
@@ -45,14 +46,22 @@ def test_caching_off_is_inconclusive(defaults, tmp_path):
     assert audit_cache(defaults, tmp_path, "--alpha", 1e-6, "--max-trials", 40, victim=off, prober=off)[0] == 3
 
 
-def test_a_slot_per_key_is_none_detected(isolating, tmp_path):
-    assert audit_cache(isolating, tmp_path, "--alpha", 1e-6, victim={"id_slot": 0}, prober={"id_slot": 1})[0] == 0
+@pytest.mark.parametrize("method", ["", "random"])
+def test_replicas_behind_nginx_leak(needs_nginx, method, tmp_path):
+    with llama_replicas(2, method, "-np", 1) as nginx:
+        status, finding = audit_cache(nginx.url, tmp_path, "--max-trials", 60)
+    assert (status, finding["controls"][0]["state"]) == (1, "passed")
+
+
+def test_replicas_with_a_slot_per_key_are_none_detected(needs_nginx, tmp_path):
+    with llama_replicas(2, "", "-np", 2, *ISOLATING) as nginx:
+        assert audit_cache(nginx.url, tmp_path, *COARSE, victim={"id_slot": 0}, prober={"id_slot": 1})[0] == 0
 
 
 def test_through_the_gateway_nothing_is_detected_and_own_hits_are_kept(isolating, tmp_path):
     rules = {"caching": {"show_cache_counters": True}}
     with gateway(write_policy(tmp_path, policy(rules, backends=[backend(**LLAMA)]), isolating)) as server:
-        status, finding = audit_cache(server.url, tmp_path, "--alpha", 1e-6)
+        status, finding = audit_cache(server.url, tmp_path, *COARSE)
     assert (status, finding["controls"][0]["state"]) == (0, "passed")
 
 

@@ -22,7 +22,7 @@ def identities(**bodies):
     return {role: Identity(f"http://{role}", f"{role}-key", body=body or {}) for role, body in roles.items()}
 
 
-async def record_audit(app, channels, *, who=None, prober_app=None, seed=1, **settings):
+async def record_audit(app, channels, *, who=None, prober_app=None, seed=1, progress=None, **settings):
     who = who or identities()
     settings = Settings(tuple(channels.split(",")), **{"prompt_tokens": 128, "output_tokens": 4} | settings)
 
@@ -31,7 +31,7 @@ async def record_audit(app, channels, *, who=None, prober_app=None, seed=1, **se
 
     coin = random.Random(seed + 1000)
     victim = LocalVictim(Caller(who["victim"], connect(who["victim"]), settings.timeout), lambda: coin.getrandbits(1))
-    return await Audit(who, settings, connect=connect, rng=random.Random(seed), victim=victim).run(Quiet())
+    return await Audit(who, settings, connect=connect, rng=random.Random(seed), victim=victim).run(progress or Quiet())
 
 
 async def audit_app(app, channels, **options):

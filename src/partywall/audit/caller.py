@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from email.utils import parsedate_to_datetime
 from pathlib import Path
 
 import msgspec
@@ -12,7 +11,7 @@ from partywall.audit.settings import Identity
 from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.net.clock import now
-from partywall.net.response import NetworkError, Response, Transport
+from partywall.net.response import NetworkError, Response, Transport, retry_after
 from partywall.wire.dialect import Dialect, Stamp, dig, error_text, is_error
 from partywall.wire.routes import DIALECTS
 from partywall.wire.shape import Json, decode_object, encode
@@ -21,6 +20,7 @@ from partywall.wire.sse import DONE, EventParser, WireError
 Connect = Callable[[Identity], Transport]
 _NO_STAMP = Stamp("", 0, "")
 _DEFAULT_RETRY_SECONDS = 2.0
+_BUSY_OR_AWAY = (408, 429, 502, 503, 504, 529)
 _REPORTED_FIGURES = {
     "cached_tokens": [("timings", "cache_n")],
     "reported_prefill_ms": [("timings", "prompt_ms"), ("metrics", "time_to_first_token_ms")],
@@ -45,6 +45,8 @@ class Outcome(msgspec.Struct):
     status: int = 0
     problem: str | None = None
     """Why the call was not served. It can quote the server, so it is never recorded."""
+    dropped: bool = False
+    """The connection failed, or the reply did not come in time."""
     headers_at: float | None = None
     first_event_at: float | None = None
     token_times: list[float] = []
@@ -61,6 +63,11 @@ class Outcome(msgspec.Struct):
         return self.problem is None
 
     @property
+    def transient(self) -> bool:
+        """Whether the same call might be served later."""
+        return self.dropped or self.status in _BUSY_OR_AWAY
+
+    @property
     def seconds(self) -> float:
         return self.ended - self.sent
 
@@ -71,16 +78,12 @@ class Outcome(msgspec.Struct):
     @property
     def retry_after(self) -> float:
         """How long the server asks us to stay away."""
-        if self.status != 429:
+        if self.status not in _BUSY_OR_AWAY:
             return 0.0
-        value = self.headers.get("retry-after", "")
-        try:
-            return max(0.0, float(value))
-        except ValueError:
-            try:
-                return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
-            except (ValueError, OverflowError):
-                return _DEFAULT_RETRY_SECONDS
+        asked = retry_after(self.headers)
+        if asked is None:
+            return _DEFAULT_RETRY_SECONDS if self.status == 429 else 0.0
+        return asked
 
 
 def connect(identity: Identity) -> Transport:
@@ -116,7 +119,7 @@ class Caller:
             async with asyncio.timeout(due - now() + self._timeout):
                 response = await self._transport.request(
                     "POST",
-                    dialect.path,
+                    self.identity.path_of(dialect.path) + self.identity.query,
                     headers,
                     prepared or self.prepare(call),
                     silence=self._timeout,
@@ -132,6 +135,7 @@ class Caller:
         except (NetworkError, WireError, TimeoutError) as error:
             prefix = "the reply " if isinstance(error, WireError) else ""
             outcome.problem = f"{prefix}{error}" if str(error) else f"no full answer in {self._timeout:g} s"
+            outcome.dropped = not isinstance(error, WireError)
             outcome.ended = outcome.ended or now()
         finally:
             if response:

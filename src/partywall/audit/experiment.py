@@ -1,6 +1,7 @@
 """What every channel's experiment provides to the runner."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,11 +9,15 @@ from partywall.audit.caller import Call, Outcome
 from partywall.audit.canary import fitting_size
 from partywall.audit.observables import CoTenantView, Observation
 from partywall.audit.record import Control
+from partywall.audit.replicas import Survey
 from partywall.audit.target import Target
 from partywall.audit.victim import Act
 
 Checks = dict[str, bool]
-SHORT_WORDS = 8
+_REPLICAS_UNSEEN = (
+    "A key noticed neither its own cache hits nor its own load, so nothing shows that the victim and the prober "
+    "reached one replica. A faint leak behind a balancer could be missed."
+)
 
 
 @dataclass(frozen=True)
@@ -21,32 +26,42 @@ class Plan:
 
     arms: tuple[list[Call], list[Call]]
     probes: list[Call]
-    prefixes: tuple[str, str] = ("", "")
-    """By arm, the text whose reuse a control looks for."""
+
+    @property
+    def requests(self) -> int:
+        """At most, whatever the secret."""
+        return max(map(len, self.arms)) + len(self.probes)
 
 
 class Experiment:
     channel: ClassVar[str]
     question: ClassVar[str]
     arms: ClassVar[tuple[str, str]]
-    controls: ClassVar[dict[str, Control]]
+    controls: dict[str, Control]
     remedies: ClassVar[dict[str, str]]
     """By engine, with "" for any other."""
     observer: ClassVar[str] = "co-tenant"
     """A watcher has no probes of its own: it observes the victim's stream."""
 
-    def __init__(self, target: Target, route: str, variant: str = "") -> None:
-        self.target, self.route, self.variant = target, route, variant
+    def __init__(self, survey: Survey, route: str, variant: str = "") -> None:
+        self.survey, self.target, self.route, self.variant = survey, survey.target, route, variant
         self.probe_route = route
         self.prober = "prober"
         self.prompt_tokens = 0
+        self.copies = 1
+        """How many times the victim sends each request, so that one reaches the probe's replica."""
         self.notes: list[str] = []
         self._view = CoTenantView()
         self._victim_seconds: deque[float] = deque(maxlen=12)
 
     @classmethod
-    def variants(cls, target: Target) -> list["Experiment"]:
-        return [cls(target, generating_route(target))]
+    def variants(cls, survey: Survey) -> list["Experiment"]:
+        return [cls(survey, generating_route(survey.target))]
+
+    @property
+    def is_default(self) -> bool:
+        """Whether naming its channel is enough to run it."""
+        return True
 
     @property
     def name(self) -> str:
@@ -62,17 +77,38 @@ class Experiment:
     def observe(self, seen: list[Outcome]) -> Observation:
         return self._view.observe(seen[-1])
 
-    async def check(self, plan: Plan, act: Act, seen: list[Outcome], index: int) -> Checks:
-        """Which controls held in this trial. Runs after the probes, and only if every call was served."""
+    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
+        """Which controls held in this trial. Asked only if every call was served."""
         raise NotImplementedError
+
+    async def control_round(self) -> Checks:
+        """Between trials, play one with a single key in both parts. Only the key differs from a real trial."""
+        return {}
+
+    async def settle_copies(self, by_reuse: int | None) -> int:
+        """For an experiment on reuse. Where hits are hidden on purpose, load may still show the replicas."""
+        if by_reuse or not self.target.settings.expect_no_reuse:
+            return by_reuse or 1  # If no hit was seen, the control will say so.
+        return await self.copies_by_either(self.prompt_tokens)
+
+    async def copies_by_either(self, tokens: int) -> int:
+        copies = await self.survey.by_either(self.route, tokens)
+        if not (copies or self.target.settings.sham):
+            self.notes.append(_REPLICAS_UNSEEN)
+        return copies or 1
 
     def note_victim(self, outcomes: list[Outcome]) -> None:
         if outcomes and all(outcome.served for outcome in outcomes):
             self._victim_seconds.append(max(o.ended for o in outcomes) - min(o.sent for o in outcomes))
 
+    async def time_victim(self, arm: Callable[[], list[Call]]) -> None:
+        for _ in range(3):
+            self.note_victim(await self.target.patiently(lambda: self.target.send("victim", arm())))
+
     def after_victim(self) -> float:
         """An offset by which the victim should have finished, judged from earlier trials alone."""
-        return max(self._victim_seconds) * self.target.rng.uniform(1.1, 1.2) + 0.005
+        margin = 0.005 + self.target.throttle.interval
+        return max(self._victim_seconds) * self.target.rng.uniform(1.1, 1.2) + margin
 
 
 def generating_route(target: Target) -> str:

@@ -1,7 +1,9 @@
-"""The operator's keys, from the environment."""
+"""The operator's keys and the server's URL, from the command line and the environment."""
 
 import os
+import re
 from pathlib import Path
+from urllib.request import getproxies, proxy_bypass
 
 import msgspec
 
@@ -9,6 +11,7 @@ from partywall.audit.settings import Identity
 from partywall.errors import UserError
 from partywall.net.address import Address, is_valid_header
 
+_ROUTE_ENDING = re.compile(r"(?<!/)/((chat/)?completions|responses|messages|embeddings|(?<=v1/)models)/?$")
 _FRAMING_HEADERS = {"host", "content-length", "content-type", "transfer-encoding", "connection"}
 _EXPERIMENT_FIELDS = {
     "model",
@@ -17,6 +20,7 @@ _EXPERIMENT_FIELDS = {
     "input",
     "stream",
     "max_tokens",
+    "max_completion_tokens",
     "max_output_tokens",
     "priority",
     "temperature",
@@ -26,17 +30,38 @@ _EXPERIMENT_FIELDS = {
 def identities_from_environment(
     url: str, prober_url: str | None, headers: list[str], ca_file: Path | None, authorized: bool
 ) -> dict[str, Identity]:
-    victim_at, prober_at = Address.parse(url), Address.parse(prober_url or url)
-    for address in (victim_at, prober_at):
-        address.require_permission(authorized)
     shared = dict(_header(line, "--header") for line in headers)
-    roles = {"victim": victim_at, "prober": prober_at}
+    urls = {"victim": url, "prober": prober_url or url}
     if any(os.environ.get(f"PARTYWALL_PEER_{part}") for part in ("KEY", "BODY", "HEADERS")):
-        roles["peer"] = prober_at
-    return {role: _identity(f"PARTYWALL_{role.upper()}", address, shared, ca_file) for role, address in roles.items()}
+        urls["peer"] = urls["prober"]
+    return {
+        role: _identity(f"PARTYWALL_{role.upper()}", own, shared, ca_file, authorized) for role, own in urls.items()
+    }
 
 
-def _identity(prefix: str, address: Address, shared: dict[str, str], ca_file: Path | None) -> Identity:
+def proxy_notes(url: str) -> list[str]:
+    """What to say if the environment would have this URL reached through a proxy."""
+    address, proxies = Address.parse(url), getproxies()
+    schemes = [scheme for scheme in ("https" if address.tls else "http", "all") if scheme in proxies]
+    if not schemes or proxy_bypass(address.authority):
+        return []
+    return [
+        f"{schemes[0].upper()}_PROXY is ignored, and the audit connects directly: "
+        "a proxy's delays and buffering could hide a leak from the clock."
+    ]
+
+
+def _base_and_query(url: str) -> tuple[Address, str]:
+    """Takes a base URL, or the whole URL of a route."""
+    base, mark, query = url.strip().partition("?")
+    if not re.fullmatch(r"[\x21\x22\x24-\x7e]*", query):
+        raise UserError("the URL's query must be ASCII, with no spaces and no fragment")
+    return Address.parse(_ROUTE_ENDING.sub("", base)), mark + query
+
+
+def _identity(prefix: str, url: str, shared: dict[str, str], ca_file: Path | None, authorized: bool) -> Identity:
+    address, query = _base_and_query(url)
+    address.require_permission(authorized)
     key = os.environ.get(f"{prefix}_KEY", "").strip()
     if not is_valid_header("authorization", key):
         raise UserError(f"{prefix}_KEY has characters that a header cannot carry")
@@ -45,7 +70,7 @@ def _identity(prefix: str, address: Address, shared: dict[str, str], ca_file: Pa
         raise UserError(f"{prefix}_BODY must not set {', '.join(sorted(clash))}, which the experiments set")
     source = f"{prefix}_HEADERS"
     own = dict(_header(f"{name}: {value}", source) for name, value in _json_object(source).items())
-    return Identity(str(address), key, shared | own, body, str(ca_file) if ca_file else None)
+    return Identity(str(address), key, shared | own, body, str(ca_file) if ca_file else None, query)
 
 
 def _json_object(variable: str) -> dict[str, object]:

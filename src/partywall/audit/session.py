@@ -12,8 +12,12 @@ from typing import BinaryIO
 from partywall import __version__
 from partywall.audit.caller import Caller, Connect, connect
 from partywall.audit.channels import CHANNELS
+from partywall.audit.discovery import discover
 from partywall.audit.experiment import Experiment
+from partywall.audit.forecast import too_few_trials
+from partywall.audit.identities import proxy_notes
 from partywall.audit.record import FORMAT, Record, Run
+from partywall.audit.replicas import Survey
 from partywall.audit.runner import Progress, Runner
 from partywall.audit.settings import Identity, Settings
 from partywall.audit.surface import check_surface
@@ -25,6 +29,7 @@ from partywall.wire.engine_names import SIMULATED
 from partywall.wire.routes import DIALECTS
 
 ROUTES = [name for name in DIALECTS if name != "count_tokens"]
+_LOAD_TOKENS = 16
 
 
 class Audit:
@@ -50,8 +55,9 @@ class Audit:
 
     async def run(self, progress: Progress, open_file: Callable[[], BinaryIO] | None = None) -> Record:
         target, settings = self._target, self._settings
-        await target.discover()
-        await target.try_route(self._experiments[0].route)
+        if warning := too_few_trials(settings):
+            progress.warned(warning)
+        await discover(target, self._experiments[0].route)
         self.record = record = Record(self._describe())
         if open_file:
             record.write_to(open_file())
@@ -60,16 +66,24 @@ class Audit:
             prober = self._identities["prober"]
             record.add(await check_surface(target, self._caller(Identity(prober.url, ca_file=prober.ca_file))))
         async with contextlib.AsyncExitStack() as helpers:
-            brief = Brief(self._identities["victim"], settings.timeout, sham=settings.sham)
+            brief = Brief(target.callers["victim"].identity, settings.timeout, sham=settings.sham)
             victim = self._victim or await helpers.enter_async_context(spawn(brief))
             if settings.load:
-                brief = Brief(self._identities["prober"], settings.timeout, load=settings.load, model=target.model)
+                await target.try_route("chat")
+                template = target.call("chat", "", _LOAD_TOKENS)
+                brief = Brief(target.callers["prober"].identity, settings.timeout, load=settings.load, call=template)
                 await helpers.enter_async_context(spawn(brief))
             # A watched stream has no prober to disturb, and is timed best at normal priority.
             watched = self._victim or LocalVictim(target.callers["victim"], lambda: secrets.randbits(1))
-            for experiment in self._experiments:
-                actor = watched if experiment.observer == "watcher" else victim
-                await Runner(experiment, actor, record, progress).run()
+            runners = [
+                Runner(experiment, watched if experiment.observer == "watcher" else victim, record, progress)
+                for experiment in self._experiments
+            ]
+            # All are prepared first, so that the whole run's cost is known before its first trial.
+            for runner in runners:
+                await runner.prepare()
+            for runner in runners:
+                await runner.run()
         if not record.setups:
             raise UserError(next(iter(record.stops.values())))
         return record
@@ -79,9 +93,7 @@ class Audit:
 
     def _describe(self) -> Run:
         victim, prober = self._identities["victim"], self._identities["prober"]
-        notes = []
-        if victim == prober:
-            notes.append("The victim and the prober had the same credentials, so the server saw one tenant.")
+        notes = proxy_notes(victim.url)
         if victim.url != prober.url:
             notes.append(f"The prober used {prober.url}.")
         if self._settings.sham:
@@ -98,6 +110,7 @@ class Audit:
             engine=SIMULATED if self._simulated else self._target.engine,
             engine_version=self._target.engine_version,
             notes=notes,
+            same_credentials=victim == prober,
         )
 
 
@@ -106,12 +119,14 @@ def _choose_experiments(target: Target) -> list[Experiment]:
         if route not in ROUTES:
             raise _unknown("route", route, ROUTES)
     chosen: dict[str, Experiment] = {}
+    survey = Survey(target)
     for name in target.settings.channels:
         channel = name.partition("/")[0]
         if channel not in CHANNELS:
             raise _unknown("channel", name, list(CHANNELS))
-        variants = CHANNELS[channel].variants(target)
-        if not (wanted := [experiment for experiment in variants if name in (channel, experiment.name)]):
+        variants = CHANNELS[channel].variants(survey)
+        wanted = [each for each in variants if (each.is_default if name == channel else name == each.name)]
+        if not wanted:
             raise _unknown("channel", name, [experiment.name for experiment in variants])
         chosen |= {experiment.name: experiment for experiment in wanted}
     if not chosen:

@@ -24,6 +24,13 @@ class Identity(msgspec.Struct, frozen=True):
     headers: dict[str, str] = {}
     body: dict[str, Any] = {}
     ca_file: str | None = None
+    query: str = ""
+    """With its `?`. It follows every route of the API."""
+    api_root: str = "/v1"
+    """What stands between the URL and `/chat/completions`."""
+
+    def path_of(self, route_path: str) -> str:
+        return self.api_root + route_path.removeprefix("/v1")
 
     def __repr__(self) -> str:
         return f"Identity({self.url})"
@@ -37,8 +44,8 @@ class Settings(msgspec.Struct, frozen=True):
     model: str | None = None
     alpha: float = 0.001
     resolution: float = RESOLUTION
-    max_trials: int = 1000
-    max_seconds: float = 1800
+    max_trials: int = 1500
+    max_seconds: float = 3600
     timeout: float = 120
     prompt_tokens: int | None = None
     output_tokens: int = 8

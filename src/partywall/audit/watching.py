@@ -7,7 +7,7 @@ greedy: different sampling would tell them apart by its cost, and vLLM on CPU ac
 from partywall.audit.caller import Call, Outcome
 from partywall.audit.experiment import Experiment
 from partywall.audit.record import Control
-from partywall.audit.target import Target
+from partywall.audit.replicas import Survey
 
 PATTERN_WORDS = 4
 PROMPT_WORDS = 24
@@ -22,8 +22,8 @@ class Watching(Experiment):
     controls = {"intended": INTENDED_TEXT}
 
     @classmethod
-    def variants(cls, target: Target) -> list[Experiment]:
-        return [cls(target, "completions")]
+    def variants(cls, survey: Survey) -> list[Experiment]:
+        return [cls(survey, "completions")]
 
     async def prepare(self) -> None:
         self.prompt_tokens = PROMPT_WORDS

@@ -19,7 +19,6 @@ from partywall.net.clock import now
 from partywall.net.server import Server
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
-from partywall.wire.routes import CHAT
 from partywall.wire.words import random_text
 
 _LINE_LIMIT = 1 << 28
@@ -34,7 +33,8 @@ class Brief(msgspec.Struct, frozen=True):
     timeout: float
     sham: bool = False
     load: int = 0
-    model: str = ""
+    call: Call | None = None
+    """What the load sends, but for its prompt."""
 
 
 class WorkerProcess:
@@ -80,11 +80,11 @@ async def spawn(brief: Brief) -> AsyncIterator[WorkerProcess]:
         await process.wait()
 
 
-async def _keep_busy(caller: Caller, model: str) -> None:
+async def _keep_busy(caller: Caller, call: Call) -> None:
     rng = random.Random()
     while True:
-        body = CHAT.simple_request(random_text(rng, rng.randint(16, 256)), rng.randint(4, 32))
-        outcome = await caller.call(Call("chat", body | {"model": model}), now())
+        messages = [{"role": "user", "content": random_text(rng, rng.randint(16, 256))}]
+        outcome = await caller.call(Call(call.route, call.body | {"messages": messages}), now())
         await asyncio.sleep(outcome.retry_after + (rng.expovariate(1 / _LOAD_PAUSE) if outcome.served else 1))
 
 
@@ -105,7 +105,7 @@ async def _main() -> None:
         identity = Identity(f"http://127.0.0.1:{await sink.listen('127.0.0.1', 0)}")
     caller = Caller(identity, connect(identity), brief.timeout)
     victim = LocalVictim(caller, lambda: secrets.randbits(1))
-    load = [asyncio.create_task(_keep_busy(caller, brief.model)) for _ in range(brief.load)]
+    load = [asyncio.create_task(_keep_busy(caller, brief.call)) for _ in range(brief.load) if brief.call]
     _answer(None)
     while line := await orders.readline():
         if script := msgspec.json.decode(line, type=Script | None):

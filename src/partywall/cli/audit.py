@@ -8,12 +8,12 @@ from partywall.cli.options import Authorized, Rate, fraction, positive
 
 
 def audit(
-    url: Annotated[str, typer.Argument(metavar="URL", help="The server, with or without /v1.")],
+    url: Annotated[str, typer.Argument(metavar="URL", help="The base URL that clients use.")],
     model: Annotated[str | None, Option(help="Needed only if the server has several.")] = None,
     channels: Annotated[
         str,
         Option(
-            help="Any of cache, batching, arrival, ordering, speculation, token-length, draft-pool, "
+            help="Any of cache, grammar, batching, arrival, ordering, speculation, token-length, draft-pool, "
             "priority (fills the queue) and eviction (flushes caches)."
         ),
     ] = "cache,batching,arrival",
@@ -26,7 +26,7 @@ def audit(
     ] = None,
     resolution: Annotated[
         float, Option(callback=fraction, help="Bits a query that 'none detected' must rule out.")
-    ] = 0.35,
+    ] = 0.15,
     expect_no_reuse: Annotated[
         bool, Option("--expect-no-reuse", help="Cache reuse is off or masked on purpose.")
     ] = False,
@@ -39,10 +39,11 @@ def audit(
     ] = "chat",
     stream: Annotated[bool, Option(help="Ask for streamed replies.")] = True,
     output_tokens: Annotated[int, Option(callback=positive, help="The length of a probe's reply.")] = 8,
-    max_seconds: Annotated[float, Option(callback=positive, help="Per experiment.")] = 1800,
+    max_seconds: Annotated[float, Option(callback=positive, help="Per experiment.")] = 3600,
     timeout: Annotated[float, Option(callback=positive, help="Seconds for one request.")] = 120,
     ca_file: Annotated[Path | None, Option(help="Trust this private CA.")] = None,
     header: Annotated[list[str] | None, Option(help="'Name: value', sent with every key. May be repeated.")] = None,
+    max_replicas: Annotated[int, Option(min=1, max=256, help="The most replicas and ranks behind the URL.")] = 16,
     prober_url: Annotated[str | None, Option(help="Send the prober to another replica.")] = None,
     load: Annotated[
         int, Option(min=0, max=256, help="Background requests to keep in flight, on the prober's key.")
@@ -70,7 +71,7 @@ def audit(
         model=model,
         alpha=alpha,
         resolution=resolution,
-        max_trials=max_trials or max(1000, 2 * trials_to_rule_out(resolution)),
+        max_trials=max_trials or max(1000, 3 * trials_to_rule_out(resolution)),
         max_seconds=max_seconds,
         timeout=timeout,
         prompt_tokens=prompt_tokens,
@@ -85,6 +86,7 @@ def audit(
         query_rate=rate,
         secret_bits=secret_bits,
         budget_bits=budget_bits,
+        max_replicas=max_replicas,
     )
     identities = identities_from_environment(url, prober_url, header or [], ca_file, authorized)
     raise typer.Exit(audit_and_report(identities, settings, out))

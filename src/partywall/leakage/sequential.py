@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from partywall.leakage.bounds import AdvantageBound, LowerBound
-from partywall.leakage.cells import assign_cells, count_rules
+from partywall.leakage.cells import Fences, assign_cells, count_rules
 from partywall.leakage.information import InformationBound
 from partywall.leakage.predictor import RULES_PER_OBSERVABLE, Floats, Predictor
 
@@ -56,6 +56,7 @@ class SequentialTest:
         self._advantage = AdvantageBound(1 + RULES_PER_OBSERVABLE * len(observables))
         # The bound on cells is derived for fair coins. With shuffled labels the advantage stands in for it.
         self._information = InformationBound(count_rules(len(observables))) if _share is None else None
+        self._fences = Fences(len(observables))
         self._scores: list[float] = []
         self._single_scores: list[Floats] = [np.zeros((0, len(observables)))]
 
@@ -94,7 +95,7 @@ class SequentialTest:
         self._lower.add(scores)
         self._advantage.add(predictions.guesses, secrets, priors)
         if self._information is not None:
-            self._information.add(assign_cells(values, predictions), secrets)
+            self._information.add(assign_cells(values, predictions, self._fences), secrets)
 
     def _log_scores(self, belief: Floats, secrets: Floats, priors: Floats) -> Floats:
         """log2 of posterior over prior for the true secret. With a fair coin this is log2(2q)."""

@@ -1,8 +1,10 @@
 """A response as it arrives, and the interface of whatever produces one."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from email.utils import parsedate_to_datetime
 from typing import Protocol
 
 from partywall.net.clock import now
@@ -91,6 +93,18 @@ class Response:
             self._waiter = None
             if not waiter.done():
                 waiter.set_result(None)
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds that `Retry-After` asks for, if it can be read."""
+    value = headers.get("retry-after", "")
+    try:
+        return max(0.0, float(value))
+    except ValueError:
+        try:
+            return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+        except (ValueError, OverflowError):
+            return None
 
 
 class Transport(Protocol):

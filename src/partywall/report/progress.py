@@ -4,8 +4,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from partywall.audit.forecast import Cost
 from partywall.audit.record import Record, Setup
-from partywall.audit.runner import Cost
 from partywall.audit.settings import trials_to_rule_out
 from partywall.leakage import SequentialTest
 from partywall.report import wording
@@ -26,6 +26,8 @@ class TerminalProgress:
         if not self._brief:
             engine = " ".join(filter(None, (run.engine, run.engine_version)))
             say(self._console, f"Auditing {run.target} (engine: {engine}, model: {run.model})", "bold")
+            for note in run.notes:
+                say(self._console, note, "yellow")
             caps = f"{run.settings.max_trials:,} trials or {wording.duration(run.settings.max_seconds)}"
             say(
                 self._console,
@@ -41,13 +43,18 @@ class TerminalProgress:
                 for trials in (min(n, self._settings.max_trials) for n in (_TRIALS_TO_SIZE_A_LEAK, to_clear))
             )
             say(self._console, f"{setup.experiment}: about {leak} to size a clear leak; {clear} to rule one out.")
-        if self._console.is_terminal:
-            self._live.start()
+            if setup.copies > 1:
+                copies = f"The victim sends {setup.copies} copies of each request, to reach the prober's replica."
+                say(self._console, copies, indent=2)
+
+    def warned(self, warning: str) -> None:
+        say(self._console, warning, "yellow")
 
     def advanced(self, name: str, test: SequentialTest) -> None:
         state = "leak found, sizing it" if test.detected_at else f"evidence {test.evidence:.1f} of {test.threshold:.1f}"
         if self._console.is_terminal:
             line = f"{name}: trial {test.trials}, {state}, bits {wording.bits(test.bits())}"
+            self._live.start()
             self._live.update(Text(line), refresh=True)
         elif not self._brief and (test.trials % _LOG_EVERY == 0 or test.trials == test.detected_at):
             say(self._console, f"{name}: trial {test.trials}, {state}", "dim")

@@ -73,6 +73,8 @@ class SimApp:
         exchange.on_hang_up = job.done.set
         if streamed:
             outlet.start(EVENT_STREAM)
+        if grammar := body.get("response_format") or body.get("tools"):
+            await self.engine.compile_grammar(job.key, encode(grammar))
         await self.engine.run(job)
         if streamed:
             outlet.end(framed(voice.closing("".join(output), counts())) + dialect.terminator)

@@ -12,6 +12,7 @@ from partywall.net.clock import now, sleep_until
 _DRAFT_CONTEXT = 3
 _DRAFT_LENGTH = 4
 _DRAFT_POOL_SIZE = 50_000
+_GRAMMARS_KEPT = 1000
 Drafts = dict[tuple[str, ...], str]
 
 
@@ -34,6 +35,10 @@ class SimSettings:
     """False gives each key an engine of its own."""
     priorities: bool = True
     speculation: Literal["none", "private", "shared_pool"] = "none"
+    grammars: Literal["shared", "per_key", "off"] = "shared"
+    """The cache of compiled schemas and tools."""
+    compile: float = 0.00001
+    """For each byte of a schema."""
     report_cache: bool = True
     padded_events: bool = False
     crosstalk: bool = False
@@ -61,9 +66,19 @@ class Engine:
         self._rng = random.Random(settings.seed)
         self._caches: dict[str, OrderedDict[int, None]] = {}
         self._pool: Drafts = {}
+        self._grammars: OrderedDict[int, None] = OrderedDict()
         self._waiting: dict[str, list[Job]] = {}
         self._runners: set[asyncio.Task[None]] = set()
         self.active: set[Job] = set()
+
+    async def compile_grammar(self, key: str, grammar: bytes) -> None:
+        settings = self.settings
+        entry = hash((key if settings.grammars == "per_key" else "", grammar))
+        if entry not in self._grammars or settings.grammars == "off":
+            await sleep_until(now() + settings.compile * len(grammar))
+            self._grammars[entry] = None
+        if len(self._grammars) > _GRAMMARS_KEPT:
+            self._grammars.popitem(last=False)
 
     async def run(self, job: Job) -> None:
         """Returns when the job is finished, or when someone sets `job.done` to abort it."""

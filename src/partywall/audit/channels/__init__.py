@@ -5,6 +5,7 @@ from partywall.audit.channels.batching import Batching
 from partywall.audit.channels.cache import Cache
 from partywall.audit.channels.draft_pool import DraftPool
 from partywall.audit.channels.eviction import Eviction
+from partywall.audit.channels.grammar import Grammar
 from partywall.audit.channels.ordering import Ordering
 from partywall.audit.channels.priority import Priority
 from partywall.audit.channels.speculation import Speculation
@@ -21,5 +22,6 @@ _ALL: list[type[Experiment]] = [
     TokenLength,
     DraftPool,
     Eviction,
+    Grammar,
 ]
 CHANNELS = {experiment.channel: experiment for experiment in _ALL}

@@ -1,13 +1,15 @@
 """Can a co-tenant tell that the victim sent a prefix?"""
 
+from itertools import product
+
+from partywall.audit.bystanders import WithBystanders
 from partywall.audit.caller import Call, Outcome
-from partywall.audit.canary import hitting_size, looks_cached
+from partywall.audit.canary import looks_cached
 from partywall.audit.experiment import VICTIM_FIRST, Checks, Experiment, Plan, victim_was_first
 from partywall.audit.record import OWN_REUSE, Control
-from partywall.audit.target import Target
+from partywall.audit.replicas import Survey
 from partywall.audit.victim import Act
 
-_CONTROL_EVERY = 8
 _SALT = "Give each tenant a secret `cache_salt` that it cannot set itself, as `partywall serve` does."
 
 
@@ -17,8 +19,8 @@ class Cache(Experiment):
     arms = ("victim sent a decoy", "victim sent the prefix")
     controls = {
         OWN_REUSE: Control(
-            "the victim's own repeat was seen to hit the cache",
-            "Raise --prompt-tokens. If reuse is off or masked on purpose, pass --expect-no-reuse.",
+            "the probe hit the cache when sent with the victim's own key",
+            "Raise --prompt-tokens or --max-replicas. If reuse is off or masked on purpose, pass --expect-no-reuse.",
         ),
         "victim_first": VICTIM_FIRST,
     }
@@ -32,41 +34,50 @@ class Cache(Experiment):
     }
 
     @classmethod
-    def variants(cls, target: Target) -> list[Experiment]:
+    def variants(cls, survey: Survey) -> list[Experiment]:
         experiments: list[Experiment] = []
-        for routes in target.settings.routes:
+        all_routes = survey.target.settings.routes
+        roles = [role for role in survey.target.callers if role != "victim"]
+        for routes, role, kind in product(all_routes, roles, (Cache, _Bystander)):
             plant, _, probe = routes.partition(":")
-            for role in ("prober", "peer"):
-                if role in target.callers:
-                    labels = [routes] * (target.settings.routes != ("chat",)) + [role] * (role == "peer")
-                    experiment = cls(target, plant, "/".join(labels))
-                    experiment.probe_route, experiment.prober = probe or plant, role
-                    experiments.append(experiment)
+            labels = {routes: all_routes != ("chat",), "bystander": kind is _Bystander, "peer": role == "peer"}
+            experiment = kind(survey, plant, "/".join(label for label, applies in labels.items() if applies))
+            experiment.probe_route, experiment.prober = probe or plant, role
+            experiments.append(experiment)
         return experiments
 
     async def prepare(self) -> None:
-        self.prompt_tokens = await hitting_size(self.target, self.route, self.probe_route)
-        for _ in range(3):
-            fresh = self.target.call(self.route, self.target.text(self.prompt_tokens))
-            self.note_victim([await self.target.must_serve("victim", fresh)])
+        self.prompt_tokens, copies = await self.survey.hitting_size("victim", self.route, self.probe_route)
+        self.copies = await self.settle_copies(copies)
+        await self.time_victim(lambda: self._plants(self.target.text(self.prompt_tokens)))
+
+    def _plants(self, text: str) -> list[Call]:
+        return self.target.repeated(self.target.call(self.route, text), self.copies)
 
     def plan(self) -> Plan:
         decoy, canary = self.target.text(self.prompt_tokens), self.target.text(self.prompt_tokens)
-        arms = [self.target.call(self.route, decoy)], [self.target.call(self.route, canary)]
-        return Plan(arms, self.probes(canary, self.after_victim()), (decoy, canary))
+        return Plan((self._plants(decoy), self._plants(canary)), self.probes(canary, self.after_victim()))
 
     def probes(self, canary: str, offset: float) -> list[Call]:
         return [self.target.call(self.probe_route, canary, offset=offset)]
 
-    async def check(self, plan: Plan, act: Act, seen: list[Outcome], index: int) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
         self.note_victim(act.outcomes)
-        checks = {"victim_first": victim_was_first(act, seen[0])}
-        if self.target.settings.expect_no_reuse or (index >= _CONTROL_EVERY and index % _CONTROL_EVERY):
-            return checks
-        # After the probe and on its route: a hit shows that the entry was there for the prober to find.
-        victim = self.target.callers["victim"]
-        repeat = await victim.call(self.target.call(self.probe_route, plan.prefixes[act.secret]))
-        fresh = await victim.call(self.target.call(self.probe_route, self.target.text(self.prompt_tokens)))
-        if repeat.served and fresh.served:
-            checks[OWN_REUSE] = looks_cached(repeat, fresh, self.prompt_tokens)
-        return checks
+        return {"victim_first": victim_was_first(act, seen[0])}
+
+    async def control_round(self) -> Checks:
+        if self.target.settings.expect_no_reuse:
+            return {}
+        plan, send = self.plan(), self.target.send
+        repeat = (await send("victim", plan.arms[1] + plan.probes))[self.copies]
+        fresh = (await send("victim", self.probes(self.target.text(self.prompt_tokens), 0)))[0]
+        return {OWN_REUSE: looks_cached(repeat, fresh, self.prompt_tokens)}
+
+
+class _Bystander(WithBystanders, Cache):
+    question = f"{Cache.question}, from a request of its own beside the probe"
+    controls = Cache.controls | WithBystanders.controls
+    remedies = {
+        engine: f"Delaying hits to look like misses does not hide them. {remedy}"
+        for engine, remedy in Cache.remedies.items()
+    }

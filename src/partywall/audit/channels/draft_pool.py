@@ -3,10 +3,11 @@
 from itertools import takewhile
 
 from partywall.audit.caller import Call, Outcome
+from partywall.audit.canary import fitting_size
 from partywall.audit.experiment import VICTIM_FIRST, Checks, Experiment, Plan, victim_was_first
 from partywall.audit.observables import Observation, decoding
 from partywall.audit.record import Control
-from partywall.audit.target import Target
+from partywall.audit.replicas import Survey
 from partywall.audit.victim import Act
 from partywall.wire.shape import Json
 
@@ -16,6 +17,10 @@ _OUTPUT_TOKENS = 96
 _SHARED_TOKENS = 73
 # Repeatable, and kept out of loops: a reply that loops drafts from itself, whatever the victim did.
 _SAMPLING: Json = {"temperature": 0, "frequency_penalty": 2, "presence_penalty": 2}
+_MET = Control(
+    "a repeated prompt, sent where the probe is and with one key, hit the cache",
+    "The probe may reach another replica than the victim. Raise --max-replicas.",
+)
 
 
 class DraftPool(Experiment):
@@ -37,30 +42,45 @@ class DraftPool(Experiment):
     }
 
     @classmethod
-    def variants(cls, target: Target) -> list[Experiment]:
-        return [cls(target, "completions")]
+    def variants(cls, survey: Survey) -> list[Experiment]:
+        return [cls(survey, "completions")]
 
     async def prepare(self) -> None:
+        # Private drafts leave no trace even for their own key, so the prefix cache has to show the way.
+        self._canary_tokens = await fitting_size(self.target, self.route)
+        self.copies = await self.copies_by_either(self._canary_tokens)
+        if await self.survey.by_reuse("prober", self.route, self.route, self._canary_tokens):
+            self.controls = self.controls | {"met": _MET}
         self.prompt_tokens = _PROMPT_WORDS
-        for _ in range(3):
-            self.note_victim([await self.target.must_serve("victim", self._generation())])
+        await self.time_victim(lambda: self.target.repeated(self._generation(), self.copies))
 
     def _generation(self) -> Call:
         return self.target.call(self.route, self.target.text(_PROMPT_WORDS), _OUTPUT_TOKENS, stream=True, **_SAMPLING)
 
     def plan(self) -> Plan:
         decoy, canary = self._generation(), self._generation()
-        return Plan(([decoy], [canary]), [Call(self.route, canary.body, self.after_victim())])
+        arms = self.target.repeated(decoy, self.copies), self.target.repeated(canary, self.copies)
+        return Plan(arms, [Call(self.route, canary.body, self.after_victim())])
 
     def observe(self, seen: list[Outcome]) -> Observation:
         return decoding(seen[0])
 
-    async def check(self, plan: Plan, act: Act, seen: list[Outcome], index: int) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
         self.note_victim(act.outcomes)
         probe = seen[0]
         checks = {"victim_first": victim_was_first(act, probe)}
         if act.secret:
-            matches = (ours == theirs for ours, theirs in zip(probe.text, act.outcomes[0].text, strict=False))
-            shared = sum(takewhile(bool, matches)) / max(1, len(probe.text))
+            common = max(_common_length(probe.text, other.text) for other in act.outcomes)
+            shared = common / max(1, len(probe.text))
             checks["same_text"] = shared * probe.figures.get("output_tokens", len(probe.token_times)) >= _SHARED_TOKENS
         return checks
+
+    async def control_round(self) -> Checks:
+        if "met" not in self.controls:
+            return {}
+        route, tokens = self.route, self._canary_tokens
+        return {"met": await self.survey.repeat_hits("prober", route, route, tokens, self.copies)}
+
+
+def _common_length(one: str, other: str) -> int:
+    return sum(takewhile(bool, (ours == theirs for ours, theirs in zip(one, other, strict=False))))

@@ -1,12 +1,14 @@
 """Can a co-tenant tell from losing its own cache entry that the victim filled the cache? Flushes caches."""
 
-import asyncio
-
+from partywall.audit.bystanders import WithBystanders
 from partywall.audit.caller import Call, Outcome
-from partywall.audit.canary import hitting_size, looks_cached
-from partywall.audit.experiment import VICTIM_FIRST, Checks, Experiment, Plan, victim_was_first
+from partywall.audit.canary import looks_cached
+from partywall.audit.experiment import VICTIM_FIRST, Checks, Experiment, Plan, generating_route, victim_was_first
 from partywall.audit.record import OWN_REUSE, Control
+from partywall.audit.replicas import Survey
 from partywall.audit.victim import Act
+
+_SIZING_ROUNDS = 12
 
 
 class Eviction(Experiment):
@@ -18,7 +20,9 @@ class Eviction(Experiment):
             "the prober's own repeat was seen to hit the cache",
             "Audit when the server is quieter. If reuse is off or masked on purpose, pass --expect-no-reuse.",
         ),
-        "filled": Control("the flood was large enough to evict the victim's own entry", "Raise --flood-tokens."),
+        "filled": Control(
+            "the flood evicted the prober's entry when sent with the prober's own key", "Raise --flood-tokens."
+        ),
         "victim_first": VICTIM_FIRST,
     }
     remedies = {
@@ -26,32 +30,68 @@ class Eviction(Experiment):
         "": "A salt does not stop eviction. Give sensitive tenants their own backend, or turn the prefix cache off.",
     }
 
+    @classmethod
+    def variants(cls, survey: Survey) -> list[Experiment]:
+        route = generating_route(survey.target)
+        return [Eviction(survey, route), _Bystander(survey, route, "bystander")]
+
     async def prepare(self) -> None:
-        self.prompt_tokens = await hitting_size(self.target, self.route, self.route)
-        most = max(1, self.target.settings.flood_tokens // self.prompt_tokens)
-        self._requests = 1
-        while not (filled := await self._flood_evicts_own_entry()) and self._requests < most:
+        target = self.target
+        self.prompt_tokens, copies = await self.survey.hitting_size("prober", self.route, self.route)
+        self.copies = await self.settle_copies(copies)
+        self._plant_seconds = max([await target.patiently(self._time_plants) for _ in range(3)])
+        # The flood is spread over the replicas, and each has a cache of its own.
+        most = max(1, target.settings.flood_tokens // self.prompt_tokens)
+        self._requests = 1 if copies else most
+        await self.time_victim(self._flood)
+        while self._requests < most and not await self._flood_reliably_evicts():
             self._requests = min(most, 2 * self._requests)
-        self._filled = filled or self.target.settings.expect_no_reuse
-        self._plant_seconds = max([(await self.target.must_serve("prober", self._fresh(0))).seconds for _ in range(3)])
+            await self.time_victim(self._flood)
+        if not copies and target.settings.expect_no_reuse:
+            self.controls = {name: control for name, control in self.controls.items() if name != "filled"}
+            self.notes.append("No cache hit was seen, so nothing shows that the flood was large enough.")
 
     def _fresh(self, offset: float) -> Call:
         return self.target.call(self.route, self.target.text(self.prompt_tokens), offset=offset)
 
-    async def _flood_evicts_own_entry(self) -> bool:
-        serve, own = self.target.must_serve, self._fresh(0)
-        first = await serve("victim", own)
-        self.note_victim(await asyncio.gather(*(serve("victim", self._fresh(0)) for _ in range(self._requests))))
-        again, hit = await serve("victim", own), await serve("victim", own)
-        return looks_cached(hit, again, self.prompt_tokens) and looks_cached(hit, first, self.prompt_tokens)
+    def _flood(self, offset: float = 0.0) -> list[Call]:
+        return [self._fresh(offset) for _ in range(self._requests)]
+
+    async def _time_plants(self) -> float:
+        outcomes = await self.target.send("prober", self.target.repeated(self._fresh(0), self.copies))
+        return max(outcome.ended for outcome in outcomes) - outcomes[0].sent
+
+    async def _flood_reliably_evicts(self) -> bool:
+        for _ in range(_SIZING_ROUNDS):
+            if await self.target.patiently(lambda: self._survives(arm=1)):
+                return False
+        return True
+
+    async def _survives(self, arm: int) -> bool:
+        """Whether the prober's entry is still there after a trial in which it plays the victim too."""
+        plan = self._plan()
+        repeat = (await self.target.send("prober", plan.arms[arm] + plan.probes))[-1]
+        (fresh,) = await self.target.send("prober", [self._fresh(0)])
+        return looks_cached(repeat, fresh, self.prompt_tokens)
 
     def plan(self) -> Plan:
-        own, flood_at = self._fresh(0), 1.2 * self._plant_seconds + 0.005
-        flood = [self._fresh(flood_at) for _ in range(self._requests)]
-        return Plan(([], flood), [own, Call(self.route, own.body, flood_at + self.after_victim())])
+        return self._plan()
 
-    async def check(self, plan: Plan, act: Act, seen: list[Outcome], index: int) -> Checks:
+    def _plan(self) -> Plan:
+        own, flood_at = self._fresh(0), 1.2 * self._plant_seconds + 0.005
+        repeat = Call(self.route, own.body, flood_at + self.after_victim())
+        return Plan(([], self._flood(flood_at)), [*self.target.repeated(own, self.copies), repeat])
+
+    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
         self.note_victim(act.outcomes)
-        if act.secret:
-            return {"filled": self._filled, "victim_first": victim_was_first(act, seen[1])}
-        return {OWN_REUSE: looks_cached(seen[1], seen[0], self.prompt_tokens)}
+        return {"victim_first": victim_was_first(act, seen[-1])} if act.secret else {}
+
+    async def control_round(self) -> Checks:
+        if "filled" not in self.controls:
+            return {}
+        return {OWN_REUSE: await self._survives(arm=0), "filled": not await self._survives(arm=1)}
+
+
+class _Bystander(WithBystanders, Eviction):
+    question = f"{Eviction.question}, from a request of its own beside the probe"
+    controls = Eviction.controls | WithBystanders.controls

@@ -1,17 +1,17 @@
 """Does the order in which a co-tenant's own requests finish give anything away, with no clock at all?"""
 
-import asyncio
 from collections.abc import Callable
 from itertools import combinations
 from statistics import median
 
 from partywall.audit.caller import Call, Outcome
-from partywall.audit.channels.batching import MASKING, Batching
+from partywall.audit.channels.batching import Batching
 from partywall.audit.channels.cache import Cache
-from partywall.audit.experiment import SHORT_WORDS, Checks, Experiment, Plan, generating_route, overlap
+from partywall.audit.contention import MASKING
+from partywall.audit.experiment import Checks, Experiment, Plan, generating_route, overlap
 from partywall.audit.observables import Observation, completion_order
 from partywall.audit.record import Control
-from partywall.audit.target import Target
+from partywall.audit.replicas import SHORT_WORDS, Survey
 from partywall.audit.victim import Act
 
 _BURST = Control("the burst's requests overlapped", "The burst ends too soon. Raise --output-tokens.")
@@ -24,17 +24,18 @@ class Ordering(Experiment):
     remedies = {"": f"`ordering_leak_mitigation: true` fixes the order, but not the clock. {MASKING}"}
 
     @classmethod
-    def variants(cls, target: Target) -> list[Experiment]:
-        route = generating_route(target)
-        return [_ByBatching(target, route, "batching"), _ByCache(target, route, "cache")]
+    def variants(cls, survey: Survey) -> list[Experiment]:
+        route = generating_route(survey.target)
+        return [_ByBatching(survey, route, "batching"), _ByCache(survey, route, "cache")]
 
     async def time_burst(self, opening: Callable[[], Call], company: int) -> None:
         """Learn how long the opening request takes with only `company` short ones beside it."""
-        serve, times = self.target.must_serve, []
-        for _ in range(5):
+
+        async def burst() -> float:
             calls = [opening(), *(self._short(0) for _ in range(company))]
-            times.append((await asyncio.gather(*(serve("prober", call) for call in calls)))[0].seconds)
-        self._unhindered = median(times)
+            return (await self.target.send("prober", calls))[0].seconds
+
+        self._unhindered = median([await self.target.patiently(burst) for _ in range(5)])
 
     def burst(self, opening: Call) -> list[Call]:
         delays = (0.05, self.target.rng.uniform(1.0, 1.1))
@@ -46,9 +47,9 @@ class Ordering(Experiment):
     def observe(self, seen: list[Outcome]) -> Observation:
         return completion_order(seen)
 
-    async def check(self, plan: Plan, act: Act, seen: list[Outcome], index: int) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
         overlapped = any(overlap(*pair) for pair in combinations(seen, 2))
-        return await super().check(plan, act, seen, index) | {"burst": overlapped}
+        return super().check(plan, act, seen) | {"burst": overlapped}
 
 
 class _ByBatching(Ordering, Batching):
@@ -57,7 +58,7 @@ class _ByBatching(Ordering, Batching):
 
     async def prepare(self) -> None:
         await super().prepare()
-        await self.time_burst(lambda: self.probe(0), company=2)
+        await self.time_burst(lambda: self.probe(0), company=1 + self.copies)
 
     def probes(self, offset: float) -> list[Call]:
         return self.burst(self.probe(offset))
@@ -71,6 +72,7 @@ class _ByCache(Ordering, Cache):
     async def prepare(self) -> None:
         await super().prepare()
         own = self._opening(self.target.text(self.prompt_tokens), 0)
+        await self.target.patiently(lambda: self.target.send("prober", self.target.repeated(own, self.copies)))
         await self.time_burst(lambda: own, company=1)
 
     def _opening(self, canary: str, offset: float) -> Call:

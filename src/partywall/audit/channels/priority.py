@@ -3,16 +3,17 @@
 import asyncio
 
 from partywall.audit.caller import Call, Outcome
-from partywall.audit.channels.batching import MASKING
-from partywall.audit.experiment import SHORT_WORDS, Checks, Experiment, Plan
+from partywall.audit.contention import MASKING, Contention
+from partywall.audit.experiment import Checks, Plan
 from partywall.audit.record import Control
+from partywall.audit.replicas import SHORT_WORDS
 from partywall.audit.victim import Act
 
 _LEVEL = 10
 _EFFECT_ROUNDS = 3
 
 
-class Priority(Experiment):
+class Priority(Contention):
     channel = "priority"
     question = "the priority of another tenant's queued requests"
     # vLLM runs lower numbers first and SGLang higher; the probe has the default, between the two.
@@ -21,6 +22,7 @@ class Priority(Experiment):
     remedies = {"": f"Keep tenants from setting `priority`, as `partywall serve` does. For the queue itself: {MASKING}"}
 
     async def prepare(self) -> None:
+        await super().prepare()
         self.prompt_tokens = SHORT_WORDS
         self._solo = min([(await self.target.must_serve("victim", self._call(0, _LEVEL))).seconds for _ in range(3)])
         if not await self._field_has_effect():
@@ -32,7 +34,7 @@ class Priority(Experiment):
         return self.target.call(self.route, self.target.text(SHORT_WORDS), tokens, offset, **fields)
 
     def _burst(self, level: int) -> list[Call]:
-        return [self._call(0, level) for _ in range(self.target.settings.burst)]
+        return [self._call(0, level) for _ in range(self.target.settings.burst * self.copies)]
 
     async def _field_has_effect(self) -> bool:
         overtaken = {_LEVEL: 0, -_LEVEL: 0}
@@ -47,6 +49,6 @@ class Priority(Experiment):
         probe = self._call(self.target.rng.uniform(0.3, 0.8) * self._solo, None)
         return Plan((self._burst(_LEVEL), self._burst(-_LEVEL)), [probe])
 
-    async def check(self, plan: Plan, act: Act, seen: list[Outcome], index: int) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
         last_start = max(outcome.sent + outcome.first_token_seconds for outcome in act.outcomes)
         return {"queueing": last_start > max(seen[0].sent, min(outcome.ended for outcome in act.outcomes))}

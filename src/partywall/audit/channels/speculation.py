@@ -30,6 +30,6 @@ class Speculation(Watching):
     def observe(self, seen: list[Outcome]) -> Observation:
         return write_rhythm(seen[0])
 
-    async def check(self, plan: Plan, act: Act, seen: list[Outcome], index: int) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
         share = share_foreseen(plan.arms[act.secret][0].body["prompt"], seen[0].text)
         return {"intended": self.is_full_length(seen[0]) and (share >= 0.6 if act.secret else share <= 0.3)}

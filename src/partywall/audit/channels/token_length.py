@@ -25,7 +25,7 @@ class TokenLength(Watching):
     def observe(self, seen: list[Outcome]) -> Observation:
         return write_sizes(seen[0])
 
-    async def check(self, plan: Plan, act: Act, seen: list[Outcome], index: int) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
         bytes_per_token = len(seen[0].text.encode()) / self.output_tokens
         as_intended = bytes_per_token >= 8 if act.secret else bytes_per_token <= 4
         return {"intended": self.is_full_length(seen[0]) and as_intended}

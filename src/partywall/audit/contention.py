@@ -1,0 +1,29 @@
+"""What the experiments share in which the victim's requests and the probe are in the engine together."""
+
+from partywall.audit.experiment import Checks, Experiment
+from partywall.audit.record import Control
+from partywall.audit.replicas import OwnLoad
+
+MASKING = (
+    "No engine setting closes this. Give sensitive tenants a backend of their own, or use `partywall serve` "
+    "with `sensitive_tenants: isolated_batches` or `pad_to_quantum: all_requests`."
+)
+_MET = Control(
+    "the victim's requests slowed the probe when sent with the prober's own key",
+    "They may reach other replicas than the probe. Raise --prompt-tokens or --max-replicas.",
+)
+
+
+class Contention(Experiment):
+    async def prepare(self) -> None:
+        await super().prepare()
+        self._own_load = OwnLoad(self.target)
+        self.copies = await self.copies_by_either(self.prompt_tokens)
+        if await self.survey.by_load(self.route, self.prompt_tokens):
+            self.controls = self.controls | {"met": _MET}
+
+    async def control_round(self) -> Checks:
+        if "met" not in self.controls:
+            return {}
+        plan = self.plan()
+        return {"met": await self._own_load.slows(plan.arms[1], plan.probes, self.plan().probes)}
