@@ -51,7 +51,8 @@ def write_policy(folder, document, url=None):
 def post(url, who, body, path=CHAT, context=None, key=None):
     """(status, headers, body); status 0 if the connection broke."""
     data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url + path, data, {"authorization": f"Bearer {key or f'{who}-key'}"})
+    headers = {"authorization": f"Bearer {key or f'{who}-key'}", "content-type": "application/json"}
+    request = urllib.request.Request(url + path, data, headers)
     try:
         with urllib.request.urlopen(request, timeout=60, context=context) as response:
             return response.status, response.headers, response.read()
