@@ -15,10 +15,10 @@ with atheris.instrument_imports(include=["partywall"]):
     from partywall.audit.recordings import open_recording
     from partywall.audit.verdict import judge
     from partywall.errors import UserError
-    from partywall.gateway.intake import parse
+    from partywall.gateway.engine.continuation import is_plain_text
     from partywall.gateway.refusal import Refusal
-    from partywall.gateway.resume import is_plain_text
-    from partywall.gateway.timing.reel import Reel
+    from partywall.gateway.release.buffer import ReplyBuffer
+    from partywall.gateway.request.admission import parse
     from partywall.wire.dialect import Stamp
     from partywall.wire.routes import DIALECTS
     from partywall.wire.sse import EventParser, WireError
@@ -105,13 +105,13 @@ def reply(data):
     dialect = source.PickValueInList([dialect for dialect in DIALECTS.values() if dialect.limit_field])
     shape = dialect.event_shape | {"response": dialect.reply_shape, "message": dialect.reply_shape}
     with contextlib.suppress(WireError):
-        reel, events = Reel(dialect, STAMP, 3), []
+        buffer, events = ReplyBuffer(dialect, STAMP, 3), []
         for event in (shaped(source, shape) for _ in range(3)):
             if isinstance(event, dict) and (dialect.usage(event), rebuilt := dialect.rebuild_event(event, STAMP))[1]:
                 events.append(rebuilt)
-                reel.add(rebuilt)
-        reel.finish(None)
-        reel.take(reel.units), reel.take_ending()
+                buffer.add(rebuilt)
+        buffer.finish(None)
+        buffer.take(buffer.units), buffer.take_ending()
         if dialect.name != "messages":
             dialect.assemble(events, STAMP)
         if isinstance(whole := shaped(source, dialect.reply_shape), dict):

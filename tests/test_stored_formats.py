@@ -15,7 +15,7 @@ from valkey import Valkey
 from devtools.servers import valkey
 from partywall.audit.recordings import open_recording
 from partywall.audit.verdict import judge
-from partywall.gateway.metering.statement import statement
+from partywall.gateway.ledger.statement import statement
 from partywall.policy.loading import load_policy
 from partywall.report.files import read_report
 from tests.support.world import chat, plan_of, world

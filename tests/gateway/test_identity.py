@@ -7,7 +7,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from partywall.errors import UserError
-from partywall.gateway.identity import Identifier
+from partywall.gateway.request.identity import Identifier
 from tests.support.world import chat, plan_of, policy, tenant, world
 
 KEY, OTHER_KEY = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))

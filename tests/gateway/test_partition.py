@@ -5,7 +5,7 @@ import random
 import pytest
 
 from partywall.errors import UserError
-from partywall.gateway.partition import salt_of
+from partywall.isolation.partition import salt_of
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
@@ -162,7 +162,7 @@ async def test_slots_change_hands_safely_through_hang_ups_and_rejections(slots):
     async with world(policy(backends=LLAMA, tenants=[tenant(f"t{i}") for i in range(4)]), main=engine) as w:
         await asyncio.gather(*(client(w, number) for number in range(4)))
         await asyncio.sleep(1)
-        assert w.runtime.seats.taken == 0
+        assert w.runtime.leases.taken == 0
     assert len(engine.reuses) > 20
     assert all(finder == owner for finder, owner in engine.reuses)
 

@@ -103,7 +103,7 @@ async def test_a_bad_engine_gives_a_clean_error_and_takes_nothing_down(script, s
         reply = await w.send("victim", chat("scripted", stream=stream))
         assert (reply.status, b"another" in reply.body) == (status, False)
         assert (await w.send("prober", chat())).status == 200
-        assert w.runtime.seats.taken == 0
+        assert w.runtime.leases.taken == 0
 
 
 async def test_a_stream_that_breaks_off_ends_in_an_error_event():
@@ -135,7 +135,7 @@ async def test_after_a_hang_up_at_any_stage_the_engine_stops_and_counts_return_t
         body = chat(max_tokens=5000, stream=stream)
         await asyncio.gather(*(w.send("victim", body, headers=headers, hang_up_after=after) for _ in range(4)))
         await asyncio.sleep(0.01)
-        assert (engine.engine.active, w.runtime.seats.taken, w.state("victim").in_flight) == (set(), 0, 0)
+        assert (engine.engine.active, w.runtime.leases.taken, w.state("victim").in_flight) == (set(), 0, 0)
         assert (await w.send("victim", chat())).status == 200
 
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from partywall.gateway import scheduled
-from partywall.gateway.timing.framer import Framer
+from partywall.gateway.release import scheduled
+from partywall.gateway.release.framer import Framer
 from partywall.net.clock import sleep_until
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
@@ -50,10 +50,10 @@ async def prober_transcript(rules, seed, victim_requests, **sim):
         await sleep_until(START - 1)
         seen, _ = await asyncio.gather(traffic(w, "prober", seed, 14), traffic(w, "victim", -seed, victim_requests))
         await asyncio.sleep(10)
-        assert w.runtime.seats.taken == 0
+        assert w.runtime.leases.taken == 0
         assert sum(status == 200 for status, *_ in seen) >= 4
-        keeper = w.runtime.config.backends["main"].keeper
-        return seen, w.state("prober").events["slips"] + (keeper.overruns if keeper else 0)
+        gate = w.runtime.config.backends["main"].gate
+        return seen, w.state("prober").events["slips"] + (gate.overruns if gate else 0)
 
 
 @pytest.mark.parametrize("seed", range(1, 9))

@@ -4,12 +4,12 @@ from itertools import pairwise
 
 import pytest
 
-from partywall.gateway.calibration import Calibration
-from partywall.gateway.timing.reel import Reel
+from partywall.gateway.release.buffer import ReplyBuffer
 from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
+from partywall.tools.calibration import Calibration
 from partywall.wire.dialect import Stamp
 from partywall.wire.routes import DIALECTS
 from tests.support.scripted import Scripted, chat_events, message_events
@@ -23,11 +23,11 @@ UNPADDED_WINDOWS = merged(WINDOWS, timing={"pad_to_quantum": "none"})
 def test_frames_never_follow_the_engines_chunks(route, events):
     def released(chunk_size):
         dialect, stamp = DIALECTS[route], Stamp("id", 0, "model")
-        reel = Reel(dialect, stamp, 3)
+        buffer = ReplyBuffer(dialect, stamp, 3)
         for event in filter(None, (dialect.rebuild_event(event, stamp) for event in events(chunk_size))):
-            reel.add(event)
-        reel.finish(None)
-        return [reel.take(due) for due in range(1, reel.units + 1)], reel.take_ending()
+            buffer.add(event)
+        buffer.finish(None)
+        return [buffer.take(due) for due in range(1, buffer.units + 1)], buffer.take_ending()
 
     assert released(1) == released(5) == released(1000)
 
@@ -68,7 +68,7 @@ async def test_an_engine_that_never_answers_is_aborted_at_the_last_rung():
     async with world(policy(PACED), main=Scripted(lambda exchange, body: asyncio.sleep(1000))) as w:
         reply = await w.send("prober", chat("scripted", stream=True))
         await asyncio.sleep(0.01)
-        assert (reply.status, w.runtime.seats.taken) == (504, 0)
+        assert (reply.status, w.runtime.leases.taken) == (504, 0)
     assert reply.ended - reply.sent == pytest.approx(8.1, abs=0.1)
 
 
@@ -135,12 +135,12 @@ def overrunning(seconds):
 async def test_an_overrun_cancels_the_next_turn_however_long_it_is():
     async def probe_ends(seconds):
         async with world(policy(UNPADDED_WINDOWS, sensitive=True), main=overrunning(seconds)) as w:
-            keeper = w.runtime.config.backends["main"].keeper
-            start = next(turn.start for turn in keeper.calendar.from_time(now() + 1) if turn.owner == "victim")
+            gate = w.runtime.config.backends["main"].gate
+            start = next(turn.start for turn in gate.calendar.from_time(now() + 1) if turn.owner == "victim")
             await sleep_until(start)
-            before = keeper.allowance.remaining
+            before = gate.allowance.remaining
             _, probe = await asyncio.gather(w.send("victim", chat("scripted")), w.send("prober", chat()))
-            return round(probe.ended - start, 2), keeper.overruns, (before - keeper.allowance.remaining) // keeper.price
+            return round(probe.ended - start, 2), gate.overruns, (before - gate.allowance.remaining) // gate.price
 
     punctual, slightly, badly = [await probe_ends(seconds) for seconds in (0.1, 0.16, 0.3)]
     assert punctual[1:] == (0, 0)

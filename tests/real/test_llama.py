@@ -100,7 +100,7 @@ def whole_model():
 
 
 def test_padded_and_resumed_replies_say_what_plain_ones_do(whole_model, tmp_path):
-    # These deadlines are far slower than the engine, so each leg is a few tokens and none is late.
+    # These deadlines are far slower than the engine, so each segment is a few tokens and none is late.
     rules = {
         "caching": {"kv_cache_scope": "none"},
         "scheduling": {"window": "2s", "shared_window": "2s"},

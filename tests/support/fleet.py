@@ -7,7 +7,7 @@ import zlib
 
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
-from partywall.sim.voices import render
+from partywall.sim.replies import render
 from partywall.wire.routes import BY_PATH
 
 ROUTINGS = ("in turn", "at random", "by load", "by prefix")

@@ -9,9 +9,9 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from partywall.gateway.metering.sqlite import SqliteStore
-from partywall.gateway.path import RequestPath
-from partywall.gateway.runtime import Runtime
+from partywall.gateway.process.runtime import Runtime
+from partywall.gateway.request.handler import Handler
+from partywall.gateway.store.sqlite import SqliteStore
 from partywall.net.clock import now
 from partywall.net.response import NetworkError
 from partywall.policy.resolve import resolve
@@ -119,7 +119,7 @@ async def send(transport, who, body, path=CHAT, headers=None, hang_up_after=None
 class World:
     def __init__(self, runtime, engines, folder):
         self.runtime, self.engines, self.folder = runtime, engines, folder
-        self.app = RequestPath(runtime)
+        self.app = Handler(runtime)
         self.client = MemoryTransport(self.app)
 
     def send(self, *arguments, **options):
@@ -132,8 +132,8 @@ class World:
     def state(self, name):
         return self.runtime.config.tenants[name].state
 
-    def purse(self, name, kind):
-        return self.runtime.config.tenants[name].meter.purses[kind]
+    def account(self, name, kind):
+        return self.runtime.config.tenants[name].meter.accounts[kind]
 
 
 @contextlib.asynccontextmanager

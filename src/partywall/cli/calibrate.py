@@ -22,9 +22,9 @@ def calibrate(
     import uvloop
     from rich.console import Console
 
-    from partywall.gateway.calibration import calibrate_plan
     from partywall.policy.loading import load_policy
     from partywall.report.policy import print_proposals
+    from partywall.tools.calibration import calibrate_plan
 
     proposals = uvloop.run(calibrate_plan(load_policy(policy), requests, max_seconds, miss_rate, dense, authorized))
     print_proposals(Console(), proposals, miss_rate)

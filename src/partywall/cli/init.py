@@ -16,8 +16,8 @@ def init(
     """Detect the engine, and write a starter policy with a key for each tenant."""
     import uvloop
 
-    from partywall.gateway.engines import ADAPTERS
-    from partywall.gateway.starter import write_starter
+    from partywall.gateway.engine.adapters import ADAPTERS
+    from partywall.tools.starter import write_starter
 
     engine, keys = uvloop.run(write_starter(url, out, tenant or ["alpha", "beta"], secret_prefix))
     typer.echo(f"Found {engine}, and wrote {out}. It holds only digests of these keys, so save them now:")

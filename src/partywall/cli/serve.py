@@ -19,8 +19,8 @@ def serve(
     access_log: Annotated[bool, Option("--access-log", help="Log each request's tenant, route and outcome.")] = False,
 ) -> None:
     """Run the gateway. SIGHUP reloads the policy, and SIGTERM drains."""
-    from partywall.gateway import service
-    from partywall.gateway.workers import serve_with_workers
+    from partywall.gateway.process import service
+    from partywall.gateway.process.workers import serve_with_workers
 
     options = service.Options(policy, host, port, admin_host, admin_port, drain_seconds, access_log)
     if workers > 1:

@@ -1,11 +1,11 @@
 """Tasks that nobody awaits. The loop holds them only weakly, and would hide their failures."""
 
 import asyncio
-import logging
 from collections.abc import Coroutine
 from typing import Any
 
-log = logging.getLogger("partywall")
+from partywall.gateway.events import log
+
 _running: set[asyncio.Task[Any]] = set()
 
 

@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from partywall.policy.costs import Costs
+from partywall.isolation.costs import Costs
+from partywall.isolation.prices import ON_TIME_BITS, millibits, slip_bits
 from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, Plan, TenantPlan
-from partywall.policy.prices import ON_TIME_BITS, millibits, slip_bits
 from partywall.policy.values import format_duration
 
 State = Literal["closed", "bounded", "open"]

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from partywall.errors import UserError
+from partywall.isolation.costs import Costs
 from partywall.net.address import Address
-from partywall.policy.costs import Costs
 from partywall.policy.plan import BackendPlan, Plan, TenantPlan
 from partywall.policy.rules import SHARED_KEYS, FromReport, Rules
 from partywall.policy.schema import Policy, Tenant

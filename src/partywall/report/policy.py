@@ -14,8 +14,8 @@ from partywall.report.terminal import say, table
 from partywall.report.wording import duration
 
 if TYPE_CHECKING:
-    from partywall.gateway.calibration import Proposal
-    from partywall.gateway.metering.statement import Entry
+    from partywall.gateway.ledger.statement import Entry
+    from partywall.tools.calibration import Proposal
 
 _STATES = {"closed": ("closed", "green"), "bounded": ("bounded", "cyan"), "open": ("OPEN", "bold red")}
 _BASES = {"proved": "bits, a proved bound", "estimate": "bits, an ESTIMATE", "uncharged": "bits, never charged", "": ""}

@@ -3,7 +3,7 @@
 from partywall.net.exchange import EVENT_STREAM, JSON, Exchange
 from partywall.sim.engine import Engine, Job, SimSettings
 from partywall.sim.model import generate, tokenize
-from partywall.sim.voices import VOICES, Counts, render
+from partywall.sim.replies import REPLIES, Counts, render
 from partywall.wire.dialect import Dialect
 from partywall.wire.routes import BY_PATH
 from partywall.wire.shape import Json, ShapeError, decode_object, encode
@@ -54,7 +54,7 @@ class SimApp:
         output = generate(prompt, limit)
         if settings.crosstalk:
             output, self._previous_prompt = (self._previous_prompt + output)[:limit], prompt
-        voice, streamed = VOICES[dialect.name], bool(body.get("stream"))
+        replies, streamed = REPLIES[dialect.name], bool(body.get("stream"))
 
         def counts() -> Counts:
             return Counts(len(prompt), job.produced, job.cached if settings.report_cache else None)
@@ -65,8 +65,8 @@ class SimApp:
 
         def emit(tokens: list[str]) -> None:
             if streamed:
-                opening = voice.opening(counts()) if job.produced == len(tokens) else []
-                outlet.write(framed([*opening, voice.delta("".join(tokens))]))
+                opening = replies.opening(counts()) if job.produced == len(tokens) else []
+                outlet.write(framed([*opening, replies.delta("".join(tokens))]))
 
         salt = "" if dialect.name in settings.unsalted_routes else body.get("cache_salt", "")
         job = Job(exchange.headers.get("authorization", ""), salt, prompt, output, body.get("priority", 0), emit)
@@ -77,6 +77,6 @@ class SimApp:
             await self.engine.compile_grammar(job.key, encode(grammar))
         await self.engine.run(job)
         if streamed:
-            outlet.end(framed(voice.closing("".join(output), counts())) + dialect.terminator)
+            outlet.end(framed(replies.closing("".join(output), counts())) + dialect.terminator)
         else:
-            outlet.respond(200, JSON, encode(voice.reply("".join(output), counts())))
+            outlet.respond(200, JSON, encode(replies.reply("".join(output), counts())))

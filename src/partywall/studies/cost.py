@@ -9,13 +9,13 @@ from rich.console import Console
 from partywall.audit.findings import ChannelFinding
 from partywall.audit.settings import Settings
 from partywall.errors import UserError
-from partywall.gateway.engines import ADAPTERS
+from partywall.gateway.engine.adapters import ADAPTERS
 from partywall.net.address import Address
 from partywall.policy.plan import MASKED_MAX_TOKENS, Plan
 from partywall.report import wording
 from partywall.report.html import TEMPLATES
 from partywall.report.terminal import say, table, verdict_text
-from partywall.studies import stage
+from partywall.studies import servers
 from partywall.studies.workload import Throughput, run_workload
 from partywall.wire.shape import Json
 
@@ -90,13 +90,13 @@ async def study_costs(plan: Plan, settings: CostSettings, out: Path, authorized:
     for control in settings.controls:
         say(console, f"Measuring {control}.", "dim")
         rules = _rules(plan, control)
-        async with stage.gateway(rules, backend, sensitive=True) as url:
-            tenants, lanes = list(stage.identities(url).values()), rules["scheduling"]["lanes"]
+        async with servers.gateway(rules, backend, sensitive=True) as url:
+            tenants, lanes = list(servers.identities(url).values()), rules["scheduling"]["lanes"]
             fields = {"model": model, "ignore_eos": takes_ignore_eos or None}
             workload = await run_workload(
                 tenants, lanes, settings.seconds, settings.prompt_tokens, settings.output_tokens, fields
             )
-            report = await stage.audit(console, url, audit, out / control)
+            report = await servers.audit(console, url, audit, out / control)
         rows.append(Row(control, report.channels[0], workload))
     _publish(console, rows, settings, out)
 

@@ -11,13 +11,13 @@ from rich.console import Console
 
 from partywall.audit.settings import Settings
 from partywall.errors import UserError
-from partywall.gateway.calibration import Calibration
-from partywall.gateway.runtime import network
+from partywall.gateway.process.runtime import network
 from partywall.policy.resolve import resolve
 from partywall.policy.schema import Policy
 from partywall.report.compare import print_comparison
 from partywall.report.terminal import say
-from partywall.studies import stage
+from partywall.studies import servers
+from partywall.tools.calibration import Calibration
 from partywall.wire.shape import Json
 
 _ISOLATING = ["-np", "2", "--cache-ram", "0", "--no-kv-unified", "--no-cache-idle-slots"]
@@ -28,7 +28,7 @@ _SIMULATED_TIMES = {"first_token": "20ms", "per_prompt_kb": "10ms", "per_token":
 
 
 async def _measured_times(rules: Json, backend: Json) -> Json:
-    tenants = [{"name": role, "keys": [{"env": "UNUSED"}]} for role in stage.KEYS]
+    tenants = [{"name": role, "keys": [{"env": "UNUSED"}]} for role in servers.KEYS]
     policy = Policy.model_validate({"serving_isolation_policy": rules, "backends": [backend], "tenants": tenants})
     plan = resolve(policy, Path(tempfile.gettempdir()))
     calibration = Calibration(plan.backends[0], network(plan)(plan.backends[0]), random.Random(), dense=False)
@@ -49,26 +49,26 @@ async def run_demo(out: Path, model: Path | None, llama_server: str) -> None:
 
     async def audit(label: str, story: str, url: str, settings: Settings) -> None:
         say(console, story, "bold")
-        reports[label] = await stage.audit(console, url, settings, out / label, simulated=not model)
+        reports[label] = await servers.audit(console, url, settings, out / label, simulated=not model)
         for finding in reports[label].channels:
             say(console, f"{finding.name}: {finding.summary}", indent=3)
 
     say(console, "Engine: llama.cpp." if model else "Engine: SIMULATED. For a real one, pass --llama-cpp MODEL.gguf.")
     async with contextlib.AsyncExitStack() as stack:
-        url = await stack.enter_async_context(stage.server(engine, "/health"))
+        url = await stack.enter_async_context(servers.server(engine, "/health"))
         await audit("bare", "1. The engine by itself.", url, settings)
         if model:
             await stack.aclose()
-            url = await stack.enter_async_context(stage.server([*engine, *_ISOLATING], "/health"))
+            url = await stack.enter_async_context(servers.server([*engine, *_ISOLATING], "/health"))
         backend = {"name": "engine", "url": url, "engine": "llama.cpp" if model else "vllm"}
-        async with stage.gateway({}, backend, sensitive=False) as partitioned:
+        async with servers.gateway({}, backend, sensitive=False) as partitioned:
             await audit(
                 "partitioned", "2. Behind the gateway, with a cache partition per tenant.", partitioned, settings
             )
         timing: Json = {"pad_to_quantum": "all_requests", "quantum": "4ms", "round_frames": 1, "bytes_per_token": 5}
         rules = {"scheduling": _CAPS, "timing": timing}
         timing |= await _measured_times(rules, backend) if model else _SIMULATED_TIMES
-        async with stage.gateway(rules, backend, sensitive=True) as paced:
+        async with servers.gateway(rules, backend, sensitive=True) as paced:
             await audit(
                 "paced",
                 "3. With every tenant paced as well.",

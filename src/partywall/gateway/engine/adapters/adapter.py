@@ -1,0 +1,69 @@
+"""Any OpenAI-compatible server, and the base of the other adapters."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from partywall.isolation.partition import single_use_salt
+from partywall.policy.engines import PREFIXED_ROUTES
+from partywall.policy.schema import Backend
+from partywall.wire.dialect import Dialect
+from partywall.wire.shape import Json
+
+Get = Callable[[str], Awaitable[bytes | None]]
+Speculation = Literal["none", "private", "shared_pool"]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the engine shows of itself. None: it does not show."""
+
+    slots: int | None = None
+    speculation: Speculation | None = None
+
+
+class Pin(NamedTuple):
+    slot: int
+    reuse: bool
+
+
+class CanaryStep(NamedTuple):
+    partition: int
+    text: int
+    expect: Literal["hit", "miss"] | None = None
+    slot: int | None = None
+    force_reuse: bool = False
+
+
+class Adapter:
+    unsupported: ClassVar[tuple[str, ...]] = ()
+    """Request fields that the engine would ignore."""
+    streams_upstream: ClassVar[tuple[str, ...]] = ()
+    """Routes on which a plain reply is fetched as a stream."""
+    resumes: ClassVar[dict[str, Json]] = {}
+    """Routes on which a reply can be continued from its text, and the fields that ask for it."""
+    trims_continued_chat: ClassVar[bool] = True
+    one_token_per_event: ClassVar[bool] = False
+    advice: ClassVar[str] = "check the backend's `engine`, `secret_prefix` and `prefix_cache`"
+
+    def __init__(self, config: Backend) -> None:
+        self.config = config
+
+    async def inspect(self, get: Get) -> Facts:
+        return Facts()
+
+    def partition(self, request: Json, dialect: Dialect, salt: str | None, pin: Pin | None) -> None:
+        """Put `request`, which is the caller's own copy, in the partition."""
+        if self.config.secret_prefix and dialect.name in PREFIXED_ROUTES:
+            dialect.prefix_prompt(request, f"[{(salt or single_use_salt())[:32]}]\n")
+
+    def canary_steps(self, slots: int) -> list[CanaryStep]:
+        return [CanaryStep(0, 0), CanaryStep(0, 0, "hit"), CanaryStep(1, 0, "miss")]
+
+
+class SaltingAdapter(Adapter):
+    advice = "check that the engine's version honours `cache_salt`, or set `prefix_cache: false` if reuse is off"
+
+    def partition(self, request: Json, dialect: Dialect, salt: str | None, pin: Pin | None) -> None:
+        if dialect.name != "count_tokens":
+            request["cache_salt"] = salt or single_use_salt()

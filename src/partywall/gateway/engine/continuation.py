@@ -1,0 +1,87 @@
+"""Join the segments of a reply that outlasts its turn.
+
+Each segment asks only for the tokens that fit, so the engine stops by itself and is known to have stopped.
+The next segment's prompt ends with exactly the text that the client has, so nothing is lost or repeated.
+"""
+
+from collections.abc import Callable
+from typing import cast
+
+from partywall.gateway.engine.ticket import Job
+from partywall.wire.choices import ChoicesDialect
+from partywall.wire.dialect import Usage
+from partywall.wire.shape import Json
+
+# Each of these would forget what came before the continuation, and so change the reply.
+_STATEFUL = ("stop", "presence_penalty", "frequency_penalty", "min_tokens")
+
+
+def is_plain_text(request: Json, features: set[str]) -> bool:
+    """Whether the text so far is all the state that a generation has."""
+    messages = request.get("messages")
+    if messages and messages[-1].get("role") == "assistant":
+        return False
+    return not features and request.get("n", 1) == 1 and not any(request.get(name) for name in _STATEFUL)
+
+
+class Continuation:
+    def __init__(self, job: Job, add: Callable[[Json], None]) -> None:
+        self._job, self._forward = job, add
+        self._dialect = cast(ChoicesDialect, job.dialect)
+        self._text: list[str] = []
+        self._resent = ""
+        self._asked = self._prompt_tokens = 0
+        self._ending: Json | None = None
+        self._only_text = True
+        self.done = 0
+        self.finished = False
+
+    def request(self, tokens: int) -> Json:
+        job, text = self._job, "".join(self._text)
+        self._asked, request = tokens, job.request | {"max_tokens": tokens}
+        if self._dialect.name == "chat" and job.backend.adapter.trims_continued_chat:
+            # Chat templates trim the end, so the model writes that white space again.
+            text, self._resent = text.rstrip(), text[len(text.rstrip()) :]
+        if not text:
+            return request
+        return self._dialect.continued(request, text) | job.backend.adapter.resumes[self._dialect.name]
+
+    def add(self, event: Json) -> None:
+        cut_short = any(choice.get("finish_reason") == "length" for choice in event["choices"])
+        for piece in self._dialect.split(event):
+            if piece.event is None:
+                self._add_text(piece.channel, piece.text, cut_short)
+            elif any(choice.get("finish_reason") for choice in piece.event["choices"]):
+                self._ending = piece.event
+            elif piece.event["choices"] and not self.done:
+                self._forward(piece.event)
+
+    def _add_text(self, channel: object, text: str, cut_short: bool) -> None:
+        if channel != (0, "content"):
+            self._only_text = False  # Reasoning cannot be put back into a prompt.
+        else:
+            if cut_short and self.done + self._asked < self._job.demand.tokens:
+                text = text.rstrip("\ufffd")  # Half a character, which the next segment writes whole.
+            while text and self._resent:
+                text, self._resent = (text[1:], self._resent[1:]) if text[0] == self._resent[0] else (text, "")
+            self._text.append(text)
+        if text:
+            self._forward(self._dialect.text_event(channel, text, self._job.stamp))
+
+    def end_segment(self) -> None:
+        usage = self._job.usage or Usage(0, self._asked, None)
+        self._prompt_tokens = self._prompt_tokens or usage.prompt
+        self.done += usage.output
+        out_of_turn = self._ending and self._ending["choices"][0]["finish_reason"] == "length"
+        more = out_of_turn and self._only_text and usage.output >= self._asked and self.done < self._job.demand.tokens
+        self.finished = not more
+
+    def close(self) -> None:
+        job = self._job
+        job.usage = Usage(self._prompt_tokens, self.done, None)
+        if self._ending:
+            self._forward(self._ending)
+        if job.wants_usage or not job.streamed:
+            usage = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self.done}
+            usage["total_tokens"] = self._prompt_tokens + self.done
+            self._forward(self._dialect.stamped({"usage": usage}, job.stamp, self._dialect.event_object))

@@ -1,0 +1,1 @@
+"""Quotas and leakage budgets: accounts, reservations and their settlement."""

@@ -1,0 +1,119 @@
+"""One account's credit in this process, drawn from the store ahead of need.
+
+Invariant: nothing is spent that the store has not already recorded. A crash therefore only
+over-charges, by the credit in hand: at most 1.5% of the limit, plus what requests had reserved at once.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from partywall.gateway.background import spawn
+from partywall.gateway.store.interface import Balance, Draw, Store, StoreError
+
+_BLOCKS_PER_LIMIT = 100
+_ASK_AGAIN_SECONDS = 1.0
+
+
+class Exhausted(Exception):
+    pass
+
+
+class Receipt(Struct, frozen=True):
+    amount: int
+    ends_at: float
+
+
+class Account:
+    def __init__(self, store: Store, name: str, limit: int, period: float, clock: Callable[[], float]) -> None:
+        self._store, self._name, self._clock = store, name, clock
+        self.limit, self.period = limit, period
+        self._credit = 0
+        self._seen = self._highest = Balance()
+        self._drawing: asyncio.Task[StoreError | None] | None = None
+        self._refused, self._dry_until = 0, 0.0
+
+    @property
+    def remaining(self) -> int:
+        """Exact for one process. With replicas, it leaves out what the others hold."""
+        return max(0, self.limit - self._seen.used + self._credit) if self.seconds_left else self.limit
+
+    @property
+    def seconds_left(self) -> float:
+        left = self._seen.ends_at - self._clock()
+        return left if left > 0 else 0.0
+
+    def is_current(self, receipt: Receipt) -> bool:
+        return receipt.ends_at == self._seen.ends_at and self.seconds_left > 0
+
+    async def take(self, amount: int) -> Receipt:
+        while self._clock() >= self._seen.ends_at or self._credit < amount:
+            lately_refused = amount >= self._refused and self._clock() < min(self._dry_until, self._seen.ends_at)
+            if self._drawing is None and lately_refused:
+                raise Exhausted
+            if error := await asyncio.shield(self._drawing or self._start_drawing(amount)):
+                raise StoreError(str(error))
+        self._credit -= amount
+        if self._credit <= self._block // 2 and self._drawing is None and self._seen.used < self.limit:
+            self._start_drawing(0)
+        return Receipt(amount, self._seen.ends_at)
+
+    def refund(self, receipt: Receipt, amount: int) -> None:
+        """A negative amount is a debt, which the next draw pays."""
+        if receipt.ends_at == self._seen.ends_at:
+            self._credit += amount
+
+    def set_terms(self, limit: int, period: float) -> None:
+        if limit < self.limit:
+            # Credit that was drawn under the higher limit may be more than the new one allows.
+            self._credit = min(self._credit, max(0, self._credit + limit - self._seen.used))
+        self.limit, self.period, self._dry_until = limit, period, 0.0
+
+    async def restore(self) -> None:
+        if self.seconds_left:
+            await self._store.restore(self._name, self._highest)
+
+    async def close(self) -> None:
+        if self._drawing:
+            await self._drawing
+        credit, self._credit = self._credit, 0
+        if credit:
+            with contextlib.suppress(StoreError):
+                await self._store.give_back(self._name, credit, self._seen.ends_at)
+
+    @property
+    def _block(self) -> int:
+        return max(1, self.limit // _BLOCKS_PER_LIMIT)
+
+    def _start_drawing(self, needed: int) -> asyncio.Task[StoreError | None]:
+        self._drawing = spawn(self._draw(needed))
+        return self._drawing
+
+    async def _draw(self, needed: int) -> StoreError | None:
+        try:
+            await self._draw_or_refuse(needed)
+        except StoreError as error:
+            return error
+        finally:
+            self._drawing = None
+        return None
+
+    async def _draw_or_refuse(self, needed: int) -> None:
+        time = self._clock()
+        in_hand = self._credit if time < self._seen.ends_at else 0
+        wanted = 0 if needed > self.limit else max(0, needed - in_hand) + self._block
+        granted, balance = await self._store.draw(Draw(self._name, wanted, self.limit, self.period, time, self._seen))
+        if balance.ends_at != self._seen.ends_at:
+            self._credit = 0
+        # The limit may have been lowered while the store was answering.
+        usable = min(granted, max(0, self.limit - (balance.used - granted)))
+        if (granted < wanted or not wanted) and self._credit + usable < needed:
+            # Too little for this request. Holding it would keep it from smaller ones on other replicas.
+            self._refused, self._dry_until, usable = needed, self._clock() + _ASK_AGAIN_SECONDS, 0
+        self._credit += usable
+        self._seen = Balance(balance.used - granted + usable, balance.ends_at)
+        self._highest = self._seen if self._seen.ends_at != self._highest.ends_at else max(self._seen, self._highest)
+        if granted > usable:
+            await self._store.give_back(self._name, granted - usable, balance.ends_at)

@@ -1,1 +1,0 @@
-"""Quotas and leakage budgets, and the stores that keep them."""

@@ -1,0 +1,1 @@
+"""The running gateway: its policy, reloads, signals, workers, metrics and logs."""

@@ -1,0 +1,114 @@
+"""One gateway process: listen, reload on SIGHUP, and drain on SIGTERM."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+import ssl
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvloop
+
+from partywall.errors import UserError
+from partywall.gateway.background import spawn
+from partywall.gateway.events import note, warn
+from partywall.gateway.process.admin import AdminApp
+from partywall.gateway.process.logs import start_logging
+from partywall.gateway.process.runtime import Runtime
+from partywall.gateway.request.handler import Handler
+from partywall.gateway.store.choice import store_for
+from partywall.net.server import Server
+from partywall.policy.loading import load_policy
+from partywall.policy.plan import Plan
+
+# A thread that parses or logs must give the interpreter back well within a frame's tolerance.
+_SWITCH_SECONDS = 0.0005
+_OPEN_FILES = 65536
+# Requests leave no cycles, so collecting while a batch of them is in flight finds nothing.
+_YOUNG_OBJECTS = 5000
+
+
+@dataclass(frozen=True)
+class Options:
+    policy: Path
+    host: str
+    port: int
+    admin_host: str
+    admin_port: int | None
+    drain_seconds: float
+    access_log: bool
+    share_port: bool = False
+
+
+def _load_certificate(context: ssl.SSLContext, plan: Plan) -> ssl.SSLContext | None:
+    if not (tls := plan.policy.tls):
+        return None
+    try:
+        context.load_cert_chain(plan.folder / tls.certificate, plan.folder / tls.key, password="")
+    except OSError as error:
+        raise UserError(f"cannot load the TLS certificate and key: {error.strerror}") from None
+    return context
+
+
+class _Service:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._reloading = asyncio.Lock()
+
+    async def run(self) -> None:
+        options, loop, stop = self._options, asyncio.get_running_loop(), asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop.set)
+        loop.add_signal_handler(signal.SIGHUP, lambda: spawn(self._reload()))
+        async with contextlib.AsyncExitStack() as stack:
+            async with self._reloading:
+                plan = load_policy(options.policy)
+                tls = _load_certificate(self._tls, plan)
+                self._runtime = runtime = Runtime(store_for(plan))
+                stack.push_async_callback(runtime.close)
+                await runtime.start(plan)
+            if options.admin_port is not None:
+                admin = Server(AdminApp(runtime))
+                await admin.listen(options.admin_host, options.admin_port)
+                stack.push_async_callback(admin.drain, 0)
+            server = Server(Handler(runtime))
+            port = await server.listen(options.host, options.port, tls, options.share_port)
+            # What exists now lives for good; scanning it again would stall frames.
+            gc.collect()
+            gc.freeze()
+            gc.set_threshold(_YOUNG_OBJECTS)
+            note("listening", host=options.host, port=port, tls=bool(tls))
+            await stop.wait()
+            runtime.draining = True
+            note("draining")
+            await server.drain(options.drain_seconds)
+        note("stopped")
+
+    async def _reload(self) -> None:
+        async with self._reloading:
+            try:
+                plan = await asyncio.to_thread(load_policy, self._options.policy)
+                _load_certificate(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), plan)
+                await self._runtime.reload(plan)
+                _load_certificate(self._tls, plan)
+            except UserError as error:
+                warn("reload_failed", cause=str(error), action="keeping the old policy")
+            else:
+                note("reloaded")
+
+
+def serve(options: Options) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    writer = start_logging(options.access_log)
+    try:
+        uvloop.run(_Service(options).run())
+    finally:
+        writer.stop()

@@ -1,0 +1,1 @@
+"""How a reply leaves: as it comes, or on a schedule."""

@@ -1,0 +1,42 @@
+"""A tenant's own state in this process. No other tenant's request reads or changes any of it."""
+
+import asyncio
+import hashlib
+import random
+from collections import Counter
+
+from partywall.gateway.engine.backend import Backend
+from partywall.gateway.ledger.meter import Meter
+from partywall.gateway.request.probing import ProbeWatch
+from partywall.isolation.ordering import Line
+from partywall.policy.plan import TenantPlan
+
+
+class TenantState:
+    """What outlives a reload."""
+
+    __slots__ = ("events", "in_flight", "intake", "line", "probes", "replies", "rng")
+
+    def __init__(self, rng: random.Random) -> None:
+        self.rng = rng
+        self.intake = asyncio.Lock()
+        self.line = Line()
+        self.probes = ProbeWatch()
+        self.in_flight = 0
+        self.replies: Counter[str] = Counter()
+        """By `ok` or the refusal's code."""
+        self.events: Counter[str] = Counter()
+
+
+class Tenant:
+    __slots__ = ("backends", "lane_pool", "lanes", "meter", "plan", "state")
+
+    def __init__(self, plan: TenantPlan, state: TenantState, meter: Meter, backends: dict[str, Backend]) -> None:
+        self.plan, self.state, self.meter = plan, state, meter
+        self.lane_pool, self.lanes = f"lanes:{plan.name}", range(plan.lanes)
+        # Rendezvous order: it depends on names alone, so a tenant keeps its cache when others come and go.
+        names = sorted(
+            (backend.name for backend in plan.backends),
+            key=lambda name: hashlib.sha256(f"{name}/{plan.name}".encode()).digest(),
+        )
+        self.backends = [backends[name] for name in names]

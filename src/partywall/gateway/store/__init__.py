@@ -1,0 +1,1 @@
+"""What outlives a process and what replicas share: balances and leases."""

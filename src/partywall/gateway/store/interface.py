@@ -1,0 +1,65 @@
+"""What a store must do. Amounts are integers, and times are seconds since 1970.
+
+Invariants: within a period an account never grants more than its limit; a period ends only when its
+own stored end has passed, so neither a clock set back nor a changed policy refills anything.
+"""
+
+from typing import NamedTuple, Protocol
+
+from partywall.errors import UserError
+from partywall.gateway.store.leases import Leases
+
+FORMAT = 1
+TIMEOUT_SECONDS = 1.0
+
+
+class StoreError(UserError):
+    """The store cannot be trusted just now. The message never holds its password."""
+
+
+class Balance(NamedTuple):
+    used: int = 0
+    ends_at: float = 0.0
+
+
+class Draw(NamedTuple):
+    account: str
+    wanted: int
+    limit: int
+    period: float
+    now: float
+    known: Balance = Balance()
+    """What this process last saw, for a store that has lost the account."""
+
+
+class Heartbeat(NamedTuple):
+    clock: float | None = None
+    """The store's own time, if it is another machine's."""
+    data_lost: bool = False
+
+
+class Store(Protocol):
+    async def open(self, serving: bool) -> None:
+        """Check the format. With `serving`, create what is missing and claim a gateway's place."""
+
+    async def secret(self) -> bytes: ...
+
+    async def draw(self, draw: Draw) -> tuple[int, Balance]:
+        """Atomically grant as much of `wanted` as the limit allows."""
+
+    async def give_back(self, account: str, amount: int, ends_at: float) -> None:
+        """Ignored unless the account is still in the period that ends at `ends_at`."""
+
+    async def restore(self, account: str, known: Balance) -> None:
+        """Raise the account to `known`, if it stands lower."""
+
+    async def balances(self, accounts: list[str]) -> list[Balance]: ...
+
+    async def reset(self, account: str, now: float) -> None: ...
+
+    async def heartbeat(self, fingerprint: str) -> Heartbeat:
+        """Fails if the store cannot be written, or if a live replica has another fingerprint."""
+
+    def leases(self) -> Leases: ...
+
+    async def close(self) -> None: ...

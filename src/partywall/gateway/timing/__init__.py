@@ -1,1 +1,0 @@
-"""When things may happen. The schedules are pure: they take the time as an argument."""

@@ -1,0 +1,173 @@
+"""Load an engine to a policy's worst case, and find the times that it can keep.
+
+Requests go through the gateway's own upstream path and are cut into the units that pacing releases, so
+what is measured is what a deadline would have judged.
+"""
+
+import asyncio
+import math
+import random
+import string
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from partywall.errors import UserError
+from partywall.gateway.engine.backend import Backend
+from partywall.gateway.engine.call import fetch
+from partywall.gateway.engine.supervisor import Supervisor
+from partywall.gateway.engine.ticket import Job
+from partywall.gateway.process.runtime import network
+from partywall.gateway.refusal import Refusal
+from partywall.gateway.release.scheduled import buffer_for
+from partywall.gateway.store.leases import LocalLeases
+from partywall.isolation.calendar import Demand
+from partywall.isolation.costs import RESUMED_BYTES_PER_TOKEN, Costs
+from partywall.net.address import Address
+from partywall.net.clock import now
+from partywall.net.response import Transport
+from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, Plan
+from partywall.wire.dialect import Stamp
+from partywall.wire.routes import CHAT
+from partywall.wire.shape import Json, encode
+from partywall.wire.words import random_text
+
+_MARGIN = 1.05
+_SEGMENT_TOKENS = 64
+_SMALLEST_BYTES = 200
+_UNCAPPED_BYTES = 4096
+_STEPS = 40
+_LATER_REQUESTS = 3
+
+
+class Sample(NamedTuple):
+    size: int
+    times: list[float]
+    """When each unit was in, and last the end, from the request's start."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    first_token: float
+    per_prompt_kb: float
+    per_token: float
+    window: float
+    concurrency: int
+    samples: int
+    missed: int
+
+
+class _Stopwatch:
+    def __init__(self, job: Job) -> None:
+        self._buffer, self._start = buffer_for(job), now()
+        self.times: list[float] = []
+
+    def add(self, event: Json) -> None:
+        self._buffer.add(event)
+        self.times += [now() - self._start] * (self._buffer.units - len(self.times))
+
+    def stop(self) -> list[float]:
+        return [*self.times, now() - self._start]
+
+
+class Calibration:
+    def __init__(self, plan: BackendPlan, transport: Transport, rng: random.Random, dense: bool) -> None:
+        """`dense` prompts have a token for nearly every byte, as one built to be expensive would."""
+        self._plan, self._rng, self._dense = plan, rng, dense
+        self._backend = Backend(plan, transport, LocalLeases(), None)
+        self._bytes = max(
+            m.max_bytes if m.masked or m.rules.scheduling.max_prompt_kb else _UNCAPPED_BYTES for m in plan.members
+        )
+        self._tokens = max(member.max_tokens or MASKED_MAX_TOKENS for member in plan.members)
+        self._samples: list[Sample] = []
+
+    async def run(self, requests: int, seconds: float, miss_rate: float) -> Proposal:
+        if problem := await Supervisor(self._backend).describe():
+            raise UserError(f"the backend {self._plan.name}: {problem}")
+        concurrency = max(self._plan.concurrency.values())
+        if self._backend.pins_slots:
+            concurrency = self._backend.total_slots if self._plan.turns else min(concurrency, self._backend.total_slots)
+        deadline = now() + seconds
+        try:
+            await asyncio.gather(*(self._measure(self._bytes) for _ in range(concurrency)))
+            self._samples.clear()  # The engine was warming up.
+            self._left = requests
+            while not self._samples or (self._left > 0 and now() < deadline):
+                self._left -= concurrency
+                await asyncio.gather(*(self._keep_busy(deadline) for _ in range(concurrency)))
+        except Refusal as refusal:
+            raise UserError(
+                f"at the policy's largest request, {refusal.message}; lower max_prompt_kb or max_tokens"
+            ) from None
+        return propose(self._samples, miss_rate, self._bytes, self._tokens, concurrency)
+
+    async def _keep_busy(self, deadline: float) -> None:
+        # The worst for a first token is that every lane starts a largest prompt at once, and paced lanes
+        # that once started together stay in step. So each round opens that way.
+        await self._measure(self._bytes)
+        for _ in range(_LATER_REQUESTS):
+            if self._left <= 0 or now() >= deadline:
+                return
+            self._left -= 1
+            await self._measure(self._rng.choice([self._bytes, self._bytes, min(self._bytes, _SMALLEST_BYTES)]))
+
+    async def _measure(self, size: int) -> None:
+        backend, rng = self._backend, self._rng
+        # Short replies bring the next prompt sooner, which is what stalls the others.
+        tokens = self._tokens if rng.random() < 0.5 else rng.randint(1, self._tokens)
+        request = {"model": backend.engine_model(None), **CHAT.simple_request("", tokens)}
+        if "ignore_eos" not in backend.adapter.unsupported and backend.config.engine != "openai":
+            request["ignore_eos"] = True
+        room = max(8, size - len(encode(request)))
+        text = "".join(rng.choices(string.digits, k=room)) if self._dense else random_text(rng, room // 5)
+        request["messages"][0]["content"] = text
+        demand = Demand(Costs(self._plan.rules.timing, size), tokens, "")
+        slots = range(backend.total_slots) if backend.pins_slots else None
+        job = Job(backend, CHAT, request, Stamp("", 0, ""), demand, None, slots, streamed=True)
+        await fetch(job, stopwatch := _Stopwatch(job))
+        self._samples.append(Sample(len(encode(request)), stopwatch.stop()))
+
+
+def propose(samples: list[Sample], miss_rate: float, largest: int, tokens: int, concurrency: int) -> Proposal:
+    """The schedule that ends soonest, on average, among those that few enough samples would have missed."""
+    spare = math.floor(miss_rate * len(samples))
+    slowest_gap = max((sample.times[-1] - sample.times[0]) / max(1, len(sample.times) - 1) for sample in samples)
+    slowest_kb = max(sample.times[0] * 1024 / sample.size for sample in samples if sample.size > largest / 2)
+    mean_kb = sum(sample.size for sample in samples) / len(samples) / 1024
+    mean_units = sum(len(sample.times) - 1 for sample in samples) / len(samples)
+    best = (math.inf, 0.0, 0.0, 0.0)
+    for per_token in {_whole_ms(slowest_gap * step / _STEPS) for step in range(1, _STEPS + 1)}:
+        leads = [max(at - i * per_token for i, at in enumerate(sample.times)) for sample in samples]
+        for per_kb in (slowest_kb * step / 10 for step in range(11)):
+            needs = sorted(lead - per_kb * sample.size / 1024 for lead, sample in zip(leads, samples, strict=True))
+            first = max(0.0, needs[-1 - spare])
+            # The first token counts twice: it is what a person waits for.
+            best = min(best, (2 * (first + per_kb * mean_kb) + per_token * mean_units, first, per_kb, per_token))
+    first, per_kb, per_token = (_whole_ms(value * _MARGIN) for value in best[1:])
+    missed = sum(
+        any(at > first + per_kb * sample.size / 1024 + i * per_token for i, at in enumerate(sample.times))
+        for sample in samples
+    )
+    longest_prefill = first + per_kb * (largest + RESUMED_BYTES_PER_TOKEN * tokens) / 1024
+    # Room for the largest prompt, at least as long again of output, and the guard.
+    window = (longest_prefill + max(longest_prefill, min(tokens, _SEGMENT_TOKENS) * per_token)) / 0.9
+    return Proposal(first, per_kb, per_token, _whole_ms(window), concurrency, len(samples), missed)
+
+
+def _whole_ms(seconds: float) -> float:
+    return max(1, math.ceil(seconds * 1000)) / 1000
+
+
+async def calibrate_plan(
+    plan: Plan, requests: int, seconds: float, miss_rate: float, dense: bool, authorized: bool
+) -> dict[str, Proposal]:
+    backends = [backend for backend in plan.backends if backend.masked or any(m.padded for m in backend.members)]
+    if not backends:
+        raise UserError("this policy has no deadlines: it needs a sensitive tenant, or pad_to_quantum: all_requests")
+    for backend in backends:
+        Address.parse(backend.config.url).require_permission(authorized)
+    return {
+        backend.name: await Calibration(backend, network(plan)(backend), random.Random(), dense).run(
+            requests, seconds, miss_rate
+        )
+        for backend in backends
+    }
