@@ -43,6 +43,10 @@ def run(work):
 
 
 class _Outlet:
+    """A client that reads everything at once, on a connection that no cap counts."""
+
+    unread = 0
+
     def __init__(self, response, silence):
         self.response, self._silence, self._timer = response, silence, None
         self._rearm()
@@ -54,9 +58,9 @@ class _Outlet:
             loop = asyncio.get_running_loop()
             self._timer = loop.call_later(self._silence, self.response.fail, NetworkTimeout("silence"))
 
-    def respond(self, status, headers, body):
+    def respond(self, status, headers, *body):
         self.response.begin(status, dict(headers), now())
-        self.end(body)
+        self.end(b"".join(body))
 
     def start(self, headers, data=b""):
         self.response.begin(200, dict(headers), now())
@@ -72,6 +76,16 @@ class _Outlet:
         self.response.finish(now())
         self._rearm()
 
+    def when_flushed(self, callback):
+        callback()
+
+    def abort(self):
+        # As on a socket, the hang-up is reported later and not inside this call.
+        asyncio.get_running_loop().call_soon(self.response.fail, NetworkError("the connection closed"))
+
+    def belongs_to(self, owner, most):
+        return True
+
 
 class MemoryTransport:
     """Carries requests to an application, and keeps what was sent."""
@@ -85,10 +99,11 @@ class MemoryTransport:
     async def request(self, method, path, headers, body=b"", *, silence, pool=None, not_before=0.0):
         await sleep_until(not_before)
         if self.down:
-            raise ConnectError("cannot connect")
+            raise ConnectError("cannot connect", refused=True)
+        body = body if isinstance(body, bytes) else b"".join(body)
         self.sent.append((path, dict(headers), body))
         response = Response(lambda: exchange.hang_up())
-        exchange = Exchange(method, path, dict(headers), _Outlet(response, silence), 1 << 30)
+        exchange = Exchange(method, path, dict(headers), _Outlet(response, silence), 1 << 30, "127.0.0.1")
         exchange.add_body(body)
         exchange.end_body()
         task = asyncio.create_task(self.app(exchange))

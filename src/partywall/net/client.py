@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -134,12 +134,13 @@ class Client:
         method: str,
         path: str,
         headers: Mapping[str, str],
-        body: bytes = b"",
+        body: bytes | Sequence[bytes] = b"",
         *,
         silence: float,
         pool: str | None = None,
         not_before: float = 0.0,
     ) -> Response:
+        body = body if isinstance(body, bytes) else b"".join(body)
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         if method != "GET":
             lines += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n"

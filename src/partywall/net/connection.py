@@ -108,6 +108,16 @@ class Connection(asyncio.Protocol):
     def abort(self) -> None:
         self._socket.abort()
 
+    @property
+    def unread(self) -> int:
+        return self._socket.get_write_buffer_size()
+
+    def when_flushed(self, callback: Callable[[], object]) -> None:
+        callback()
+
+    def belongs_to(self, owner: str, most: int) -> bool:
+        return True
+
     def is_answering(self, exchange: Exchange) -> bool:
         return bool(self._requests) and self._requests[0] is exchange
 
@@ -158,8 +168,9 @@ class Connection(asyncio.Protocol):
             self._incoming.end_body()
         self._incoming, self._size, self._read_deadline = None, 0, None
 
-    def respond(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
+    def respond(self, status: int, headers: Mapping[str, str], *parts: bytes) -> None:
         if self._requests:
+            body = b"".join(parts)
             head = self._head(status, headers, f"content-length: {len(body)}\r\n")
             self._send(head if self._requests[0].method == "HEAD" else head + body)
             self._next()

@@ -4,6 +4,12 @@ import asyncio
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
+from partywall.net.joining import join
+
+WINDOW_BYTES = 16 << 10
+"""How much of a body is read before the application asks for it."""
+_SMALL_PART_BYTES = 1 << 10
+
 JSON = {"content-type": "application/json"}
 EVENT_STREAM = {
     "content-type": "text/event-stream",
@@ -19,62 +25,121 @@ class BodyError(Exception):
 
 
 class Outlet(Protocol):
-    """Each call is one write, made at once. After a hang-up they do nothing."""
+    """A small write is made at once, and a large one in pieces. After the end or a hang-up, writes do nothing."""
 
-    def respond(self, status: int, headers: Mapping[str, str], body: bytes) -> None: ...
+    def respond(self, status: int, headers: Mapping[str, str], *body: bytes) -> None: ...
     def start(self, headers: Mapping[str, str], data: bytes = b"") -> None: ...
     def write(self, data: bytes) -> None: ...
     def end(self, data: bytes = b"") -> None: ...
 
+    @property
+    def unread(self) -> int:
+        """Bytes written that the kernel has not taken."""
+
+    def when_flushed(self, callback: Callable[[], object]) -> None:
+        """Call back once all that is written so far has left or the connection is gone; at once if so already."""
+
+    def abort(self) -> None:
+        """Cut the connection, unless the whole reply has left."""
+
+    def belongs_to(self, owner: str, most: int) -> bool:
+        """Count the connection towards `owner`, whose longest idle one is closed if it would have over `most`.
+
+        False if none is idle; the connection then closes after the reply.
+        """
+
 
 class Exchange:
-    def __init__(self, method: str, path: str, headers: dict[str, str], outlet: Outlet, limit: int) -> None:
+    def __init__(
+        self, method: str, path: str, headers: dict[str, str], outlet: Outlet, limit: int, peer: str = ""
+    ) -> None:
         self.method, self.path, self.headers, self.outlet = method, path, headers, outlet
+        self.peer = peer
+        """The client's address."""
         self.hung_up = False
         self.on_hang_up: Callable[[], object] | None = None
         self.limit = limit
         self.complete = False
         """Whether the whole request has been read off the connection."""
+        self.received = 0
+        self.error: BodyError | None = None
+        self.wanted = False
+        """Whether the application has asked for the body."""
+        self.on_demand: Callable[[], object] | None = None
+        """Tells the connection that the application needs bytes from the client."""
         self._parts: list[bytes] = []
-        self._size = 0
-        self._error: BodyError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
+    @property
+    def expects_continue(self) -> bool:
+        return self.headers.get("expect", "").lower() == "100-continue"
+
+    async def size(self, limit: int | None = None) -> int:
+        """An upper bound on the body. Waits only for the first window of a chunked one."""
+        self._tighten(limit)
+        announced = self.headers.get("content-length")
+        is_known = self.complete or self.error or announced or self.received > WINDOW_BYTES
+        if not (is_known or self.expects_continue):
+            await self._wait()
+        if self.error:
+            raise self.error
+        return self.received if self.complete else int(announced or self.limit)
+
     async def body(self, limit: int | None = None) -> bytes:
-        if limit is not None and limit < self.limit:
-            self.limit = limit
-            self.check_size(int(self.headers.get("content-length", 0)))
-        if not (self.complete or self._error):
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        if self._error:
-            raise self._error
+        self._tighten(limit)
+        self.wanted = True
+        if not (self.complete or self.error):
+            await self._wait()
+        elif self.on_demand:
+            self.on_demand()
+        if self.error:
+            raise self.error
         parts, self._parts = self._parts, []
-        return b"".join(parts)
+        return await join(parts, self.received)
 
     def add_body(self, data: bytes) -> None:
-        if not self._error:
+        if self.error:
+            return
+        if self._parts and len(self._parts[-1]) + len(data) < _SMALL_PART_BYTES:
+            self._parts[-1] += data  # Tiny chunks would cost many times their size.
+        else:
             self._parts.append(data)
-            self._size += len(data)
-            self.check_size(0)
+        self.received += len(data)
+        self.check_size(0)
+        if self.received > WINDOW_BYTES and not self.wanted:
+            self._wake()
 
     def check_size(self, announced: int) -> None:
-        if announced > self.limit or self._size > self.limit:
+        if announced > self.limit or self.received > self.limit:
             self.end_body(BodyError(413, f"the body is larger than {self.limit} bytes"))
 
     def end_body(self, error: BodyError | None = None) -> None:
         if error:
-            self._error, self._parts = self._error or error, []
+            self.error, self._parts = self.error or error, []
         else:
             self.complete = True
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        self._wake()
 
     def hang_up(self) -> None:
         self.hung_up = True
         self.end_body(BodyError(400, "the connection closed before the body ended"))
         if self.on_hang_up:
             self.on_hang_up()
+
+    def _tighten(self, limit: int | None) -> None:
+        if limit is not None and limit < self.limit:
+            self.limit = limit
+            self.check_size(int(self.headers.get("content-length", 0)))
+
+    def _wait(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        if self.on_demand:
+            self.on_demand()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 App = Callable[[Exchange], Coroutine[Any, Any, None]]

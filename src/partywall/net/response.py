@@ -3,13 +3,15 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from email.utils import parsedate_to_datetime
 from typing import Protocol
 
 from partywall.net.clock import now
+from partywall.net.joining import join
 
 MAX_REPLY_BYTES = 64 << 20
+_BUFFER_BYTES = 256 << 10
 
 
 class NetworkError(Exception):
@@ -18,6 +20,13 @@ class NetworkError(Exception):
 
 class ConnectError(NetworkError):
     """Nothing was sent."""
+
+    def __init__(self, message: str, refused: bool = False, local: bool = False) -> None:
+        super().__init__(message)
+        self.refused = refused
+        """Every address of the peer refused: its process is gone."""
+        self.local = local
+        """This process ran out of descriptors, ports or memory, which says nothing about the peer."""
 
 
 class NetworkTimeout(NetworkError):
@@ -30,11 +39,19 @@ class Response:
         self.headers: dict[str, str] = {}
         self.sent_at = self.headers_at = self.active_at = now()
         self.finished = False
+        self.on_room: Callable[[], object] | None = None
+        """Called when a response that was full no longer is."""
         self._hang_up = hang_up
         self._pieces: deque[tuple[float, bytes]] = deque()
-        self._size = 0
+        self._size = self._buffered = 0
+        self._wants_all = False
         self._error: NetworkError | None = None
         self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the connection should stop reading until somebody takes what has come."""
+        return self._buffered > _BUFFER_BYTES and not (self._wants_all or self.finished)
 
     async def started(self) -> None:
         while not self.status:
@@ -46,14 +63,32 @@ class Response:
             if self.finished and not self._error:
                 return None
             await self._wait()
-        return self._pieces.popleft()
+        piece = self._pieces.popleft()
+        before = self._buffered
+        self._buffered -= len(piece[1])
+        if before > _BUFFER_BYTES >= self._buffered and self.on_room:
+            self.on_room()
+        return piece
+
+    async def size(self) -> int:
+        """An upper bound on the body. Without a content-length, waits for its end or for a full buffer."""
+        announced = self.headers.get("content-length", "").strip()
+        while self._error or not (self.finished or announced or self._size > _BUFFER_BYTES):
+            await self._wait()
+        if self.finished:
+            return self._size
+        return min(int(announced.lstrip("0") or 0), MAX_REPLY_BYTES) if announced else MAX_REPLY_BYTES
 
     async def body(self) -> bytes:
+        was_full, self._wants_all = self.is_full, True
+        if was_full and self.on_room:
+            self.on_room()
         while self._error or not self.finished:
             await self._wait()
         parts = [data for _, data in self._pieces]
         self._pieces.clear()
-        return b"".join(parts)
+        size, self._buffered = self._buffered, 0
+        return await join(parts, size)
 
     def close(self) -> None:
         if not self.finished:
@@ -69,10 +104,11 @@ class Response:
             self.fail(NetworkError(f"the reply is larger than {MAX_REPLY_BYTES >> 20} MB"))
         elif not self.finished:
             self._pieces.append((at, data))
+            self._buffered += len(data)
             self._wake(at)
 
     def finish(self, at: float) -> None:
-        self.finished = True
+        self.finished, self.on_room = True, None
         self._wake(at)
 
     def fail(self, error: NetworkError) -> None:
@@ -113,7 +149,7 @@ class Transport(Protocol):
         method: str,
         path: str,
         headers: Mapping[str, str],
-        body: bytes = b"",
+        body: bytes | Sequence[bytes] = b"",
         *,
         silence: float,
         pool: str | None = None,
@@ -122,7 +158,8 @@ class Transport(Protocol):
         """Send a request and return when its headers have come.
 
         The response fails after `silence` seconds without a byte. With no `pool` the request has a
-        connection of its own, made ahead of `not_before`, and is never sent twice.
+        connection of its own, made ahead of `not_before`, and is never sent twice. With one, only a GET
+        is sent again once it may have been read.
         """
 
     def close(self) -> None: ...
