@@ -18,7 +18,7 @@ with atheris.instrument_imports(include=["partywall"]):
     from partywall.gateway.engine.continuation import is_plain_text
     from partywall.gateway.refusal import Refusal
     from partywall.gateway.release.buffer import ReplyBuffer
-    from partywall.gateway.request.admission import parse
+    from partywall.gateway.request.parsing import parse
     from partywall.wire.dialect import Stamp
     from partywall.wire.routes import DIALECTS
     from partywall.wire.sse import EventParser, WireError
@@ -93,7 +93,7 @@ def request(data):
     if isinstance(body, dict):
         body = body | {dialect.prompt_field: shaped(source, dialect.request_shape[dialect.prompt_field])}
     with contextlib.suppress(Refusal):
-        parsed = parse(dialect, json.dumps(body).encode())
+        parsed = parse(json.dumps(body).encode(), dialect)
         assert not {"cache_salt", "id_slot", "cache_prompt", "priority"} & parsed.request.keys()
         is_plain_text(parsed.request, parsed.features)
         if dialect.name in ("chat", "completions"):

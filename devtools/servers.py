@@ -83,13 +83,14 @@ def valkey(folder, *flags, port=None):
 def balancer(engines, method="", core=None):
     """nginx in front of `engines`. `method` is one of its upstream directives; without one it goes in turn."""
     port = free_port()
+    user = "user root;" if os.geteuid() == 0 else ""
     servers = " ".join(f"server 127.0.0.1:{engine.port};" for engine in engines)
     with tempfile.TemporaryDirectory() as folder:
         temporary = " ".join(
             f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         )
         (config := Path(folder) / "nginx.conf").write_text(f"""
-            daemon off; master_process off; pid {folder}/pid; events {{}}
+            {user} daemon off; master_process off; pid {folder}/pid; events {{}}
             http {{
               access_log off; {temporary}
               upstream engines {{ {method and method + ";"} {servers} }}

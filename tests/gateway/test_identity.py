@@ -7,8 +7,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from partywall.errors import UserError
-from partywall.gateway.request.identity import Identifier
-from tests.support.world import chat, plan_of, policy, tenant, world
+from tests.support.world import chat, policy, tenant, world
 
 KEY, OTHER_KEY = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
 JWT = {"jwt": {"jwks": "jwks.json", "issuer": "idp", "audience": "llm"}}
@@ -69,8 +68,9 @@ async def test_a_rotated_signing_key_takes_over(tmp_path):
         assert [(await w.send(None, chat(), headers=bearer(key))).status for key in (KEY, OTHER_KEY)] == [401, 200]
 
 
-def test_a_shared_or_unset_key_is_refused():
-    with pytest.raises(UserError, match="also a key of a"):
-        Identifier(plan_of(policy(tenants=[tenant("a"), tenant("a") | {"name": "b"}])))
-    with pytest.raises(UserError, match="NOT_SET_ANYWHERE is not set"):
-        Identifier(plan_of(policy(tenants=[{"name": "a", "keys": [{"env": "NOT_SET_ANYWHERE"}]}])))
+async def test_a_shared_or_unset_key_is_refused():
+    shared, unset = [tenant("a"), tenant("a") | {"name": "b"}], [{"name": "a", "keys": [{"env": "NOT_SET_ANYWHERE"}]}]
+    for tenants, cause in ((shared, "also a key of a"), (unset, "NOT_SET_ANYWHERE is not set")):
+        with pytest.raises(UserError, match=cause):
+            async with world(policy(tenants=tenants)):
+                pass

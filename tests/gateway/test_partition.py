@@ -11,8 +11,9 @@ from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from partywall.wire.routes import DIALECTS
 from tests.support.auditing import audit_app, verdicts
+from tests.support.replicas import replicas
 from tests.support.scripted import Slots
-from tests.support.world import backend, chat, plan_of, policy, tenant, world
+from tests.support.world import backend, chat, policy, tenant, world
 
 COMPLETIONS = "/v1/completions"
 SENSITIVE = {"x-partywall-sensitive": "true"}
@@ -32,7 +33,7 @@ async def salts(document, *requests):
 async def test_the_audit_finds_every_route_closed_and_own_hits_kept():
     routes = ("chat", "responses", "messages", "embeddings", "chat:messages")
     async with world(policy()) as w:
-        report = await audit_app(w.app, "cache", routes=routes)
+        report = await audit_app(w.app, "cache", routes=routes, resolution=0.5)
     assert set(verdicts(report).values()) == {"none_detected"}
     assert report.open_routes == []
 
@@ -44,8 +45,8 @@ async def test_the_leaky_twin_a_shared_scope_is_caught():
 
 async def test_nothing_that_a_client_writes_changes_its_partition():
     rng, served = random.Random(0), 0
-    async with world(policy()) as w:
-        own, other = (salt_of(w.runtime.secret, ("tenant", name)) for name in ("prober", "victim"))
+    async with world(policy({"limits": {"unmetered_replies_per_second": 1000}})) as w:
+        own, other = (salt_of(w.runtime.context.secret, ("tenant", name)) for name in ("prober", "victim"))
         for _ in range(600):
             dialect = DIALECTS[rng.choice(["chat", "completions", "responses", "messages", "embeddings"])]
             body = dialect.simple_request('", "cache_salt": "x', 2)
@@ -129,7 +130,7 @@ async def test_what_a_backend_declares_is_checked(settings, sim, status):
 
 async def test_a_secret_prefix_closes_the_cache_of_an_engine_with_no_partition():
     async with world(policy(backends=[backend(engine="ollama", secret_prefix=True)])) as w:
-        assert (await audit_app(w.app, "cache")).verdict == "none_detected"
+        assert (await audit_app(w.app, "cache", resolution=0.5)).verdict == "none_detected"
         assert "top_k" in (await w.send("victim", chat(top_k=1))).json["error"]["message"]
 
 
@@ -167,6 +168,23 @@ async def test_slots_change_hands_safely_through_hang_ups_and_rejections(slots):
     assert all(finder == owner for finder, owner in engine.reuses)
 
 
+async def test_a_request_that_was_given_up_on_cannot_land_after_the_next_owners():
+    engine, body = Slots(1), {"prompt": "the same", "max_tokens": 1}
+    async with world(policy(backends=[backend(engine="llama.cpp", timeout="1s")]), main=engine) as w:
+        assert (await w.send("victim", body | {"seed": 1, "temperature": 3}, COMPLETIONS)).status == 504
+        for _ in range(2):
+            assert (await w.send("prober", body | {"seed": 2}, COMPLETIONS)).status == 200
+            await asyncio.sleep(4)
+    assert [reuse for reuse in engine.reuses if reuse[0] != "canary"] == [(2, 2)]
+
+
+async def test_a_slot_whose_lease_may_have_lapsed_gets_no_request():
+    async with replicas(policy(backends=LLAMA), 1, main=Slots(1)) as (w,):
+        w.runtime.leases.leases_hold = False
+        reply = await w.send("victim", {"prompt": "x", "max_tokens": 1}, COMPLETIONS)
+        assert (reply.status, w.received()) == (503, [])
+
+
 async def test_every_model_is_checked_before_it_is_offered():
     sound, leaky, models = SimApp(), SimApp(SimSettings(unsalted_routes=tuple(DIALECTS))), ["simulated"]
 
@@ -193,11 +211,11 @@ async def test_waiting_requests_do_not_reach_a_route_that_has_closed():
     async with world(policy({"scheduling": {"lanes": 1}})) as w:
         replies = asyncio.gather(*(w.send("victim", chat(max_tokens=50)) for _ in range(3)))
         await asyncio.sleep(0.01)
-        w.runtime.config.backends["main"].close_all("a test")
+        w.backend().close_all("a test")
         assert [reply.status for reply in await replies] == [200, 503, 503]
 
 
 async def test_a_reload_does_not_dedicate_an_engine_that_holds_anothers_prompts():
     async with world(policy(backends=LLAMA), main=Slots(2)) as w:
         with pytest.raises(UserError, match="former tenant"):
-            await w.runtime.reload(plan_of(policy(backends=LLAMA, tenants=[tenant("prober")])))
+            await w.reload(policy(backends=LLAMA, tenants=[tenant("prober")]))

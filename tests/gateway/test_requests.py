@@ -8,7 +8,7 @@ from partywall.net.exchange import EVENT_STREAM, JSON
 from partywall.sim.app import SimApp
 from partywall.wire.routes import DIALECTS
 from tests.support.scripted import Scripted, frame, use_tools
-from tests.support.world import CHAT, WINDOWS, backend, chat, plan_of, policy, tenant, world
+from tests.support.world import CHAT, WINDOWS, backend, chat, policy, tenant, world
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 
@@ -170,10 +170,10 @@ async def test_a_reload_keeps_streams_and_salts_and_refuses_other_windows():
     async with world(policy()) as w:
         stream = asyncio.create_task(w.send("victim", chat(max_tokens=2000, stream=True)))
         await asyncio.sleep(0.1)
-        await w.runtime.reload(plan_of(policy(tenants=[tenant("rotated") | {"name": "victim"}, tenant("prober")])))
+        await w.reload(policy(tenants=[tenant("rotated") | {"name": "victim"}, tenant("prober")]))
         assert not stream.done()
         assert [(await w.send(who, chat())).status for who in ("victim", "rotated")] == [401, 200]
         assert len((await stream).text.split()) == 2000
         assert len({request["cache_salt"] for request in w.received()}) == 1
         with pytest.raises(UserError, match="restart"):
-            await w.runtime.reload(plan_of(policy(WINDOWS, sensitive=True)))
+            await w.reload(policy(WINDOWS, sensitive=True))

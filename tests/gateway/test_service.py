@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+import os
 import re
 import signal
 import ssl
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import trustme
+from prometheus_client.parser import text_string_to_metric_families
 
-from devtools.servers import free_port, gateway
+from devtools.servers import PARTYWALL, free_port, gateway, valkey
 from partywall.net.exchange import EVENT_STREAM
 from tests.support.processes import eventually, partywall, post, serving, write_policy
 from tests.support.scripted import Scripted, frame
@@ -67,6 +71,43 @@ def test_reload_and_drain_drop_no_stream(tmp_path):
         release.set()
         assert stream.result()[2].endswith(b"[DONE]\n\n")
         assert server.process.wait(60) == 0
+
+
+def test_a_reload_that_needs_a_restart_still_revokes_and_says_so(sim_url, tmp_path):
+    (tmp_path / "old").mkdir()
+    running, admin = write_policy(tmp_path / "old", policy(), sim_url), free_port()
+    with gateway(path := write_policy(tmp_path, policy(), sim_url), "--admin-port", admin) as server:
+        write_policy(tmp_path, policy(tenants=[tenant("prober"), tenant("new", sensitive=True)]), sim_url)
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: "reload_failed" in server.output())
+        assert [post(server.url, who, chat())[0] for who in ("victim", "prober")] == [401, 200]
+        metrics = post(f"http://127.0.0.1:{admin}", None, None, "/metrics")[2].decode()
+    families = {family.name: family.samples for family in text_string_to_metric_families(metrics)}
+    assert len(families) == metrics.count("# TYPE")
+    assert families["partywall_reload_failed"][0].value == 1
+    assert "Needs a restart: the windows differ" in partywall("check", path, "--running", running).stdout
+    assert "is enough" in partywall("check", running, "--running", running).stdout
+
+
+def test_workers_outlive_an_early_sighup_and_the_death_of_one(needs_valkey, sim_url, tmp_path):
+    def workers():
+        children = Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()
+        return [int(pid) for pid in children if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+
+    with valkey(tmp_path) as store, (log := tmp_path / "log").open("w") as output:
+        path, port = write_policy(tmp_path, policy(store=f"redis://127.0.0.1:{store.port}"), sim_url), free_port()
+        parent = subprocess.Popen([*PARTYWALL, "serve", path, "--workers", "2", "--port", str(port)], stderr=output)
+        try:
+            eventually(lambda: len(workers()) == 2)
+            parent.send_signal(signal.SIGHUP)
+            eventually(lambda: log.read_text().count('"reloaded"') == 2)
+            os.kill(workers()[0], signal.SIGKILL)
+            eventually(lambda: log.read_text().count('"listening"') == 3)
+            eventually(lambda: post(f"http://127.0.0.1:{port}", "victim", chat())[0] == 200)
+            assert "killed by SIGKILL" in log.read_text()
+        finally:
+            parent.terminate()
+        assert parent.wait(60) == 0
 
 
 def test_tls(sim_url, tmp_path):

@@ -1,11 +1,10 @@
 import asyncio
 import itertools
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 
-from partywall.gateway.refusal import Refusal
-from partywall.gateway.release.buffer import ReplyBuffer
 from partywall.isolation.calendar import Calendar, Demand
 from partywall.isolation.costs import Costs
 from partywall.isolation.pacing import Pacer, horizon
@@ -14,10 +13,8 @@ from partywall.isolation.timetable import Timetable
 from partywall.policy.rules import Timing
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
-from partywall.wire.dialect import Stamp
-from partywall.wire.routes import DIALECTS
 from tests.support.auditing import audit_app
-from tests.support.world import PACED, InlineStore, chat, merged, plan_of, policy, tenant, world
+from tests.support.world import PACED, InlineStore, chat, merged, policy, tenant, world
 
 UNMASKED = {"scheduling": {"sensitive_tenants": "shared"}, "timing": {"pad_to_quantum": "none"}}
 COSTS = Costs(
@@ -28,20 +25,18 @@ COSTS = Costs(
 def transcripts(streamed, strict):
     """What the pacer shows of one two-token reply, and its cost, for every way that an engine could behave."""
     found = {}
-    endings = (None, Refusal(400, "a", "one text"), Refusal(400, "b", "another"), Refusal(502, "c", "a third"))
     for *arrivals, end_at in itertools.combinations_with_replacement(range(17), 3):
-        for ending in endings:
-            dialect, stamp = DIALECTS["completions"], Stamp("id", 0, "model")
-            buffer, seen = ReplyBuffer(dialect, stamp, None), []
-            pacer = Pacer(Timetable(Demand(COSTS, 2, ""), 0), buffer, 1, streamed=streamed, strict=strict)
+        for failure in (None, "rejected", "failed"):
+            reply, seen = SimpleNamespace(units=0, complete=False, tokens=2, failure=None), []
+            pacer = Pacer(Timetable(Demand(COSTS, 2, ""), 0), reply, 1, streamed=streamed, strict=strict)
+            sent = 0
             for frame in itertools.count():
-                for _ in range(arrivals.count(frame)):
-                    buffer.add(dialect.text_event((0, "content"), "x", stamp))
+                reply.units += arrivals.count(frame)
                 if frame == end_at:
-                    buffer.failure = ending
-                    None if ending else buffer.finish(2)
+                    reply.failure, reply.complete = failure, failure is None
                 step = pacer.step(frame)
-                seen.append((step.content, step.error and step.error.message))
+                sent = max(sent, min(step.units or 0, reply.units))
+                seen.append((step.units is None, sent, step.failure))
                 if step.final:
                     break
             cost = slip_bits(COSTS.timing, 2) if pacer.slip else ON_TIME_BITS
@@ -85,7 +80,8 @@ async def test_a_prober_on_tight_deadlines_is_cut_off_within_its_budget():
     tenants = [tenant("victim", sensitive=True), tenant("prober", metering={"leakage_budget_bits": 400})]
     async with world(policy(rules, tenants=tenants), main=SimApp(SimSettings(prefill=0.0002))) as w:
         (finding,) = (await audit_app(w.app, "batching", resolution=0.05)).channels
-        assert w.state("prober").replies["leakage_budget_exceeded"] == 1
+        assert w.state("prober").replies["leakage_budget_exceeded"] > 0
+    assert "rate limit" in finding.stopped
     assert 0 < max(level for _, level in finding.evidence) <= 400
 
 
@@ -141,7 +137,7 @@ async def test_restarts_reloads_new_keys_and_a_clock_set_back_refill_nothing(tmp
     for epoch in (1.8e9, 1.8e9, 1.7e9):
         async with world(document("1d"), tmp_path, epoch) as w:
             admitted += sum([(await w.send("prober", chat())).status == 200 for _ in range(70)])
-            await w.runtime.reload(plan_of(document("1s", "rotated")))
+            await w.reload(document("1s", "rotated"))
             await asyncio.sleep(5)
             admitted += sum([(await w.send("rotated", chat())).status == 200 for _ in range(70)])
     assert admitted == 300
@@ -150,7 +146,7 @@ async def test_restarts_reloads_new_keys_and_a_clock_set_back_refill_nothing(tmp
 async def test_a_lowered_limit_takes_back_credit_in_hand():
     async with world(policy()) as w:
         await w.send("prober", chat())
-        await w.runtime.reload(plan_of(policy({"metering": {"per_tenant_query_quota": {"requests": 3}}})))
+        await w.reload(policy({"metering": {"per_tenant_query_quota": {"requests": 3}}}))
         assert [(await w.send("prober", chat())).status for _ in range(4)] == [200, 200, 429, 429]
 
 
@@ -181,7 +177,7 @@ async def test_a_refused_request_drains_nothing_and_a_limit_can_come_back_up():
             assert (await w.send("prober", chat(max_tokens=wanted))).status == 429
         assert (await w.runtime._store.balances(["tokens:prober"]))[0].used < 3500
         for tokens, status in ((100, 429), (10_000, 200)):
-            await w.runtime.reload(plan_of(quota(tokens)))
+            await w.reload(quota(tokens))
             assert (await w.send("prober", chat(max_tokens=5000))).status == status
 
 

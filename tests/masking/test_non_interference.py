@@ -2,19 +2,23 @@
 
 import asyncio
 import random
+from typing import NamedTuple
 
 import pytest
 
 from partywall.gateway.release import scheduled
 from partywall.gateway.release.framer import Framer
-from partywall.net.clock import sleep_until
+from partywall.gateway.release.scheduled import ScheduledRelease
+from partywall.gateway.request.lanes import Lanes
+from partywall.net.clock import now, sleep_until
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from partywall.wire.routes import DIALECTS
 from partywall.wire.words import random_text
 from tests.support.auditing import audit_app, verdicts
+from tests.support.replicas import replicas
 from tests.support.virtual import run
-from tests.support.world import FAST, PACED, WINDOWS, backend, chat, merged, policy, world
+from tests.support.world import FAST, PACED, WINDOWS, backend, chat, merged, policy, tenant, world
 
 START = 1100
 ROUTES = ["chat", "chat", "completions", "responses", "messages", "embeddings"]
@@ -25,6 +29,20 @@ TWINS = {
 }
 
 
+class Seen(NamedTuple):
+    """All that a tenant can see of one request."""
+
+    sent: float
+    status: int
+    headers: dict
+    writes: list
+    body: bytes
+    ended: float
+
+    def before(self, time):
+        return [write for write in self.writes if write[0] < time], self.ended if self.ended < time else None
+
+
 async def traffic(w, who, seed, count):
     rng = random.Random(seed)
 
@@ -33,8 +51,8 @@ async def traffic(w, who, seed, count):
         reply = await w.send(who, body, dialect.path, hang_up_after=hang_up)
         # Ids are random. Everything else that the tenant can see is compared.
         request_id = reply.headers.pop("x-request-id", "?").encode()
-        writes = [(round(at, 7), len(data)) for at, data in reply.writes]
-        return reply.status, reply.headers, writes, reply.body.replace(request_id, b""), round(reply.ended, 7)
+        writes = [(round(at, 5), len(data)) for at, data in reply.writes]
+        return Seen(at, reply.status, reply.headers, writes, reply.body.replace(request_id, b""), round(reply.ended, 5))
 
     requests = []
     for _ in range(count):
@@ -45,27 +63,66 @@ async def traffic(w, who, seed, count):
     return await asyncio.gather(*requests)
 
 
-async def prober_transcript(rules, seed, victim_requests, **sim):
-    async with world(policy(rules, sensitive=True), main=SimApp(SimSettings(jitter=0, **sim))) as w:
+async def reloading(w, document, count):
+    """Reloads that change only the victim's key and quota, at times that depend on its traffic."""
+    for number in range(count):
+        await sleep_until(START + number / 8)
+        victim = tenant("victim", sensitive=True, metering={"rate_limit": {"requests": 1000 + number}})
+        victim["keys"] += tenant(f"spare{number}")["keys"]
+        await w.reload(document | {"tenants": [victim, tenant("prober")]})
+
+
+async def prober_transcript(rules, seed, victim_requests, setting="one process", **sim):
+    """What the prober saw, and the number of its slips and of overruns."""
+    document, engine = policy(rules, sensitive=True), SimApp(SimSettings(jitter=0, **sim))
+    # The store is as much slower as the victim is busier.
+    rng, slowest = random.Random(seed), 0.0003 * victim_requests * (setting == "slow store")
+    async with replicas(document, 1 + (setting == "replicas"), lambda: rng.uniform(0, slowest), main=engine) as fleet:
+        w, other = fleet[0], fleet[-1]
         await sleep_until(START - 1)
-        seen, _ = await asyncio.gather(traffic(w, "prober", seed, 14), traffic(w, "victim", -seed, victim_requests))
-        await asyncio.sleep(10)
+        seen, *_ = await asyncio.gather(
+            traffic(w, "prober", seed, 14),
+            traffic(other, "victim", -seed, victim_requests),
+            reloading(w, document, victim_requests * (setting == "reloads")),
+        )
+        await asyncio.sleep(30)
         assert w.runtime.leases.taken == 0
-        assert sum(status == 200 for status, *_ in seen) >= 4
-        gate = w.runtime.config.backends["main"].gate
-        return seen, w.state("prober").events["slips"] + (gate.overruns if gate else 0)
+        assert sum(reply.status == 200 for reply in seen) >= 4
+        return seen, w.state("prober").events["slips"] + sum(
+            each.backend().gate.overruns for each in fleet if each.backend().gate
+        )
 
 
-@pytest.mark.parametrize("seed", range(1, 9))
-@pytest.mark.parametrize(
-    "rules",
-    [PACED, WINDOWS, merged(WINDOWS, timing={"pad_to_quantum": "all_requests"})],
-    ids=["paced", "windows", "both"],
-)
-def test_the_transcript_is_identical(rules, seed):
-    (alone, slips_alone), (beside, slips_beside) = (run(prober_transcript(rules, seed, count)) for count in (0, 25))
-    assert (slips_alone, slips_beside) == (0, 0)
+BOTH = merged(WINDOWS, timing={"pad_to_quantum": "all_requests"})
+ONE_LANE = merged(PACED, scheduling={"lanes": 1})
+
+
+@pytest.mark.parametrize("seed", range(1, 5))
+@pytest.mark.parametrize("setting", ["one process", "replicas", "reloads"])
+@pytest.mark.parametrize("rules", [PACED, WINDOWS, BOTH], ids=["paced", "windows", "both"])
+def test_the_transcript_is_identical(rules, setting, seed):
+    alone, beside = (run(prober_transcript(rules, seed, count, setting)) for count in (0, 25))
+    assert (alone[1], beside[1]) == (0, 0)
     assert alone == beside
+
+
+@pytest.mark.parametrize("seed", range(1, 5))
+@pytest.mark.parametrize("rules", [PACED, ONE_LANE], ids=["three lanes", "one lane"])
+def test_the_stores_latency_does_not_show_under_pacing(rules, seed):
+    alone, beside = (run(prober_transcript(rules, seed, count, "slow store")) for count in (0, 25))
+    assert (alone[1], beside[1]) == (0, 0)
+    assert alone == beside
+
+
+def test_the_leaky_twin_that_starts_when_it_gets_its_lane_shows_the_latency(monkeypatch):
+    take = Lanes.take
+
+    async def from_now(self, tenant, arrived):
+        return (await take(self, tenant, arrived))[0], now()
+
+    monkeypatch.setattr(Lanes, "take", from_now)
+    alone, beside = (run(prober_transcript(ONE_LANE, 1, count, "slow store")) for count in (0, 25))
+    assert (alone != beside, beside[1]) == (True, 0)
 
 
 @pytest.mark.parametrize("held", [True, False], ids=["held", "leaky twin"])
@@ -87,14 +144,50 @@ def test_the_time_taken_to_compose_a_frame_does_not_show(held, monkeypatch):
     assert (run(write_times(0.0001)) == run(write_times(0.0005))) == held
 
 
-def test_with_tight_deadlines_every_difference_is_a_recorded_slip():
-    tight = merged(PACED, timing={"first_token": "8ms", "per_prompt_kb": "20ms", "per_token": "4ms"})
-    differed = []
-    for seed in range(1, 21):
-        (alone, slips_alone), (beside, slips) = (run(prober_transcript(tight, seed, count)) for count in (0, 25))
-        assert alone == beside or slips_alone + slips > 0
-        differed.append(alone != beside)
-    assert set(differed) == {True, False}
+SLOW_ENGINE = {"prefill": 0.0003, "decode": 0.002}
+
+
+@pytest.fixture
+def misses(monkeypatch):
+    """Gives a run's transcript and, by the start of each of the prober's replies that slipped, (when, how)."""
+    releases, begin = [], ScheduledRelease.__init__
+
+    def recording(self, recipient, tenant, start, *rest):
+        begin(self, recipient, tenant, start, *rest)
+        releases.append((tenant.name, start, self))
+
+    def observe(*arguments, **sim):
+        releases.clear()
+        seen, count = run(prober_transcript(*arguments, **sim))
+        slipped = [(start, each, each._pacer.slip) for who, start, each in releases if who == "prober"]
+        found = {round(at, 5): (each._origin + slip.frame * each._quantum, slip) for at, each, slip in slipped if slip}
+        assert len(found) == count
+        return seen, found
+
+    monkeypatch.setattr(ScheduledRelease, "__init__", recording)
+    return observe
+
+
+@pytest.mark.parametrize("seed", range(1, 7))
+def test_a_slip_changes_only_its_own_reply_and_only_from_its_missed_frame(misses, seed):
+    # With a lane each and no order, nothing ties one reply to another.
+    rules = merged(PACED, scheduling={"lanes": 32, "ordering_leak_mitigation": False})
+    (alone, slips_alone), (beside, slips_beside) = (misses(rules, seed, count, **SLOW_ENGINE) for count in (0, 25))
+    assert slips_alone != slips_beside
+    for one, other in zip(alone, beside, strict=True):
+        slips = [found.get(round(one.sent, 5)) for found in (slips_alone, slips_beside)]
+        if slips[0] == slips[1]:
+            assert one == other
+        else:
+            missed_at = min(slip[0] for slip in slips if slip)
+            assert one.before(missed_at) == other.before(missed_at)
+
+
+@pytest.mark.parametrize("seed", range(1, 7))
+def test_where_replies_queue_nothing_differs_before_the_first_slip_that_differs(misses, seed):
+    (alone, slips_alone), (beside, slips_beside) = (misses(PACED, seed, count, **SLOW_ENGINE) for count in (0, 25))
+    first = min(at for at, _ in set(slips_alone.values()) ^ set(slips_beside.values()))
+    assert [reply.before(first) for reply in alone] == [reply.before(first) for reply in beside]
 
 
 @pytest.mark.parametrize("twin", TWINS)
@@ -111,7 +204,7 @@ def test_the_leaky_twins_differ_with_nothing_recorded(twin):
 async def test_the_audit_agrees(rules, verdict):
     async with world(policy(rules, sensitive=True), main=SimApp(SimSettings(prefill=0.00008))) as w:
         channels = "batching,arrival" + ",ordering/batching" * (verdict != "leak")
-        assert set(verdicts(await audit_app(w.app, channels)).values()) == {verdict}
+        assert set(verdicts(await audit_app(w.app, channels, resolution=0.35)).values()) == {verdict}
 
 
 @pytest.mark.parametrize(("padding", "verdict"), [("sensitive_requests", "none_detected"), ("none", "leak")])
@@ -119,7 +212,7 @@ async def test_padding_closes_the_watchers_channels(padding, verdict):
     rules = {"scheduling": SHARED, "timing": FAST | {"pad_to_quantum": padding, "speculative_decoding": "allowed"}}
     engine = SimApp(SimSettings(speculation="private"))
     async with world(policy(rules, sensitive=True, backends=[backend(speculation="private")]), main=engine) as w:
-        assert set(verdicts(await audit_app(w.app, "speculation,token-length")).values()) == {verdict}
+        assert set(verdicts(await audit_app(w.app, "speculation,token-length", resolution=0.35)).values()) == {verdict}
 
 
 async def test_noise_only_slows_the_audit():

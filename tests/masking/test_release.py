@@ -5,7 +5,6 @@ from itertools import pairwise
 import pytest
 
 from partywall.gateway.release.buffer import ReplyBuffer
-from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
@@ -15,8 +14,6 @@ from partywall.wire.routes import DIALECTS
 from tests.support.scripted import Scripted, chat_events, message_events
 from tests.support.virtual import MemoryTransport
 from tests.support.world import PACED, WINDOWS, chat, merged, plan_of, policy, send, world
-
-UNPADDED_WINDOWS = merged(WINDOWS, timing={"pad_to_quantum": "none"})
 
 
 @pytest.mark.parametrize(("route", "events"), [("chat", chat_events), ("messages", message_events)])
@@ -122,37 +119,6 @@ async def test_a_resumed_reply_loses_and_repeats_nothing(who, route, stream):
     usages = [(reply.events[-1] if stream else reply.json)["usage"] for reply in (whole, resumed)]
     assert (resumed.text, usages[1]["total_tokens"]) == (whole.text, usages[0]["total_tokens"])
     assert resumed.body.count(b'"length"') == 1
-
-
-def overrunning(seconds):
-    async def dawdle(exchange, body):
-        await asyncio.sleep(seconds)
-        exchange.outlet.respond(400, JSON, b"{}")
-
-    return Scripted(dawdle)
-
-
-async def test_an_overrun_cancels_the_next_turn_however_long_it_is():
-    async def probe_ends(seconds):
-        async with world(policy(UNPADDED_WINDOWS, sensitive=True), main=overrunning(seconds)) as w:
-            gate = w.runtime.config.backends["main"].gate
-            start = next(turn.start for turn in gate.calendar.from_time(now() + 1) if turn.owner == "victim")
-            await sleep_until(start)
-            before = gate.allowance.remaining
-            _, probe = await asyncio.gather(w.send("victim", chat("scripted")), w.send("prober", chat()))
-            return round(probe.ended - start, 2), gate.overruns, (before - gate.allowance.remaining) // gate.price
-
-    punctual, slightly, badly = [await probe_ends(seconds) for seconds in (0.1, 0.16, 0.3)]
-    assert punctual[1:] == (0, 0)
-    assert slightly == badly == (pytest.approx(punctual[0] + 0.35, abs=0.011), 1, 1)
-
-
-async def test_a_spent_allowance_closes_the_backend():
-    rules = merged(UNPADDED_WINDOWS, scheduling={"lanes": 1}, metering={"overrun_allowance_bits": 50})
-    async with world(policy(rules, sensitive=True), main=overrunning(0.2)) as w:
-        replies = await asyncio.gather(*(w.send("victim", chat("scripted")) for _ in range(3)))
-        codes = [reply.json["error"]["code"] for reply in replies]
-    assert codes == ["engine_rejected", "engine_rejected", "overrun_allowance_spent"]
 
 
 async def test_a_paced_reply_is_never_resumed_since_its_seams_would_show_load():

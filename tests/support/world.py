@@ -6,11 +6,14 @@ import hashlib
 import json
 import random
 import tempfile
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from partywall.gateway.offload import InProcess
 from partywall.gateway.process.runtime import Runtime
 from partywall.gateway.request.handler import Handler
+from partywall.gateway.request.identity import Identifier
 from partywall.gateway.store.sqlite import SqliteStore
 from partywall.net.clock import now
 from partywall.net.response import NetworkError
@@ -119,7 +122,7 @@ async def send(transport, who, body, path=CHAT, headers=None, hang_up_after=None
 class World:
     def __init__(self, runtime, engines, folder):
         self.runtime, self.engines, self.folder = runtime, engines, folder
-        self.app = Handler(runtime)
+        self.app = Handler(runtime.context, runtime.answer_probe)
         self.client = MemoryTransport(self.app)
 
     def send(self, *arguments, **options):
@@ -130,28 +133,42 @@ class World:
         return [json.loads(body) for _, _, body in self.engines[name].sent if body and b"Canary: " not in body]
 
     def state(self, name):
-        return self.runtime.config.tenants[name].state
+        return self.runtime.context.tenants[name].state
 
     def account(self, name, kind):
-        return self.runtime.config.tenants[name].meter.accounts[kind]
+        return self.runtime.context.tenants[name].meter.accounts[kind]
+
+    def backend(self, name="main"):
+        return self.runtime.backends.current[name]
+
+    async def reload(self, document):
+        plan = plan_of(document, self.folder)
+        self.runtime.take_keys(Identifier(plan, self.runtime.context.identifier))
+        await self.runtime.reload(plan)
 
 
 @contextlib.asynccontextmanager
-async def world(document, folder=None, epoch=1_800_000_000.0, **apps):
+async def world(document, folder=None, epoch=1_800_000_000.0, store=None, **apps):
     """`apps` are the engines, by backend name; those left out are simulated."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(folder or scratch)
-        engines = {each["name"]: MemoryTransport(apps.get(each["name"]) or SimApp()) for each in document["backends"]}
-        runtime = Runtime(
-            InlineStore(folder / "store.db"),
-            connect=lambda plan: lambda backend: engines[backend.name],
-            epoch=epoch,
-            rng_for=random.Random,
-        )
+        folder, engines, requests = Path(folder or scratch), {}, Counter()
+
+        def connect(backend):
+            return engines.get(backend.name) or engines.setdefault(
+                backend.name, MemoryTransport(apps.get(backend.name) or SimApp())
+            )
+
+        def rng_for(name):
+            requests[name] += 1
+            return random.Random(f"{name} {requests[name]}")
+
+        store = store or InlineStore(folder / "store.db")
+        runtime = Runtime(store, connect=lambda plan: connect, epoch=epoch, rng_for=rng_for, offloader=InProcess())
         try:
             await runtime.start(plan_of(document, folder))
-            for each in runtime.config.backends.values():
-                await each.checked.wait()
+            for each in runtime.backends.current.values():
+                if not getattr(apps.get(each.name), "hangs", False):
+                    await each.checked.wait()
             yield World(runtime, engines, folder)
         finally:
             await runtime.close()

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from partywall.wire.sse import MAX_EVENT_BYTES, EventParser, WireError, filler
+from partywall.isolation.padding import filler
+from partywall.wire.sse import MAX_EVENT_BYTES, EventParser, WireError
 
 fragments = st.sampled_from(
     [b"data:", b"data", b" ", b":", b"\n", b"\r", b"\r\n", b"\xef\xbb\xbf", "é東".encode(), b"id: 1"]

@@ -1,3 +1,4 @@
+import signal
 from typing import Annotated
 
 import typer
@@ -19,6 +20,8 @@ def serve(
     access_log: Annotated[bool, Option("--access-log", help="Log each request's tenant, route and outcome.")] = False,
 ) -> None:
     """Run the gateway. SIGHUP reloads the policy, and SIGTERM drains."""
+    # Until the gateway is up, a SIGHUP waits. Workers inherit this.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     from partywall.gateway.process import service
     from partywall.gateway.process.workers import serve_with_workers
 

@@ -1,30 +1,47 @@
 """Why a request gets no reply, in terms that every dialect can render."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from partywall.net.exchange import JSON, Outlet
 from partywall.wire.dialect import Dialect
 from partywall.wire.shape import encode
 
 
+@dataclass(eq=False)
 class Refusal(Exception):
-    def __init__(
-        self, status: int, code: str, message: str, field: str | None = None, headers: Mapping[str, str] | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status, self.code, self.message, self.field, self.headers = status, code, message, field, headers or {}
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+    """The request's field that is at fault."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    did_no_work: bool = False
+    """The engine turned the request away, so it costs no tokens."""
+
+    def __str__(self) -> str:
+        return self.message
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Refusal, (self.status, self.code, self.message, self.param, self.headers, self.did_no_work)
+
+    def body(self, dialect: Dialect) -> bytes:
+        return encode(dialect.error(self.status, self.code, self.message, self.param))
 
     def send(self, outlet: Outlet, dialect: Dialect, headers: Mapping[str, str]) -> None:
-        body = encode(dialect.error(self.status, self.code, self.message, self.field))
-        outlet.respond(self.status, {**JSON, **headers, **self.headers}, body)
+        outlet.respond(self.status, {**JSON, **headers, **self.headers}, self.body(dialect))
 
 
-def invalid(field: str, problem: str) -> Refusal:
-    return Refusal(400, "invalid_request", f"`{field}` {problem}" if field else f"the body {problem}", field or None)
+def invalid(param: str, problem: str) -> Refusal:
+    return Refusal(400, "invalid_request", f"`{param}` {problem}" if param else f"the body {problem}", param or None)
 
 
 def unavailable(code: str, message: str) -> Refusal:
-    return Refusal(503, code, message, headers={"retry-after": "2"})
+    return Refusal(503, code, message, headers={"retry-after": "2"}, did_no_work=True)
+
+
+def too_many(code: str, message: str) -> Refusal:
+    return Refusal(429, code, message, headers={"retry-after": "1"})
 
 
 def store_unavailable() -> Refusal:
@@ -33,6 +50,10 @@ def store_unavailable() -> Refusal:
 
 def allowance_spent() -> Refusal:
     return unavailable("overrun_allowance_spent", "the engine's windows overran too often in this period")
+
+
+def unreachable() -> Refusal:
+    return Refusal(502, "engine_unreachable", "the engine cannot be reached", did_no_work=True)
 
 
 def abandoned() -> Refusal:

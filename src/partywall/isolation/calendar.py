@@ -1,4 +1,4 @@
-"""Windows: whose turn it is on an engine.
+"""Whose turn it is on an engine.
 
 Invariant: the calendar is a function of the policy and the clock alone. A turn is held whether or not
 it is used, so nothing that a tenant does moves anyone's turn.
@@ -8,8 +8,6 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
-
-from msgspec import Struct
 
 from partywall.isolation.costs import SHORTEST_SEGMENT, Costs
 
@@ -21,7 +19,7 @@ class Turn(NamedTuple):
     end: float
 
 
-class Demand(Struct):
+class Demand(NamedTuple):
     """What a request asks of the engine, at worst."""
 
     costs: Costs

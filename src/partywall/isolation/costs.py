@@ -1,17 +1,27 @@
 """How long a policy allows the engine for a request."""
 
 import math
-
-from msgspec import Struct
-
-from partywall.policy.rules import Timing
+from typing import NamedTuple, Protocol
 
 RESUMED_BYTES_PER_TOKEN = 4
 SHORTEST_SEGMENT = 4
 
 
-class Costs(Struct, frozen=True):
-    timing: Timing
+class Times(Protocol):
+    """A policy's deadlines, in seconds."""
+
+    @property
+    def first_token(self) -> float: ...
+    @property
+    def per_prompt_kb(self) -> float: ...
+    @property
+    def per_token(self) -> float: ...
+    @property
+    def quantum(self) -> float: ...
+
+
+class Costs(NamedTuple):
+    timing: Times
     size: int
     """The request, in bytes."""
 

@@ -9,19 +9,24 @@ A reply that is only padded sends what it has at each frame, and still does not 
 """
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
-from partywall.gateway.refusal import Refusal
-from partywall.gateway.release.buffer import ReplyBuffer
 from partywall.isolation.prices import LADDER
 from partywall.isolation.timetable import Timetable
 
+Failure = Literal["rejected", "failed", "aborted"]
 _SHORTEST_LADDER_SECONDS = 2.0
-_FIXED_ERRORS = {
-    "rejected": (400, "engine_rejected", "the engine rejected the request; it may be too long for the model"),
-    "failed": (502, "engine_failed", "the engine failed"),
-    "aborted": (504, "engine_timeout", "the engine fell too far behind its schedule"),
-}
+
+
+class Reply(Protocol):
+    """How far the engine has come."""
+
+    units: int
+    """Pieces of text that are in, each released like one token."""
+    complete: bool
+    tokens: int
+    """The engine's own count, once the reply is complete."""
+    failure: Failure | None
 
 
 class Slip(NamedTuple):
@@ -31,18 +36,15 @@ class Slip(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`content` None: the reply cannot start yet. `final`: no more content follows."""
-
-    content: bytes | None
+    units: int | None
+    """How many units, from the first, may have left. None: the reply cannot start yet."""
     final: bool = False
-    error: Refusal | None = None
+    failure: Failure | None = None
 
 
 class Pacer:
-    def __init__(
-        self, timetable: Timetable, buffer: ReplyBuffer, quantum: float, *, streamed: bool, strict: bool
-    ) -> None:
-        self._timetable, self._buffer, self._quantum = timetable, buffer, quantum
+    def __init__(self, timetable: Timetable, reply: Reply, quantum: float, *, streamed: bool, strict: bool) -> None:
+        self._timetable, self._reply, self._quantum = timetable, reply, quantum
         self._streamed, self._strict = streamed, strict
         self._horizon = horizon(timetable, quantum)
         span = max(timetable.last - timetable.start, _SHORTEST_LADDER_SECONDS)
@@ -53,7 +55,8 @@ class Pacer:
     def step(self, frame: int) -> Step:
         """Call with 0, 1, 2 and so on, until a step is final."""
         if self._missed_at is None:
-            if step := self._on_schedule(frame) if self._strict else self._when_ready(frame):
+            step = self._on_schedule(frame) if self._strict else self._when_ready(frame)
+            if step:
                 return step
             self._missed_at = frame
         return self._after_miss(frame, self._missed_at)
@@ -61,46 +64,43 @@ class Pacer:
     def _due(self, frame: int) -> int:
         return self._timetable.due_by(self._timetable.first + frame * self._quantum)
 
+    def _end_is_due(self, frame: int) -> bool:
+        return frame >= 0 and self._due(frame) > min(self._reply.tokens, self._timetable.tokens)
+
     def _on_schedule(self, frame: int) -> Step | None:
-        buffer, due = self._buffer, self._due(frame)
-        if not buffer.complete and frame >= self._horizon:
+        reply, due = self._reply, self._due(frame)
+        if not reply.complete and frame >= self._horizon:
             return None
         if self._streamed:
-            if due <= buffer.units:
-                return Step(buffer.take(due))
-            return Step(buffer.take(due), final=True) if buffer.complete else None
-        if buffer.failure:
+            if due <= reply.units:
+                return Step(due)
+            return Step(due, final=True) if reply.complete else None
+        if reply.failure:
             return None
-        if not buffer.complete or due <= min(buffer.tokens, self._timetable.tokens):
+        if not (reply.complete and self._end_is_due(frame)):
             return Step(None)
         # Only now is the reply's length, and so its deadline, known. It may have passed.
-        return None if self._was_due_before(frame) else Step(b"", final=True)
-
-    def _was_due_before(self, frame: int) -> bool:
-        return frame > 0 and self._due(frame - 1) > min(self._buffer.tokens, self._timetable.tokens)
+        return None if self._end_is_due(frame - 1) else Step(0, final=True)
 
     def _when_ready(self, frame: int) -> Step:
-        buffer = self._buffer
-        content = buffer.take(buffer.units) if self._streamed else None
-        if buffer.failure:
-            return Step(content, final=True, error=buffer.failure)
-        if not buffer.complete or self._due(frame) <= min(buffer.tokens, self._timetable.tokens):
-            return Step(content)
-        if self._was_due_before(frame):
+        reply = self._reply
+        units = reply.units if self._streamed else None
+        if reply.failure:
+            return Step(units, final=True, failure=reply.failure)
+        if not (reply.complete and self._end_is_due(frame)):
+            return Step(units)
+        if self._end_is_due(frame - 1):
             self.slip = Slip(frame, 0, "late")
-        return Step(content or b"", final=True)
+        return Step(reply.units, final=True)
 
     def _after_miss(self, frame: int, missed_at: int) -> Step:
-        buffer, waited = self._buffer, frame - missed_at
-        if waited in self._rungs and (buffer.complete or buffer.failure or waited == self._rungs[-1]):
-            ending = "late" if buffer.complete else "aborted"
-            if buffer.failure:
-                ending = "rejected" if buffer.failure.status < 500 else "failed"
-            self.slip = Slip(missed_at, self._rungs.index(waited), ending)
-            if ending == "late":
-                return Step(buffer.take(buffer.units), final=True)
-            return Step(b"", final=True, error=Refusal(*_FIXED_ERRORS[ending]))
-        return Step(b"" if self._streamed and missed_at else None)
+        reply, waited = self._reply, frame - missed_at
+        is_over = reply.complete or reply.failure or waited == self._rungs[-1]
+        if waited not in self._rungs or not is_over:
+            return Step(0 if self._streamed and missed_at else None)
+        failure = None if reply.complete else reply.failure or "aborted"
+        self.slip = Slip(missed_at, self._rungs.index(waited), failure or "late")
+        return Step(0 if failure else reply.units, final=True, failure=failure)
 
 
 def horizon(timetable: Timetable, quantum: float) -> int:

@@ -1,10 +1,19 @@
-"""Salts: the same for a scope on every replica and after key rotation, and unguessable without the secret."""
+"""The cache partition: salts, and the hand-over of slots on an engine that has none.
 
+Invariants:
+- A scope's salt is the same on every replica and after key rotation, and unguessable without the secret.
+- A slot's tag names the only partition whose tokens it can hold. A slot with no tag may hold anyone's.
+- A request may reuse a slot's tokens only if the slot has the request's own tag.
+"""
+
+import hashlib
 import hmac
 import secrets
 from functools import lru_cache
 
-from partywall.policy.plan import Scope
+Scope = tuple[str, ...]
+QUARANTINE_SECONDS = 5.0
+"""A request that was given up on may still be on its way into its slot, and must not land after the next owner's."""
 
 
 @lru_cache(maxsize=1 << 16)
@@ -15,3 +24,17 @@ def salt_of(secret: bytes, scope: Scope) -> str:
 
 def single_use_salt() -> str:
     return secrets.token_hex(32)
+
+
+def tag_of(salt: str | None) -> str:
+    """Tags go to the store, so they must not give the salt away."""
+    return hashlib.sha256(salt.encode()).hexdigest()[:32] if salt else ""
+
+
+def may_reuse(tag: str, slot_tag: str) -> bool:
+    return bool(tag) and slot_tag == tag
+
+
+def tag_after(tag: str, slot_tag: str, produced: bool) -> str:
+    """The last owner's tokens are known to be gone only once the new owner's request has produced a token."""
+    return tag if produced or slot_tag == tag else ""

@@ -6,7 +6,7 @@ inequality, at most 2^B sequences of outcomes then fit in a budget of B bits. Co
 
 import math
 
-from partywall.policy.rules import Timing
+from partywall.isolation.costs import Times
 
 SLIP_WEIGHT = 0.01
 LADDER = (0, 1 / 64, 1 / 16, 1 / 4, 1, 4)
@@ -18,12 +18,12 @@ PUNCTUAL_TURNS_BITS = 2.0
 ON_TIME_BITS = -math.log2(1 - SLIP_WEIGHT)
 
 
-def slip_positions(timing: Timing, tokens: int) -> int:
+def slip_positions(timing: Times, tokens: int) -> int:
     """At most how many frames a paced reply has at which it can miss."""
     return math.ceil(tokens * timing.per_token / timing.quantum) + 1
 
 
-def slip_bits(timing: Timing, tokens: int) -> float:
+def slip_bits(timing: Times, tokens: int) -> float:
     """Every slip costs the same: one of so many positions, at one rung, with one ending, or the abort."""
     positions = slip_positions(timing, tokens)
     return math.log2(positions * (len(LADDER) * len(ENDINGS) + 1) / SLIP_WEIGHT)
@@ -32,6 +32,11 @@ def slip_bits(timing: Timing, tokens: int) -> float:
 def overrun_bits(turns: tuple[tuple[str, float], ...], period: float) -> float:
     cycles = math.ceil(period / sum(length for _, length in turns)) + 1
     return math.log2(cycles * len(turns))
+
+
+def bits_for_overruns(allowance: float) -> float:
+    """What is left of a backend's allowance once its punctual turns are paid for."""
+    return allowance - PUNCTUAL_TURNS_BITS
 
 
 def millibits(bits: float) -> int:

@@ -1,15 +1,17 @@
 """A policy with every default, override and consequence worked out. The gateway and `check` both read this."""
 
+import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from partywall.isolation.partition import Scope
+from partywall.net.address import Address
 from partywall.policy.engines import ABILITIES, Abilities
 from partywall.policy.rules import Rules
 from partywall.policy.schema import Backend, Policy, Tenant
 
-Scope = tuple[str, ...]
 Charge = Literal["free", "slips", "declared"]
 SHARED_TURN = ""
 MASKED_MAX_TOKENS = 1024
@@ -74,6 +76,12 @@ class TenantPlan:
         return ("tenant", self.name)
 
     @cached_property
+    def protection(self) -> tuple[object, ...]:
+        """A request that was admitted under one protection is not sent under another."""
+        rules = self.rules
+        return self.sensitive, self.config.share_group, self.masked, rules.caching, rules.timing, rules.requests
+
+    @cached_property
     def cache_owner(self) -> Scope:
         """The widest scope that this tenant's requests can have."""
         scope = self.scope()
@@ -85,10 +93,24 @@ class BackendPlan:
     config: Backend
     rules: Rules
     members: list[TenantPlan] = field(default_factory=list)
+    _allotments: dict[int, dict[str, range]] = field(default_factory=dict)
 
     @cached_property
     def name(self) -> str:
         return self.config.name
+
+    @cached_property
+    def engine_id(self) -> str:
+        """Names the engine itself, so that renaming a backend changes nothing about its slots."""
+        return hashlib.sha256(str(Address.parse(self.config.url)).encode()).hexdigest()[:16]
+
+    @cached_property
+    def member_names(self) -> frozenset[str]:
+        return frozenset(member.name for member in self.members)
+
+    @cached_property
+    def largest_request(self) -> int:
+        return max(member.max_bytes for member in self.members)
 
     @cached_property
     def abilities(self) -> Abilities:
@@ -179,6 +201,11 @@ class BackendPlan:
 
     def allot_slots(self, total: int) -> dict[str, range]:
         """Each member's slots. Those that stay with one cache owner also close eviction."""
+        if total not in self._allotments:
+            self._allotments[total] = self._allot_slots(total)
+        return self._allotments[total]
+
+    def _allot_slots(self, total: int) -> dict[str, range]:
         claims: dict[Scope, list[TenantPlan]] = {}
         for member in sorted(self.members, key=lambda member: (not member.sensitive, member.name)):
             claims.setdefault(("tenant", member.name) if self.all_paced else member.cache_owner, []).append(member)
@@ -213,3 +240,12 @@ class Plan:
     """Relative paths in the policy start here."""
     tenants: dict[str, TenantPlan]
     backends: list[BackendPlan]
+
+    def work_out(self) -> None:
+        """Compute now whatever takes a pass over a backend's members, so that no request has to."""
+        cached = [name for name, attribute in vars(BackendPlan).items() if isinstance(attribute, cached_property)]
+        for backend in self.backends:
+            for name in cached:
+                getattr(backend, name)
+            if backend.config.slots:
+                backend.allot_slots(backend.config.slots)

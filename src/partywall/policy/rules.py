@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from partywall.policy.values import Amount, Count, Duration, DurationOrZero, Section
 
 DAY = 86400.0
-SHARED_KEYS = {"cross_tenant_prefix_sharing", "shared_window", "guard", "overrun_allowance_bits"}
+SHARED_KEYS = {"cross_tenant_prefix_sharing", "shared_window", "guard", "overrun_allowance_bits", "total_in_flight_mb"}
 
 
 class Caching(Section):
@@ -112,9 +112,21 @@ class Requests(Section):
     """Let the engine fetch image URLs."""
 
 
+class Limits(Section):
+    in_flight_mb: Amount = 64.0
+    """A tenant's requests in the gateway's memory, and as much again for its replies."""
+    total_in_flight_mb: Amount = 256.0
+    """The same for all tenants together."""
+    connections: Count = 1024
+    """A tenant's open connections to one process."""
+    unmetered_replies_per_second: Amount = 20.0
+    """Refusals, model lists and health probes. Those beyond five seconds' worth are delayed."""
+
+
 class Rules(Section):
     caching: Caching = Caching()
     scheduling: Scheduling = Scheduling()
     timing: Timing = Timing()
     metering: Metering = Metering()
     requests: Requests = Requests()
+    limits: Limits = Limits()

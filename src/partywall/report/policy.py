@@ -8,6 +8,7 @@ from rich.text import Text
 
 from partywall.errors import UserError
 from partywall.policy.assessment import Assessment, assess
+from partywall.policy.changes import restart_reasons
 from partywall.policy.plan import Plan
 from partywall.policy.values import format_duration
 from partywall.report.terminal import say, table
@@ -43,6 +44,24 @@ def print_assessment(console: Console, plan: Plan, only: str | None) -> None:
     say(console, "The policy is valid. Tenants that collude add their budgets up, and so do periods.")
     say(console, "Proved bounds leave out engine outages, which every tenant sees, and the gateway's own jitter.")
     say(console, "All of this assumes that only the gateway can reach the engines. Confirm it with `partywall audit`.")
+
+
+def print_restart_advice(console: Console, plan: Plan, running: Plan | None) -> None:
+    if running is None:
+        windowed = ", ".join(backend.name for backend in plan.backends if backend.turns)
+        sensitive = f" On {windowed}, that includes adding or removing a sensitive tenant." if windowed else ""
+        say(
+            console,
+            f"SIGHUP takes over keys at once. A change to windows, the store or TLS needs a restart.{sensitive}",
+        )
+        say(console, "To see whether this policy needs one, pass the one in force as --running.")
+        return
+    store = running.policy.store
+    # The variable may be set only where the gateway runs, and a store that is named by one is usually shared.
+    reasons = list(restart_reasons(running, plan, not isinstance(store, str) or "://" in store))
+    for reason in reasons:
+        say(console, f"Needs a restart: {reason}.", "bold yellow")
+    say(console, "A reload would take over only its keys." if reasons else "A reload (SIGHUP) is enough.")
 
 
 def print_statement(console: Console, entries: list["Entry"]) -> None:

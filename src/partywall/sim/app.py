@@ -1,5 +1,6 @@
 """The simulated engine's HTTP routes."""
 
+from partywall.isolation.padding import filler
 from partywall.net.exchange import EVENT_STREAM, JSON, Exchange
 from partywall.sim.engine import Engine, Job, SimSettings
 from partywall.sim.model import generate, tokenize
@@ -7,7 +8,6 @@ from partywall.sim.replies import REPLIES, Counts, render
 from partywall.wire.dialect import Dialect
 from partywall.wire.routes import BY_PATH
 from partywall.wire.shape import Json, ShapeError, decode_object, encode
-from partywall.wire.sse import filler
 
 MODEL = "simulated"
 _PADDED_EVENT_BYTES = 512

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from partywall.audit.settings import Settings
 from partywall.errors import UserError
-from partywall.gateway.process.runtime import network
+from partywall.gateway.engine.backend import network
 from partywall.policy.resolve import resolve
 from partywall.policy.schema import Policy
 from partywall.report.compare import print_comparison

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from partywall.errors import UserError
-from partywall.gateway.engine.backend import Backend
-from partywall.gateway.engine.call import fetch
+from partywall.gateway.engine.backend import Backend, network
+from partywall.gateway.engine.fetching import fetch
 from partywall.gateway.engine.supervisor import Supervisor
-from partywall.gateway.engine.ticket import Job
-from partywall.gateway.process.runtime import network
+from partywall.gateway.engine.ticket import Ticket, Unattended
+from partywall.gateway.offload import InProcess
 from partywall.gateway.refusal import Refusal
-from partywall.gateway.release.scheduled import buffer_for
+from partywall.gateway.release.buffer import ReplyBuffer, buffer_for
 from partywall.gateway.store.leases import LocalLeases
 from partywall.isolation.calendar import Demand
 from partywall.isolation.costs import RESUMED_BYTES_PER_TOKEN, Costs
@@ -57,8 +57,8 @@ class Proposal:
 
 
 class _Stopwatch:
-    def __init__(self, job: Job) -> None:
-        self._buffer, self._start = buffer_for(job), now()
+    def __init__(self, buffer: ReplyBuffer) -> None:
+        self._buffer, self._start = buffer, now()
         self.times: list[float] = []
 
     def add(self, event: Json) -> None:
@@ -73,7 +73,7 @@ class Calibration:
     def __init__(self, plan: BackendPlan, transport: Transport, rng: random.Random, dense: bool) -> None:
         """`dense` prompts have a token for nearly every byte, as one built to be expensive would."""
         self._plan, self._rng, self._dense = plan, rng, dense
-        self._backend = Backend(plan, transport, LocalLeases(), None)
+        self._backend = Backend(plan, transport, LocalLeases(), InProcess(), None)
         self._bytes = max(
             m.max_bytes if m.masked or m.rules.scheduling.max_prompt_kb else _UNCAPPED_BYTES for m in plan.members
         )
@@ -122,8 +122,9 @@ class Calibration:
         request["messages"][0]["content"] = text
         demand = Demand(Costs(self._plan.rules.timing, size), tokens, "")
         slots = range(backend.total_slots) if backend.pins_slots else None
-        job = Job(backend, CHAT, request, Stamp("", 0, ""), demand, None, slots, streamed=True)
-        await fetch(job, stopwatch := _Stopwatch(job))
+        ticket = Ticket(backend, CHAT, request, Stamp("", 0, ""), demand, None, slots, streamed=True)
+        stopwatch = _Stopwatch(buffer_for(ticket, self._plan.rules.timing.bytes_per_token))
+        await fetch(ticket, stopwatch, Unattended())
         self._samples.append(Sample(len(encode(request)), stopwatch.stop()))
 
 

@@ -57,8 +57,3 @@ class EventParser:
         self._size += size
         if self._size > MAX_EVENT_BYTES:
             raise WireError(f"an event is larger than {MAX_EVENT_BYTES >> 20} MB")
-
-
-def filler(size: int) -> bytes:
-    """Exactly `size` bytes that a reader skips, for use between events."""
-    return b":" + b"." * (size - 2) + b"\n" if size > 1 else b"\n" * size

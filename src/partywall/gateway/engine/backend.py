@@ -1,47 +1,72 @@
 """One engine as the gateway knows it: what it serves, and which of its routes may get traffic."""
 
 import asyncio
-import hashlib
 from collections.abc import Callable
 from functools import cached_property
 
 from partywall.gateway.engine.adapters import ADAPTERS
 from partywall.gateway.engine.gate import WindowGate
+from partywall.gateway.engine.health import TRANSITIONS, Event, Finding, Standing
 from partywall.gateway.environment import secret_from
 from partywall.gateway.events import warn
-from partywall.gateway.refusal import Refusal, allowance_spent, unavailable
+from partywall.gateway.offload import Offloader
+from partywall.gateway.refusal import Refusal, allowance_spent, unavailable, unreachable
 from partywall.gateway.store.leases import Leases
 from partywall.net.address import Address
-from partywall.net.response import NetworkError, Transport
-from partywall.policy.plan import BackendPlan, TenantPlan
+from partywall.net.client import Client
+from partywall.net.clock import now
+from partywall.net.response import ConnectError, NetworkError, Transport
+from partywall.policy.plan import BackendPlan, Plan, TenantPlan
 
 Connect = Callable[[BackendPlan], Transport]
 _INSPECT_SECONDS = 10.0
 
 
-def engine_id(plan: BackendPlan) -> str:
-    """Names the engine itself, so that renaming a backend changes nothing about its slots."""
-    return hashlib.sha256(str(Address.parse(plan.config.url)).encode()).hexdigest()[:16]
+class BusyError(NetworkError):
+    """The engine is there, and asks for patience."""
+
+
+def network(plan: Plan) -> Connect:
+    def connect(backend: BackendPlan) -> Client:
+        ca_file = backend.config.ca_file
+        return Client(Address.parse(backend.config.url), plan.folder / ca_file if ca_file else None)
+
+    return connect
 
 
 class Backend:
-    def __init__(self, plan: BackendPlan, transport: Transport, leases: Leases, gate: WindowGate | None) -> None:
-        self.plan, self.transport, self.leases, self.gate = plan, transport, leases, gate
+    def __init__(
+        self, plan: BackendPlan, transport: Transport, leases: Leases, offloader: Offloader, gate: WindowGate | None
+    ) -> None:
+        self.plan, self.transport, self.leases, self.offloader, self.gate = plan, transport, leases, offloader, gate
         self.name, self.config = plan.name, plan.config
         self.adapter = ADAPTERS[plan.config.engine](plan.config)
         self.pins_slots = plan.abilities.partition == "slot"
-        self.pool = f"engine:{engine_id(plan)}"
+        self.pool = f"engine:{plan.engine_id}"
         self.headers = {}
         if key := plan.config.api_key:
             self.headers["authorization"] = f"Bearer {secret_from(key.env, f'the backend {plan.name}')}"
         self.models: dict[str, str] = dict(self.declared_models)
         self.total_slots = 0
-        self.slots: dict[str, range] = {}
-        self.reachable = True
+        self.standings: dict[str, Standing] = {route: "unchecked" for route in plan.routes if route != "count_tokens"}
         self.open_routes: set[str] = set()
-        self.closed_routes: dict[str, Refusal] = {}
-        self.problem: str | None = None
+        self.passed_at: dict[str, float] = {}
+        self.reachable = True
+        self.heard_at = now()
+        self.restarts = 0
+        """How often it may have been replaced. A check that began before the last time says nothing."""
         self.checked = asyncio.Event()
+        self._problem: str | None = None
+
+    def adopt(self, plan: BackendPlan, transport: Transport) -> None:
+        """Serve under a new plan for which this backend keeps its standing."""
+        self.transport.close()
+        self.plan, self.config, self.transport = plan, plan.config, transport
+
+    def inherit_leaks(self, earlier: "Backend") -> None:
+        """A reload must not wipe out what is held against a route, while anything depends on its partition."""
+        for route in self.standings.keys() & earlier.standings.keys() if self.plan.partitioned else ():
+            self.standings[route] = TRANSITIONS[earlier.standings[route]]["restart"]
 
     @cached_property
     def declared_models(self) -> dict[str, str]:
@@ -60,28 +85,50 @@ class Backend:
 
     def slots_for(self, tenant: TenantPlan) -> range | None:
         if self.pins_slots:
-            return self.slots[tenant.name]
+            return self.plan.allot_slots(self.total_slots)[tenant.name]
         return range(self.plan.concurrency[tenant.turn]) if self.gate else None
 
     def refusal(self, route: str) -> Refusal | None:
         """None if the route may get traffic now."""
-        if route in self.open_routes and not (self.gate and self.gate.exhausted):
+        if route in self.open_routes and self.reachable and not (self.gate and self.gate.exhausted):
             return None
         if route not in self.plan.routes:
             reason = f"{self.config.engine} cannot keep tenants' caches apart on the {route} route, so it is refused"
             return Refusal(400, "route_not_partitioned", reason)
         if not self.reachable:
-            return Refusal(502, "engine_unreachable", "the engine cannot be reached")
+            return unreachable()
         if self.gate and self.gate.exhausted:
             return allowance_spent()
-        if closed := self.closed_routes.get(route):
-            return Refusal(closed.status, closed.code, closed.message, headers=closed.headers)
-        return unavailable("backend_not_verified", "the engine has not passed its isolation check")
+        standing = self.standings.get(route, "unchecked")
+        if standing == "not_served":
+            return Refusal(404, "route_not_served", Finding.NOT_SERVED.value)
+        verb = "has not passed" if standing in ("unchecked", "unproved") else "failed"
+        return unavailable("backend_not_verified", f"the engine {verb} its isolation check")
 
-    def close_all(self, problem: str, reachable: bool = True) -> None:
-        if problem != self.problem:
+    def record(self, route: str, event: Event) -> None:
+        self.standings[route] = TRANSITIONS[self.standings[route]][event]
+        self.open_routes = {name for name, standing in self.standings.items() if standing == "open"}
+        # Counting tokens uses no cache, so it has no check of its own.
+        if self.open_routes and "count_tokens" in self.plan.routes:
+            self.open_routes.add("count_tokens")
+        if event == "pass":
+            self.passed_at[route], self._problem = now(), None
+
+    def close_all(self, problem: str) -> None:
+        """Until each route has passed again."""
+        if problem != self._problem:
             warn("backend_closed", backend=self.name, cause=problem)
-        self.open_routes, self.closed_routes, self.problem, self.reachable = set(), {}, problem, reachable
+        self._problem = problem
+        self.restarts += 1
+        for route in self.standings:
+            self.record(route, "restart")
+
+    def lost_contact(self, error: ConnectError) -> None:
+        if not error.local:
+            self.reachable = False
+        if error.refused:
+            # Its process is gone, and the next may have other flags.
+            self.close_all(str(error))
 
     async def get(self, path: str) -> bytes | None:
         """None if the engine does not offer this page."""
@@ -94,8 +141,11 @@ class Backend:
                     response.close()
         except TimeoutError:
             raise NetworkError(f"no answer for {path}") from None
-        if path == "/v1/models" and response.status in (401, 403):
+        status = response.status
+        if status == 429:
+            raise BusyError("it answers HTTP 429")
+        if path == "/v1/models" and status in (401, 403):
             raise NetworkError("it refuses the backend's api_key")
-        if path == "/v1/models" and response.status >= 500:
-            raise NetworkError(f"it answers HTTP {response.status}")
-        return body if response.status == 200 else None
+        if status in (502, 503, 504) or (path == "/v1/models" and status >= 500):
+            raise NetworkError(f"it answers HTTP {status}")
+        return body if status == 200 else None

@@ -5,19 +5,19 @@ seen to hit. The engine's own counts decide where it gives them, and the clock o
 """
 
 import random
-from enum import Enum
 from typing import NamedTuple
 
 from partywall.gateway.engine.adapters.adapter import CanaryStep
 from partywall.gateway.engine.backend import Backend
-from partywall.gateway.engine.call import fetch
-from partywall.gateway.engine.ticket import Job
+from partywall.gateway.engine.fetching import fetch
+from partywall.gateway.engine.health import Finding
+from partywall.gateway.engine.ticket import Ticket, Unattended
 from partywall.gateway.refusal import Refusal
 from partywall.isolation.calendar import Demand
 from partywall.isolation.costs import Costs
 from partywall.isolation.partition import single_use_salt
 from partywall.wire.dialect import Dialect, Stamp
-from partywall.wire.shape import Json, encode
+from partywall.wire.shape import encode
 from partywall.wire.words import random_text
 
 _USUAL_WORDS = 300
@@ -36,14 +36,6 @@ _STARKLY_FAST = 0.55
 _rng = random.SystemRandom()
 
 
-class Finding(Enum):
-    PASSED = "passed"
-    LEAKS = "a prompt was reused across partitions"
-    NO_REUSE = "a partition did not reuse its own prompt, so the check proves nothing"
-    UNCLEAR = "a canary failed, or the timings were too noisy to tell a hit from a miss"
-    NOT_SERVED = "the engine does not serve this route"
-
-
 class _Reading(NamedTuple):
     step: CanaryStep
     seconds: float
@@ -53,20 +45,15 @@ class _Reading(NamedTuple):
     """A tenant took the slot between two steps."""
 
 
-class _Discard:
-    def add(self, event: Json) -> None:
-        """Canaries' replies are not read."""
-
-
 class RouteCheck:
     def __init__(self, backend: Backend, dialect: Dialect, model: str) -> None:
         self._backend, self._dialect, self._model = backend, dialect, model
         self._steps = backend.adapter.canary_steps(backend.total_slots)
         plan = backend.plan
         self._host = plan.batch_mates[min(plan.batch_mates)][0]
-        largest = max(member.max_bytes for member in plan.members)
+        self._slots = backend.slots_for(self._host)
         most = _SLOT_WORDS if backend.pins_slots else _MOST_WORDS
-        self._most_words = max(_FEWEST_WORDS, min(most, largest // _BYTES_PER_WORD))
+        self._most_words = max(_FEWEST_WORDS, min(most, plan.largest_request // _BYTES_PER_WORD))
         while backend.gate and self._most_words > 1 and not self._fits_a_turn(self._most_words):
             self._most_words = self._most_words * 9 // 10
 
@@ -137,14 +124,22 @@ class RouteCheck:
             # Some templates move the system text, and with it the prefix, into the last turn.
             request["messages"] += _LATER_TURNS
         demand = Demand(Costs(self._host.rules.timing, len(encode(request))), 1, self._host.turn)
-        slots = backend.slots_for(self._host) if step.slot is None else range(step.slot, step.slot + 1)
+        slots = self._slots if step.slot is None else range(step.slot, step.slot + 1)
         # Where tenants' scope is `none`, check that instead: no request may reuse anything.
         reuse = backend.plan.expects_reuse
-        job = Job(backend, dialect, request, Stamp("", 0, ""), demand, salt if reuse else None, slots)
-        job.force_reuse = step.force_reuse and reuse
-        await fetch(job, _Discard())
+        ticket = Ticket(
+            backend,
+            dialect,
+            request,
+            Stamp("", 0, ""),
+            demand,
+            salt if reuse else None,
+            slots,
+            force_reuse=step.force_reuse and reuse,
+        )
+        answer = await fetch(ticket, Unattended(), Unattended())
         counted = None
-        if job.usage and job.usage.cached is not None:
+        if (usage := answer.usage) and usage.cached is not None:
             # By what was left to compute: a chat template may be cached whoever sent it.
-            counted = job.usage.cached > 0 and job.usage.prompt - job.usage.cached < words * 2 / 3
-        return _Reading(step, job.first_seconds, counted, not job.slot_was_warm)
+            counted = usage.cached > 0 and usage.prompt - usage.cached < words * 2 / 3
+        return _Reading(step, answer.first_seconds, counted, not answer.slot_was_warm)

@@ -7,12 +7,12 @@ The next segment's prompt ends with exactly the text that the client has, so not
 from collections.abc import Callable
 from typing import cast
 
-from partywall.gateway.engine.ticket import Job
+from partywall.gateway.engine.ticket import Ticket
 from partywall.wire.choices import ChoicesDialect
 from partywall.wire.dialect import Usage
 from partywall.wire.shape import Json
 
-# Each of these would forget what came before the continuation, and so change the reply.
+# Each of these would forget what came before a segment's start, and so change the reply.
 _STATEFUL = ("stop", "presence_penalty", "frequency_penalty", "min_tokens")
 
 
@@ -25,9 +25,9 @@ def is_plain_text(request: Json, features: set[str]) -> bool:
 
 
 class Continuation:
-    def __init__(self, job: Job, add: Callable[[Json], None]) -> None:
-        self._job, self._forward = job, add
-        self._dialect = cast(ChoicesDialect, job.dialect)
+    def __init__(self, ticket: Ticket, add: Callable[[Json], None]) -> None:
+        self._ticket, self._forward = ticket, add
+        self._dialect = cast(ChoicesDialect, ticket.dialect)
         self._text: list[str] = []
         self._resent = ""
         self._asked = self._prompt_tokens = 0
@@ -37,14 +37,14 @@ class Continuation:
         self.finished = False
 
     def request(self, tokens: int) -> Json:
-        job, text = self._job, "".join(self._text)
-        self._asked, request = tokens, job.request | {"max_tokens": tokens}
-        if self._dialect.name == "chat" and job.backend.adapter.trims_continued_chat:
+        ticket, text = self._ticket, "".join(self._text)
+        self._asked, request = tokens, ticket.request | {"max_tokens": tokens}
+        if self._dialect.name == "chat" and ticket.backend.adapter.trims_continued_chat:
             # Chat templates trim the end, so the model writes that white space again.
             text, self._resent = text.rstrip(), text[len(text.rstrip()) :]
         if not text:
             return request
-        return self._dialect.continued(request, text) | job.backend.adapter.resumes[self._dialect.name]
+        return self._dialect.continued(request, text) | ticket.backend.adapter.resumes[self._dialect.name]
 
     def add(self, event: Json) -> None:
         cut_short = any(choice.get("finish_reason") == "length" for choice in event["choices"])
@@ -60,28 +60,30 @@ class Continuation:
         if channel != (0, "content"):
             self._only_text = False  # Reasoning cannot be put back into a prompt.
         else:
-            if cut_short and self.done + self._asked < self._job.demand.tokens:
+            if cut_short and self.done + self._asked < self._ticket.demand.tokens:
                 text = text.rstrip("\ufffd")  # Half a character, which the next segment writes whole.
             while text and self._resent:
                 text, self._resent = (text[1:], self._resent[1:]) if text[0] == self._resent[0] else (text, "")
             self._text.append(text)
         if text:
-            self._forward(self._dialect.text_event(channel, text, self._job.stamp))
+            self._forward(self._dialect.text_event(channel, text, self._ticket.stamp))
 
-    def end_segment(self) -> None:
-        usage = self._job.usage or Usage(0, self._asked, None)
+    def end_segment(self, usage: Usage | None) -> None:
+        usage = usage or Usage(0, self._asked, None)
         self._prompt_tokens = self._prompt_tokens or usage.prompt
         self.done += usage.output
         out_of_turn = self._ending and self._ending["choices"][0]["finish_reason"] == "length"
-        more = out_of_turn and self._only_text and usage.output >= self._asked and self.done < self._job.demand.tokens
+        more = (
+            out_of_turn and self._only_text and usage.output >= self._asked and self.done < self._ticket.demand.tokens
+        )
         self.finished = not more
 
-    def close(self) -> None:
-        job = self._job
-        job.usage = Usage(self._prompt_tokens, self.done, None)
+    def close(self) -> Usage:
+        ticket = self._ticket
         if self._ending:
             self._forward(self._ending)
-        if job.wants_usage or not job.streamed:
+        if ticket.wants_usage or not ticket.streamed:
             usage = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self.done}
             usage["total_tokens"] = self._prompt_tokens + self.done
-            self._forward(self._dialect.stamped({"usage": usage}, job.stamp, self._dialect.event_object))
+            self._forward(self._dialect.stamped({"usage": usage}, ticket.stamp, self._dialect.event_object))
+        return Usage(self._prompt_tokens, self.done, None)

@@ -1,13 +1,8 @@
-"""Keep an engine's windows.
-
-Invariant: each boundary is one public yes/no decision. If the engine is still busy near the end of a
-turn, the whole next turn is cancelled, so nobody sees by how much it ran over. A turn opens only if
-the backend's allowance can pay for its overrun.
-"""
+"""Keep an engine's windows by the clock: let calls in during their turn, and make each boundary's decision."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from partywall.gateway.events import warn
 from partywall.gateway.ledger.account import Account, Exhausted, Receipt
@@ -15,6 +10,7 @@ from partywall.gateway.refusal import allowance_spent, store_unavailable
 from partywall.gateway.store.interface import StoreError
 from partywall.gateway.store.leases import Leases
 from partywall.isolation.calendar import Calendar, Demand, Segment, Turn
+from partywall.isolation.windows import Boundaries
 from partywall.net.clock import now, sleep_until
 
 # Shares of the guard. A segment may start this much after its nominal time...
@@ -29,9 +25,9 @@ class WindowGate:
         self.name, self.calendar, self._leases, self.allowance, self.price = name, calendar, leases, allowance, price
         self.overruns = 0
         self.exhausted = self._store_failed = False
-        self._running: dict[Callable[[], None], int] = {}
+        self._boundaries = Boundaries()
+        self._inside: dict[object, tuple[int, Callable[[], None]]] = {}
         self._held: Receipt | None = None
-        self._open = -1
         self._changed = asyncio.Event()
 
     async def wait(self, demand: Demand, done: int) -> None:
@@ -44,60 +40,68 @@ class WindowGate:
 
     def segment_now(self, demand: Demand, done: int) -> Segment | None:
         segment = self.calendar.next_segment(demand, now() - _GRACE * self.calendar.guard, done)
-        return segment if segment.start <= now() + 1e-9 and segment.turn.number == self._open else None
+        is_open = segment.start <= now() + 1e-9 and segment.turn.number == self._boundaries.open_turn
+        return segment if is_open else None
 
-    @contextlib.contextmanager
-    def running(self, segment: Segment, abort: Callable[[], None]) -> Iterator[None]:
-        self._running[abort] = segment.turn.number
-        try:
-            yield
-        finally:
-            del self._running[abort]
+    def enter(self, holder: object, segment: Segment, on_overrun: Callable[[], None]) -> None:
+        """The engine counts as busy until `holder` leaves."""
+        self._inside[holder] = segment.turn.number, on_overrun
+
+    def leave(self, holder: object) -> None:
+        self._inside.pop(holder, None)
 
     async def keep(self) -> None:
         turn, guard = next(self.calendar.from_time(now())), self.calendar.guard
-        await self._decide(turn, cancelled=False)
+        await self._open(turn)
         try:
             while True:
                 following = next(self.calendar.from_time(turn.end + guard / 2))
                 await sleep_until(turn.end - _DECIDE * guard)
-                self._open = -1
-                if overran := bool(self._running):
+                self._boundaries.close(engine_is_busy=bool(self._inside))
+                if self._boundaries.overran:
                     await self._declare_overrun(turn, following)
                 await sleep_until(turn.end - _READ * guard)
-                await self._decide(following, overran)
+                await self._open(following)
                 turn = following
         finally:
             if self._held:
                 self.allowance.refund(self._held, self._held.amount)
 
     async def _declare_overrun(self, turn: Turn, following: Turn) -> None:
-        self.overruns += 1
-        paid, self._held = self._held is not None, None
-        warn("window_overrun", backend=self.name)
-        try:
-            await self._leases.raise_flag(f"cancelled:{self.name}:{following.number}", following.end - now() + 1)
-        except StoreError:
-            paid = False
-        for abort, number in list(self._running.items()):
-            if number < turn.number or not paid:
-                abort()
+        if self._held:
+            self.overruns += 1
+            warn("window_overrun", backend=self.name)
+        self._held, told = None, False
+        with contextlib.suppress(StoreError):
+            await self._leases.raise_flag(self._flag(following), following.end - now() + 1)
+            told = True
+        # A call gets one cancelled turn in which to finish, if that turn is paid for and the others know of it.
+        for number, on_overrun in list(self._inside.values()):
+            if number < turn.number or self._boundaries.unpaid or not told:
+                on_overrun()
 
-    async def _decide(self, turn: Turn, cancelled: bool) -> None:
-        self._store_failed = False
+    async def _open(self, turn: Turn) -> None:
+        self._store_failed, overran_elsewhere = False, True
         try:
-            if self._held is None or not self.allowance.is_current(self._held):
-                self._held = None
-                self._held = await self.allowance.take(self.price)
-            self.exhausted = False
-            cancelled = cancelled or await self._leases.flag_is_raised(f"cancelled:{self.name}:{turn.number}")
+            await self._hold_the_price()
+            overran_elsewhere = await self._leases.flag_is_raised(self._flag(turn))
         except Exhausted:
             if not self.exhausted:
                 warn("overrun_allowance_spent", backend=self.name)
-            cancelled = self.exhausted = True
+            self.exhausted = True
         except StoreError:
-            cancelled = self._store_failed = True
+            self._store_failed = True
+        self._boundaries.fund(self._held is not None)
         await sleep_until(turn.start)
-        self._open = -1 if cancelled else turn.number
+        self._boundaries.open(turn.number, overran_elsewhere)
         self._changed.set()
         self._changed = asyncio.Event()
+
+    async def _hold_the_price(self) -> None:
+        if self._held is None or not self.allowance.is_current(self._held):
+            self._held = None
+            self._held = await self.allowance.take(self.price)
+        self.exhausted = False
+
+    def _flag(self, turn: Turn) -> str:
+        return f"cancelled:{self.name}:{turn.number}"

@@ -1,28 +1,27 @@
-"""Watch one backend, and open only the routes that have passed their check."""
+"""Watch one backend: notice when it is away, and have its routes checked."""
 
 import asyncio
 
-from partywall.gateway.engine.backend import Backend
-from partywall.gateway.engine.canaries import Finding, RouteCheck
+from partywall.gateway.engine.backend import Backend, BusyError
+from partywall.gateway.engine.canaries import RouteCheck
+from partywall.gateway.engine.health import EVENTS, Finding
 from partywall.gateway.events import note, warn
-from partywall.gateway.refusal import Refusal, unavailable
+from partywall.gateway.refusal import Refusal
 from partywall.net.clock import now
-from partywall.net.response import NetworkError
+from partywall.net.response import ConnectError, NetworkError
 from partywall.wire.dialect import objects
 from partywall.wire.routes import DIALECTS
 from partywall.wire.shape import object_or_empty
 
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = 5.0
+_BRIEF_ABSENCE_SECONDS = 30.0
 _WORST_FIRST = (Finding.NO_REUSE, Finding.UNCLEAR, Finding.PASSED, Finding.NOT_SERVED)
-_UNCLEAR_CHECKS_TOLERATED = 2
-# Checking again until one check passes would let a leaky engine through by luck.
-_PASSES_AFTER_A_LEAK = 3
 _SPECULATION = ["none", "private", "shared_pool"]
 
 
 class _Unfit(Exception):
-    pass
+    """The engine is not what the policy declares."""
 
 
 class Supervisor:
@@ -31,24 +30,22 @@ class Supervisor:
         self._due = 0.0
         self._retries = 0
         self._listed: dict[str, str] = {}
-        self._passes_owed: dict[str, int] = {}
-        self._unclear: dict[str, int] = {}
+        self._checking: asyncio.Task[None] | None = None
+        self._restarts = 0
 
     async def watch(self) -> None:
         backend = self._backend
         try:
-            while True:
-                await self.poll()
-                backend.checked.set()
-                await asyncio.sleep(_POLL_SECONDS)
+            async with asyncio.TaskGroup() as checks:
+                while True:
+                    # A check can take minutes on a busy engine, and polling must go on beside it.
+                    if await self._poll() and now() >= self._due and not (self._checking and not self._checking.done()):
+                        self._checking = checks.create_task(self._check_all())
+                    await asyncio.sleep(_POLL_SECONDS)
         except Exception:
             backend.close_all("its supervisor crashed")
             backend.checked.set()
             raise
-
-    def inherit(self, earlier: "Supervisor") -> None:
-        """A reload must not wipe out what is held against a route."""
-        self._passes_owed = earlier._passes_owed
 
     async def describe(self) -> str | None:
         """Learn the engine's models and slots, without canaries. Returns what is wrong, if anything."""
@@ -60,25 +57,32 @@ class Supervisor:
         self._backend.models = self._listed
         return None
 
-    async def poll(self) -> None:
-        backend = self._backend
+    async def _poll(self) -> bool:
+        """Returns whether the engine answered."""
+        backend, answered = self._backend, False
         try:
             await self._list_models()
-            # An engine that was away may have come back with other flags.
-            if backend.reachable and now() < self._due:
-                return
-            backend.reachable = True
-            await self._inspect()
-            complete = await self._check_routes()
+            backend.reachable, backend.heard_at, answered = True, now(), True
         except NetworkError as error:
-            backend.close_all(str(error), reachable=False)
+            self._note_silence(error)
+        if backend.restarts != self._restarts:
+            self._restarts, self._due, self._retries = backend.restarts, 0.0, 0
+            if self._checking:
+                self._checking.cancel()
+        return answered
+
+    def _note_silence(self, error: NetworkError) -> None:
+        backend = self._backend
+        if isinstance(error, BusyError) or (isinstance(error, ConnectError) and error.local):
+            backend.heard_at = now()
             return
-        except _Unfit as error:
+        self._due = 0.0  # Behind a proxy, this is all that shows of a restart.
+        if isinstance(error, ConnectError):
+            backend.lost_contact(error)
+        if not backend.passed_at or now() - backend.heard_at > _BRIEF_ABSENCE_SECONDS:
+            backend.reachable = False
             backend.close_all(str(error))
-            complete = False
-        self._retries = 0 if complete else self._retries + 1
-        backoff = _RETRY_SECONDS * 2 ** min(self._retries - 1, 10)
-        self._due = now() + (backend.config.check_every if complete else min(backoff, backend.config.check_every))
+        backend.checked.set()
 
     async def _list_models(self) -> None:
         backend = self._backend
@@ -100,65 +104,68 @@ class Supervisor:
             return
         if not facts.slots or (declared.slots or 0) > facts.slots:
             raise _Unfit(f"its /props shows {facts.slots or 'no'} slots; check `engine` and `slots`")
-        backend.total_slots = declared.slots or facts.slots
-        if shortage := backend.plan.shortage(backend.total_slots):
+        if shortage := backend.plan.shortage(declared.slots or facts.slots):
             raise _Unfit(shortage)
-        backend.slots = backend.plan.allot_slots(backend.total_slots)
+        backend.total_slots = declared.slots or facts.slots
+
+    async def _check_all(self) -> None:
+        backend, conclusive = self._backend, False
+        self._due = float("inf")
+        try:
+            conclusive = await self._check_routes()
+        except NetworkError as error:
+            warn("check_put_off", backend=backend.name, cause=str(error))
+        except _Unfit as error:
+            backend.close_all(str(error))
+            self._restarts = backend.restarts
+        backend.checked.set()
+        self._retries = 0 if conclusive else self._retries + 1
+        every = backend.config.check_every
+        wait = every if conclusive else min(every, _RETRY_SECONDS * 2 ** min(self._retries - 1, 10))
+        self._due = min(self._due, now() + wait)
 
     async def _check_routes(self) -> bool:
         """Returns whether there is nothing to try again soon."""
-        backend = self._backend
-        findings = {route: await self._check(route) for route in backend.plan.routes if route != "count_tokens"}
-        # llama.cpp names its kind of speculation only once a slot has served a request.
+        backend, listed, restarts = self._backend, self._listed, self._backend.restarts
         await self._inspect()
-        if not backend.reachable:
-            return False
-        for route, finding in findings.items():
+        if not backend.open_routes:
+            backend.models = listed
+        findings = {}
+        for route in backend.standings:
+            findings[route] = finding = await self._check(route, listed)
+            if finding is Finding.PASSED:
+                await self._inspect()  # llama.cpp names its kind of speculation only once a slot has been used.
+            if backend.restarts != restarts:
+                return False
             self._apply(route, finding)
-        if not (backend.models and any(self._unclear[route] for route in backend.open_routes & findings.keys())):
-            backend.models = self._listed
-        if backend.open_routes - {"count_tokens"} and "count_tokens" in backend.plan.routes:
-            backend.open_routes.add("count_tokens")
-        else:
-            backend.open_routes.discard("count_tokens")
-        backend.problem = None if backend.open_routes else "no route has passed its check"
+        # A new model is offered only once every open route has passed with it.
+        if all(findings[route] is Finding.PASSED for route in backend.open_routes & findings.keys()):
+            backend.models = listed
         note("backend_checked", backend=backend.name, open_routes=sorted(backend.open_routes))
-        served = {route for route, finding in findings.items() if finding is not Finding.NOT_SERVED}
-        return bool(served) and served <= backend.open_routes and not any(self._unclear.values())
+        served = [route for route, finding in findings.items() if finding is not Finding.NOT_SERVED]
+        return bool(served) and all(
+            findings[route] is Finding.PASSED and route in backend.open_routes for route in served
+        )
 
-    async def _check(self, route: str) -> Finding:
+    async def _check(self, route: str, models: dict[str, str]) -> Finding:
         backend = self._backend
         if not backend.plan.partitioned:
             return Finding.PASSED
         findings = set()
-        for model in dict.fromkeys(self._listed.values()):
+        for model in dict.fromkeys(models.values()):
             try:
                 finding = await RouteCheck(backend, DIALECTS[route], model).run()
             except Refusal as error:
                 warn("canary_failed", backend=backend.name, route=route, cause=str(error))
-                return Finding.UNCLEAR
+                finding = Finding.UNCLEAR
             if finding is Finding.LEAKS:
-                backend.open_routes.discard(route)
                 return finding
             findings.add(finding)
         return next(worst for worst in _WORST_FIRST if worst in findings)
 
     def _apply(self, route: str, finding: Finding) -> None:
         backend = self._backend
-        self._unclear[route] = self._unclear.get(route, 0) + 1 if finding is Finding.UNCLEAR else 0
-        if finding is Finding.LEAKS or (finding is not Finding.PASSED and self._passes_owed.get(route)):
-            self._passes_owed[route] = _PASSES_AFTER_A_LEAK
-        elif finding is Finding.PASSED:
-            self._passes_owed[route] = max(0, self._passes_owed.get(route, 0) - 1)
-            if not self._passes_owed[route]:
-                backend.open_routes.add(route)
-                backend.closed_routes.pop(route, None)
-            return
-        if route in backend.open_routes and 0 < self._unclear[route] <= _UNCLEAR_CHECKS_TOLERATED:
-            return
-        backend.open_routes.discard(route)
-        if finding is Finding.NOT_SERVED:
-            backend.closed_routes[route] = Refusal(404, "route_not_served", finding.value)
-        else:
-            backend.closed_routes[route] = unavailable("backend_not_verified", "the engine failed its isolation check")
-            warn("route_closed", backend=backend.name, route=route, cause=finding.value, advice=backend.adapter.advice)
+        backend.record(route, EVENTS[finding])
+        if finding not in (Finding.PASSED, Finding.NOT_SERVED):
+            event = "check_inconclusive" if route in backend.open_routes else "route_closed"
+            warn(event, backend=backend.name, route=route, cause=finding.value, advice=backend.adapter.advice)

@@ -1,25 +1,19 @@
-"""A request that is ready for an engine."""
+"""A request that is ready for an engine, and the interfaces through which its call reports."""
 
-import asyncio
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from partywall.gateway.engine.backend import Backend
 from partywall.isolation.calendar import Demand
 from partywall.wire.dialect import Dialect, Stamp, Usage
 from partywall.wire.shape import Json
 
-if TYPE_CHECKING:
-    from partywall.gateway.engine.backend import Backend
+CallState = Literal["waiting", "claiming", "running", "in_turn"]
 
 
-class Sink(Protocol):
-    def add(self, event: Json) -> None:
-        """Take one rebuilt event. It never waits, so the engine is drained whatever the client does."""
-
-
-class Job(Struct, eq=False):
-    backend: "Backend"
+class Ticket(Struct, frozen=True, eq=False):
+    backend: Backend
     dialect: Dialect
     request: Json
     stamp: Stamp
@@ -27,24 +21,59 @@ class Job(Struct, eq=False):
     salt: str | None
     """None: reuse nothing, and leave nothing to be reused."""
     slots: range | None
-    """The engine's leases that it may take, where they are counted."""
+    """The engine's slots that it may take, where they are counted."""
     streamed: bool = False
     wants_usage: bool = False
-    needs_open_route: bool = False
-    """True of every tenant's job. A route can close while it waits."""
+    tenant: str | None = None
+    """None for the gateway's own requests, which may use a closed route."""
+    bulk: bytes = b""
+    """Fields too large to handle on the event loop, as JSON from a comma to the closing brace."""
     force_reuse: bool = False
     """For canaries only: ask for reuse even in a slot that is someone else's."""
 
-    usage: Usage | None = None
-    reached_engine: bool = False
-    slot_was_warm: bool = True
-    first_seconds: float = 0.0
-    abandoned: bool = False
-    must_continue: bool = False
-    """While true, hanging up on the engine would leave its state unknown."""
-    task: asyncio.Task[Any] | None = None
 
-    def abandon(self) -> None:
-        self.abandoned = True
-        if self.task and not self.must_continue:
-            self.task.cancel()
+class Answer(Struct, frozen=True):
+    body: bytes
+    """Empty if the reply went to the sink as events."""
+    usage: Usage | None
+    first_seconds: float = 0.0
+    slot_was_warm: bool = True
+
+
+class Sink(Protocol):
+    def add(self, event: Json) -> None:
+        """Take one rebuilt event. It never waits, so the engine is drained whatever the client does."""
+
+
+class Progress(Protocol):
+    """The call's owner. Any of these but `overran` may raise a `Refusal` to stop the call."""
+
+    def enter(self, state: CallState) -> None: ...
+
+    def overran(self) -> None:
+        """The call has outlasted a whole cancelled turn."""
+
+    def received(self, size: int, collected: bool) -> None:
+        """A stream has grown by `size` bytes. `collected`: they are kept until it ends."""
+
+    async def make_room(self, size: int) -> None:
+        """A large plain reply of up to `size` bytes is about to be read."""
+
+
+class Unattended:
+    """The sink and the owner of a call that nobody reads or stops."""
+
+    def add(self, event: Json) -> None:
+        pass
+
+    def enter(self, state: CallState) -> None:
+        pass
+
+    def overran(self) -> None:
+        pass
+
+    def received(self, size: int, collected: bool) -> None:
+        pass
+
+    async def make_room(self, size: int) -> None:
+        pass

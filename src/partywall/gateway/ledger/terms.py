@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from partywall.isolation.prices import PUNCTUAL_TURNS_BITS
+from partywall.isolation.prices import bits_for_overruns
 from partywall.policy.plan import BackendPlan, TenantPlan
 
 
@@ -28,7 +28,7 @@ def tenant_accounts(tenant: TenantPlan) -> dict[str, Terms]:
 
 def allowance_account(backend: BackendPlan) -> Terms:
     metering = backend.rules.metering
-    limit = int((metering.overrun_allowance_bits - PUNCTUAL_TURNS_BITS) * 1000)
+    limit = int(bits_for_overruns(metering.overrun_allowance_bits) * 1000)
     return Terms(f"overruns:{backend.name}", limit, metering.leakage_period)
 
 

@@ -16,7 +16,9 @@ from partywall.errors import UserError
 from partywall.gateway.background import spawn
 from partywall.gateway.events import note, warn
 from partywall.gateway.process.admin import AdminApp
+from partywall.gateway.process.collector import uncollected
 from partywall.gateway.process.logs import start_logging
+from partywall.gateway.process.reload import read_policy, take_apart
 from partywall.gateway.process.runtime import Runtime
 from partywall.gateway.request.handler import Handler
 from partywall.gateway.store.choice import store_for
@@ -57,30 +59,31 @@ class _Service:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        self._reloading = asyncio.Lock()
+        self._reloading: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
         options, loop, stop = self._options, asyncio.get_running_loop(), asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
-        loop.add_signal_handler(signal.SIGHUP, lambda: spawn(self._reload()))
         async with contextlib.AsyncExitStack() as stack:
-            async with self._reloading:
-                plan = load_policy(options.policy)
-                tls = _load_certificate(self._tls, plan)
-                self._runtime = runtime = Runtime(store_for(plan))
-                stack.push_async_callback(runtime.close)
-                await runtime.start(plan)
+            plan = load_policy(options.policy)
+            tls = _load_certificate(self._tls, plan)
+            self._runtime = runtime = Runtime(store_for(plan))
+            stack.push_async_callback(runtime.close)
+            await runtime.start(plan)
+            del plan
             if options.admin_port is not None:
                 admin = Server(AdminApp(runtime))
                 await admin.listen(options.admin_host, options.admin_port)
                 stack.push_async_callback(admin.drain, 0)
-            server = Server(Handler(runtime))
+            server = Server(Handler(runtime.context, runtime.answer_probe))
             port = await server.listen(options.host, options.port, tls, options.share_port)
             # What exists now lives for good; scanning it again would stall frames.
             gc.collect()
             gc.freeze()
             gc.set_threshold(_YOUNG_OBJECTS)
+            loop.add_signal_handler(signal.SIGHUP, self._start_reloading)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
             note("listening", host=options.host, port=port, tls=bool(tls))
             await stop.wait()
             runtime.draining = True
@@ -88,20 +91,44 @@ class _Service:
             await server.drain(options.drain_seconds)
         note("stopped")
 
+    def _start_reloading(self) -> None:
+        self._reloading = spawn(self._reload_after(self._reloading))
+
+    async def _reload_after(self, earlier: asyncio.Task[None] | None) -> None:
+        if earlier:
+            # It may be waiting for an engine, and this one's keys must not.
+            earlier.cancel()
+            await asyncio.wait([earlier])
+        try:
+            await self._reload()
+        except UserError as error:
+            self._runtime.reload_failed = True
+            warn(
+                "reload_failed",
+                cause=str(error),
+                action="keeping the old policy, with the new keys if the file is valid",
+            )
+        else:
+            self._runtime.reload_failed = False
+            note("reloaded")
+
     async def _reload(self) -> None:
-        async with self._reloading:
-            try:
-                plan = await asyncio.to_thread(load_policy, self._options.policy)
-                _load_certificate(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), plan)
+        context = self._runtime.context
+        running, tenants = context.plan, context.tenants
+        with uncollected():
+            plan, identifier = await read_policy(self._options.policy, context.identifier)
+            self._runtime.take_keys(identifier)
+        try:
+            _load_certificate(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), plan)
+            with uncollected():
                 await self._runtime.reload(plan)
-                _load_certificate(self._tls, plan)
-            except UserError as error:
-                warn("reload_failed", cause=str(error), action="keeping the old policy")
-            else:
-                note("reloaded")
+            _load_certificate(self._tls, plan)
+        finally:
+            spawn(take_apart(running, tenants) if context.plan is plan else take_apart(plan, {}))
 
 
 def serve(options: Options) -> None:
+    """SIGHUP must be blocked, so that one sent during the start waits for its handler."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)

@@ -7,17 +7,21 @@ engine event is one token, or the text is cut anew by bytes.
 from collections import deque
 from itertools import groupby
 
+from partywall.gateway.engine.ticket import Ticket
 from partywall.gateway.refusal import Refusal
+from partywall.isolation.pacing import Failure
 from partywall.wire.dialect import Dialect, Piece, Stamp
 from partywall.wire.shape import Json
 
 
 class ReplyBuffer:
+    """Implements the pacer's `Reply`."""
+
     def __init__(self, dialect: Dialect, stamp: Stamp, unit_bytes: int | None) -> None:
         self.dialect, self._stamp, self._unit_bytes = dialect, stamp, unit_bytes
         self.units = 0
         self.complete = False
-        self.failure: Refusal | None = None
+        self.failure: Failure | None = None
         self.tokens = 0
         self.body = b""
         """The whole reply, where it is not streamed."""
@@ -88,3 +92,8 @@ class ReplyBuffer:
         return [
             self.dialect.frame(event, position) for position, event in enumerate(events, self._events - len(events))
         ]
+
+
+def buffer_for(ticket: Ticket, bytes_per_token: int) -> ReplyBuffer:
+    by_token = ticket.backend.adapter.one_token_per_event
+    return ReplyBuffer(ticket.dialect, ticket.stamp, None if by_token else bytes_per_token)

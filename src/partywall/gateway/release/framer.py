@@ -1,4 +1,4 @@
-"""Turn a pacer's steps into writes of one size, ending on a rounded count."""
+"""Turn a pacer's steps into padded writes."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -6,86 +6,60 @@ from functools import partial
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.release.buffer import ReplyBuffer
 from partywall.isolation.pacing import Step
+from partywall.isolation.padding import Frame, Padder
 from partywall.net.exchange import EVENT_STREAM, JSON, Outlet
-from partywall.policy.rules import Timing
-from partywall.wire.shape import encode
-from partywall.wire.sse import filler
-
-# A plain reply is padded as if its tokens were long, so that its size follows their number alone.
-_ENVELOPE_BYTES = 512
-_BYTES_PER_TOKEN = 12
 
 Write = Callable[[], None]
 
 
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
 class Framer:
     def __init__(
-        self, outlet: Outlet, headers: Mapping[str, str], buffer: ReplyBuffer, timing: Timing, streamed: bool
+        self, outlet: Outlet, headers: Mapping[str, str], buffer: ReplyBuffer, padder: Padder, streamed: bool
     ) -> None:
-        self._outlet, self._headers, self._buffer, self._streamed = outlet, headers, buffer, streamed
-        self._size, self._round = timing.frame_bytes, timing.round_frames
-        self._pending = bytearray()
-        self._startable = self._sealed = False
+        self._outlet, self._headers, self._buffer, self._padder = outlet, headers, buffer, padder
+        self._streamed = streamed
+        self._startable = False
         self._last_event = b""
-        self._error: Refusal | None = None
+        self.error: Refusal | None = None
         self.final = self.ended = False
-        self.frames_sent = 0
-        self.status = 200
 
-    def accept(self, step: Step) -> None:
-        if step.content is not None:
-            self._pending += step.content
+    def accept(self, step: Step, error: Refusal | None) -> None:
+        if step.units is not None:
+            self._padder.add(self._buffer.take(step.units))
             self._startable = True
-        self.final, self._error = step.final, step.error
-        if step.error:
-            self._last_event = self._buffer.error_frame(step.error)
+        self.final, self.error = step.final, error
+        if error:
+            self._last_event = self._buffer.error_frame(error)
         elif step.final and self._streamed:
             ending, self._last_event = self._buffer.take_ending()
-            self._pending += ending
+            self._padder.add(ending)
 
     def compose(self, frame: int, may_start: bool, may_end: bool) -> Write | None:
         """This frame's write, if it has one. The caller makes it before composing the next."""
-        if not self._streamed or (self._error and not self.frames_sent):
-            if self.final and may_end and (frame + 1) % self._round == 0:
-                return self._whole_reply()
-        elif self._startable and (self.frames_sent or may_start):
-            if self.final and may_end and not self._sealed:
-                self._seal()
-            return self._next_frame()
-        return None
+        padder = self._padder
+        if not self._streamed or (self.error and not padder.frames):
+            return self._whole_reply() if self.final and may_end and padder.may_send_whole(frame) else None
+        if not (self._startable and (padder.frames or may_start)):
+            return None
+        if self.final and may_end and not padder.sealed:
+            padder.seal(self._last_event)
+        padded = padder.next_frame()
+        self.ended = padded.last
+        if padded.first:
+            return partial(self._open, {**EVENT_STREAM, **self._headers}, padded)
+        return partial(self._outlet.end if padded.last else self._outlet.write, padded.data)
 
-    def _seal(self) -> None:
-        """The last event goes at the very end, since clients hang up as soon as they read it."""
-        size = len(self._pending) + len(self._last_event)
-        frames = _round_up(self.frames_sent + max(1, -(-size // self._size)), self._round) - self.frames_sent
-        self._pending += filler(frames * self._size - size) + self._last_event
-        self._sealed = True
-
-    def _next_frame(self) -> Write:
-        data = bytes(self._pending[: self._size])
-        del self._pending[: self._size]
-        data += filler(self._size - len(data))
-        self.ended = self._sealed and not self._pending
-        self.frames_sent += 1
-        if self.frames_sent == 1:
-            return partial(self._open, {**EVENT_STREAM, **self._headers}, data)
-        return partial(self._outlet.end if self.ended else self._outlet.write, data)
-
-    def _open(self, headers: Mapping[str, str], data: bytes) -> None:
-        self._outlet.start(headers, data)
-        if self.ended:
+    def _open(self, headers: Mapping[str, str], frame: Frame) -> None:
+        self._outlet.start(headers, frame.data)
+        if frame.last:
             self._outlet.end()
 
     def _whole_reply(self) -> Write:
-        body, tokens = self._buffer.body, self._buffer.tokens
-        if error := self._error:
-            self.status, tokens = error.status, 0
-            body = encode(self._buffer.dialect.error(error.status, error.code, error.message))
-        size = _round_up(max(len(body), _ENVELOPE_BYTES + _BYTES_PER_TOKEN * tokens), self._size * self._round)
+        status, body, tokens = 200, self._buffer.body, self._buffer.tokens
         headers = {**JSON, "cache-control": "no-transform", **self._headers}
+        if error := self.error:
+            status, body, tokens = error.status, error.body(self._buffer.dialect), 0
+            headers |= error.headers
+        padding = b" " * (self._padder.whole_size(len(body), tokens) - len(body))
         self.ended = True
-        return partial(self._outlet.respond, self.status, headers, body.ljust(size))
+        return partial(self._outlet.respond, status, headers, body, padding)

@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 import uvloop
 
+from partywall.gateway.release.lateness import Lateness
 from partywall.net.clock import now
 
 _ABSOLUTE = 1
@@ -27,6 +28,7 @@ class DeadlineTimer:
         self._serial = itertools.count()
         self._timer: asyncio.Handle | None = None
         self._firing = False
+        self.lateness = Lateness()
         self._descriptor = -1
         if sys.platform == "linux" and type(self._loop) is uvloop.Loop:
             self._libc = ctypes.PyDLL(None)

@@ -8,14 +8,15 @@ from partywall.errors import UserError
 from partywall.gateway.environment import secret_from
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.request.jwt import JwtVerifier
-from partywall.policy.plan import Plan, TenantPlan
+from partywall.policy.plan import Plan
 
 PROOF_HEADER = "x-partywall-proof"
 
 
 class Caller(NamedTuple):
-    tenant: TenantPlan
-    user: str
+    tenant: object
+    """As the credentials name it. It may be no tenant at all."""
+    user: str | None
 
 
 def _digest(text: str) -> bytes:
@@ -27,27 +28,54 @@ def _refused(message: str) -> Refusal:
 
 
 class Identifier:
-    def __init__(self, plan: Plan) -> None:
-        self._tenants = plan.tenants
+    def __init__(self, plan: Plan, earlier: "Identifier | None" = None) -> None:
+        """Never fails: a credential that cannot be set up lets nobody in, and is named in `problems`."""
+        self.problems: list[str] = []
         self._keys: dict[bytes, tuple[bytes, Caller]] = {}
+        self.tenants = set(plan.tenants)
+        self._read_keys(plan)
+        identity = plan.policy.identity
+        self.jwt: JwtVerifier | None = (
+            earlier.jwt if earlier and earlier.jwt and earlier.jwt.config == identity.jwt else None
+        )
+        if identity.jwt and not self.jwt:
+            self.jwt = JwtVerifier(identity.jwt, plan.folder)
+        self._trusted = identity.trusted_header
+        self._proof = b""
+        if self._trusted and (proof := self._secret(self._trusted.proof.env, "the trusted header's proof", 32)):
+            self._proof = _digest(proof)
+
+    def _read_keys(self, plan: Plan) -> None:
+        shared = []
         for tenant in plan.tenants.values():
             for key in tenant.config.keys:
                 purpose = f"a key of {tenant.name}"
-                digest = _digest(secret_from(key.env, purpose)) if key.env else bytes.fromhex(key.sha256 or "")
+                if key.sha256:
+                    digest = bytes.fromhex(key.sha256)
+                elif key.env and (secret := self._secret(key.env, purpose)):
+                    digest = _digest(secret)
+                else:
+                    continue
                 if digest in self._keys:
-                    raise UserError(f"{purpose} is also a key of {self._keys[digest][1].tenant.name}")
-                self._keys[digest] = digest, Caller(tenant, f"user:{key.user}" if key.user else f"key:{digest.hex()}")
-        identity = plan.policy.identity
-        self.tokens = JwtVerifier(identity.jwt, plan.folder) if identity.jwt else None
-        self._trusted = identity.trusted_header
-        if self._trusted:
-            self._proof = _digest(secret_from(self._trusted.proof.env, "the trusted header's proof", 32))
+                    self.problems.append(f"{purpose} is also a key of {self._keys[digest][1].tenant}")
+                    shared.append(digest)
+                user = f"user:{key.user}" if key.user else f"key:{digest.hex()}"
+                self._keys[digest] = digest, Caller(tenant.name, user)
+        for digest in shared:
+            self._keys.pop(digest, None)
+
+    def _secret(self, variable: str, purpose: str, shortest: int = 1) -> str | None:
+        try:
+            return secret_from(variable, purpose, shortest)
+        except UserError as error:
+            self.problems.append(str(error))
+            return None
 
     def identify(self, headers: dict[str, str]) -> Caller:
         if self._trusted and (PROOF_HEADER in headers or self._trusted.tenant.lower() in headers):
             if not hmac.compare_digest(_digest(headers.get(PROOF_HEADER, "")), self._proof):
                 raise _refused("the tenant header came without proof of its sender")
-            return self._named(headers.get(self._trusted.tenant.lower()), headers.get(self._trusted.user.lower()))
+            return _named(headers.get(self._trusted.tenant.lower()), headers.get(self._trusted.user.lower()))
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         bearer, key = bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
         if bearer and key and bearer != key:
@@ -58,14 +86,10 @@ class Identifier:
         digest = _digest(credential)
         if (known := self._keys.get(digest)) and hmac.compare_digest(known[0], digest):
             return known[1]
-        if self.tokens and (claims := self.tokens.verify(credential)):
-            return self._named(*claims)
+        if self.jwt and (claims := self.jwt.verify(credential)):
+            return _named(*claims)
         raise _refused("the key is not valid")
 
-    def _named(self, name: object, user: object) -> Caller:
-        tenant = self._tenants.get(name) if isinstance(name, str) else None
-        if tenant is None:
-            raise Refusal(403, "unknown_tenant", "the credentials name no tenant of this gateway")
-        if not (isinstance(user, str) and user) and tenant.rules.caching.kv_cache_scope == "per_user":
-            raise Refusal(403, "unknown_user", "this tenant's cache is per user, and the credentials name none")
-        return Caller(tenant, f"user:{user}")
+
+def _named(tenant: object, user: object) -> Caller:
+    return Caller(tenant, f"user:{user}" if isinstance(user, str) and user else None)

@@ -26,14 +26,14 @@ _LEEWAY_SECONDS = 30
 
 class JwtVerifier:
     def __init__(self, config: Jwt, folder: Path) -> None:
-        self._config, self._folder = config, folder
+        self.config, self._folder = config, folder
         self._keys: list[jwt.PyJWK] = []
         self._fetched_at = 0.0
         self._wanted = asyncio.Event()
 
     def verify(self, token: str) -> tuple[object, object] | None:
         """The tenant and user claims of a valid token."""
-        config = self._config
+        config = self.config
         try:
             key_id = jwt.get_unverified_header(token).get("kid")
             keys = [key for key in self._keys if key.key_id == key_id or (key_id is None and len(self._keys) == 1)]
@@ -77,7 +77,7 @@ class JwtVerifier:
                 warn("jwks_refresh_failed", cause=str(error))
 
     async def _read(self) -> str:
-        if "://" not in (source := self._config.jwks):
+        if "://" not in (source := self.config.jwks):
             return read_text(self._folder / source)
         address = Address.parse(source.partition("?")[0])
         path = source.partition(address.authority)[2] or "/"

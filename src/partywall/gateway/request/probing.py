@@ -4,7 +4,7 @@ from collections import deque
 
 from partywall.wire.shape import encode
 
-TINY_OUTPUT = 2
+_TINY_OUTPUT = 2
 _RECENT = 64
 _ALIKE = 32
 _PREFIX_BYTES = 64
@@ -16,8 +16,10 @@ class ProbeWatch:
     def __init__(self) -> None:
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT)
 
-    def looks_like_probing(self, prompt: object) -> bool:
+    def looks_like_probing(self, prompt: object, tokens: int) -> bool:
         """True once for each run of such requests."""
+        if not 0 < tokens <= _TINY_OUTPUT:
+            return False
         text = encode(prompt)
         prefix = hash(text[: min(_PREFIX_BYTES, len(text) // 2 // 8 * 8)])
         self._recent.append((prefix, hash(text)))

@@ -2,12 +2,13 @@
 
 import asyncio
 import hashlib
-import random
 from collections import Counter
 
 from partywall.gateway.engine.backend import Backend
 from partywall.gateway.ledger.meter import Meter
+from partywall.gateway.request.memory import Allowance, CommonPool
 from partywall.gateway.request.probing import ProbeWatch
+from partywall.gateway.request.unmetered import ReplyRate
 from partywall.isolation.ordering import Line
 from partywall.policy.plan import TenantPlan
 
@@ -15,13 +16,24 @@ from partywall.policy.plan import TenantPlan
 class TenantState:
     """What outlives a reload."""
 
-    __slots__ = ("events", "in_flight", "intake", "line", "probes", "replies", "rng")
+    __slots__ = (
+        "admission",
+        "events",
+        "in_flight",
+        "line",
+        "probes",
+        "replies",
+        "reply_bytes",
+        "request_bytes",
+        "unmetered",
+    )
 
-    def __init__(self, rng: random.Random) -> None:
-        self.rng = rng
-        self.intake = asyncio.Lock()
+    def __init__(self, requests: CommonPool, replies: CommonPool) -> None:
+        self.admission = asyncio.Lock()
         self.line = Line()
         self.probes = ProbeWatch()
+        self.request_bytes, self.reply_bytes = Allowance(requests), Allowance(replies)
+        self.unmetered = ReplyRate()
         self.in_flight = 0
         self.replies: Counter[str] = Counter()
         """By `ok` or the refusal's code."""
@@ -29,11 +41,10 @@ class TenantState:
 
 
 class Tenant:
-    __slots__ = ("backends", "lane_pool", "lanes", "meter", "plan", "state")
+    __slots__ = ("backends", "meter", "plan", "state")
 
     def __init__(self, plan: TenantPlan, state: TenantState, meter: Meter, backends: dict[str, Backend]) -> None:
         self.plan, self.state, self.meter = plan, state, meter
-        self.lane_pool, self.lanes = f"lanes:{plan.name}", range(plan.lanes)
         # Rendezvous order: it depends on names alone, so a tenant keeps its cache when others come and go.
         names = sorted(
             (backend.name for backend in plan.backends),

@@ -54,8 +54,12 @@ class Adapter:
 
     def partition(self, request: Json, dialect: Dialect, salt: str | None, pin: Pin | None) -> None:
         """Put `request`, which is the caller's own copy, in the partition."""
+
+    def secret_prefix(self, dialect: Dialect, salt: str | None) -> str:
+        """What the prompt must start with, on an engine that has no other partition."""
         if self.config.secret_prefix and dialect.name in PREFIXED_ROUTES:
-            dialect.prefix_prompt(request, f"[{(salt or single_use_salt())[:32]}]\n")
+            return f"[{(salt or single_use_salt())[:32]}]\n"
+        return ""
 
     def canary_steps(self, slots: int) -> list[CanaryStep]:
         return [CanaryStep(0, 0), CanaryStep(0, 0, "hit"), CanaryStep(1, 0, "miss")]

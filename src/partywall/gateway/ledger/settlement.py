@@ -1,0 +1,39 @@
+"""What a request owes, from how it ended.
+
+Invariant: whatever is not shown to have cost less than its reservation keeps all of it.
+"""
+
+from msgspec import Struct
+
+from partywall.gateway.refusal import Refusal
+from partywall.isolation.prices import ON_TIME_BITS, millibits
+from partywall.policy.plan import Charge
+from partywall.wire.dialect import Usage
+
+_ON_TIME = millibits(ON_TIME_BITS)
+
+
+class Outcome(Struct, frozen=True):
+    """Only what the tenant was shown: its balances must not tell it more than its reply did."""
+
+    started: bool
+    """It had a lane."""
+    reached_engine: bool = False
+    usage: Usage | None = None
+    refusal: Refusal | None = None
+    on_time: bool = False
+
+
+def owed(outcome: Outcome, charge: Charge) -> dict[str, int]:
+    """By account, where that is less than the reservation."""
+    if not outcome.started:
+        return {"tokens": 0, "leakage": 0}
+    amounts = {}
+    if not outcome.reached_engine or (outcome.refusal and outcome.refusal.did_no_work):
+        amounts["tokens"] = 0
+    elif outcome.usage and not outcome.refusal:
+        # The counts of a reply that broke off are only those of its beginning.
+        amounts["tokens"] = outcome.usage.prompt + outcome.usage.output
+    if outcome.on_time and charge == "slips":
+        amounts["leakage"] = _ON_TIME
+    return amounts

@@ -1,0 +1,138 @@
+"""Run heavy work in a child process.
+
+A thread would not do: decoding 40 MB of JSON is one call that holds the interpreter's lock throughout, and
+every tenant's frames would wait for it. Large data crosses as bare bytes, which a thread moves without the lock.
+"""
+
+import asyncio
+import contextlib
+import os
+import resource
+import socket
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+Work = Callable[..., tuple[T, bytes]]
+"""A module's own function, from the data and some small arguments to a small result and more data."""
+
+_ALWAYS_LIGHT_BYTES = 32 << 10
+_LIGHT_BYTES = 512 << 10
+_LIGHT_VALUES = 4000
+_CHILD_BYTES = 512 << 20
+_NICENESS = 10
+
+
+class OffloadError(Exception):
+    """The child ran out of memory, or could not be started."""
+
+
+def is_light(document: bytes) -> bool:
+    """Whether this JSON can be rebuilt in about a millisecond. Text is quick; each value is not."""
+    size = len(document)
+    return size <= _ALWAYS_LIGHT_BYTES or (size <= _LIGHT_BYTES and document.count(b",") <= _LIGHT_VALUES)
+
+
+class Offloader(Protocol):
+    async def run(self, owner: str, work: Work[T], data: bytes, *arguments: object) -> tuple[T, bytes]: ...
+    def close(self) -> None: ...
+
+
+class InProcess:
+    """For a tool that has no frames to keep on time."""
+
+    async def run(self, owner: str, work: Work[T], data: bytes, *arguments: object) -> tuple[T, bytes]:
+        return work(data, *arguments)
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+class ChildProcess:
+    """Started at its first use, and again after it dies. Owners take turns, so none waits behind another's backlog."""
+
+    def __init__(self, most_bytes: int | None = _CHILD_BYTES) -> None:
+        self._most_bytes = most_bytes or resource.RLIM_INFINITY
+        self._thread = ThreadPoolExecutor(1, "offload")
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._child: subprocess.Popen[bytes] | None = None
+        self._pipe: Connection | None = None
+
+    async def run(self, owner: str, work: Work[T], data: bytes, *arguments: object) -> tuple[T, bytes]:
+        async with self._turns[owner]:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._ask, work, data, arguments)
+
+    def close(self) -> None:
+        if self._child:
+            self._child.kill()
+        self._thread.submit(self._stop)
+        self._thread.shutdown(wait=False)
+
+    def _ask(self, work: Work[T], data: bytes, arguments: tuple[object, ...]) -> tuple[T, bytes]:
+        try:
+            pipe = self._pipe if self._pipe and self._child and self._child.poll() is None else self._start()
+            pipe.send((work, arguments))
+            pipe.send_bytes(data)
+            result, error = pipe.recv()
+            output = pipe.recv_bytes()
+        except (OSError, EOFError):
+            self._stop()
+            raise OffloadError from None
+        if error:
+            raise error
+        return result, output
+
+    def _start(self) -> Connection:
+        self._stop()
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            command = [sys.executable, "-P", "-m", __name__, str(self._most_bytes)]
+            # Its own session, so that signals meant for the gateway do not end it.
+            self._child = subprocess.Popen(
+                command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, start_new_session=True
+            )
+            self._pipe = Connection(ours.detach())
+        return self._pipe
+
+    def _stop(self) -> None:
+        if self._pipe:
+            self._pipe.close()
+        if self._child:
+            self._child.kill()
+            self._child.wait()
+        self._pipe = self._child = None
+
+
+def _serve_one(pipe: Connection) -> None:
+    work, arguments = pipe.recv()
+    answer: tuple[Any, Exception | None]
+    try:
+        result, output = work(pipe.recv_bytes(), *arguments)
+        answer = result, None
+    except MemoryError:
+        raise
+    except Exception as error:
+        answer, output = (None, error), b""
+    pipe.send(answer)
+    pipe.send_bytes(output)
+
+
+def _serve(most_bytes: int) -> None:
+    os.nice(_NICENESS)
+    # JSON can take 30 times its size once decoded. Then this process dies, and not the gateway.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    with Connection(sys.stdin.fileno()) as pipe, contextlib.suppress(EOFError):
+        while True:
+            _serve_one(pipe)
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

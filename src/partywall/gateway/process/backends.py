@@ -1,0 +1,82 @@
+"""The process's backends, with the tasks that watch them, from one policy to the next."""
+
+import asyncio
+from collections.abc import Callable
+
+from partywall.gateway.background import spawn
+from partywall.gateway.engine.backend import Backend, Connect
+from partywall.gateway.engine.gate import WindowGate
+from partywall.gateway.engine.supervisor import Supervisor
+from partywall.gateway.ledger.account import Account
+from partywall.gateway.ledger.ledger import Ledger
+from partywall.gateway.ledger.terms import allowance_account
+from partywall.gateway.offload import Offloader
+from partywall.gateway.store.leases import Leases
+from partywall.isolation.calendar import Calendar
+from partywall.isolation.prices import millibits, overrun_bits
+from partywall.policy.changes import keeps_standing
+from partywall.policy.plan import BackendPlan, Plan
+
+
+class Backends:
+    def __init__(
+        self, connect: Callable[[Plan], Connect], leases: Leases, offloader: Offloader, ledger: Ledger, epoch: float
+    ) -> None:
+        self._connect, self._leases, self._offloader, self._ledger = connect, leases, offloader, ledger
+        self._epoch = epoch
+        self.current: dict[str, Backend] = {}
+        self._watchers: dict[Backend, asyncio.Task[None]] = {}
+        self._gates: dict[str, tuple[WindowGate, asyncio.Task[None]]] = {}
+
+    def prepare(self, plan: Plan) -> dict[str, Backend]:
+        """The backends for a new policy. One that keeps its standing is the same object; the rest begin checks."""
+        return {each.name: self._kept(each) or self._start(each, self._connect(plan)) for each in plan.backends}
+
+    def install(self, plan: Plan, prepared: dict[str, Backend]) -> None:
+        connect = self._connect(plan)
+        transports = {each: connect(each) for each in plan.backends if prepared[each.name].plan is not each}
+        for each in plan.backends:
+            backend = prepared[each.name]
+            if each in transports:
+                backend.adopt(each, transports[each])
+            if backend.gate:
+                backend.gate.allowance, backend.gate.price = self._allowance(each)
+        self.current = prepared
+
+    def stop_unused(self) -> None:
+        for backend in [backend for backend in self._watchers if backend not in self.current.values()]:
+            self._watchers.pop(backend).cancel()
+            backend.transport.close()
+
+    async def close(self) -> None:
+        tasks = [*self._watchers.values(), *(task for _, task in self._gates.values())]
+        for task in tasks:
+            task.cancel()
+        for backend in self._watchers:
+            backend.transport.close()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _kept(self, plan: BackendPlan) -> Backend | None:
+        backend = self.current.get(plan.name)
+        if not backend or not keeps_standing(backend.plan, plan):
+            return None
+        return None if backend.total_slots and plan.shortage(backend.total_slots) else backend
+
+    def _start(self, plan: BackendPlan, connect: Connect) -> Backend:
+        backend = Backend(plan, connect(plan), self._leases, self._offloader, self._gate(plan))
+        for earlier in self.current.values():
+            if earlier.plan.engine_id == plan.engine_id:
+                backend.inherit_leaks(earlier)
+        self._watchers[backend] = spawn(Supervisor(backend).watch())
+        return backend
+
+    def _gate(self, plan: BackendPlan) -> WindowGate | None:
+        if plan.turns and plan.name not in self._gates:
+            calendar = Calendar(plan.turns, plan.guard, self._epoch)
+            gate = WindowGate(plan.name, calendar, self._leases, *self._allowance(plan))
+            self._gates[plan.name] = gate, spawn(gate.keep())
+        return self._gates[plan.name][0] if plan.turns else None
+
+    def _allowance(self, plan: BackendPlan) -> tuple[Account, int]:
+        terms = allowance_account(plan)
+        return self._ledger.account(terms), millibits(overrun_bits(plan.turns, terms.period))

@@ -1,0 +1,100 @@
+"""The gateway's metrics, in Prometheus's text format."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from partywall.gateway.ledger.terms import leakage_basis
+from partywall.gateway.process.runtime import Runtime
+from partywall.gateway.process.slices import in_slices
+from partywall.gateway.release.lateness import BOUNDS
+from partywall.gateway.request.tenant import Tenant
+
+_EVENTS = {
+    "slips": ("partywall_slips", "Paced replies that missed a deadline."),
+    "late": ("partywall_late_padded_replies", "Padded replies that ended later than their schedule."),
+    "probing": ("partywall_probing_signals", "Runs of near-identical prompts with tiny outputs."),
+}
+
+
+class _Families(NamedTuple):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def _text(families: list[Metric]) -> bytes:
+    return generate_latest(_Families(families))
+
+
+async def render(runtime: Runtime) -> list[bytes]:
+    """The page, in parts. Each family's lines must stand together, so those of each slice of tenants are sorted out."""
+    replies, *others = _of_tenants([])
+    assert isinstance(replies, CounterMetricFamily)
+    for outcome, count in runtime.context.anonymous.items():
+        replies.add_metric(["", outcome], count)
+    sections = [[_text([family])] for family in (replies, *others)]
+    async for tenants in in_slices(list(runtime.context.tenants.values())):
+        for section, family in zip(sections, _of_tenants(tenants), strict=True):
+            _help, _type, samples = _text([family]).split(b"\n", 2)
+            section.append(samples)
+    general = [*ProcessCollector(registry=None).collect(), *_of_process(runtime), *_of_backends(runtime)]
+    return [_text(general), *(b"".join(section) for section in sections)]
+
+
+def _of_process(runtime: Runtime) -> Iterator[Metric]:
+    context, lateness = runtime.context, runtime.context.timer.lateness
+    yield GaugeMetricFamily("partywall_ready", "Whether /ready answers 200.", runtime.unready is None)
+    yield GaugeMetricFamily("partywall_store_up", "Whether the store is usable.", context.store_health.healthy)
+    yield GaugeMetricFamily("partywall_reload_failed", "Whether the last reload failed.", runtime.reload_failed)
+    buckets = list(zip([*map(str, BOUNDS), "+Inf"], accumulate(lateness.counts), strict=True))
+    about = "From a frame's deadline until it had been written."
+    yield HistogramMetricFamily("partywall_frame_lateness_seconds", about, buckets, lateness.total)
+
+
+def _of_tenants(tenants: list[Tenant]) -> list[Metric]:
+    replies = CounterMetricFamily("partywall_requests", "By ok or the refusal's code.", labels=["tenant", "outcome"])
+    flying = GaugeMetricFamily("partywall_requests_in_flight", "Running or waiting.", labels=["tenant"])
+    quota = GaugeMetricFamily("partywall_quota_remaining", "As this process last saw.", labels=["tenant", "kind"])
+    budget = GaugeMetricFamily(
+        "partywall_budget_remaining_bits", "As this process last saw.", labels=["tenant", "basis"]
+    )
+    limit = GaugeMetricFamily("partywall_budget_bits", "For a whole period.", labels=["tenant", "basis"])
+    events = {key: CounterMetricFamily(*about, labels=["tenant"]) for key, about in _EVENTS.items()}
+    for tenant in tenants:
+        name = tenant.plan.name
+        for outcome, count in tenant.state.replies.items():
+            replies.add_metric([name, outcome], count)
+        flying.add_metric([name], tenant.state.in_flight)
+        for key, family in events.items():
+            family.add_metric([name], tenant.state.events[key])
+        for kind, account in tenant.meter.accounts.items():
+            if kind == "leakage":
+                basis = leakage_basis(tenant.plan)
+                budget.add_metric([name, basis], account.remaining / 1000)
+                limit.add_metric([name, basis], account.limit / 1000)
+            else:
+                quota.add_metric([name, kind], account.remaining)
+    return [replies, flying, quota, budget, limit, *events.values()]
+
+
+def _of_backends(runtime: Runtime) -> Iterator[Metric]:
+    routes = GaugeMetricFamily("partywall_route_open", "Whether it passed its check.", labels=["backend", "route"])
+    passed = GaugeMetricFamily(
+        "partywall_route_passed_timestamp_seconds", "When an open route last passed.", labels=["backend", "route"]
+    )
+    overruns = CounterMetricFamily("partywall_overruns", "Windows that ran over.", labels=["backend"])
+    left = GaugeMetricFamily("partywall_overrun_allowance_remaining_bits", "A proved bound.", labels=["backend"])
+    for name, backend in runtime.backends.current.items():
+        for route in backend.plan.routes:
+            routes.add_metric([name, route], route in backend.open_routes)
+        for route in backend.open_routes & backend.passed_at.keys():
+            passed.add_metric([name, route], runtime.context.epoch + backend.passed_at[route])
+        if backend.gate:
+            overruns.add_metric([name], backend.gate.overruns)
+            left.add_metric([name], backend.gate.allowance.remaining / 1000)
+    yield from (routes, passed, overruns, left)

@@ -1,0 +1,50 @@
+"""What every request of a process shares."""
+
+import random
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from partywall.gateway.ledger.store_health import StoreHealth
+from partywall.gateway.offload import Offloader
+from partywall.gateway.refusal import Refusal, unavailable
+from partywall.gateway.release.timer import DeadlineTimer
+from partywall.gateway.request.identity import Identifier
+from partywall.gateway.request.lanes import Lanes
+from partywall.gateway.request.tenant import Tenant
+from partywall.policy.plan import Plan
+
+
+class InFlight(Protocol):
+    def reconsider(self) -> None:
+        """The keys or the policy have changed."""
+
+
+@dataclass
+class Context:
+    secret: bytes
+    epoch: float
+    """With the loop's time, this gives a time of day that never steps, whatever is done to the system's clock."""
+    lanes: Lanes
+    timer: DeadlineTimer
+    offloader: Offloader
+    store_health: StoreHealth
+    rng_for: Callable[[str], random.Random]
+    """For one request of the named tenant."""
+    plan: Plan
+    tenants: dict[str, Tenant]
+    identifier: Identifier
+    """From the latest valid policy, which may not be in force yet."""
+    requests: dict[InFlight, None] = field(default_factory=dict)
+    anonymous: Counter[str] = field(default_factory=Counter)
+
+    def identify(self, headers: dict[str, str]) -> tuple[Tenant, str]:
+        name, user = self.identifier.identify(headers)
+        if not (isinstance(name, str) and name in self.identifier.tenants):
+            raise Refusal(403, "unknown_tenant", "the credentials name no tenant of this gateway")
+        if not (tenant := self.tenants.get(name)):
+            raise unavailable("policy_not_in_force", "the policy that adds this tenant is not in force yet")
+        if user is None and tenant.plan.rules.caching.kv_cache_scope == "per_user":
+            raise Refusal(403, "unknown_user", "this tenant's cache is per user, and the credentials name none")
+        return tenant, user or ""
