@@ -52,13 +52,13 @@ def tenant(name, **settings):
 
 
 @contextlib.contextmanager
-def policy_file(engine, kind, rules, *, sensitive=True, tenants=None, store="store.db", **backend):
+def policy_file(engine, kind, rules, *, sensitive=True, tenants=None, store="store.db", others=(), **backend):
     """Quota and budget are on, and set so high that no run meets them, unless `rules` say otherwise."""
     metering = {"per_tenant_query_quota": {"requests": 10**9}, "leakage_budget_bits": 10**6}
     metering["overrun_allowance_bits"] = 10**6
     document = {
         "serving_isolation_policy": {"metering": metering} | rules,
-        "backends": [{"name": "main", "url": engine.url, "engine": kind, "check_every": "1h", **backend}],
+        "backends": [{"name": "main", "url": engine.url, "engine": kind, "check_every": "1h", **backend}, *others],
         "tenants": tenants or [tenant("victim", sensitive=sensitive), tenant("prober")],
         "store": store,
     }
@@ -74,6 +74,7 @@ def guarded(engine, kind, rules, **options):
         policy_file(engine, kind, rules, **options) as path,
         gateway(path, "--admin-port", admin, core=OTHER_CORE, patience=400) as server,
     ):
+        server.admin_port = admin
         server.metrics = lambda: read_metrics(admin)
         yield server
 

@@ -158,13 +158,13 @@ def frames():
     timing = {"pad_to_quantum": "all_requests", "bytes_per_token": 5}
     with instant() as engine, partywall(engine, 25, {"timing": timing}) as server:
         together(stream(server, f"t{i % 25}", 400, 0.04) for i in range(100))
-        metrics = server.metrics()
+        print_lateness(server.metrics())
+
+
+def print_lateness(metrics):
     count = metrics["partywall_frame_lateness_seconds_count"]
-    within = {
-        name.split('"')[1]: f"{value / count:.2%}"
-        for name, value in metrics.items()
-        if "lateness_seconds_bucket" in name
-    }
+    buckets = {name.split('"')[1]: value for name, value in metrics.items() if "lateness_seconds_bucket" in name}
+    within = {bound: f"{value / count:.2%}" for bound, value in buckets.items()}
     print(f"{count:.0f} frames, {total(metrics, 'partywall_slips_total'):.0f} slips; share within each bound: {within}")
 
 

@@ -9,6 +9,12 @@ groups:
         expr: partywall_route_open == 0 and max_over_time(partywall_route_open[1d]) == 1
         for: 2m
         annotations: {summary: "{{ $labels.route }} on {{ $labels.backend }} is down, or failed its isolation check."}
+      - alert: PartywallRouteUnproved
+        expr: time() - partywall_route_passed_timestamp_seconds > 3600
+        annotations: {summary: "{{ $labels.route }} on {{ $labels.backend }} is open, but has passed no check for an hour."}
+      - alert: PartywallReloadFailed
+        expr: partywall_reload_failed == 1
+        annotations: {summary: The policy on disk is not the one in force. The log says why.}
       - alert: PartywallDeadlinesTooTight
         expr: sum(rate(partywall_slips_total[30m])) > 0.01 * sum(rate(partywall_requests_total[30m]))
         for: 15m

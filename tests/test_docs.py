@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from ruamel.yaml import YAML
 
 from partywall.cli import app
+from partywall.gateway.request.lifecycle import NEXT, STOPPED_BY
 from partywall.policy import rules, schema
 from partywall.policy.loading import load_policy
 from partywall.report.files import report_schema
@@ -66,6 +67,17 @@ def test_the_reference_names_every_key():
 def test_the_published_schemas_are_current():
     assert json.loads((ROOT / "docs/report.schema.json").read_text()) == json.loads(json.dumps(report_schema()))
     assert json.loads((ROOT / "docs/policy.schema.json").read_text()) == schema.policy_schema()
+
+
+def test_the_architecture_page_has_the_codes_own_states_and_files():
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert set(re.findall(r"(\w+) --> (\w+)", page)) == {(state, to) for state in NEXT for to in NEXT[state]}
+    rows = {
+        state: set(re.findall(r"`(\w+)`", causes)) for state, causes in re.findall(r"\| `(\w+)` \|.*\|(.*)\|", page)
+    }
+    assert rows | {"closed": set()} == STOPPED_BY
+    folders = [ROOT / folder for folder in ("src/partywall", "src/partywall/gateway", "tests", ".")]
+    assert [path for path in re.findall(r"`([\w/]+\.py)`", page) if not any((f / path).exists() for f in folders)] == []
 
 
 def test_links_lead_somewhere():
