@@ -10,8 +10,8 @@ import trustme
 from partywall.errors import UserError
 from partywall.net.address import Address
 from partywall.net.client import Client
-from partywall.net.connection import Limits
 from partywall.net.exchange import EVENT_STREAM, JSON, BodyError
+from partywall.net.limits import Limits
 from partywall.net.response import NetworkError, NetworkTimeout
 from tests.support.processes import serving
 
@@ -52,8 +52,7 @@ CLOSE = b"POST / HTTP/1.1\r\nconnection: close\r\n"
         (CLOSE + b"content-length: 9\r\n\r\nslow", 408, b"\n"),
     ],
 )
-def test_framing_and_limits(data, status, ending, monkeypatch):
-    monkeypatch.setattr("partywall.net.connection._LINGER_SECONDS", 0)
+def test_framing_and_limits(data, status, ending):
     answer = talk(data, body_bytes=1000, head_bytes=1000, body_seconds=0.2)
     assert answer.startswith(b"HTTP/1.1 %d" % status)
     assert answer.endswith(ending)

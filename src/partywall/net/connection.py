@@ -1,259 +1,321 @@
-"""One client connection of the server.
+"""One client connection of the server: when to read, when to start a request, and when to close.
 
-Invariants: one request is handled at a time; every wait for the client has a limit; and the bytes held
-for a client that does not read are bounded, so an application never has to wait for its client.
+Invariants: one request is handled at a time; every wait for the client has a limit; and beyond a body that
+the application asked for, it holds one head and about one window of input.
 """
 
 import asyncio
-from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from http.client import responses
+import contextlib
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import inf
 from typing import cast
 
-import httptools
-
+from partywall.net.census import Census
 from partywall.net.clock import now
-from partywall.net.exchange import JSON, BodyError, Exchange
+from partywall.net.exchange import JSON, WINDOW_BYTES, BodyError, Exchange
+from partywall.net.kernel import unacknowledged, was_reset
+from partywall.net.limits import Limits
+from partywall.net.outbox import PIECE_BYTES, Outbox
+from partywall.net.parser import BadRequest, RequestParser
+from partywall.net.reply import Reply, head
 
-_MAX_PIPELINED = 16
-_LINGER_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Limits:
-    head_bytes: int = 64 << 10
-    body_bytes: int = 32 << 20
-    unread_bytes: int = 16 << 20
-    connections: int = 16384
-    head_seconds: float = 10
-    body_seconds: float = 60
-    idle_seconds: float = 75
-    unread_seconds: float = 60
+_UNREAD_BEFORE_NEXT = 64 << 10
 
 
-class Connection(asyncio.Protocol):
-    """Also the `Outlet` of the request being handled."""
+@dataclass
+class Site:
+    """What the connections of one server share."""
 
-    def __init__(self, dispatch: Callable[[Exchange], None], limits: Limits, peers: set["Connection"]) -> None:
-        self._dispatch, self._limits, self._peers = dispatch, limits, peers
-        self._parser = httptools.HttpRequestParser(self)
-        self._requests: deque[Exchange] = deque()
-        self._incoming: Exchange | None = None
-        self._url = b""
-        self._headers: dict[str, str] = {}
-        self._size = 0
-        """Bytes since the last piece of body: headers, chunk extensions and trailers."""
-        self._last: Exchange | None = None
-        self._closing = False
-        self._unchunked: Exchange | None = None
-        self._read_deadline: float | None = now() + limits.head_seconds
-        self._write_deadline: float | None = None
+    dispatch: Callable[[Exchange, Reply], None]
+    limits: Limits
+    census: Census
+    tls: bool = False
+    connections: set["Connection"] = field(default_factory=set)
+    buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(PIECE_BYTES)))
+
+
+class Connection(asyncio.BufferedProtocol):
+    """Implements `Carrier` for its replies, and `Member` for the census."""
+
+    def __init__(self, site: Site, sock: socket.socket, peer: str) -> None:
+        self._site, self._limits, self._socket, self._peer = site, site.limits, sock, peer
+        self._parser = RequestParser(self._begin, site.limits)
+        self._exchange: Exchange | None = None
+        self._reply: Reply | None = None
+        self._backlog = b""
+        """Read and not yet parsed."""
+        self._offered = 0
+        self._heard_at = now()
+        self._deadline = self._heard_at + site.limits.head_seconds
+        self._probe_at = inf
+        self._is_open = self._is_idle = self._is_paused = self._is_yielding = self._saw_eof = False
+        self._is_last = False
+        """No request is started after the one in progress."""
+        self._is_deaf = False
+        """Input is thrown away."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._socket = cast(asyncio.Transport, transport)
-        self._peers.add(self)
-        if len(self._peers) > self._limits.connections:
-            self._refuse(503, "too many connections")
+        self._transport = cast(asyncio.Transport, transport)
+        self.outbox = Outbox(self._transport)
+        self.outbox.watch(self._site.tls)
+        self._is_open = True
+        if self._is_last:
+            self.abort()
+        elif self._site.tls:
+            transport.set_read_buffer_limits(2 * WINDOW_BYTES)  # type: ignore[attr-defined]
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._peers.discard(self)
-        self._closing = True
-        if self._requests:
-            self._requests[0].hang_up()
-        self._requests.clear()
-        self._incoming = self._last = self._unchunked = None
-        del self._parser  # It holds this object: without this, only the cycle collector frees either.
+        was_open, exchange = self._is_open, self._exchange
+        self._is_open, self._is_last, self._is_deaf = False, True, True
+        self._exchange, self._reply, self._backlog = None, None, b""
+        self._site.connections.discard(self)
+        self._site.census.remove(self)
+        self._parser.close()
+        if was_open:
+            self.outbox.lose()
+        if exchange:
+            exchange.on_demand = None
+            exchange.hang_up()
 
-    def data_received(self, data: bytes) -> None:
-        if self._closing:
-            return
-        self._size += len(data)
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError:
-            self._refuse(400, "the request is not valid HTTP/1.1")
-        else:
-            if self._size > self._limits.head_bytes:
-                self._refuse(431, f"the headers are larger than {self._limits.head_bytes} bytes")
+    def get_buffer(self, sizehint: int) -> memoryview:
+        incoming = self._parser.incoming
+        # Chunks can be tiny, and each costs a call: only a plain body is read in large pieces.
+        is_bulk = incoming and incoming.wanted and "content-length" in incoming.headers
+        self._offered = PIECE_BYTES if is_bulk or self._is_deaf else WINDOW_BYTES
+        return self._site.buffer[: self._offered]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._heard_at = now()
+        if nbytes == self._offered and not self._is_yielding:
+            # uvloop would go on reading, up to 32 times.
+            self._is_yielding = True
+            asyncio.get_running_loop().call_soon(self._stop_yielding)
+        if not self._is_deaf:
+            self._backlog += self._site.buffer[:nbytes]
+        self._advance()
+
+    def eof_received(self) -> bool:
+        self._saw_eof = True
+        exchange, time = self._exchange, now()
+        is_half_close = time - self._heard_at <= self._limits.half_close_seconds
+        if self._site.tls:
+            return False  # The loop's TLS has no half-close.
+        if exchange and not (exchange.complete and is_half_close):
+            self.abort()
+            return False
+        if exchange:
+            self._probe_at = time + self._limits.probe_seconds
+        elif not self._backlog:
+            self._close()
+        return True
 
     def pause_writing(self) -> None:
-        self._write_deadline = now() + self._limits.unread_seconds
+        self.outbox.pause()
 
     def resume_writing(self) -> None:
-        self._write_deadline = None
+        self.outbox.resume()
 
     def enforce_deadlines(self, time: float) -> None:
-        if self._write_deadline and time > self._write_deadline:
-            self._socket.abort()
-        elif self._read_deadline and time > self._read_deadline:
-            if self._incoming and not self._incoming.complete and self._requests:
-                self._incoming.end_body(BodyError(408, "the body did not arrive in time"))
-                self._stop_after(self._incoming)
-            elif self._socket.is_closing():
-                self._socket.abort()
-            elif not self._requests:
-                self._socket.close()
-                self._read_deadline = time + self._limits.unread_seconds
+        if not self._is_open:
+            return
+        stalled_since = self.outbox.stalled_since
+        if stalled_since is not None and time - stalled_since > self._limits.unread_seconds:
+            self.abort()
+        elif (self._saw_eof or self._is_paused) and was_reset(self._socket):
+            self.abort()  # The loop is not watching this socket.
+        elif time > self._probe_at and self._reply:
+            # A client that only half-closed skips this. The kernel of one that left answers with a reset.
+            self._probe_at = inf
+            self._reply.send_continue()
+        elif time > self._deadline:
+            self._time_out()
 
     def wind_down(self) -> None:
         """Close once the reply in progress, if any, has been sent."""
-        if self._requests:
-            self._last = self._requests[0]
-        else:
-            self._socket.close()
+        self._is_last = True
+        if not self._is_open:
+            self.abort()
+        elif not self._exchange:
+            self._close()
 
     def abort(self) -> None:
-        self._socket.abort()
+        self._is_last = self._is_deaf = True
+        if self._is_open:
+            self._transport.abort()
+        else:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # Ends a handshake, whose socket is the loop's to close.
 
-    @property
-    def unread(self) -> int:
-        return self._socket.get_write_buffer_size()
-
-    def when_flushed(self, callback: Callable[[], object]) -> None:
-        callback()
+    def evict(self) -> None:
+        if self._is_open and self._site.tls and self._is_idle and unacknowledged(self._socket.fileno()):
+            self._close()  # The end of a reply may still wait beneath TLS, where the outbox cannot see it.
+        else:
+            self.abort()
 
     def belongs_to(self, owner: str, most: int) -> bool:
-        return True
+        has_room = self._site.census.assign(self, owner, most)
+        if not has_room:
+            self.wind_down()
+        elif self._is_idle:
+            self._site.census.mark_idle(self)
+        return has_room
 
-    def is_answering(self, exchange: Exchange) -> bool:
-        return bool(self._requests) and self._requests[0] is exchange
+    def closes_after_reply(self) -> bool:
+        self._is_last = self._is_last or not (self._exchange and self._exchange.complete)
+        return self._is_last
 
-    def on_message_begin(self) -> None:
-        self._url, self._headers = b"", {}
-        self._read_deadline = now() + self._limits.head_seconds
-
-    def on_url(self, url: bytes) -> None:
-        self._url += url
-
-    def on_header(self, raw_name: bytes, raw_value: bytes) -> None:
-        if self._incoming:
-            return  # A trailer: it must not pass for a header.
-        name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1").strip(" \t")
-        self._headers[name] = f"{self._headers[name]}, {value}" if name in self._headers else value
-
-    def on_headers_complete(self) -> None:
-        if self._closing or self._parser.should_upgrade():
+    def reply_ended(self) -> None:
+        if not (exchange := self._exchange):
             return
-        path = self._url.partition(b"?")[0].decode("latin-1")
-        self._incoming = exchange = Exchange(
-            self._parser.get_method().decode(), path, self._headers, self, self._limits.body_bytes
-        )
-        self._size = 0
-        self._read_deadline = now() + self._limits.body_seconds
-        if self._parser.get_http_version() == "1.0":
-            self._unchunked = self._unchunked or exchange
-        if self._unchunked or not self._parser.should_keep_alive():
-            self._last = self._last or exchange
-        self._requests.append(exchange)
-        exchange.check_size(int(self._headers.get("content-length", 0)))
-        if len(self._requests) > _MAX_PIPELINED:
-            self._refuse(400, "too many pipelined requests")
-        elif len(self._requests) == 1:
-            if self._headers.get("expect", "").lower() == "100-continue":
-                self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
-            self._dispatch(exchange)
-        else:
-            self._socket.pause_reading()
-
-    def on_body(self, data: bytes) -> None:
-        self._size = 0
-        if self._incoming:
-            self._incoming.add_body(data)
-
-    def on_message_complete(self) -> None:
-        if self._incoming:
-            self._incoming.end_body()
-        self._incoming, self._size, self._read_deadline = None, 0, None
-
-    def respond(self, status: int, headers: Mapping[str, str], *parts: bytes) -> None:
-        if self._requests:
-            body = b"".join(parts)
-            head = self._head(status, headers, f"content-length: {len(body)}\r\n")
-            self._send(head if self._requests[0].method == "HEAD" else head + body)
-            self._next()
-
-    def start(self, headers: Mapping[str, str], data: bytes = b"") -> None:
-        if self._requests:
-            framing = "transfer-encoding: chunked\r\n" if self._chunked else ""
-            self._send(self._head(200, headers, framing) + self._chunk(data))
-
-    def write(self, data: bytes) -> None:
-        self._send(self._chunk(data))
-
-    def end(self, data: bytes = b"") -> None:
-        if self._requests:
-            self._send(self._chunk(data) + (b"0\r\n\r\n" if self._chunked else b""))
-            self._next()
-
-    @property
-    def _chunked(self) -> bool:
-        return self._unchunked is None or not self.is_answering(self._unchunked)
-
-    def _chunk(self, data: bytes) -> bytes:
-        return b"%x\r\n%b\r\n" % (len(data), data) if data and self._chunked else data
-
-    def _head(self, status: int, headers: Mapping[str, str], framing: str) -> bytes:
-        if self._requests and not self._requests[0].complete:
-            self._stop_after(self._requests[0])
-        if not self._requests or self._requests[0] is self._last:
-            framing += "connection: close\r\n"
-        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-        return f"HTTP/1.1 {status} {responses.get(status, '')}\r\n{lines}{framing}\r\n".encode()
-
-    def _send(self, data: bytes) -> None:
-        if self._socket.is_closing():
-            return
-        if self._write_deadline and self._socket.get_write_buffer_size() > self._limits.unread_bytes:
-            self._socket.abort()
-        else:
-            self._socket.write(data)
-
-    def _next(self) -> None:
-        done = self._requests.popleft()
-        done.on_hang_up = None
-        if done is self._last:
-            self._requests.clear()
+        exchange.on_hang_up = exchange.on_demand = None
+        self._exchange = self._reply = None
+        self._deadline = self._probe_at = inf
+        if self._is_last:
             self._close()
-        elif self._requests:
-            if len(self._requests) == 1 and not self._socket.is_closing():
-                self._socket.resume_reading()
-            self._dispatch(self._requests[0])
-        elif self._read_deadline is None:
-            self._read_deadline = now() + self._limits.idle_seconds
-
-    def _close(self) -> None:
-        if self._closing:
-            # The client is still sending. Closing now would reset the connection and lose our reply.
-            self._incoming, self._read_deadline = None, now() + _LINGER_SECONDS
-        else:
-            self._closing, self._read_deadline = True, now() + self._limits.unread_seconds
-            self._socket.close()
-
-    def _stop_after(self, exchange: Exchange) -> None:
-        self._last, self._closing = self._last or exchange, True
-
-    def _refuse(self, status: int, message: str) -> None:
-        self._closing = True
-        if self._requests:
-            self._socket.abort()
             return
-        body = b'{"error":{"type":"invalid_request_error","message":"%b"}}' % message.encode()
-        self._send(self._head(status, JSON, f"content-length: {len(body)}\r\n") + body)
+        if self._backlog or self._saw_eof:
+            self._advance()
+        if not (self._exchange or self._is_last):
+            self.outbox.when_left(self.outbox.written, self._flushed)
+
+    def _begin(self, method: str, path: str, headers: dict[str, str], is_old: bool, keep_alive: bool) -> Exchange:
+        self._reply = Reply(self, method == "HEAD", is_old, self._limits.unread_bytes)
+        self._exchange = exchange = Exchange(method, path, headers, self._reply, self._limits.body_bytes, self._peer)
+        exchange.on_demand = self._demand
+        self._is_last = is_old or not keep_alive
+        self._deadline = inf
+        if self._saw_eof:
+            self._probe_at = now() + self._limits.probe_seconds
+        if self._is_idle:
+            self._is_idle = False
+            self._site.census.mark_busy(self)
+        self._site.dispatch(exchange, self._reply)
+        return exchange
+
+    def _demand(self) -> None:
+        """The application waits for the body, or for its first window."""
+        exchange, reply = self._exchange, self._reply
+        assert exchange and reply
+        if exchange.wanted:
+            self._site.census.vouch(self)
+        if not (exchange.complete or exchange.error):
+            self._deadline = now() + self._limits.body_seconds
+            if exchange.wanted and exchange.expects_continue:
+                reply.send_continue()
+            self._advance()
+
+    def _advance(self) -> None:
+        """Parse what may be parsed now, and read on only if there is room."""
+        parser, data, at = self._parser, self._backlog, 0
+        try:
+            while at < len(data) and not self._is_deaf and (parser.incoming or self._may_begin()):
+                was_between = not (parser.overhead or parser.incoming)
+                at = parser.feed(data, at)
+                if was_between and not self._exchange:
+                    self._deadline = now() + self._limits.head_seconds
+            if parser.overhead > WINDOW_BYTES:
+                self._site.census.note_large_head(self)
+            self._backlog = data[at:]
+        except BadRequest as error:
+            self._refuse(error)
+        exchange = self._exchange
+        if exchange and (exchange.complete or exchange.error or self._holds_a_window()):
+            self._deadline = inf
+        if self._saw_eof and not self._backlog:
+            self._run_dry()
+        self._regulate()
+
+    def _may_begin(self) -> bool:
+        return not (self._exchange or self._is_last) and self.outbox.unread <= _UNREAD_BEFORE_NEXT
+
+    def _holds_a_window(self) -> bool:
+        incoming = self._parser.incoming
+        return incoming is not None and not incoming.wanted and incoming.received > WINDOW_BYTES
+
+    def _regulate(self) -> None:
+        is_full = not self._is_deaf and (len(self._backlog) >= WINDOW_BYTES or self._holds_a_window())
+        pause = is_full or self._is_yielding
+        if pause == self._is_paused or self._saw_eof or self._transport.is_closing():
+            return
+        self._is_paused = pause
+        if pause:
+            self._transport.pause_reading()
+        else:
+            self._heard_at = now()  # An EOF may have waited out the pause.
+            self._transport.resume_reading()
+
+    def _stop_yielding(self) -> None:
+        self._is_yielding = False
+        if self._is_open:
+            self._regulate()
+
+    def _run_dry(self) -> None:
+        """The client has sent all that it will, and all of it is parsed."""
+        if not self._exchange:
+            self._close()
+        elif not self._exchange.complete:
+            self._fail_body(BodyError(400, "the connection closed before the body ended"))
+
+    def _flushed(self) -> None:
+        if self._exchange or self._is_last or self.outbox.unread:
+            return
+        self._is_idle = True
+        self._site.census.mark_idle(self)
+        self._deadline = min(self._deadline, now() + self._limits.idle_seconds)
+        if self._backlog:
+            self._advance()
+
+    def _time_out(self) -> None:
+        self._deadline = inf
+        if self._exchange:
+            self._fail_body(BodyError(408, "the body did not arrive in time"))
+        elif self._transport.is_closing():
+            self.abort()
+        else:
+            self._is_last = self._is_deaf = True
+            self.outbox.when_left(self.outbox.written, self._close_transport)
+
+    def _fail_body(self, error: BodyError) -> None:
+        assert self._exchange
+        self._is_last = self._is_deaf = True
+        self._backlog = b""
+        self._exchange.end_body(error)
+        self._regulate()
+
+    def _refuse(self, error: BadRequest) -> None:
+        if self._exchange:
+            self._fail_body(BodyError(error.status, str(error)))
+            return
+        body = b'{"error":{"type":"invalid_request_error","message":"%b"}}' % str(error).encode()
+        self.outbox.send(head(error.status, JSON, f"content-length: {len(body)}\r\n", close=True) + body)
+        self._is_deaf = True
         self._close()
 
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers h2c with every request. llhttp then skips the body, so parse it afresh."""
-        method, headers = self._parser.get_method(), self._headers
-        if self._closing or headers.pop("upgrade", None) is None:
-            self._refuse(400, "tunnels are not supported")
+    def _close(self) -> None:
+        """Close once everything written has left."""
+        may_be_sending = self._is_deaf or self._is_paused or self._backlog or self._parser.incoming
+        self._is_last = self._is_deaf = True
+        self._backlog, self._deadline = b"", inf
+        self._regulate()
+        self.outbox.when_left(self.outbox.written, self._linger if may_be_sending else self._close_transport)
+
+    def _linger(self) -> None:
+        """Closing on a client that is still sending would reset the connection and lose our reply."""
+        if self._saw_eof or self._transport.is_closing():
+            self._close_transport()
             return
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode("latin-1")
-        self._parser = httptools.HttpRequestParser(self)
-        again = b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, self._url, lines, rest)
-        try:
-            self._parser.feed_data(again)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._refuse(400, "the request is not valid HTTP/1.1")
+        self._deadline = now() + self._limits.linger_seconds
+        self._site.census.mark_idle(self)
+        if self._transport.can_write_eof():
+            try:
+                self._transport.write_eof()
+            except OSError:
+                self.abort()
+
+    def _close_transport(self) -> None:
+        if self._is_open and not self._transport.is_closing():
+            self._deadline = now() + self._limits.unread_seconds  # TLS waits for the client's goodbye.
+            self._site.census.mark_idle(self)
+            self._transport.close()

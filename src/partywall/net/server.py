@@ -2,73 +2,106 @@
 
 import asyncio
 import logging
+import resource
+import socket
 import ssl
-from typing import cast
+import sys
 
-from partywall.errors import UserError
+from partywall.net.census import Census
 from partywall.net.clock import now
-from partywall.net.connection import Connection, Limits
+from partywall.net.connection import Connection, Site
 from partywall.net.exchange import App, Exchange
+from partywall.net.kernel import limit_unsent
+from partywall.net.limits import Limits
+from partywall.net.listener import Listener, bind
+from partywall.net.outbox import PIECE_BYTES
+from partywall.net.reply import Reply
 
 _SWEEP_SECONDS = 0.5
+_SWEEP_SLICE_SECONDS = 0.0002
 log = logging.getLogger("partywall")
+
+
+def _source(peer: str) -> str:
+    """One IPv6 client has a whole /64."""
+    if ":" not in peer:
+        return peer
+    return socket.inet_pton(socket.AF_INET6, peer.partition("%")[0])[:8].hex()
 
 
 class Server:
     def __init__(self, app: App, limits: Limits | None = None) -> None:
         self._app, self._limits = app, limits or Limits()
-        self._connections: set[Connection] = set()
-        self._tasks: dict[Exchange, asyncio.Task[None]] = {}
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        census = Census(self._limits, sys.maxsize if descriptors == resource.RLIM_INFINITY else descriptors)
+        self.site = Site(self._dispatch, self._limits, census)
+        self._tasks: dict[Exchange | Connection, asyncio.Task[None]] = {}
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None, share: bool = False) -> int:
         """Returns the port, which the system chooses if it is 0."""
-        self._loop = asyncio.get_running_loop()
-        try:
-            self._listener = await self._loop.create_server(
-                lambda: Connection(self._dispatch, self._limits, self._connections),
-                host,
-                port,
-                ssl=tls,
-                ssl_handshake_timeout=self._limits.head_seconds if tls else None,
-                reuse_port=share,
-                backlog=2048,
-            )
-        except OSError as error:
-            raise UserError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        self._sweep()
-        return int(self._listener.sockets[0].getsockname()[1])
+        self._tls, self.site.tls = tls, tls is not None
+        sockets = await bind(host, port, share)
+        self._listeners = [Listener(sock, self._accepted, self.site.census.free_descriptor) for sock in sockets]
+        self._sweeper = asyncio.create_task(self._sweep())
+        return int(sockets[0].getsockname()[1])
 
     async def drain(self, seconds: float) -> None:
         """Stop listening, let replies in progress finish for up to `seconds`, and cut the rest."""
-        self._listener.close()
-        for connection in list(self._connections):
+        while self._listeners:
+            self._listeners.pop().close()
+        connections = self.site.connections
+        for connection in list(connections):
             connection.wind_down()
         deadline = now() + seconds
-        while (self._tasks or self._connections) and now() < deadline:
+        while (self._tasks or connections) and now() < deadline:
             await asyncio.sleep(0.02)
-        self._sweeper.cancel()
-        for connection in list(self._connections):
+        for connection in list(connections):
             connection.abort()
-        for task in self._tasks.values():
+        tasks = [self._sweeper, *self._tasks.values()]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _dispatch(self, exchange: Exchange) -> None:
-        self._tasks[exchange] = self._loop.create_task(self._run(exchange))
+    def _accepted(self, sock: socket.socket, peer: str) -> None:
+        connection = Connection(self.site, sock, peer)
+        self.site.census.admit(connection, _source(peer))
+        self.site.connections.add(connection)
+        self._tasks[connection] = asyncio.create_task(self._open(connection, sock))
 
-    async def _run(self, exchange: Exchange) -> None:
+    async def _open(self, connection: Connection, sock: socket.socket) -> None:
+        try:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            limit_unsent(sock, PIECE_BYTES)
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: connection,
+                sock,
+                ssl=self._tls,
+                ssl_handshake_timeout=self._limits.head_seconds if self._tls else None,
+            )
+        except OSError:
+            connection.connection_lost(None)
+        finally:
+            del self._tasks[connection]
+
+    def _dispatch(self, exchange: Exchange, reply: Reply) -> None:
+        self._tasks[exchange] = asyncio.get_running_loop().create_task(self._run(exchange, reply))
+
+    async def _run(self, exchange: Exchange, reply: Reply) -> None:
         try:
             await self._app(exchange)
         except Exception:
             log.exception("request_crashed")
         finally:
             del self._tasks[exchange]
-            connection = cast(Connection, exchange.outlet)
-            if connection.is_answering(exchange):
-                connection.abort()
+            if not reply.ended:
+                reply.abort()
 
-    def _sweep(self) -> None:
-        time = now()
-        for connection in list(self._connections):
-            connection.enforce_deadlines(time)
-        self._sweeper = self._loop.call_later(_SWEEP_SECONDS, self._sweep)
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            waiting = list(self.site.connections)
+            while waiting:
+                time = now()
+                while waiting and now() - time < _SWEEP_SLICE_SECONDS:
+                    waiting.pop().enforce_deadlines(time)
+                await asyncio.sleep(0)
