@@ -49,6 +49,8 @@ CLOSE = b"POST / HTTP/1.1\r\nconnection: close\r\n"
         (CLOSE + b"content-length: 2000\r\n\r\n", 413, b"\n"),
         (CLOSE + b"transfer-encoding: chunked\r\n\r\n500\r\n" + b"x" * 0x500 + b"\r\n", 413, b"\n"),
         (CLOSE + b"x: " + b"y" * 2000, 431, b"}"),
+        (CLOSE + b"x: y\r\n" * 129 + b"\r\n", 431, b"}"),
+        (b"GET /\r\n\r\n", 400, b"}"),
         (CLOSE + b"content-length: 9\r\n\r\nslow", 408, b"\n"),
     ],
 )
@@ -158,5 +160,5 @@ def test_addresses():
 
 
 def test_trailers_are_bounded_too():
-    with serving(echo, Limits(head_bytes=1000)) as url, connect(url) as connection, pytest.raises(ConnectionError):
-        connection.sendall(CLOSE + b"transfer-encoding: chunked\r\n\r\n0\r\nx: " + b"y" * (32 << 20))
+    data = CLOSE + b"transfer-encoding: chunked\r\n\r\n0\r\nx: " + b"y" * (1 << 20)
+    assert talk(data, head_bytes=1000).startswith(b"HTTP/1.1 431")
