@@ -9,12 +9,18 @@ import trustme
 from valkey import Valkey
 
 from devtools.servers import free_port, valkey
+from partywall.gateway.store import valkey_epoch
 from partywall.gateway.store.interface import Balance, Draw, StoreError
 from partywall.gateway.store.sqlite import SqliteStore
 from partywall.gateway.store.valkey import ValkeyStore
 from tests.support.processes import eventually
 
 NOW = 1_800_000_000.123456
+
+
+@pytest.fixture(autouse=True)
+def short_recoveries(monkeypatch):
+    monkeypatch.setattr(valkey_epoch, "RECOVERY_SECONDS", 0.05)
 
 
 @pytest.fixture(params=["sqlite", "valkey", "valkey cluster"])
@@ -60,7 +66,7 @@ def test_accounts(make_store):
         assert (await store.draw(Draw("a", 10**12, 10**12, 60, NOW + 62, Balance(9, NOW + 120))))[0] == 10**12
         assert (await store.draw(Draw("lost", 9, 10, 60, NOW, Balance(7, NOW + 5))))[0] == 3
         for used in (4, 2):
-            await store.restore("gone", Balance(used, NOW + 5))
+            await store.restore({"gone": Balance(used, NOW + 5)})
         assert await store.balances(["gone"]) == [Balance(4, NOW + 5)]
         return await store.secret()
 
@@ -70,20 +76,24 @@ def test_accounts(make_store):
 def test_leases(make_store):
     async def work(store):
         leases = store.leases()
-        one, two = [await leases.take("p", range(2), tag) for tag in "ab"]
-        waiting, quitter = (asyncio.create_task(leases.take("p", range(2), tag)) for tag in "cd")
+
+        def take(tag):
+            return leases.take("p", range(2), tag, verified=True)
+
+        one, two = [await take(tag) for tag in "ab"]
+        waiting, quitter = (asyncio.create_task(take(tag)) for tag in "cd")
         await asyncio.sleep(0.05)
-        assert (waiting.done(), one.warm, one.index != two.index) == (False, False, True)
+        assert (waiting.done(), one.previous_tag, one.index != two.index) == (False, "", True)
         quitter.cancel()
         await store.heartbeat("same")
         assert leases.still_held(one)
         leases.leave(two, "b")
         handed_over = await waiting
-        assert (handed_over.index, handed_over.warm, handed_over.waited) == (two.index, False, True)
+        assert (handed_over.index, handed_over.previous_tag) == (two.index, "b")
         leases.leave(one, "a")
-        assert (await leases.take("p", range(2), "a")).warm
+        assert (await take("a")).previous_tag == "a"
         leases.leave(handed_over)
-        assert not (await leases.take("p", range(2), "c")).warm
+        assert (await take("c")).previous_tag == ""
 
     with_store(make_store, work)
 

@@ -6,6 +6,7 @@ over-charges, by the credit in hand: at most 1.5% of the limit, plus what reques
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -31,7 +32,9 @@ class Account:
         self._store, self._name, self._clock = store, name, clock
         self.limit, self.period = limit, period
         self._credit = 0
-        self._seen = self._highest = Balance()
+        self._seen = Balance()
+        self.highest = Balance()
+        """The most that the store was seen to hold in this period, for a store that forgets."""
         self._drawing: asyncio.Task[StoreError | None] | None = None
         self._refused, self._dry_until = 0, 0.0
 
@@ -44,6 +47,12 @@ class Account:
     def seconds_left(self) -> float:
         left = self._seen.ends_at - self._clock()
         return left if left > 0 else 0.0
+
+    def whole_seconds_left(self, time: float) -> int:
+        """As of a request's arrival, so that the time that the store took does not show."""
+        left = self._seen.ends_at - time
+        began_since = self.period < left < self.period + 1
+        return math.ceil(self.period if began_since else max(0.0, left))
 
     def is_current(self, receipt: Receipt) -> bool:
         return receipt.ends_at == self._seen.ends_at and self.seconds_left > 0
@@ -70,10 +79,6 @@ class Account:
             # Credit that was drawn under the higher limit may be more than the new one allows.
             self._credit = min(self._credit, max(0, self._credit + limit - self._seen.used))
         self.limit, self.period, self._dry_until = limit, period, 0.0
-
-    async def restore(self) -> None:
-        if self.seconds_left:
-            await self._store.restore(self._name, self._highest)
 
     async def close(self) -> None:
         if self._drawing:
@@ -114,6 +119,6 @@ class Account:
             self._refused, self._dry_until, usable = needed, self._clock() + _ASK_AGAIN_SECONDS, 0
         self._credit += usable
         self._seen = Balance(balance.used - granted + usable, balance.ends_at)
-        self._highest = self._seen if self._seen.ends_at != self._highest.ends_at else max(self._seen, self._highest)
+        self.highest = self._seen if self._seen.ends_at != self.highest.ends_at else max(self._seen, self.highest)
         if granted > usable:
             await self._store.give_back(self._name, granted - usable, balance.ends_at)

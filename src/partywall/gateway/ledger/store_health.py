@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from partywall.gateway.events import note, warn
-from partywall.gateway.ledger.meter import Ledger
+from partywall.gateway.ledger.ledger import Ledger
 from partywall.gateway.store.interface import Store, StoreError
 
 _EVERY_SECONDS = 0.5
@@ -20,13 +20,14 @@ class StoreHealth:
         before = self._clock()
         beat = await self._store.heartbeat(self._fingerprint)
         self._must_restore |= beat.data_lost
-        if beat.clock is not None and not before - self._skew <= beat.clock <= self._clock() + self._skew:
-            raise StoreError(f"this clock is more than {self._skew * 1000:g} ms from the store's; set it and restart")
+        in_step = beat.clock is None or before - self._skew <= beat.clock <= self._clock() + self._skew
+        # Even a replica that may not serve knows what the others need.
         if self._must_restore:
-            self.healthy = False
             warn("store_lost_data", action="restoring the accounts that this replica knows")
             await self._ledger.restore()
             self._must_restore = False
+        if not in_step:
+            raise StoreError(f"this clock is more than {self._skew * 1000:g} ms from the store's; set it and restart")
         self.healthy = True
 
     def failed(self, error: StoreError) -> None:

@@ -40,18 +40,18 @@ class Heartbeat(NamedTuple):
 
 class Store(Protocol):
     async def open(self, serving: bool) -> None:
-        """Check the format. With `serving`, create what is missing and claim a gateway's place."""
+        """Check the format. With `serving`, create what is missing, and return once the store can be used."""
 
     async def secret(self) -> bytes: ...
 
     async def draw(self, draw: Draw) -> tuple[int, Balance]:
-        """Atomically grant as much of `wanted` as the limit allows."""
+        """Atomically grant as much of `wanted` as the limit allows. Waits while the store recovers from a loss."""
 
     async def give_back(self, account: str, amount: int, ends_at: float) -> None:
         """Ignored unless the account is still in the period that ends at `ends_at`."""
 
-    async def restore(self, account: str, known: Balance) -> None:
-        """Raise the account to `known`, if it stands lower."""
+    async def restore(self, known: dict[str, Balance]) -> None:
+        """After a heartbeat with `data_lost`: raise each account to what this process saw, if it stands lower."""
 
     async def balances(self, accounts: list[str]) -> list[Balance]: ...
 

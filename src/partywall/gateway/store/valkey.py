@@ -1,15 +1,22 @@
-"""The store for several workers or replicas: Valkey or Redis."""
+"""The store for several workers or replicas: Valkey or Redis.
 
-import asyncio
+Invariant: a grant counts only if the store was in one epoch, past its recovery, from before the draw until after it.
+"""
+
 import contextlib
 import secrets
+from itertools import islice
 
 from partywall.gateway.store.interface import FORMAT, Balance, Draw, Heartbeat, StoreError
 from partywall.gateway.store.leases import Leases
-from partywall.gateway.store.valkey_leases import LEASE_SECONDS, SharedLeases
-from partywall.gateway.store.valkey_link import SERVER_MILLISECONDS, Link
+from partywall.gateway.store.valkey_epoch import Epoch
+from partywall.gateway.store.valkey_leases import SharedLeases
+from partywall.gateway.store.valkey_link import SERVER_MILLISECONDS, Call, Link
+from partywall.gateway.store.valkey_pool import LEASE_SECONDS
+from partywall.net.clock import now
 
-_BATCH = 256
+_BATCH = 64
+_RENEW_SECONDS = 0.5
 _LEASE = int(LEASE_SECONDS * 1000)
 # Times pass through as the text that Python wrote, so that they compare equal when they come back.
 _READ = "local row = redis.call('HMGET', KEYS[1], 'used', 'ends_at')\n"
@@ -22,10 +29,14 @@ used = used + granted {_WRITE} return {{granted, used, ends_at}}"""
 _GIVE_BACK = f"""{_READ}
 if row[2] ~= ARGV[2] then return end
 local used, ends_at = math.max(0, row[1] - ARGV[1]), row[2] {_WRITE}"""
-_RESTORE = f"""{_READ}
+# A snapshot may be of an earlier period, whose use does not count against this one.
+_RESTORE = f"""{SERVER_MILLISECONDS}{_READ}
 local used, ends_at = tonumber(row[1] or 0), row[2] or ARGV[2]
-used = math.max(used, tonumber(ARGV[1]))
-if tonumber(ARGV[2]) > tonumber(ends_at) then ends_at = ARGV[2] end {_WRITE}"""
+if tonumber(ARGV[2]) > tonumber(ends_at) then
+  if tonumber(ends_at) * 1000 <= now then used = 0 end
+  ends_at = ARGV[2]
+end
+used = math.max(used, tonumber(ARGV[1])) {_WRITE}"""
 _RESET = f"local used, ends_at = 0, ARGV[1] {_WRITE}"
 _META = "return redis.call('HMGET', KEYS[1], 'format', 'secret')"
 _CREATE = f"""redis.call('HSETNX', KEYS[1], 'format', {FORMAT})
@@ -47,13 +58,21 @@ return {{now, string.match(known, '%d+') - {_LEASE}}}"""
 class ValkeyStore:
     def __init__(self, url: str) -> None:
         self._link = Link(url)
-        self._leases = SharedLeases(self._link)
+        self._epoch = Epoch(self._link)
         self._replica = secrets.token_hex(8)
+        self._leases = SharedLeases(self._link, self._epoch, self._replica)
         self._secret = secrets.token_bytes(32)
         self._last_beat = 0
+        self._epoch_at_last_beat = ""
+        self._restored_epoch = ""
 
     async def open(self, serving: bool) -> None:
-        version, secret = await self._link.run(_CREATE if serving else _META, "meta", self._secret)
+        version, secret = await self._link.run(_META, "meta")
+        if serving and version in (None, str(FORMAT).encode()):
+            # If the store was wiped, running replicas put their secret back meanwhile.
+            await self._epoch.recovered()
+            self._restored_epoch = self._epoch.name
+            version, secret = await self._link.run(_CREATE, "meta", self._secret)
         if version is None:
             raise StoreError("no gateway has used this store yet")
         if version != str(FORMAT).encode():
@@ -66,40 +85,57 @@ class ValkeyStore:
     async def draw(self, draw: Draw) -> tuple[int, Balance]:
         times = repr(draw.now), repr(draw.now + draw.period)
         known = draw.known.used, repr(draw.known.ends_at)
-        key = f"account:{draw.account}"
-        granted, used, ends_at = await self._link.run(_DRAW, key, draw.wanted, draw.limit, *times, *known)
-        return granted, Balance(used, float(ends_at))
+        call = Call(_DRAW, f"account:{draw.account}", (draw.wanted, draw.limit, *times, *known))
+        while True:
+            await self._epoch.recovered()
+            epoch = self._epoch.name
+            ((granted, used, ends_at),) = await self._epoch.check(call)
+            # A grant from another epoch is dropped, not given back: that could take away what has been restored.
+            if self._epoch.name == epoch:
+                return granted, Balance(used, float(ends_at))
 
     async def give_back(self, account: str, amount: int, ends_at: float) -> None:
         await self._link.run(_GIVE_BACK, f"account:{account}", amount, repr(ends_at))
 
-    async def restore(self, account: str, known: Balance) -> None:
-        await self._link.run(_RESTORE, f"account:{account}", known.used, repr(known.ends_at))
+    async def restore(self, known: dict[str, Balance]) -> None:
+        epoch, renewed_at = self._epoch.name, now()
+        calls = (Call(_RESTORE, f"account:{name}", (used, repr(ends_at))) for name, (used, ends_at) in known.items())
+        while batch := list(islice(calls, _BATCH)):
+            await self._epoch.prolong(*batch)
+            if now() - renewed_at > _RENEW_SECONDS:
+                renewed_at = now()
+                await self._leases.renew()
+        # If the epoch has moved again, the next heartbeat says so.
+        self._restored_epoch = epoch
 
     async def balances(self, accounts: list[str]) -> list[Balance]:
         rows = []
-        for start in range(0, len(accounts), _BATCH):
-            keys = (f"account:{account}" for account in accounts[start : start + _BATCH])
-            rows += await asyncio.gather(*(self._link.run(f"{_READ} return row", key) for key in keys))
+        calls = (Call(f"{_READ} return row", f"account:{account}") for account in accounts)
+        while batch := list(islice(calls, _BATCH)):
+            rows += await self._link.pipeline(*batch)
         return [Balance(int(used or 0), float(ends_at or 0)) for used, ends_at in rows]
 
     async def reset(self, account: str, now: float) -> None:
         await self._link.run(_RESET, f"account:{account}", repr(now))
 
     async def heartbeat(self, fingerprint: str) -> Heartbeat:
-        await self._leases.renew()
-        await self._link.run(_CREATE, "meta", self._secret)
-        if not (answer := await self._link.run(_BEAT, "replicas", self._replica, fingerprint)):
+        create = Call(_CREATE, "meta", (self._secret,))
+        _, answer = await self._epoch.check(create, Call(_BEAT, "replicas", (self._replica, fingerprint)))
+        if not answer:
             raise StoreError("a running replica has other windows or another secret; stop it before starting this one")
-        # A store that was wiped, or restored from a snapshot, does not know this replica's last beat.
-        forgotten, self._last_beat = 0 < self._last_beat > answer[1], answer[0]
-        return Heartbeat(answer[0] / 1000, data_lost=forgotten)
+        time, recorded_beat = answer
+        # Other replicas can advance the counter past a rollback, but not this replica's own record.
+        if 0 < recorded_beat < self._last_beat and self._epoch.name == self._epoch_at_last_beat:
+            await self._epoch.restart()
+        self._last_beat, self._epoch_at_last_beat = time, self._epoch.name
+        await self._leases.renew()
+        return Heartbeat(time / 1000, data_lost=self._epoch.name != self._restored_epoch)
 
     def leases(self) -> Leases:
         return self._leases
 
     async def close(self) -> None:
-        await self._leases.settle()
+        await self._leases.close()
         if self._last_beat:
             with contextlib.suppress(StoreError):
                 await self._link.run("redis.call('HDEL', KEYS[1], ARGV[1])", "replicas", self._replica)

@@ -1,123 +1,208 @@
-"""Leases that replicas share. Each is a lease, which lapses cold if its holder stops renewing it."""
+"""Leases that replicas share. One lapses cold if its holder stops renewing it.
+
+Invariants:
+- A pool's calls reach the store in the order they were made, in batches, one batch at a time.
+- A verified lease is granted outside a recovery, and its tag counts only within its epoch.
+- A lease that was ever lost is not held again, and if it was verified it leaves its place cold.
+"""
 
 import asyncio
 import contextlib
 import secrets
+from collections import Counter
+from dataclasses import dataclass, field
 
 from partywall.gateway.background import spawn
-from partywall.gateway.store.interface import StoreError
+from partywall.gateway.store import valkey_pool
+from partywall.gateway.store.interface import TIMEOUT_SECONDS, StoreError
 from partywall.gateway.store.leases import Lease
-from partywall.gateway.store.valkey_link import SERVER_MILLISECONDS, Link
+from partywall.gateway.store.valkey_epoch import RECOVERY_POLL_SECONDS, Epoch
+from partywall.gateway.store.valkey_link import Call, Link
+from partywall.gateway.store.valkey_pool import LEASE_SECONDS, Leave, Take
 from partywall.net.clock import now
 
-LEASE_SECONDS = 5.0
+TRUSTED_SECONDS = 1.5
+"""Since its last renewal. Shorter than a recovery, so a holder that is cut off stops before the next one starts."""
 _POLL_SECONDS = 0.004
-_LEASE = int(LEASE_SECONDS * 1000)
+_RETRY_SECONDS = 0.1
+_RAISE = "redis.call('SET', KEYS[1], 1, 'PX', ARGV[1])"
+_IS_RAISED = "return redis.call('EXISTS', KEYS[1])"
 
-# A lease is "holder|lease end|tag" while held, and "|time left|tag" when free.
-_TAKE = f"""{SERVER_MILLISECONDS}
-local best, rank, found
-for index = tonumber(ARGV[1]), tonumber(ARGV[2]) - 1 do
-  local holder, time, tag = string.match(redis.call('HGET', KEYS[1], index) or '|0|', '(.*)|(%d+)|(.*)')
-  time = tonumber(time)
-  if holder == '' or time < now then
-    local own = tag == ARGV[3] and -1 or tag == '' and 0 or time
-    if not rank or own < rank then best, rank, found = index, own, tag end
-    if rank == -1 then break end
-  end
-end
-if not best then return false end
-redis.call('HSET', KEYS[1], best, string.format('%s|%.0f|', ARGV[4], now + {_LEASE}))
-return {{best, found}}"""
-_LEAVE = f"""{SERVER_MILLISECONDS}
-if string.match(redis.call('HGET', KEYS[1], ARGV[1]) or '', '^(.-)|') ~= ARGV[2] then return end
-if ARGV[3] == '' then return redis.call('HDEL', KEYS[1], ARGV[1]) end
-redis.call('HSET', KEYS[1], ARGV[1], string.format('|%.0f|%s', now, ARGV[3]))"""
-_RENEW = f"""{SERVER_MILLISECONDS}
-local kept = {{}}
-for i = 1, #ARGV, 2 do
-  local mine = string.match(redis.call('HGET', KEYS[1], ARGV[i]) or '', '^(.-)|') == ARGV[i + 1]
-  if mine then redis.call('HSET', KEYS[1], ARGV[i], string.format('%s|%.0f|', ARGV[i + 1], now + {_LEASE})) end
-  kept[#kept + 1] = mine and 1 or 0
-end
-return kept"""
+
+@dataclass(slots=True, eq=False)
+class _Waiter:
+    among: range
+    tag: str
+    verified: bool
+    granted: asyncio.Future[Lease]
+    holder: str = field(default_factory=lambda: secrets.token_hex(8))
+    since: int = 0
+
+
+@dataclass(slots=True)
+class _Holding:
+    holder: str
+    verified: bool
+    epoch: str
+    renewed_at: float
+    lost: bool = False
+
+
+@dataclass(slots=True)
+class _Queue:
+    calls: list[_Waiter | Leave] = field(default_factory=list)
+    called: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class SharedLeases:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._holders: dict[Lease, str] = {}
-        self._renewed_at: dict[Lease, float] = {}
-        self._queues: dict[tuple[str, range], asyncio.Lock] = {}
-        self._full_at: dict[tuple[str, range], float] = {}
-        self._leaving: set[asyncio.Task[None]] = set()
+    def __init__(self, link: Link, epoch: Epoch, replica: str) -> None:
+        self._link, self._epoch, self._replica = link, epoch, replica
+        self._held: dict[Lease, _Holding] = {}
+        self._queues: dict[str, _Queue] = {}
+        self._serving: set[asyncio.Task[None]] = set()
+        self._flags: dict[str, float] = {}
 
-    async def take(self, pool: str, among: range, tag: str = "") -> Lease:
-        asked = now()
-        async with self._queues.setdefault((pool, among), asyncio.Lock()):
-            # Local and remote waiters poll alike, so a busy replica cannot starve a quiet one.
-            while not (lease := await self._try_uncancelled(pool, among, tag)):
-                self._full_at[pool, among] = now()
-                await asyncio.sleep(_POLL_SECONDS)
-        lease.waited = self._full_at.get((pool, among), -1) >= asked
-        return lease
-
-    async def _try_uncancelled(self, pool: str, among: range, tag: str) -> Lease | None:
-        attempt = asyncio.ensure_future(self._try(pool, among, tag))
+    async def take(self, pool: str, among: range, tag: str = "", *, verified: bool = False) -> Lease:
+        granted: asyncio.Future[Lease] = asyncio.get_running_loop().create_future()
+        self._enqueue(pool, _Waiter(among, tag, verified, granted))
         try:
-            return await asyncio.shield(attempt)
+            return await granted
         except asyncio.CancelledError:
-            attempt.add_done_callback(self._leave_unwanted)
+            if not granted.cancelled() and not granted.exception():
+                self.leave(granted.result(), granted.result().previous_tag)
             raise
 
-    def _leave_unwanted(self, attempt: asyncio.Future[Lease | None]) -> None:
-        if not attempt.cancelled() and not attempt.exception() and (lease := attempt.result()):
-            self.leave(lease, lease.previous_tag)
-
-    async def _try(self, pool: str, among: range, tag: str) -> Lease | None:
-        holder, asked = secrets.token_hex(8), now()
-        if not (found := await self._link.run(_TAKE, f"seats:{pool}", among.start, among.stop, tag, holder)):
-            return None
-        previous = found[1].decode()
-        lease = Lease(pool, found[0], bool(tag) and previous == tag, previous)
-        self._holders[lease], self._renewed_at[lease] = holder, asked
-        return lease
-
     def leave(self, lease: Lease, tag: str = "") -> None:
-        self._renewed_at.pop(lease, None)
-        task = spawn(self._leave(lease, self._holders.pop(lease), tag))
-        self._leaving.add(task)
-        task.add_done_callback(self._leaving.discard)
-
-    async def _leave(self, lease: Lease, holder: str, tag: str) -> None:
-        with contextlib.suppress(StoreError):  # The lease then lapses by itself.
-            await self._link.run(_LEAVE, f"seats:{lease.pool}", lease.index, holder, tag)
+        holding = self._held.pop(lease)
+        if holding.verified and tag:
+            is_sure = self._epoch.sees_restarts and not self._is_lost(holding)
+            tag = f"{holding.epoch}.{tag}" if is_sure else ""
+        self._enqueue(lease.pool, Leave(holding.holder, lease.index, tag, holding.verified))
 
     def still_held(self, lease: Lease) -> bool:
-        return now() - self._renewed_at.get(lease, -LEASE_SECONDS) < LEASE_SECONDS / 2
-
-    async def renew(self) -> None:
-        pools: dict[str, list[Lease]] = {}
-        for lease in self._renewed_at:
-            pools.setdefault(lease.pool, []).append(lease)
-        await asyncio.gather(*(self._renew(pool, leases) for pool, leases in pools.items()))
-
-    async def _renew(self, pool: str, leases: list[Lease]) -> None:
-        asked, leases = now(), [lease for lease in leases if lease in self._holders]
-        arguments = [part for lease in leases for part in (str(lease.index), self._holders[lease])]
-        for lease, kept in zip(leases, await self._link.run(_RENEW, f"seats:{pool}", *arguments), strict=True):
-            if not kept:
-                self._renewed_at.pop(lease, None)
-            elif lease in self._renewed_at:
-                self._renewed_at[lease] = asked
-
-    async def settle(self) -> None:
-        await asyncio.gather(*self._leaving)
+        holding = self._held.get(lease)
+        return holding is not None and not self._is_lost(holding) and now() - holding.renewed_at < TRUSTED_SECONDS
 
     async def raise_flag(self, name: str, seconds: float) -> None:
-        await self._link.run(
-            "redis.call('SET', KEYS[1], 1, 'PX', ARGV[1])", f"flag:{name}", max(1, int(seconds * 1000))
-        )
+        self._flags = {flag: ends for flag, ends in self._flags.items() if ends > now()} | {name: now() + seconds}
+        await self._link.pipeline(_raise(name, seconds))
 
     async def flag_is_raised(self, name: str) -> bool:
-        return bool(await self._link.run("return redis.call('EXISTS', KEYS[1])", f"flag:{name}"))
+        epoch = self._epoch.name
+        (raised,) = await self._epoch.check(Call(_IS_RAISED, f"flag:{name}"))
+        return bool(raised) or self._epoch.recovering or self._epoch.name != epoch
+
+    async def renew(self) -> None:
+        """Also puts back the leases and flags that the store has lost."""
+        pools: dict[str, list[tuple[Lease, _Holding]]] = {}
+        for lease, holding in self._held.items():
+            pools.setdefault(lease.pool, []).append((lease, holding))
+        calls = [
+            valkey_pool.renew(pool, self._epoch.name, [(lease.index, holding.holder) for lease, holding in held])
+            for pool, held in pools.items()
+        ]
+        asked = now()
+        flags = [_raise(name, ends - asked) for name, ends in self._flags.items() if ends > asked]
+        replies = await self._epoch.check(*calls, *flags)
+        for held, answers in zip(pools.values(), replies, strict=False):
+            for (_, holding), kept in zip(held, answers, strict=True):
+                holding.renewed_at = asked
+                holding.lost |= not kept
+
+    async def close(self) -> None:
+        if self._serving:
+            await asyncio.wait(self._serving, timeout=TIMEOUT_SECONDS)
+        for task in self._serving:
+            task.cancel()
+
+    def _is_lost(self, holding: _Holding) -> bool:
+        return holding.lost or holding.epoch != self._epoch.name
+
+    def _enqueue(self, pool: str, call: _Waiter | Leave) -> None:
+        if not (queue := self._queues.get(pool)):
+            queue = self._queues[pool] = _Queue()
+            task = spawn(self._serve(pool, queue))
+            self._serving.add(task)
+            task.add_done_callback(self._serving.discard)
+        queue.calls.append(call)
+        queue.called.set()
+
+    async def _serve(self, pool: str, queue: _Queue) -> None:
+        answered_at = now()
+        try:
+            while queue.calls:
+                queue.called.clear()
+                batch = [call for call in queue.calls if isinstance(call, Leave) or not call.granted.done()]
+                queue.calls = []
+                try:
+                    unserved = await self._send(pool, batch)
+                except StoreError as error:
+                    leaves = _fail_waiters(batch + queue.calls, error)
+                    # After that long they have lapsed by themselves.
+                    queue.calls = leaves if now() - answered_at < LEASE_SECONDS else []
+                    queue.called.clear()
+                    pause = _RETRY_SECONDS
+                else:
+                    answered_at = now()
+                    queue.calls[:0] = unserved
+                    pause = RECOVERY_POLL_SECONDS if self._epoch.recovering else _POLL_SECONDS
+                if queue.calls:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(pause):
+                            await queue.called.wait()
+        finally:
+            del self._queues[pool]
+            _fail_waiters(queue.calls, StoreError("the store is closed"))
+
+    async def _send(self, pool: str, batch: list[_Waiter | Leave]) -> list[_Waiter]:
+        """Returns those who still wait."""
+        epoch, asked = self._epoch.name, now()
+        waiters = {call.holder: call for call in batch if isinstance(call, _Waiter)}
+        call = valkey_pool.apply(pool, epoch, self._replica, self._steps(batch))
+        needs_check = any(waiter.verified for waiter in waiters.values())
+        ((time, grants),) = await (self._epoch.check(call) if needs_check else self._link.pipeline(call))
+        for holder, index, tag in grants:
+            waiter = waiters[holder.decode()]
+            if waiter.verified and self._epoch.name != epoch:
+                self._enqueue(pool, Leave(waiter.holder, index, "", verified=True))
+                waiter.holder = secrets.token_hex(8)
+                continue
+            is_trusted = self._epoch.sees_restarts or not waiter.verified
+            lease = Lease(pool, index, tag.decode() if is_trusted else "")
+            self._held[lease] = _Holding(waiter.holder, waiter.verified, epoch, asked)
+            del waiters[waiter.holder]
+            if waiter.granted.done():
+                self.leave(lease, lease.previous_tag)
+            else:
+                waiter.granted.set_result(lease)
+        for waiter in waiters.values():
+            waiter.since = waiter.since or time
+        return list(waiters.values())
+
+    def _steps(self, batch: list[_Waiter | Leave]) -> list[Take | Leave]:
+        leaves = sum(isinstance(call, Leave) for call in batch)
+        takes: Counter[range] = Counter()
+        steps: list[Take | Leave] = []
+        for call in batch:
+            if isinstance(call, Leave):
+                steps.append(call)
+            elif call.verified and self._epoch.recovering:
+                continue
+            # Those further back cannot be served yet. One more than can keeps this replica's turn.
+            elif takes[call.among] <= len(call.among) + leaves:
+                takes[call.among] += 1
+                prefix = f"{self._epoch.name}." if call.verified else ""
+                steps.append(Take(call.holder, call.among.start, call.among.stop, call.tag, prefix, call.since))
+        return steps
+
+
+def _raise(flag: str, seconds: float) -> Call:
+    return Call(_RAISE, f"flag:{flag}", (max(1, int(seconds * 1000)),))
+
+
+def _fail_waiters(calls: list[_Waiter | Leave], error: StoreError) -> list[_Waiter | Leave]:
+    """Returns the other calls."""
+    for call in calls:
+        if isinstance(call, _Waiter) and not call.granted.done():
+            call.granted.set_exception(StoreError(str(error)))
+    return [call for call in calls if isinstance(call, Leave)]
