@@ -56,10 +56,11 @@ class SqliteStore:
         statement = "UPDATE accounts SET used = max(0, used - ?) WHERE name = ? AND ends_at = ?"
         await self._transact(lambda db: db.execute(statement, (amount, account, ends_at)).rowcount)
 
-    async def restore(self, account: str, known: Balance) -> None:
+    async def restore(self, known: dict[str, Balance]) -> None:
         def raise_to_known(db: sqlite3.Connection) -> None:
-            stored = _read(db, account) or known
-            _write(db, account, Balance(max(stored.used, known.used), max(stored.ends_at, known.ends_at)))
+            for account, seen in known.items():
+                stored = _read(db, account) or seen
+                _write(db, account, Balance(max(stored.used, seen.used), max(stored.ends_at, seen.ends_at)))
 
         await self._transact(raise_to_known)
 
@@ -120,8 +121,11 @@ class SqliteStore:
             db.execute("COMMIT")
         if (version := db.execute("PRAGMA user_version").fetchone()[0]) != FORMAT:
             raise StoreError(f"{path} is not a Partywall store of format {FORMAT} (it says {version})")
+        db.execute("PRAGMA wal_checkpoint(PASSIVE)")
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
+        # With every commit moved out of the log at once, the file alone has all the accounts.
+        db.execute("PRAGMA wal_autocheckpoint = 1")
         self._inode = path.stat().st_ino
         if self._lock is not None:
             os.pwrite(self._lock, b"A store has been created beside this file.\n", 0)
