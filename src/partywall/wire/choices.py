@@ -3,36 +3,8 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from partywall.wire.dialect import SAMPLING, Dialect, Piece, Stamp
-from partywall.wire.shape import ANY, DROP, NUMBER, Json, ShapeError, rebuild
-
-REQUEST: Json = {
-    **SAMPLING,
-    "max_tokens": int,
-    "n": int,
-    "seed": int,
-    "stop": (str, [str]),
-    "presence_penalty": NUMBER,
-    "frequency_penalty": NUMBER,
-    "repetition_penalty": NUMBER,
-    "min_p": NUMBER,
-    "min_tokens": int,
-    "logit_bias": ANY,
-    "ignore_eos": bool,
-    "stream_options": {"include_usage": bool, "include_obfuscation": DROP},
-    "response_format": {
-        "type": {"text", "json_object", "json_schema"},
-        "json_schema": {"name": str, "description": str, "schema": ANY, "strict": bool},
-    },
-}
-CHOICE: Json = {"index": int, "finish_reason": str, "logprobs": ANY}
-USAGE: Json = {
-    "prompt_tokens": int,
-    "completion_tokens": int,
-    "total_tokens": int,
-    "prompt_tokens_details": {"cached_tokens": int},
-    "completion_tokens_details": {"reasoning_tokens": int},
-}
+from partywall.wire.dialect import Dialect, Piece, Stamp
+from partywall.wire.shape import Json, Notes, ShapeError, rebuild
 
 
 class ChoicesDialect(Dialect):
@@ -41,21 +13,25 @@ class ChoicesDialect(Dialect):
     reply_object: ClassVar[str]
     event_object: ClassVar[str]
 
-    def features(self, request: Json) -> set[str]:
-        found = set()
-        if request.get("response_format", {}).get("type", "text") != "text":
-            found.add("structured_output")
-        if request.get("logprobs", False) is not False or request.get("top_logprobs"):
-            found.add("logprobs")
-        return found
+    def rebuild_request(self, body: Json, shape: Json, notes: Notes) -> Json:
+        request = super().rebuild_request(body, shape, notes)
+        # The one name for the cap that every engine takes. To llama.cpp, a negative `n_predict` is none.
+        if (limit := request.pop("n_predict", -1)) >= 0:
+            request["max_tokens"] = limit
+        if "max_completion_tokens" in request:
+            request["max_tokens"] = request.pop("max_completion_tokens")
+        return request
+
+    def choices(self, request: Json) -> int:
+        return int(request.get("n", 1))
 
     def rebuild_reply(self, reply: Json, stamp: Stamp) -> Json:
         if not reply.get("choices"):
             raise ShapeError("is required", "choices")
-        return self.stamped(rebuild(reply, self.reply_shape, False), stamp, self.reply_object)
+        return self.stamped(rebuild(reply, self.reply_shape), stamp, self.reply_object)
 
     def rebuild_event(self, event: Json, stamp: Stamp) -> Json | None:
-        return self.stamped(rebuild(event, self.event_shape, False), stamp, self.event_object)
+        return self.stamped(rebuild(event, self.event_shape), stamp, self.event_object)
 
     def stamped(self, body: Json, stamp: Stamp, kind: str) -> Json:
         document = {

@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from partywall.wire.choices import CHOICE, REQUEST, USAGE, ChoicesDialect
+from partywall.wire.choices import ChoicesDialect
 from partywall.wire.dialect import Piece, Stamp
-from partywall.wire.shape import Json, ShapeError
-
-_REQUEST: Json = {**REQUEST, "prompt": (str, [str]), "logprobs": int, "echo": bool, "best_of": int}
-_REPLY: Json = {"choices": [{**CHOICE, "text": str}], "usage": USAGE}
+from partywall.wire.fields.chat import COMPLETIONS_REPLY, COMPLETIONS_REQUEST
+from partywall.wire.shape import Json, Notes
 
 
 class Completions(ChoicesDialect):
@@ -16,22 +14,22 @@ class Completions(ChoicesDialect):
     path = "/v1/completions"
     id_prefix = "cmpl-"
     prompt_field = "prompt"
-    request_shape = _REQUEST
-    reply_shape = event_shape = _REPLY
+    request_shape = COMPLETIONS_REQUEST
+    reply_shape = event_shape = COMPLETIONS_REPLY
     reply_object = event_object = "text_completion"
 
-    def rebuild_request(self, body: Json) -> Json:
-        request = super().rebuild_request(body)
-        # Client libraries send these at their defaults. Any other value multiplies or bypasses the work.
-        if request.pop("echo", False):
-            raise ShapeError("is not allowed through this gateway", "echo")
-        if request.pop("best_of", 1) != 1:
-            raise ShapeError("is not allowed through this gateway", "best_of")
-        if type(prompt := request["prompt"]) is list:
-            if len(prompt) > 1:
-                raise ShapeError("must be one string: send each prompt as a request of its own", "prompt")
+    def rebuild_request(self, body: Json, shape: Json, notes: Notes) -> Json:
+        request = super().rebuild_request(body, shape, notes)
+        if type(prompt := request["prompt"]) is list and len(prompt) == 1 and type(prompt[0]) is str:
             request["prompt"] = prompt[0]
+        elif type(prompt) is list:
+            notes.features["moves_prefix"] = "prompt"  # There is no one text to put a prefix before.
         return request
+
+    def choices(self, request: Json) -> int:
+        prompt = request["prompt"]
+        is_one = type(prompt) is str or all(type(token) is int for token in prompt)
+        return super().choices(request) * (1 if is_one else len(prompt))
 
     def prefix_prompt(self, request: Json, prefix: str) -> None:
         request["prompt"] = prefix + request["prompt"]

@@ -5,24 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 
-from partywall.wire.shape import DROP, NUMBER, Json, Refused, ShapeError, encode, object_or_empty, rebuild
+from partywall.wire.shape import Json, Notes, ShapeError, encode, object_or_empty, rebuild
 
-OVERRIDDEN = dict.fromkeys(
-    """cache_salt extra_key id_slot cache_prompt n_cache_reuse prompt_cache_key prompt_cache_retention
-    priority service_tier request_id rid session_id routed_dp_rank data_parallel_rank
-    user safety_identifier metadata""".split(),
-    DROP,
-)
-"""Fields that choose a partition or a place in the queue, or only label a request."""
-SAMPLING: Json = {
-    "model": str,
-    "stream": bool,
-    "temperature": NUMBER,
-    "top_p": NUMBER,
-    "top_k": int,
-    **OVERRIDDEN,
-}
-SERVER_SIDE_TOOL = Refused("must be a function tool: tools that the server runs escape the cache partition")
+# Each input of a batch is a sequence of its own in the engine.
+BYTES_PER_EXTRA_INPUT = 256
+CONTEXT_EXCEEDED = "context_length_exceeded"
 
 
 class Usage(Struct, frozen=True):
@@ -60,18 +47,27 @@ class Dialect:
     reply_shape: ClassVar[Json]
     event_shape: ClassVar[Json]
     terminator: ClassVar[bytes] = b""
+    runs_model: ClassVar[bool] = True
+    """False for a route that uses no cache, and so needs no partition."""
+    aliases: ClassVar[tuple[str, ...]] = ()
+    fewest_tokens: ClassVar[int] = 1
 
-    def rebuild_request(self, body: Json) -> Json:
+    def rebuild_request(self, body: Json, shape: Json, notes: Notes) -> Json:
+        """`shape` is `request_shape`, with any decisions of the policy's own."""
         if None in body.values():
             body = {name: value for name, value in body.items() if value is not None}
-        request = rebuild(body, self.request_shape, strict=True)
-        if request.get(self.prompt_field) in (None, []):
+        request = rebuild(body, shape, notes)
+        if self.prompt_field and request.get(self.prompt_field) in (None, []):
             raise ShapeError("is required", self.prompt_field)
         return request
 
-    def features(self, request: Json) -> set[str]:
-        """Which of tools, structured_output, images, remote_media and logprobs the request uses."""
-        return set()
+    def size(self, request: Json) -> int:
+        """What it counts towards `max_prompt_kb`, in bytes."""
+        return len(encode(request))
+
+    def choices(self, request: Json) -> int:
+        """How many texts the engine would generate."""
+        return 1
 
     def prefix_prompt(self, request: Json, prefix: str) -> None:
         """Put `prefix` before everything that the caller wrote."""
@@ -81,7 +77,7 @@ class Dialect:
         return {self.prompt_field: prompt} | ({self.limit_field: max_tokens} if self.limit_field else {})
 
     def rebuild_reply(self, reply: Json, stamp: Stamp) -> Json:
-        return rebuild(reply, self.reply_shape, strict=False)
+        return rebuild(reply, self.reply_shape)
 
     def rebuild_event(self, event: Json, stamp: Stamp) -> Json | None:
         raise NotImplementedError
@@ -116,10 +112,13 @@ class Dialect:
     def frame(self, event: Json, position: int) -> bytes:
         return b"data: %b\n\n" % encode(event)
 
-    def error(self, status: int, code: str, message: str, field: str | None = None) -> Json:
+    def error(
+        self, status: int, code: str, message: str, field: str | None = None, details: Json | None = None
+    ) -> Json:
+        """`details` are the engine's own, and take the place of ours."""
         kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
         kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
-        return {"error": {"message": message, "type": kind, "param": field, "code": code}}
+        return {"error": {"message": message, "type": kind, "param": field, "code": code, **(details or {})}}
 
     def error_event(self, status: int, code: str, message: str) -> Json:
         return self.error(status, code, message)
@@ -153,7 +152,3 @@ def objects(value: Any) -> list[Json]:
 
 def count(value: Any) -> int | None:
     return value if type(value) is int and 0 <= value < 1 << 40 else None
-
-
-def image_features(url: Any) -> set[str]:
-    return {"images"} if type(url) is str and url.startswith("data:") else {"images", "remote_media"}

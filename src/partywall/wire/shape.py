@@ -1,10 +1,12 @@
 """Rebuild JSON from an allowlist.
 
-Invariant: the result holds nothing that its shape does not name. A shape is a type, a dict of shapes,
-a one-item list, a set of permitted strings, a tuple of alternatives, `ANY`, `DROP` or a `Refused`.
+Invariant: the result holds nothing that its shape does not pass. A shape is a type, a dict of shapes, a one-item
+list, a set of permitted strings, a tuple of alternatives, or one of the markers and decisions below.
 """
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 import msgspec
@@ -16,13 +18,17 @@ Shape = Any
 
 ANY = object()
 """Data that belongs to the caller, such as a JSON Schema. Only its depth is checked."""
-DROP = object()
-"""Accepted and left out."""
+MEDIA_URL = object()
+"""Inline data, or an address that the engine would fetch."""
+EMPTY_LIST = object()
+"""A list that must be there, and whose items are dropped."""
 NUMBER = (int, float)
 MAX_DEPTH = 64
 
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
+_BOM = b"\xef\xbb\xbf"
+_EMPTY = (False, "", [], {})
 _KINDS = {
     str: "a string",
     int: "an integer",
@@ -34,8 +40,54 @@ _KINDS = {
 
 
 @dataclass(frozen=True)
+class Dropped:
+    reason: str
+    owned: bool = False
+    """No policy may pass it."""
+    named: bool = False
+    """The client is told, as for an unknown field."""
+
+
+@dataclass(frozen=True)
 class Refused:
     reason: str
+    owned: bool = False
+    harmless: tuple[object, ...] = _EMPTY
+    """Values that ask for nothing, and are dropped."""
+
+
+@dataclass(frozen=True)
+class Using:
+    """Passed, if the tenant's policy and backend allow the feature."""
+
+    feature: str
+    shape: Shape
+    inert: tuple[object, ...] = _EMPTY
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """The values of a `type` field. An unknown one is refused, since dropping its object would change the prompt."""
+
+    passed: dict[str, str | None]
+    """With the feature that each uses, if any."""
+    refused: dict[str, str] = field(default_factory=dict)
+    """Reasons, by shell pattern."""
+
+    def reason_against(self, kind: str) -> str | None:
+        return next((reason for pattern, reason in self.refused.items() if fnmatchcase(kind, pattern)), None)
+
+
+class Notes:
+    """What rebuilding a request came across."""
+
+    __slots__ = ("dropped", "features", "refuse_unknown")
+
+    def __init__(self, refuse_unknown: bool = False) -> None:
+        self.refuse_unknown = refuse_unknown
+        self.features: dict[str, str] = {}
+        """With a field that uses each."""
+        self.dropped: list[str] = []
 
 
 class ShapeError(WireError):
@@ -51,11 +103,17 @@ class ShapeError(WireError):
 
 def decode_object(data: bytes) -> Json:
     try:
-        value = _decode(data)
+        value = _decode(data.removeprefix(_BOM))
     except RecursionError:
         raise ShapeError(f"is nested deeper than {MAX_DEPTH} levels") from None
-    except ValueError:
-        raise ShapeError("is not valid JSON") from None
+    except UnicodeError:
+        raise ShapeError("is not valid JSON: it is not UTF-8") from None
+    except ValueError as error:
+        # The decoder gives a cause and a position, and never quotes the text.
+        cause = str(error).removeprefix("JSON is malformed: ")
+        if re.search("surrogate|escape", cause):
+            cause += "; a string may have been cut in the middle of a surrogate pair"
+        raise ShapeError(f"is not valid JSON: {cause}") from None
     if type(value) is not dict:
         raise ShapeError("must be a JSON object")
     return value
@@ -68,60 +126,85 @@ def object_or_empty(data: bytes) -> Json:
         return {}
 
 
-def rebuild(value: Json, shape: Json, strict: bool) -> Json:
-    """A field that `shape` lacks is an error if `strict`, and is left out otherwise."""
+def rebuild(value: Json, shape: Json, notes: Notes | None = None) -> Json:
+    """With no `notes`, as for a reply, unknown fields are left out in silence."""
     result = {}
     for name, item in value.items():
         wanted = shape.get(name)
         if type(item) is wanted:
             result[name] = item
-        elif wanted is None:
-            if strict and item is not None:
-                raise ShapeError("is not allowed through this gateway").within(name)
+        elif wanted is None or type(wanted) in (Dropped, Refused):
+            if notes and item is not None:
+                _leave_out(name, item, wanted, notes)
         elif item is None:
-            if wanted is not DROP and type(wanted) is not Refused:
-                result[name] = None
-        elif wanted is not DROP:
+            result[name] = None
+        else:
+            earlier = len(notes.dropped) if notes else 0
             try:
-                if type(item) is dict and type(wanted) is dict:
-                    result[name] = rebuild(item, wanted, strict)
-                elif type(item) is list and type(wanted) is list:
-                    result[name] = _rebuild_items(item, wanted[0], strict)
-                else:
-                    result[name] = _rebuild_value(item, wanted, strict)
+                result[name] = _rebuild_value(name, item, wanted, notes)
             except ShapeError as error:
                 raise error.within(name) from None
+            if notes and len(notes.dropped) > earlier:
+                notes.dropped[earlier:] = {f"{name}.{path}": None for path in notes.dropped[earlier:]}
     return result
 
 
-def _rebuild_value(value: Any, shape: Shape, strict: bool) -> Any:
+def _leave_out(name: str, item: object, decision: Dropped | Refused | None, notes: Notes) -> None:
+    if isinstance(decision, Refused):
+        if item not in decision.harmless:
+            raise ShapeError(decision.reason).within(name)
+    elif decision is None and notes.refuse_unknown:
+        raise ShapeError("is unknown to the gateway, whose policy refuses such fields").within(name)
+    elif decision is None or decision.named:
+        notes.dropped.append(name[:80])
+
+
+def _rebuild_value(name: str, value: Any, shape: Shape, notes: Notes | None) -> Any:
     kind = type(value)
     for option in shape if type(shape) is tuple else (shape,):
-        if option is kind:
-            return value
         form = type(option)
         if form is dict and kind is dict:
-            return rebuild(value, option, strict)
+            return rebuild(value, option, notes)
         if form is list and kind is list:
-            return _rebuild_items(value, option[0], strict)
-        if form is set and kind is str and value in option:
+            return _rebuild_items(name, value, option[0], notes)
+        if option is kind or (form is set and kind is str and value in option):
             return value
+        if form is Kinds and kind is str:
+            return _check_kind(value, option, notes)
+        if form is Using:
+            if notes and not any(type(inert) is kind and inert == value for inert in option.inert):
+                notes.features[option.feature] = name
+            return _rebuild_value(name, value, option.shape, notes)
+        if option is MEDIA_URL and kind is str:
+            if notes:
+                notes.features |= dict.fromkeys(
+                    ("media",) if value.startswith("data:") else ("media", "remote_media"), name
+                )
+            return value
+        if option is EMPTY_LIST and kind is list:
+            return []
         if option is ANY:
             _check_depth(value)
             return value
-        if form is Refused:
-            raise ShapeError(option.reason)
     raise ShapeError(f"must be {_describe(shape)}")
 
 
-def _rebuild_items(values: list[Any], shape: Shape, strict: bool) -> list[Any]:
+def _check_kind(value: str, kinds: Kinds, notes: Notes | None) -> str:
+    if value not in kinds.passed:
+        raise ShapeError(kinds.reason_against(value) or f"must be {_describe(kinds)}")
+    if notes and (feature := kinds.passed[value]):
+        notes.features[feature] = value
+    return value
+
+
+def _rebuild_items(name: str, values: list[Any], shape: Shape, notes: Notes | None) -> list[Any]:
     items: list[Any] = []
     try:
         for value in values:
             if type(value) is dict and type(shape) is dict:
-                items.append(rebuild(value, shape, strict))
+                items.append(rebuild(value, shape, notes))
             else:
-                items.append(value if type(value) is shape else _rebuild_value(value, shape, strict))
+                items.append(value if type(value) is shape else _rebuild_value(name, value, shape, notes))
     except ShapeError as error:
         raise error.within(f"[{len(items)}]") from None
     return items
@@ -139,6 +222,8 @@ def _check_depth(value: Any) -> None:
 def _describe(shape: Shape) -> str:
     if type(shape) is tuple:
         return " or ".join(dict.fromkeys(map(_describe, shape)))
-    if type(shape) is set:
-        return " or ".join(sorted(shape))
+    if type(shape) in (set, Kinds):
+        return " or ".join(sorted(shape if type(shape) is set else shape.passed))
+    if shape is MEDIA_URL or shape is EMPTY_LIST:
+        return _KINDS[str if shape is MEDIA_URL else list]
     return _KINDS[shape if type(shape) is type else type(shape)]
