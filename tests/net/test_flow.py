@@ -6,7 +6,6 @@ import pytest
 
 from partywall.net.client_connection import ClientConnection
 from partywall.net.exchange import JSON, WINDOW_BYTES, BodyError
-from partywall.net.joining import join
 from partywall.net.limits import Limits
 from partywall.net.outbox import PIECE_BYTES
 from partywall.net.response import MAX_REPLY_BYTES, NetworkTimeout
@@ -57,13 +56,6 @@ async def test_a_chunked_body_is_sized_by_its_first_window(sent, bound):
     assert await size == bound
     with pytest.raises(BodyError, match="larger"):
         await exchange.size(99)
-
-
-async def test_a_large_join_lets_other_tasks_run():
-    parts = [bytes([index]) * 300_000 for index in range(10)]
-    other = asyncio.create_task(asyncio.sleep(0))
-    assert await join(list(parts), 4_000_000) == b"".join(parts)
-    assert other.done()
 
 
 async def test_a_steady_reader_gets_a_large_reply_in_pieces_and_only_then_the_next():

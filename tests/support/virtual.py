@@ -5,7 +5,7 @@ import selectors
 import time
 from unittest import mock
 
-from partywall.net import clock
+from partywall.net import clock, joining
 from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import Exchange
 from partywall.net.response import ConnectError, NetworkError, NetworkTimeout, Response
@@ -37,8 +37,17 @@ def _loop_time():
     return loop.time() if isinstance(loop, VirtualLoop) else time.monotonic()
 
 
+async def _without_a_thread(function, *arguments):
+    """Virtual time would run on while a thread works."""
+    return function(*arguments)
+
+
 def run(work):
-    with mock.patch.object(clock, "source", _loop_time), asyncio.Runner(loop_factory=VirtualLoop) as runner:
+    with (
+        mock.patch.object(clock, "source", _loop_time),
+        mock.patch.object(joining, "to_thread", _without_a_thread),
+        asyncio.Runner(loop_factory=VirtualLoop) as runner,
+    ):
         return runner.run(work)
 
 

@@ -10,7 +10,7 @@ from typing import cast
 import httptools
 
 from partywall.net.clock import now
-from partywall.net.kernel import is_readable, unacknowledged
+from partywall.net.kernel import readability, unacknowledged
 from partywall.net.outbox import Outbox
 from partywall.net.response import NetworkError, NetworkTimeout, Response
 
@@ -37,13 +37,14 @@ class ClientConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.socket = cast(asyncio.Transport, transport)
         self._descriptor: int = transport.get_extra_info("socket").fileno()
+        self._is_readable = readability(self._descriptor)
         self._outbox = Outbox(self.socket)
         self._outbox.watch(tls=transport.get_extra_info("ssl_object") is not None)
 
     @property
     def is_stale(self) -> bool:
         """Whether the peer has closed this idle connection, even if the loop has not seen that yet."""
-        return self.socket.is_closing() or is_readable(self._descriptor)
+        return self.socket.is_closing() or bool(self._is_readable())
 
     def send(self, parts: Sequence[bytes], size: int, silence: float) -> Response:
         self.received, self.never_arrived = 0, self.socket.is_closing()

@@ -34,6 +34,7 @@ class Site:
     tls: bool = False
     connections: set["Connection"] = field(default_factory=set)
     buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(PIECE_BYTES)))
+    window: memoryview = field(default_factory=lambda: memoryview(bytearray(WINDOW_BYTES)))
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -46,7 +47,7 @@ class Connection(asyncio.BufferedProtocol):
         self._reply: Reply | None = None
         self._backlog = b""
         """Read and not yet parsed."""
-        self._offered = 0
+        self._offered = site.window
         self._heard_at = now()
         self._deadline = self._heard_at + site.limits.head_seconds
         self._probe_at = inf
@@ -83,17 +84,17 @@ class Connection(asyncio.BufferedProtocol):
         incoming = self._parser.incoming
         # Chunks can be tiny, and each costs a call: only a plain body is read in large pieces.
         is_bulk = incoming and incoming.wanted and "content-length" in incoming.headers
-        self._offered = PIECE_BYTES if is_bulk or self._is_deaf else WINDOW_BYTES
-        return self._site.buffer[: self._offered]
+        self._offered = self._site.buffer if is_bulk or self._is_deaf else self._site.window
+        return self._offered
 
     def buffer_updated(self, nbytes: int) -> None:
         self._heard_at = now()
-        if nbytes == self._offered and not self._is_yielding:
+        if nbytes == len(self._offered) and not self._is_yielding:
             # uvloop would go on reading, up to 32 times.
             self._is_yielding = True
             asyncio.get_running_loop().call_soon(self._stop_yielding)
         if not self._is_deaf:
-            self._backlog += self._site.buffer[:nbytes]
+            self._backlog += self._offered[:nbytes].tobytes()
         self._advance()
 
     def eof_received(self) -> bool:
@@ -225,7 +226,8 @@ class Connection(asyncio.BufferedProtocol):
             self._deadline = inf
         if self._saw_eof and not self._backlog:
             self._run_dry()
-        self._regulate()
+        if self._is_paused or self._is_yielding or self._backlog or parser.incoming:
+            self._regulate()
 
     def _may_begin(self) -> bool:
         return not (self._exchange or self._is_last) and self.outbox.unread <= _UNREAD_BEFORE_NEXT

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
-from partywall.net.joining import join
+from partywall.net.joining import LARGE_BYTES, join
 
 WINDOW_BYTES = 16 << 10
 """How much of a body is read before the application asks for it."""
@@ -86,7 +86,8 @@ class Exchange:
         return self.received if self.complete else int(announced or self.limit)
 
     async def body(self, limit: int | None = None) -> bytes:
-        self._tighten(limit)
+        if limit is not None:
+            self._tighten(limit)
         self.wanted = True
         if not (self.complete or self.error):
             await self._wait()
@@ -95,7 +96,7 @@ class Exchange:
         if self.error:
             raise self.error
         parts, self._parts = self._parts, []
-        return await join(parts, self.received)
+        return b"".join(parts) if self.received < LARGE_BYTES else await join(parts)
 
     def add_body(self, data: bytes) -> None:
         if self.error:
@@ -105,8 +106,9 @@ class Exchange:
         else:
             self._parts.append(data)
         self.received += len(data)
-        self.check_size(0)
-        if self.received > WINDOW_BYTES and not self.wanted:
+        if self.received > self.limit:
+            self.check_size(0)
+        elif self.received > WINDOW_BYTES and not self.wanted:
             self._wake()
 
     def check_size(self, announced: int) -> None:
@@ -118,7 +120,8 @@ class Exchange:
             self.error, self._parts = self.error or error, []
         else:
             self.complete = True
-        self._wake()
+        if self._waiter:
+            self._wake()
 
     def hang_up(self) -> None:
         self.hung_up = True

@@ -1,26 +1,10 @@
-"""Join the parts of a body without stalling the event loop."""
+"""Join the parts of a large body without stalling the event loop."""
 
-import asyncio
-import io
+from asyncio import to_thread
 
-_STEP_BYTES = 1 << 20
+LARGE_BYTES = 1 << 20
+"""From this size on, `bytes.join` of exact `bytes` releases the GIL."""
 
 
-async def join(parts: list[bytes], size: int) -> bytes:
-    """`size` is at least their total length. A small body does not suspend; a large one empties `parts`.
-
-    `bytes.join` lets other threads run, but not this one's loop, and holds the body twice.
-    """
-    if size <= _STEP_BYTES or len(parts) < 2:
-        return b"".join(parts)
-    # Zeroed pages cost nothing until written, and BytesIO neither copies this buffer nor the result.
-    whole = io.BytesIO(bytes(size))
-    parts.reverse()
-    copied = 0
-    while parts:
-        copied += whole.write(parts.pop())
-        if copied >= _STEP_BYTES:
-            copied = 0
-            await asyncio.sleep(0)
-    whole.truncate()
-    return whole.getvalue()
+async def join(parts: list[bytes]) -> bytes:
+    return parts[0] if len(parts) == 1 else await to_thread(b"".join, parts)

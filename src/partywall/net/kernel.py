@@ -3,11 +3,13 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import select
 import socket
 import struct
 import sys
 import termios
+from collections.abc import Callable
 
 EXHAUSTED = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
 
@@ -20,11 +22,11 @@ def unacknowledged(descriptor: int) -> int | None:
     return None
 
 
-def is_readable(descriptor: int) -> bool:
-    """Whether data, an EOF or an error is waiting."""
+def readability(descriptor: int) -> Callable[[], object]:
+    """A function whose result is true when data, an EOF or an error is waiting."""
     poller = select.poll()
     poller.register(descriptor, select.POLLIN)
-    return bool(poller.poll(0))
+    return functools.partial(poller.poll, 0)
 
 
 def was_reset(sock: socket.socket) -> bool:

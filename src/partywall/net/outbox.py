@@ -39,7 +39,7 @@ class Outbox:
         return self._queued + self._transport.get_write_buffer_size()
 
     def send(self, data: bytes) -> None:
-        if self._lost or self._transport.is_closing() or not data:
+        if self._lost or not data or self._transport.is_closing():
             return
         self.written += len(data)
         if self._queue or self.stalled_since is not None or len(data) > PIECE_BYTES:
@@ -63,7 +63,7 @@ class Outbox:
         return self._lost or self.written - self.unread >= mark
 
     def when_left(self, mark: int, callback: Callable[[], object]) -> None:
-        if self.has_left(mark):
+        if (not self._queued and self.stalled_since is None) or self.has_left(mark):
             callback()
         else:
             self._marks.append((mark, callback))

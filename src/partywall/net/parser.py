@@ -94,7 +94,8 @@ class RequestParser:
         path = self._url.partition(b"?")[0].decode("latin-1")
         is_old = version == "1.0"
         self.incoming = self._begin(parser.get_method().decode(), path, headers, is_old, parser.should_keep_alive())
-        self.incoming.check_size(self._body_left)
+        if self._body_left > self.incoming.limit:
+            self.incoming.check_size(self._body_left)
         self._url, self._headers, self.overhead = b"", {}, 0
 
     def on_body(self, data: bytes) -> None:

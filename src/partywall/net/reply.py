@@ -53,6 +53,8 @@ class Reply:
         first = self._head(status, headers, f"content-length: {size}\r\n")
         if self._head_only:
             self._outbox.send(first)
+        elif size <= PIECE_BYTES:
+            self._outbox.send(b"".join((first, *body)))
         else:
             self._outbox.send_parts((first, *body), size)
         self._finish()

@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 from typing import Protocol
 
 from partywall.net.clock import now
-from partywall.net.joining import join
+from partywall.net.joining import LARGE_BYTES, join
 
 MAX_REPLY_BYTES = 64 << 20
 _BUFFER_BYTES = 256 << 10
@@ -80,15 +80,15 @@ class Response:
         return min(int(announced.lstrip("0") or 0), MAX_REPLY_BYTES) if announced else MAX_REPLY_BYTES
 
     async def body(self) -> bytes:
-        was_full, self._wants_all = self.is_full, True
-        if was_full and self.on_room:
+        self._wants_all = True
+        if self.on_room:
             self.on_room()
         while self._error or not self.finished:
             await self._wait()
         parts = [data for _, data in self._pieces]
         self._pieces.clear()
         size, self._buffered = self._buffered, 0
-        return await join(parts, size)
+        return b"".join(parts) if size < LARGE_BYTES else await join(parts)
 
     def close(self) -> None:
         if not self.finished:

@@ -39,10 +39,11 @@ class Server:
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None, share: bool = False) -> int:
         """Returns the port, which the system chooses if it is 0."""
+        self._loop = asyncio.get_running_loop()
         self._tls, self.site.tls = tls, tls is not None
         sockets = await bind(host, port, share)
         self._listeners = [Listener(sock, self._accepted, self.site.census.free_descriptor) for sock in sockets]
-        self._sweeper = asyncio.create_task(self._sweep())
+        self._sweeper = self._loop.create_task(self._sweep())
         return int(sockets[0].getsockname()[1])
 
     async def drain(self, seconds: float) -> None:
@@ -66,13 +67,13 @@ class Server:
         connection = Connection(self.site, sock, peer)
         self.site.census.admit(connection, _source(peer))
         self.site.connections.add(connection)
-        self._tasks[connection] = asyncio.create_task(self._open(connection, sock))
+        self._tasks[connection] = self._loop.create_task(self._open(connection, sock))
 
     async def _open(self, connection: Connection, sock: socket.socket) -> None:
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             limit_unsent(sock, PIECE_BYTES)
-            await asyncio.get_running_loop().connect_accepted_socket(
+            await self._loop.connect_accepted_socket(
                 lambda: connection,
                 sock,
                 ssl=self._tls,
@@ -84,7 +85,7 @@ class Server:
             del self._tasks[connection]
 
     def _dispatch(self, exchange: Exchange, reply: Reply) -> None:
-        self._tasks[exchange] = asyncio.get_running_loop().create_task(self._run(exchange, reply))
+        self._tasks[exchange] = self._loop.create_task(self._run(exchange, reply))
 
     async def _run(self, exchange: Exchange, reply: Reply) -> None:
         try:
