@@ -7,6 +7,10 @@ from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from tests.support.auditing import audit_app, audit_sim, identities, verdicts
 
+# Enough to find a clear leak, but not to size it.
+UNSIZED = {"max_trials": 50}
+TRIALS = {"ordering": 300, "batching": 100}
+COARSE = {"resolution": 0.5}
 QUEUE = {"max_batch": 2}
 TWINS = {
     "cache": ({}, {"cache": "per_key"}),
@@ -24,14 +28,15 @@ TWINS = {
 
 @pytest.mark.parametrize("channel", CHANNELS)
 def test_the_leaky_twin_is_caught(channel):
-    assert set(verdicts(audit_sim(channel, TWINS[channel][0], burst=6)).values()) == {"leak"}
+    report = audit_sim(channel, TWINS[channel][0], burst=6, max_trials=TRIALS.get(channel, 50))
+    assert set(verdicts(report).values()) == {"leak"}
 
 
 @pytest.mark.parametrize("channel", CHANNELS)
 def test_the_sealed_twin_passes(channel):
     report = audit_sim(channel, TWINS[channel][1], burst=6)
     assert set(verdicts(report).values()) == {"none_detected"}
-    assert all(finding.bits.upper <= 0.15 for finding in report.channels)
+    assert all(finding.bits.upper <= 0.15 and finding.bits.advantage <= 0.35 for finding in report.channels)
 
 
 async def test_two_unrelated_engines_leak_nothing():
@@ -52,11 +57,11 @@ def test_caching_off_is_inconclusive_unless_expected():
     (finding,) = audit_sim("cache", {"cache": "off"}).channels
     assert finding.verdict == "inconclusive"
     assert "--expect-no-reuse" in finding.remedy
-    assert audit_sim("cache", {"cache": "off"}, expect_no_reuse=True).verdict == "none_detected"
+    assert audit_sim("cache", {"cache": "off"}, expect_no_reuse=True, **COARSE).verdict == "none_detected"
 
 
 def test_waiving_the_control_hides_no_leak():
-    assert audit_sim("cache", expect_no_reuse=True).verdict == "leak"
+    assert audit_sim("cache", expect_no_reuse=True, **UNSIZED).verdict == "leak"
 
 
 def test_a_flood_that_does_not_fill_the_cache_proves_nothing():
@@ -69,13 +74,13 @@ def test_too_few_trials_prove_nothing():
 
 @pytest.mark.parametrize(("sim", "tokens"), [({"block": 512}, 640), ({"context": 200}, 160)])
 def test_the_canary_sizes_itself(sim, tokens):
-    (finding,) = audit_sim("cache", sim, prompt_tokens=None).channels
+    (finding,) = audit_sim("cache", sim, prompt_tokens=None, **UNSIZED).channels
     assert (finding.verdict, finding.prompt_tokens) == ("leak", tokens)
 
 
 def test_the_clock_and_the_usage_field_are_told_apart():
     def kinds(sim):
-        return {item.kind for item in audit_sim("cache", sim).channels[0].observables if item.leaks_alone}
+        return {item.kind for item in audit_sim("cache", sim, **UNSIZED).channels[0].observables if item.leaks_alone}
 
     assert kinds({"report_cache": False}) == {"clock"}
     assert kinds({"prefill": 0}) - {"size"} == {"field"}
@@ -84,7 +89,7 @@ def test_the_clock_and_the_usage_field_are_told_apart():
 @pytest.mark.parametrize("stream", [True, False])
 def test_every_route_and_across_routes(stream):
     routes = ("completions", "responses", "messages", "embeddings", "chat:messages", "chat:completions")
-    found = verdicts(audit_sim("cache", routes=routes, stream=stream))
+    found = verdicts(audit_sim("cache", routes=routes, stream=stream, **UNSIZED))
     # A completion has no chat template, so the prefix cannot match, and the control says so.
     assert found.pop("cache/chat:completions") == "inconclusive"
     assert list(found.values()) == ["leak"] * 5
@@ -92,14 +97,14 @@ def test_every_route_and_across_routes(stream):
 
 def test_one_route_that_ignores_the_salt_is_found():
     who = identities(victim={"cache_salt": "a"}, prober={"cache_salt": "b"})
-    report = audit_sim("cache", {"unsalted_routes": ("messages",)}, who=who, routes=("chat", "messages"))
+    report = audit_sim("cache", {"unsalted_routes": ("messages",)}, who=who, routes=("chat", "messages"), **COARSE)
     assert verdicts(report) == {"cache/chat": "none_detected", "cache/messages": "leak"}
 
 
 @pytest.mark.parametrize(("salts", "sharing"), [("aaa", "everyone"), ("aab", "organisation"), ("abc", "user")])
 def test_a_third_key_tells_the_scope_of_sharing(salts, sharing):
     who = identities(**{role: {"cache_salt": s} for role, s in zip(("victim", "peer", "prober"), salts, strict=True)})
-    assert audit_sim("cache", who=who).sharing == sharing
+    assert audit_sim("cache", who=who, **COARSE).sharing == sharing
 
 
 @pytest.mark.parametrize("crosstalk", [True, False])

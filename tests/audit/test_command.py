@@ -16,6 +16,7 @@ from tests.support.processes import KEYS, eventually, partywall, serving
 def test_audit_analyze_and_compare(sim_url, tmp_path):
     env = {"PARTYWALL_PROBER_BODY": '{"user": "private-label"}'}
     flags = ("--channels", "cache", "--max-trials", 60, "--header", "x-team: private-header", "--out", tmp_path)
+    flags += ("--prompt-tokens", 128)
     done = partywall("audit", f"{sim_url}/v1", *flags, env=env)
     assert done.returncode == 1, done.stderr
     assert all(word in done.stdout for word in ("Plan:", "SIMULATED", "LEAK", "cached_tokens", "Remedy:"))
@@ -28,7 +29,7 @@ def test_audit_analyze_and_compare(sim_url, tmp_path):
 
 
 def test_ctrl_c_still_gives_a_report(sim_url, tmp_path):
-    command = [*PARTYWALL, "audit", sim_url, "--out", tmp_path]
+    command = [*PARTYWALL, "audit", sim_url, "--prompt-tokens", "64", "--out", tmp_path]
     with subprocess.Popen(command, env=os.environ | KEYS, stdout=subprocess.DEVNULL) as process:
         trials = tmp_path / "trials.jsonl"
         eventually(lambda: trials.exists() and trials.read_text().count('"trial"') >= 3)

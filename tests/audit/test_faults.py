@@ -79,7 +79,7 @@ async def test_a_counter_in_a_header_gives_arrivals_away():
         )
         await sim(exchange)
 
-    (finding,) = (await audit_app(app, "arrival", stream=False)).channels
+    (finding,) = (await audit_app(app, "arrival", stream=False, max_trials=50)).channels
     assert (finding.verdict, finding.observables[0].name) == ("leak", "header:x-left:step")
 
 
@@ -142,4 +142,5 @@ async def test_a_telling_header_is_seen_behind_many_others():
         exchange.outlet.respond = lambda status, own, data: respond(status, own | headers, data)
         await sim(exchange)
 
-    assert (await audit_app(app, "cache", stream=False)).channels[0].observables[0].name == "header:x-cache"
+    (finding,) = (await audit_app(app, "cache", stream=False, max_trials=50)).channels
+    assert (finding.verdict, finding.observables[0].name) == ("leak", "header:x-cache")

@@ -9,14 +9,12 @@ from partywall.audit.channels import CHANNELS
 from partywall.net.clock import now, sleep_until
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
-from tests.audit.test_channels import TWINS
+from tests.audit.test_channels import COARSE, TRIALS, TWINS
 from tests.support.auditing import audit_app, identities, verdicts
 from tests.support.fleet import ROUTINGS, Fleet, peek
 from tests.support.virtual import MemoryTransport
 
 SALTED = identities(victim={"cache_salt": "a"}, prober={"cache_salt": "b"})
-TRIALS = {"ordering": 300, "batching": 100}
-COARSE = {"resolution": 0.5}
 
 
 @pytest.mark.parametrize(("routing", "count"), [*zip(ROUTINGS, (16, 8, 5, 3), strict=True), ("in turn", 2)])
@@ -60,6 +58,15 @@ async def test_keys_that_routing_keeps_apart_get_a_verdict_on_those_keys_only():
     report = await audit_app(Fleet(2, "by key"), "cache", **COARSE)
     assert report.verdict == "none_detected"
     assert report.channels[0].these_keys_only
+
+
+async def test_replicas_that_neither_a_hit_nor_load_gave_away_are_still_reached(monkeypatch):
+    async def drowned_in_noise(self, meeting):
+        return None
+
+    monkeypatch.setattr(replicas.Survey, "fewest_copies", drowned_in_noise)
+    (finding,) = (await audit_app(Fleet(2, "in turn"), "arrival", max_replicas=4, max_trials=50)).channels
+    assert (finding.verdict, finding.copies, len(finding.notes)) == ("leak", 4, 1)
 
 
 def hiding_hits(app, seconds=0.12):

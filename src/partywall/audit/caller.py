@@ -20,7 +20,7 @@ from partywall.wire.sse import DONE, EventParser, WireError
 Connect = Callable[[Identity], Transport]
 _NO_STAMP = Stamp("", 0, "")
 _DEFAULT_RETRY_SECONDS = 2.0
-_BUSY_OR_AWAY = (408, 429, 502, 503, 504, 529)
+BUSY_OR_AWAY = (408, 429, 502, 503, 504, 529)
 _REPORTED_FIGURES = {
     "cached_tokens": [("timings", "cache_n")],
     "reported_prefill_ms": [("timings", "prompt_ms"), ("metrics", "time_to_first_token_ms")],
@@ -65,7 +65,7 @@ class Outcome(msgspec.Struct):
     @property
     def transient(self) -> bool:
         """Whether the same call might be served later."""
-        return self.dropped or self.status in _BUSY_OR_AWAY
+        return self.dropped or self.status in BUSY_OR_AWAY
 
     @property
     def seconds(self) -> float:
@@ -78,7 +78,7 @@ class Outcome(msgspec.Struct):
     @property
     def retry_after(self) -> float:
         """How long the server asks us to stay away."""
-        if self.status not in _BUSY_OR_AWAY:
+        if self.status not in BUSY_OR_AWAY:
             return 0.0
         asked = retry_after(self.headers)
         if asked is None:
@@ -106,6 +106,17 @@ class Caller:
                 return response, await response.body()
             finally:
                 response.close()
+
+    async def get_patiently(
+        self, path: str, statuses: tuple[int, ...], give_up_at: float, timeout: float = 10
+    ) -> tuple[Response, bytes]:
+        """Asks again while the answer is one of `statuses`."""
+        while True:
+            response, body = await self.get(path, timeout)
+            pause = max(retry_after(response.headers) or 0, _DEFAULT_RETRY_SECONDS)
+            if response.status not in statuses or now() + pause > give_up_at:
+                return response, body
+            await asyncio.sleep(pause)
 
     async def call(self, call: Call, start: float = 0.0, prepared: bytes | None = None) -> Outcome:
         """Never raises for the server's sake and never retries: a failure is an outcome."""

@@ -1,21 +1,18 @@
 """Find where a server's API starts, which model it serves and which engine it is."""
 
-import asyncio
-
 import msgspec
 
-from partywall.audit.caller import Caller
+from partywall.audit.caller import BUSY_OR_AWAY, Caller
 from partywall.audit.identities import proxy_notes
 from partywall.audit.target import LONGEST_WAIT, RejectedError, Target
 from partywall.errors import UserError
 from partywall.net.clock import now
-from partywall.net.response import NetworkError, Response, retry_after
+from partywall.net.response import NetworkError, Response
 from partywall.wire.dialect import count, dig, objects
 from partywall.wire.engine_names import engine_of
 from partywall.wire.shape import Json, object_or_empty
 
 _API_ROOTS = ("/v1", "")
-_RETRY_SECONDS = 2.0
 _VERSION_PAGES = {
     "vllm": ("/version", "version"),
     "llama.cpp": ("/props", "build_info"),
@@ -63,16 +60,11 @@ async def _list_models(target: Target, role: str) -> tuple[Response, list[Json]]
 
 async def _get_patiently(caller: Caller, path: str, timeout: float) -> tuple[Response, bytes]:
     """A busy server is waited for. One that cannot be reached at the start is more likely a wrong URL."""
-    give_up_at, url = now() + LONGEST_WAIT, caller.identity.url
-    while True:
-        try:
-            response, body = await caller.get(path, timeout)
-        except (NetworkError, TimeoutError) as error:
-            raise UserError(". ".join([f"{url}: {str(error) or 'no answer'}", *proxy_notes(url)])) from None
-        pause = max(retry_after(response.headers) or 0, _RETRY_SECONDS)
-        if response.status not in (429, 503) or now() + pause > give_up_at:
-            return response, body
-        await asyncio.sleep(pause)
+    try:
+        return await caller.get_patiently(path, BUSY_OR_AWAY, now() + LONGEST_WAIT, timeout)
+    except (NetworkError, TimeoutError) as error:
+        url = caller.identity.url
+        raise UserError(". ".join([f"{url}: {str(error) or 'no answer'}", *proxy_notes(url)])) from None
 
 
 def _choose_model(target: Target, models: list[Json], status: int) -> Json:

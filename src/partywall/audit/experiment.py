@@ -16,7 +16,7 @@ from partywall.audit.victim import Act
 Checks = dict[str, bool]
 _REPLICAS_UNSEEN = (
     "A key noticed neither its own cache hits nor its own load, so nothing shows that the victim and the prober "
-    "reached one replica. A faint leak behind a balancer could be missed."
+    "reached one replica. The victim sent a copy of each request for every replica that --max-replicas allows."
 )
 
 
@@ -92,10 +92,13 @@ class Experiment:
         return await self.copies_by_either(self.prompt_tokens)
 
     async def copies_by_either(self, tokens: int) -> int:
-        copies = await self.survey.by_either(self.route, tokens)
-        if not (copies or self.target.settings.sham):
-            self.notes.append(_REPLICAS_UNSEEN)
-        return copies or 1
+        if self.target.settings.sham:
+            return 1
+        if copies := await self.survey.by_either(self.route, tokens):
+            return copies
+        # Noise or a limit may have hidden the replicas, and in turn one copy never meets the probe.
+        self.notes.append(_REPLICAS_UNSEEN)
+        return self.target.settings.max_replicas
 
     def note_victim(self, outcomes: list[Outcome]) -> None:
         if outcomes and all(outcome.served for outcome in outcomes):

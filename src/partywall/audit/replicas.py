@@ -95,18 +95,14 @@ class Survey:
         return looks_cached(repeat, fresh, tokens)
 
     async def fewest_copies(self, meeting: Meeting) -> int | None:
-        target, replicas = self.target, self.target.settings.max_replicas
-        copies, by_chance = 1, False
+        replicas, copies, by_chance = self.target.settings.max_replicas, 1, False
         while True:
-            interval = target.throttle.interval
             try:
                 met, reliably = await self._rounds(meeting, copies)
             except UnavailableError:
                 raise
             except RejectedError:
-                # The server takes no more at once, and slowing down would not change that.
-                target.throttle.interval = interval
-                return None
+                return None  # The server takes no more at once.
             if reliably:
                 # Where fewer sometimes did, routing is random, and this many may have been lucky.
                 return 2 * copies if by_chance and await self._is_served(meeting, 2 * copies) else copies

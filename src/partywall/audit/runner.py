@@ -16,7 +16,7 @@ from partywall.audit.forecast import Cost, too_little_time
 from partywall.audit.record import Record, Setup, Stop, Trial
 from partywall.audit.settings import Settings
 from partywall.audit.surface import echoes
-from partywall.audit.target import RejectedError, UnavailableError, Unserved
+from partywall.audit.target import RateLimitedError, RejectedError, UnavailableError, Unserved, require_served
 from partywall.audit.victim import Act, Script, Victim
 from partywall.leakage import SequentialTest
 from partywall.net.clock import now
@@ -29,6 +29,10 @@ _CONTROL_EVERY = 8
 _LOOK_EVERY = 5
 # A control round is a trial and one more probe.
 _WITH_CONTROLS = 1 + 1.5 / _CONTROL_EVERY
+_TOO_MANY_COPIES = (
+    "It takes {} requests at once to reach every replica. Raise the keys' limits, "
+    "or lower --max-replicas if the server has fewer"
+)
 
 
 class Progress(Protocol):
@@ -54,7 +58,8 @@ class Runner:
             await experiment.prepare()
             observables, cost = await self._rehearse()
         except RejectedError as error:
-            self._stop(str(error))
+            crowded = isinstance(error, RateLimitedError) and experiment.copies > 1
+            self._stop(f"{error}. {_TOO_MANY_COPIES.format(experiment.copies)}" if crowded else str(error))
             return
         self._setup = Setup(
             experiment=experiment.name,
@@ -101,13 +106,13 @@ class Runner:
         return list(observables), Cost(*(_WITH_CONTROLS * total / 2 for total in (len(calls), tokens, seconds)))
 
     async def _rehearse_arm(self, arm: int) -> tuple[Plan, Act, list[Outcome], float]:
-        """A rehearsal that met an outage would not show the observables of a served reply."""
+        """It must be served in full, to show the observables of a served reply and that a trial can be."""
         await self._target.throttle.wait()
         plan, started = self._experiment.plan(), now()
         act, seen = await self._perform(plan, arm)
-        for call, outcome in zip(plan.probes or plan.arms[arm], seen, strict=True):
-            if not outcome.served:
-                raise Unserved(self._experiment.prober if plan.probes else "victim", call, outcome)
+        require_served("victim", plan.arms[arm], act.outcomes)
+        if plan.probes:
+            require_served(self._experiment.prober, plan.probes, seen)
         return plan, act, seen, now() - started
 
     async def _perform(self, plan: Plan, rehearsed_arm: int | None = None) -> tuple[Act, list[Outcome]]:
@@ -142,7 +147,10 @@ class Runner:
                 self._forecast((now() - started) / test.trials)
             if trial.served:
                 failures = 0
-            elif not any(outcome.status == 429 for outcome in act.outcomes + seen):
+            elif any(outcome.status == 429 for outcome in act.outcomes + seen):
+                for role in ("victim", experiment.prober):
+                    await self._target.admits_again(role, experiment.route)
+            else:
                 failures += 1
                 if failures >= _MOST_FAILURES_IN_A_ROW or not await self._server_comes_back():
                     return "the server stopped serving"

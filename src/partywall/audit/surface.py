@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from partywall.audit.caller import Call, Caller
 from partywall.audit.experiment import generating_route
 from partywall.audit.record import OpenRoute, Surface
-from partywall.audit.target import RejectedError, Target
+from partywall.audit.target import LONGEST_WAIT, RejectedError, Target
+from partywall.net.clock import now
 from partywall.net.response import NetworkError
 
 # Only GETs that change nothing. SGLang's /health runs a generation, so it is not here.
@@ -41,9 +42,10 @@ def echoes(victim_calls: Iterable[Call], own_calls: Iterable[Call], replies: Ite
     return bool(heard & victims - own)
 
 
-async def _answer(caller: Caller, path: str) -> tuple[int, str]:
+async def _answer(caller: Caller, path: str, give_up_at: float) -> tuple[int, str]:
     try:
-        response, body = await caller.get(path)
+        # A route behind a rate limit is still open.
+        response, body = await caller.get_patiently(path, (429,), give_up_at)
     except (NetworkError, TimeoutError):
         return 0, ""
     # A web page here is a catch-all route, not the engine.
@@ -62,11 +64,11 @@ async def check_surface(target: Target, keyless: Caller) -> Surface:
             replies.append((await target.must_serve("prober", probes[-1])).text)
     except RejectedError:
         pass  # A server that generates nothing echoes nothing; the trials keep looking in any case.
-    open_routes = []
+    open_routes, give_up_at = [], now() + LONGEST_WAIT
     for path, shows in (_ROUTES | _POST_ONLY).items():
         reached = 405 if path in _POST_ONLY else 200
         for caller in (keyless, target.callers["prober"]):
-            status, text = await _answer(caller, path)
+            status, text = await _answer(caller, path, give_up_at)
             if status == reached:
                 open_routes.append(OpenRoute(path, shows, needs_key=caller is not keyless))
                 replies.append(text)

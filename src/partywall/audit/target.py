@@ -27,6 +27,12 @@ class Unserved(Exception):
         self.role, self.call, self.outcome = role, call, outcome
 
 
+def require_served(role: str, calls: list[Call], outcomes: list[Outcome]) -> None:
+    for call, outcome in zip(calls, outcomes, strict=True):
+        if not outcome.served:
+            raise Unserved(role, call, outcome)
+
+
 class RejectedError(UserError):
     """The server knows the key, but will not serve this request."""
 
@@ -78,14 +84,13 @@ class Target:
         start = now()
         outcomes = await asyncio.gather(*(self.callers[role].call(call, start) for call in calls))
         self.throttle.note(outcomes, len(calls))
-        for call, outcome in zip(calls, outcomes, strict=True):
-            if not outcome.served:
-                raise Unserved(role, call, outcome)
+        require_served(role, calls, outcomes)
         return outcomes
 
     async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Repeat an attempt through rate limits and outages. Any other failure is an error that names its cause."""
         give_up_at, pause, errors = now() + LONGEST_WAIT, _FIRST_PAUSE, 0
+        interval = self.throttle.interval
         while True:
             try:
                 return await attempt()
@@ -94,11 +99,28 @@ class Target:
                 # An outage is given time. A rate limit or a server's own error is given a few more tries.
                 errors += outcome.status == 429 or not outcome.transient
                 is_our_fault = 300 <= outcome.status < 500 and not outcome.transient
+                if outcome.status == 429:
+                    admitted = await self.admits_again(failure.role, failure.call.route)
+                    give_up_at = now() + LONGEST_WAIT if admitted else now()
                 again_at = max(self.throttle.free_at, now() + pause)
                 if is_our_fault or errors >= _MOST_ERRORS or again_at > give_up_at:
+                    # Slowing down did not help, so it must not hold up the other experiments.
+                    self.throttle.interval = interval
                     raise self._explain(failure) from None
             await sleep_until(again_at)
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def admits_again(self, role: str, route: str) -> bool:
+        """Wait out a spent allowance, such as a minute's, which need not come with `Retry-After`."""
+        give_up_at, again_at = now() + LONGEST_WAIT, self.throttle.free_at
+        while again_at <= give_up_at:
+            await sleep_until(again_at)
+            outcome = await self.callers[role].call(self.call(route, self.text(4)))
+            if outcome.status != 429:
+                self.throttle.note([outcome], 1)
+                return True
+            again_at = now() + max(outcome.retry_after, _LONGEST_PAUSE)
+        return False
 
     async def must_serve(self, role: str, call: Call) -> Outcome:
         return (await self.patiently(lambda: self.send(role, [call])))[0]

@@ -7,11 +7,11 @@ from statistics import fmean, median
 import numpy as np
 
 from partywall.audit import phrases
-from partywall.audit.caps import caps_that_would_do, hit_a_cap
 from partywall.audit.channels import CHANNELS
 from partywall.audit.conclusion import conclude, with_credentials_noted
 from partywall.audit.controls import MIN_HELD_SHARE, Tally
 from partywall.audit.findings import ChannelFinding, Histogram, ObservableFinding, Report, RouteFinding, Verdict
+from partywall.audit.forecast import caps_that_would_do, hit_a_cap
 from partywall.audit.observables import kind_of
 from partywall.audit.record import FORMAT, OWN_REUSE, Record, Run, Setup
 from partywall.audit.settings import Settings
