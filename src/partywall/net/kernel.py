@@ -25,7 +25,8 @@ def unacknowledged(descriptor: int) -> int | None:
 def readability(descriptor: int) -> Callable[[], object]:
     """A function whose result is true when data, an EOF or an error is waiting."""
     poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
+    if descriptor >= 0:  # The socket may have closed already.
+        poller.register(descriptor, select.POLLIN)
     return functools.partial(poller.poll, 0)
 
 

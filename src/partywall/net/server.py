@@ -6,6 +6,7 @@ import resource
 import socket
 import ssl
 import sys
+from functools import cached_property
 
 from partywall.net.census import Census
 from partywall.net.clock import now
@@ -37,9 +38,12 @@ class Server:
         self.site = Site(self._dispatch, self._limits, census)
         self._tasks: dict[Exchange | Connection, asyncio.Task[None]] = {}
 
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None, share: bool = False) -> int:
         """Returns the port, which the system chooses if it is 0."""
-        self._loop = asyncio.get_running_loop()
         self._tls, self.site.tls = tls, tls is not None
         sockets = await bind(host, port, share)
         self._listeners = [Listener(sock, self._accepted, self.site.census.free_descriptor) for sock in sockets]
