@@ -172,15 +172,26 @@ def _backend_problems(backend: BackendPlan, i: int) -> Iterator[Problem]:
 
 
 def _service_problems(policy: Policy) -> Iterator[Problem]:
-    if (jwt := policy.identity.jwt) and "://" in jwt.jwks:
+    if (jwt := policy.identity.jwt) and jwt.jwks is None:
+        if not _is_discoverable(jwt.issuer):
+            yield ("identity", "jwt", "issuer"), "must be an https URL with no query, unless jwks is set"
+    elif jwt and "://" in jwt.source:
         try:
-            address = Address.parse(jwt.jwks.partition("?")[0])
+            address = Address.parse(jwt.source.partition("?")[0])
             if not (address.tls or address.is_loopback):
                 yield ("identity", "jwt", "jwks"), "must be https, or a file"
         except UserError as error:
             yield ("identity", "jwt", "jwks"), str(error)
     if isinstance(policy.store, str) and (problem := store_problem(policy.store)):
         yield ("store",), problem
+
+
+def _is_discoverable(issuer: str) -> bool:
+    try:
+        address = Address.parse(issuer)
+    except UserError:
+        return False
+    return address.tls or address.is_loopback
 
 
 def store_problem(store: str) -> str | None:

@@ -53,12 +53,19 @@ class Tenant(Rules):
 
 
 class Jwt(Section):
-    jwks: str
-    """An https URL or a file."""
+    jwks: str | None = None
+    """An https URL or a file, of a key set or a discovery document. By default, OIDC discovery from `issuer`."""
     issuer: str
     audience: str
     tenant_claim: str = "tenant"
+    """A claim's name, or a dotted path into nested claims. So is `user_claim`."""
     user_claim: str = "sub"
+    ca_file: str | None = None
+
+    @property
+    def source(self) -> str:
+        """Where the search for the keys starts."""
+        return f"{self.issuer.rstrip('/')}/.well-known/openid-configuration" if self.jwks is None else self.jwks
 
 
 class TrustedHeader(Section):

@@ -6,8 +6,9 @@ import logging
 from collections.abc import Callable
 
 from partywall.gateway.events import log, note
-from partywall.gateway.refusal import Refusal, store_unavailable, too_many
+from partywall.gateway.refusal import Refusal, abandoned, store_unavailable, too_many
 from partywall.gateway.request.context import Context
+from partywall.gateway.request.identity import KeyNotFetched
 from partywall.gateway.request.models import list_models
 from partywall.gateway.request.serving import Request
 from partywall.gateway.request.tenant import Tenant
@@ -37,7 +38,7 @@ class Handler:
             return
         dialect, tenant, outcome = BY_PATH.get(exchange.path), None, "client_closed"
         try:
-            tenant, user = self._context.identify(exchange.headers)
+            tenant, user = await self._identify(exchange)
             refusal = await self._serve(exchange, dialect, tenant, user)
             outcome = refusal.code if refusal else "ok"
         except (Refusal, BodyError, StoreError) as error:
@@ -52,6 +53,15 @@ class Handler:
         if not exchange.hung_up and await self._may_answer(exchange, tenant):
             speaks = dialect or (DIALECTS["messages"] if "anthropic-version" in exchange.headers else CHAT)
             refusal.send(exchange.outlet, speaks, {})
+
+    async def _identify(self, exchange: Exchange) -> tuple[Tenant, str]:
+        try:
+            return self._context.identify(exchange.headers)
+        except KeyNotFetched as refusal:
+            await refusal.wait()
+        if exchange.hung_up:
+            raise abandoned()
+        return self._context.identify(exchange.headers)
 
     async def _serve(self, exchange: Exchange, dialect: Dialect | None, tenant: Tenant, user: str) -> Refusal | None:
         plan = tenant.plan

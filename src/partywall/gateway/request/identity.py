@@ -7,10 +7,12 @@ from typing import NamedTuple
 from partywall.errors import UserError
 from partywall.gateway.environment import secret_from
 from partywall.gateway.refusal import Refusal
-from partywall.gateway.request.jwt import JwtVerifier
+from partywall.gateway.request.jwt import JwtVerifier, UnknownKeyId
 from partywall.policy.plan import Plan
 
 PROOF_HEADER = "x-partywall-proof"
+_CHALLENGE = {"www-authenticate": "Bearer"}
+_NOT_VALID = "the key is not valid"
 
 
 class Caller(NamedTuple):
@@ -24,7 +26,18 @@ def _digest(text: str) -> bytes:
 
 
 def _refused(message: str) -> Refusal:
-    return Refusal(401, "invalid_api_key", message, headers={"www-authenticate": "Bearer"})
+    return Refusal(401, "invalid_api_key", message, headers=_CHALLENGE)
+
+
+class KeyNotFetched(Refusal):
+    """Worth one more try after `wait`. To the client it is like any other wrong key."""
+
+    def __init__(self, verifier: JwtVerifier, key_id: str | None) -> None:
+        super().__init__(401, "invalid_api_key", _NOT_VALID, headers=_CHALLENGE)
+        self._verifier, self._key_id = verifier, key_id
+
+    async def wait(self) -> None:
+        await self._verifier.wait_for(self._key_id)
 
 
 class Identifier:
@@ -86,9 +99,13 @@ class Identifier:
         digest = _digest(credential)
         if (known := self._keys.get(digest)) and hmac.compare_digest(known[0], digest):
             return known[1]
-        if self.jwt and (claims := self.jwt.verify(credential)):
-            return _named(*claims)
-        raise _refused("the key is not valid")
+        if self.jwt:
+            try:
+                if claims := self.jwt.verify(credential):
+                    return _named(*claims)
+            except UnknownKeyId as unknown:
+                raise KeyNotFetched(self.jwt, unknown.key_id) from None
+        raise _refused(_NOT_VALID)
 
 
 def _named(tenant: object, user: object) -> Caller:

@@ -1,89 +1,68 @@
-"""Verify JWTs against a key set. No request ever waits for that set to be fetched."""
+"""Verify JWTs against the keys at hand. Verifying never waits."""
 
-import asyncio
 import contextlib
-from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 import jwt
 
-from partywall.errors import UserError
-from partywall.gateway.events import warn
-from partywall.net.address import Address
-from partywall.net.client import Client
-from partywall.net.clock import now
-from partywall.net.response import NetworkError
-from partywall.policy.schema import Jwt
-from partywall.textfile import read_text
+from partywall.gateway.request.key_ring import ALGORITHMS, KeyRing
 
-# Public-key algorithms only: with HMAC, whoever can read the key set could sign.
-_ALGORITHMS = {*(f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)), "EdDSA"}
-_REFRESH_SECONDS = 300
-_SOONEST_REFRESH = 10
-_STALE_SECONDS = 6 * 3600
 _LEEWAY_SECONDS = 30
 
 
-class JwtVerifier:
-    def __init__(self, config: Jwt, folder: Path) -> None:
-        self.config, self._folder = config, folder
-        self._keys: list[jwt.PyJWK] = []
-        self._fetched_at = 0.0
-        self._wanted = asyncio.Event()
+class UnknownKeyId(Exception):
+    """The token may be valid under a key that has not been fetched yet."""
 
+    def __init__(self, key_id: str | None) -> None:
+        super().__init__()
+        self.key_id = key_id
+
+
+class JwtVerifier(KeyRing):
     def verify(self, token: str) -> tuple[object, object] | None:
-        """The tenant and user claims of a valid token."""
-        config = self.config
-        try:
-            key_id = jwt.get_unverified_header(token).get("kid")
-            keys = [key for key in self._keys if key.key_id == key_id or (key_id is None and len(self._keys) == 1)]
-            if not keys or now() - self._fetched_at > _STALE_SECONDS:
-                self._wanted.set()
+        """The tenant and user claims of a valid token. Raises `UnknownKeyId` if a fetch might make it one."""
+        with contextlib.suppress(jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError):
+            header = jwt.get_unverified_header(token)
+            key_id, algorithm = header.get("kid"), header.get("alg")
+            if algorithm not in ALGORITHMS:
                 return None
-            claims = jwt.decode(
-                token,
-                keys[0],
-                [keys[0].algorithm_name],
-                {"require": ["exp", "iss", "aud"]},
-                audience=config.audience,
-                issuer=config.issuer,
-                leeway=_LEEWAY_SECONDS,
-            )
-        except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError):
-            return None
-        return claims.get(config.tenant_claim), claims.get(config.user_claim)
+            if not (keys := self.named(key_id)):
+                self._decode(token, None)  # An expired or foreign token is not worth a fetch.
+                raise UnknownKeyId(key_id)
+            for key in keys:
+                if key.algorithm_name == algorithm:
+                    with contextlib.suppress(jwt.InvalidSignatureError):
+                        claims = self._decode(token, key)
+                        return _claim(claims, self.config.tenant_claim), _claim(claims, self.config.user_claim)
+        return None
 
-    async def refresh(self) -> None:
-        try:
-            keys = jwt.PyJWKSet.from_json(await self._read()).keys
-        except (jwt.PyJWTError, ValueError, AttributeError, TypeError, KeyError, NotImplementedError):
-            raise UserError("the JWKS is not a valid key set") from None
-        except (NetworkError, TimeoutError) as error:
-            raise UserError(f"cannot fetch the JWKS: {str(error) or 'no answer'}") from None
-        self._keys = [key for key in keys if key.algorithm_name in _ALGORITHMS and key.public_key_use != "enc"]
-        self._fetched_at = now()
-        if not self._keys:
-            raise UserError("the JWKS holds no public signing key")
+    def _decode(self, token: str, key: jwt.PyJWK | None) -> dict[str, Any]:
+        """With no key, the claims are checked but prove nothing."""
+        return jwt.decode(
+            token,
+            key or "",
+            [key.algorithm_name] if key else [],
+            {
+                "require": ["exp", "iss", "aud"],
+                "verify_signature": key is not None,
+                "verify_exp": True,
+                "verify_iss": True,
+                "verify_aud": True,
+            },
+            audience=self.config.audience,
+            issuer=self.config.issuer,
+            leeway=_LEEWAY_SECONDS,
+        )
 
-    async def keep_fresh(self) -> None:
-        while True:
-            await asyncio.sleep(_SOONEST_REFRESH)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), _REFRESH_SECONDS)
-            self._wanted.clear()
-            try:
-                await self.refresh()
-            except UserError as error:
-                warn("jwks_refresh_failed", cause=str(error))
 
-    async def _read(self) -> str:
-        if "://" not in (source := self.config.jwks):
-            return read_text(self._folder / source)
-        address = Address.parse(source.partition("?")[0])
-        path = source.partition(address.authority)[2] or "/"
-        async with asyncio.timeout(10):
-            response = await Client(replace(address, prefix="")).request("GET", path, {}, silence=10)
-            body = await response.body()
-        if response.status != 200:
-            raise NetworkError(f"HTTP {response.status}")
-        return body.decode()
+def _claim(claims: object, path: str) -> object:
+    """At each level the longest name wins, since a name may have dots of its own."""
+    if not isinstance(claims, dict):
+        return None
+    if path in claims:
+        return claims[path]
+    name = path
+    while name := name.rpartition(".")[0]:
+        if name in claims:
+            return _claim(claims[name], path[len(name) + 1 :])
+    return None
