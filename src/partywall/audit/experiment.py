@@ -12,6 +12,7 @@ from partywall.audit.record import Control
 from partywall.audit.replicas import Survey
 from partywall.audit.target import Target
 from partywall.audit.victim import Act
+from partywall.wire.routes import DIALECTS
 
 Checks = dict[str, bool]
 _REPLICAS_UNSEEN = (
@@ -116,7 +117,7 @@ class Experiment:
 
 def generating_route(target: Target) -> str:
     routes = (route.partition(":")[0] for route in target.settings.routes)
-    return next((route for route in routes if route != "embeddings"), "chat")
+    return next((route for route in routes if DIALECTS[route].limit_field), "chat")
 
 
 def overlap(first: Outcome, second: Outcome) -> bool:

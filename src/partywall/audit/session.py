@@ -26,9 +26,9 @@ from partywall.audit.victim import LocalVictim, Victim
 from partywall.audit.worker import Brief, spawn
 from partywall.errors import UserError
 from partywall.wire.engine_names import SIMULATED
-from partywall.wire.routes import DIALECTS
+from partywall.wire.routes import MODEL_ROUTES
 
-ROUTES = [name for name in DIALECTS if name != "count_tokens"]
+ROUTES = list(MODEL_ROUTES)
 _LOAD_TOKENS = 16
 
 

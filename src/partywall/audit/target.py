@@ -156,7 +156,7 @@ class Target:
         raise errors[0]  # The answer to the most ordinary request.
 
     def scrub(self, text: str, call: Call | None = None) -> str:
-        private: list[Any] = [call.body[DIALECTS[call.route].prompt_field]] if call else []
+        private: list[Any] = [call.body[DIALECTS[call.route].prompt_field], call.body.get("query")] if call else []
         for caller in self.callers.values():
             identity = caller.identity
             private += [identity.key, identity.headers, identity.body, identity.query]

@@ -22,8 +22,8 @@ T = TypeVar("T")
 Work = Callable[..., tuple[T, bytes]]
 """A module's own function, from the data and some small arguments to a small result and more data."""
 
-_ALWAYS_LIGHT_BYTES = 32 << 10
-_LIGHT_BYTES = 512 << 10
+ALWAYS_LIGHT_BYTES = 32 << 10
+LIGHT_BYTES = 512 << 10
 _LIGHT_VALUES = 4000
 _CHILD_BYTES = 512 << 20
 _NICENESS = 10
@@ -36,7 +36,7 @@ class OffloadError(Exception):
 def is_light(document: bytes) -> bool:
     """Whether this JSON can be rebuilt in about a millisecond. Text is quick; each value is not."""
     size = len(document)
-    return size <= _ALWAYS_LIGHT_BYTES or (size <= _LIGHT_BYTES and document.count(b",") <= _LIGHT_VALUES)
+    return size <= ALWAYS_LIGHT_BYTES or (size <= LIGHT_BYTES and document.count(b",") <= _LIGHT_VALUES)
 
 
 class Offloader(Protocol):

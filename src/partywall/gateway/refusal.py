@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from partywall.net.exchange import JSON, Outlet
 from partywall.wire.dialect import Dialect
-from partywall.wire.shape import encode
+from partywall.wire.shape import Json, encode
 
 
 @dataclass(eq=False)
@@ -18,15 +18,17 @@ class Refusal(Exception):
     headers: Mapping[str, str] = field(default_factory=dict)
     did_no_work: bool = False
     """The engine turned the request away, so it costs no tokens."""
+    details: Json | None = None
+    """What the engine said that clients act on."""
 
     def __str__(self) -> str:
         return self.message
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Refusal, (self.status, self.code, self.message, self.param, self.headers, self.did_no_work)
+        return Refusal, (self.status, self.code, self.message, self.param, self.headers, self.did_no_work, self.details)
 
     def body(self, dialect: Dialect) -> bytes:
-        return encode(dialect.error(self.status, self.code, self.message, self.param))
+        return encode(dialect.error(self.status, self.code, self.message, self.param, self.details))
 
     def send(self, outlet: Outlet, dialect: Dialect, headers: Mapping[str, str]) -> None:
         outlet.respond(self.status, {**JSON, **headers, **self.headers}, self.body(dialect))

@@ -1,14 +1,21 @@
 """A tenant's replies start in the order it sent them, and those sent close together also end in order."""
 
+import math
 from collections.abc import Callable
 
 
 class Line:
-    __slots__ = ("newest", "unstarted")
+    __slots__ = ("began", "newest", "unstarted")
 
-    def __init__(self) -> None:
+    def __init__(self, began: float = -math.inf) -> None:
+        self.began = began
         self.unstarted: dict[Place, None] = {}
         self.newest: Place | None = None
+
+
+def burst_line(last: Line, sent: float, quantum: float) -> Line:
+    """A burst counts from its first request, so that steady traffic does not become one endless burst."""
+    return last if sent - last.began <= quantum else Line(sent)
 
 
 class Place:

@@ -26,6 +26,11 @@ def single_use_salt() -> str:
     return secrets.token_hex(32)
 
 
+def rank_of(salt: str | None, ranks: int) -> int | None:
+    """The data-parallel rank that holds a partition's cache. None: there is no choice, or no cache to keep."""
+    return int(salt[-8:], 16) % ranks if salt and ranks > 1 else None
+
+
 def tag_of(salt: str | None) -> str:
     """Tags go to the store, so they must not give the salt away."""
     return hashlib.sha256(salt.encode()).hexdigest()[:32] if salt else ""

@@ -137,11 +137,15 @@ def _terms(tenant: TenantPlan) -> dict[str, str]:
     wait = max(waits) + (timing.noise if timing.noise != "none" else 0)
     if tenant.padded:
         wait += Costs(timing, largest).first_token() + timing.quantum
+    waits_added = [f"{format_duration(wait)} added before the reply starts"] if wait else []
+    if order := tenant.rules.scheduling.ordering_leak_mitigation:
+        which = f"sent in the {format_duration(timing.quantum)} before it" if order == "bursts" else "sent before it"
+        waits_added.append(f"until its own replies to requests {which} have started (a plain one starts at its end)")
     refused = {route for backend in tenant.backends for route in backend.abilities.routes}
     refused -= {route for backend in tenant.backends for route in backend.routes}
     terms = {
         "largest request": f"{largest / 1024:,.1f} kB, {tokens or 'unlimited'} output tokens, {tenant.lanes} at once",
-        "worst wait": f"{format_duration(wait)} added before the reply starts" if wait else "none added",
+        "worst wait": ", and ".join(waits_added) or "none added",
         "share of the engine": "; ".join(shares),
         "queries allowed": _queries(tenant),
     }

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-_ALL = ("chat", "completions", "responses", "messages", "count_tokens", "embeddings")
+from partywall.wire.routes import DIALECTS, TOKENISING_ROUTES
+
+_ALL = tuple(DIALECTS)
+_TEXT_ROUTES = ("chat", "completions", "responses", *TOKENISING_ROUTES)
 PREFIXED_ROUTES = ("chat", "completions")
 
 
@@ -11,15 +14,15 @@ PREFIXED_ROUTES = ("chat", "completions")
 class Abilities:
     partition: Literal["salt", "slot"] | None
     partitioned_routes: tuple[str, ...]
-    """`count_tokens` uses no cache, so it is here wherever the engine has it."""
+    """Tokenising uses no cache, so it is here wherever the engine has it."""
     unsalted_caches: bool = True
     routes: tuple[str, ...] = _ALL
 
 
 ABILITIES = {
     "vllm": Abilities("salt", _ALL),
-    "sglang": Abilities("salt", ("chat", "completions", "responses", "count_tokens")),
-    "llama.cpp": Abilities("slot", ("chat", "completions", "responses", "count_tokens"), unsalted_caches=False),
+    "sglang": Abilities("salt", _TEXT_ROUTES),
+    "llama.cpp": Abilities("slot", _TEXT_ROUTES, unsalted_caches=False),
     "ollama": Abilities(None, PREFIXED_ROUTES),
     "openai": Abilities(None, PREFIXED_ROUTES),
 }

@@ -22,7 +22,7 @@ from partywall.policy.schema import Policy
 from partywall.textfile import read_text
 
 _MOST_PROBLEMS = 10
-_PATTERNS = {"sha256": "must be the key's SHA-256 digest, as 64 hex digits"}
+_PATTERNS = {"sha256": "must be the key's SHA-256 digest, as 64 hex digits", "origins": "must be * or scheme://host"}
 
 
 def load_policy(path: Path) -> Plan:
@@ -93,7 +93,7 @@ def _cause(error: ErrorDetails, where: Where) -> str:
         expected = str(error.get("ctx", {}).get("expected")).replace("False", "false")
         return f"must be {expected}" + _nearest(str(error["input"]), re.findall(r"'([^']+)'", expected))
     if kind == "string_pattern_mismatch":
-        return _PATTERNS.get(name, "may hold only letters, digits and . _ @ -")
+        return _PATTERNS.get(str(next(step for step in reversed(where) if isinstance(step, str))), "may hold only letters, digits and . _ @ -")
     fixed = {"missing": "is required", "model_type": "must be a mapping of keys", "too_short": "must not be empty"}
     return fixed.get(kind) or error["msg"].removeprefix("Value error, ").replace("Input should", "must")
 

@@ -11,6 +11,7 @@ from partywall.net.address import Address
 from partywall.policy.engines import ABILITIES, Abilities
 from partywall.policy.rules import Rules
 from partywall.policy.schema import Backend, Policy, Tenant
+from partywall.wire.overrides import FieldRules
 
 Charge = Literal["free", "slips", "declared"]
 SHARED_TURN = ""
@@ -74,6 +75,11 @@ class TenantPlan:
             if kind == "shared":
                 return ("shared",)
         return ("tenant", self.name)
+
+    @cached_property
+    def field_rules(self) -> FieldRules:
+        rules = self.rules.requests
+        return FieldRules(rules.unknown_fields == "refuse", rules.pass_fields, rules.drop_fields, rules.refuse_fields)
 
     @cached_property
     def protection(self) -> tuple[object, ...]:

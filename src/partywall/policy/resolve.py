@@ -145,6 +145,9 @@ def _tenant_problems(tenant: TenantPlan, i: int, policy: Policy) -> Iterator[Pro
         yield at("caching", "show_cache_counters"), "would tell a paced tenant what its deadlines hide"
     if tenant.padded and rules.requests.logprobs:
         yield at("requests", "logprobs"), "cannot be padded: they follow the engine's chunks"
+    requests = rules.requests
+    for path in sorted(set(requests.pass_fields) & {*requests.drop_fields, *requests.refuse_fields}):
+        yield at("requests", "pass_fields"), f"{path} is also in drop_fields or refuse_fields"
     unbounded = tenant.masked or tenant.padded or any(b.abilities.partition == "slot" for b in tenant.backends)
     if unbounded and rules.scheduling.max_choices > 1:
         yield at("scheduling", "max_choices"), "must be 1 with padding, windows or llama.cpp"
@@ -165,6 +168,10 @@ def _backend_problems(backend: BackendPlan, i: int) -> Iterator[Problem]:
         yield ("backends", i, "engine"), f"{config.engine} cannot partition its cache; {options}"
     if config.secret_prefix and backend.abilities.partition:
         yield ("backends", i, "secret_prefix"), f"{config.engine} has a real partition, which is used instead"
+    if config.replicas > 1 and backend.abilities.partition == "slot" and backend.partitioned:
+        yield ("backends", i, "replicas"), "a slot is of one llama-server; make each replica a backend of its own"
+    if config.ranks and config.engine not in ("vllm", "sglang"):
+        yield ("backends", i, "ranks"), f"{config.engine} has no data-parallel ranks that a request can name"
     if config.slots and (shortage := backend.shortage(config.slots)):
         yield ("backends", i, "slots"), shortage
     if config.models is not None and not config.models:

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from partywall.policy.values import Amount, Count, Duration, DurationOrZero, Section
+from partywall.policy.values import Amount, Count, Duration, DurationOrZero, FieldPath, Section
+from partywall.wire.overrides import reason_not_to_pass
 
 DAY = 86400.0
 SHARED_KEYS = {"cross_tenant_prefix_sharing", "shared_window", "guard", "overrun_allowance_bits", "total_in_flight_mb"}
@@ -26,8 +27,8 @@ class Caching(Section):
 class Scheduling(Section):
     sensitive_tenants: Literal["isolated_batches", "shared"] = "isolated_batches"
     """`isolated_batches`: a dedicated backend, or else a window."""
-    ordering_leak_mitigation: bool = True
-    """A tenant's replies start in the order it sent them."""
+    ordering_leak_mitigation: bool | Literal["bursts"] = True
+    """A tenant's replies start in the order it sent them. `bursts`: only those sent within one quantum."""
     window: Duration = 5.0
     """A sensitive tenant's turn."""
     shared_window: Duration = 15.0
@@ -43,7 +44,7 @@ class Scheduling(Section):
     max_tokens: Count | None = None
     """Unset: 1024 under windows or pacing, otherwise no cap."""
     max_choices: Annotated[Count, Field(le=128)] = 1
-    """The largest `n`."""
+    """The largest `n`, times the number of prompts."""
 
 
 class Timing(Section):
@@ -105,11 +106,22 @@ class Metering(Section):
         return None if setting == "none" else 10_000.0 if setting == "defined" else setting
 
 
+def _not_owned(path: str) -> str:
+    if reason := reason_not_to_pass(path):
+        raise ValueError(f"cannot be passed: {reason}")
+    return path
+
+
 class Requests(Section):
     logprobs: bool = False
     """Their values can vary with batch and cache state."""
     remote_media: bool = False
     """Let the engine fetch image URLs."""
+    unknown_fields: Literal["drop", "refuse"] = "drop"
+    pass_fields: tuple[Annotated[FieldPath, AfterValidator(_not_owned)], ...] = ()
+    """Dotted paths, never of a field that the gateway owns."""
+    drop_fields: tuple[FieldPath, ...] = ()
+    refuse_fields: tuple[FieldPath, ...] = ()
 
 
 class Limits(Section):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from partywall.policy.rules import Rules
-from partywall.policy.values import Count, Duration, FromEnvironment, Name, Section
+from partywall.policy.values import Amount, Count, Duration, FromEnvironment, Name, Section
 
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]+$")]
 
@@ -21,6 +21,12 @@ class Backend(Section):
     speculation: Literal["none", "private", "shared_pool"] = "none"
     slots: Count | None = None
     """How many requests the engine runs at once. llama.cpp is asked."""
+    replicas: Annotated[Count, Field(le=64)] = 1
+    """How many engines the URL can lead to. The canaries then find even one that leaks among them."""
+    ranks: Annotated[Count, Field(le=1024)] | None = None
+    """Data-parallel ranks, on one of which each partition is kept. Unset: the engine is asked. 1: it chooses."""
+    canary_kb: Amount = 96.0
+    """The longest prompt that canaries send before a route opens."""
     prefix_cache: bool = True
     """False if reuse is turned off in the engine."""
     secret_prefix: bool = False
@@ -85,6 +91,11 @@ class Tls(Section):
     key: str
 
 
+class Cors(Section):
+    origins: list[Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[A-Za-z0-9.:\[\]-]+)$")]]
+    """The web pages that may call the gateway, such as https://chat.example.com. `*` is any."""
+
+
 class Policy(Section):
     """A Partywall policy."""
 
@@ -94,6 +105,7 @@ class Policy(Section):
     tenants: Annotated[list[Tenant], Field(min_length=1)]
     identity: Identity = Identity()
     tls: Tls | None = None
+    cors: Cors | None = None
     store: str | FromEnvironment = "partywall.db"
     """A SQLite file, or a redis:// or rediss:// URL."""
 

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION = r"(\d+(?:\.\d+)?) ?(ms|s|min|m|h|d)"
@@ -35,6 +35,14 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _field_path(value: str) -> str:
+    # As a refusal spells it, with places in lists.
+    path = re.sub(r"\[\d*\]", "", value.strip())
+    if not re.fullmatch(r"[\w$-]+(\.[\w$-]+){0,9}", path, re.ASCII):
+        raise ValueError("must be a field's dotted path, such as messages.content.name")
+    return path
+
+
 def format_duration(seconds: float) -> str:
     for unit in ("d", "h", "m", "s"):
         if seconds >= _SECONDS[unit] and seconds % _SECONDS[unit] == 0:
@@ -47,6 +55,7 @@ Duration = Annotated[float, BeforeValidator(_positive_seconds), _AS_TEXT]
 DurationOrZero = Annotated[float, BeforeValidator(_seconds), _AS_TEXT]
 Count = Annotated[int, Field(gt=0, le=10**12), BeforeValidator(_not_boolean)]
 Amount = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_not_boolean)]
+FieldPath = Annotated[str, AfterValidator(_field_path)]
 Name = Annotated[str, Field(pattern=NAME_PATTERN, coerce_numbers_to_str=True)]
 
 

@@ -45,8 +45,8 @@ class SimApp:
     async def _complete(self, exchange: Exchange, dialect: Dialect, body: Json) -> None:
         outlet, settings = exchange.outlet, self.settings
         prompt = tokenize(render(dialect.name, body))
-        if dialect.name == "count_tokens":
-            outlet.respond(200, JSON, encode({"input_tokens": len(prompt)}))
+        if not dialect.runs_model:
+            outlet.respond(200, JSON, encode({"input_tokens": len(prompt), "count": len(prompt)}))
             return
         limit = body.get(dialect.limit_field or "", 16 if dialect.limit_field else 1)
         if len(prompt) + limit > settings.context:

@@ -23,8 +23,8 @@ def _flatten(content: Any) -> str:
 
 def render(route: str, body: Json) -> str:
     """The prompt as the model sees it. The three conversational routes share one template."""
-    if route in ("completions", "embeddings"):
-        return _flatten(body.get("prompt") or body["input"])
+    if route != "responses" and "messages" not in body:
+        return _flatten([body.get(name) for name in ("prompt", "input", "query", "documents")])
     turns = body.get("messages") or body["input"]
     if isinstance(turns, str):
         turns = [{"role": "user", "content": turns}]
@@ -74,7 +74,12 @@ class ChatReplies(Replies):
 class EmbeddingsReplies(Replies):
     def reply(self, text: str, counts: Counts) -> Json:
         item = {"object": "embedding", "index": 0, "embedding": [len(text) / 10, counts.prompt / 1000]}
-        return {"data": [item], "usage": {"prompt_tokens": counts.prompt, "total_tokens": counts.prompt}}
+        return {"data": [item], "usage": self.usage(counts)}
+
+
+class RerankReplies(Replies):
+    def reply(self, text: str, counts: Counts) -> Json:
+        return {"results": [{"index": 0, "relevance_score": 1 / counts.prompt}], "usage": self.usage(counts)}
 
 
 class ResponsesReplies(Replies):
@@ -144,6 +149,7 @@ REPLIES = {
     "completions": Replies(),
     "chat": ChatReplies(),
     "embeddings": EmbeddingsReplies(),
+    "rerank": RerankReplies(),
     "responses": ResponsesReplies(),
     "messages": MessagesReplies(),
 }

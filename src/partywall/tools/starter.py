@@ -28,7 +28,7 @@ serving_isolation_policy:
     cross_tenant_prefix_sharing: false_for_sensitive
   scheduling:
     sensitive_tenants: isolated_batches
-    ordering_leak_mitigation: true
+    ordering_leak_mitigation: bursts
   timing:
     pad_to_quantum: sensitive_requests
     speculative_decoding: off_for_sensitive
@@ -66,7 +66,8 @@ async def _describe(address: Address) -> dict[str, object]:
     engine = "vllm" if found == SIMULATED else found if found in ADAPTERS else "openai"
     backend: dict[str, object] = {"url": str(address), "engine": engine}
     facts = await ADAPTERS[engine](Backend.model_validate({"name": "main", **backend})).inspect(get)
-    optional = {"slots": facts.slots, "speculation": facts.speculation, "api_key": key and {"env": ENGINE_KEY_VARIABLE}}
+    speculation = None if facts.speculation == "none" else facts.speculation
+    optional = {"slots": facts.slots, "speculation": speculation, "api_key": key and {"env": ENGINE_KEY_VARIABLE}}
     return backend | {name: value for name, value in optional.items() if value}
 
 

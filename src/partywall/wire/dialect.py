@@ -125,12 +125,14 @@ class Dialect:
 
 
 def is_error(document: Json) -> bool:
-    return bool(document.get("error")) or document.get("type") in ("error", "response.failed")
+    says_so = document.get("type") in ("error", "response.failed") or document.get("object") == "error"
+    return says_so or bool(document.get("error"))
 
 
 def error_text(body: bytes) -> str:
     """The server's own words in an error reply. They may quote the request."""
     document = object_or_empty(body)
+    document = dig(document, "response") if dig(document, "response", "error") else document
     message = dig(document, "error", "message") or document.get("error") or document.get("message")
     return str(message or body[:4000].decode(errors="replace"))
 

@@ -17,6 +17,7 @@ from partywall.net.client import Client
 from partywall.net.clock import now
 from partywall.net.response import ConnectError, NetworkError, Transport
 from partywall.policy.plan import BackendPlan, Plan, TenantPlan
+from partywall.wire.routes import MODEL_ROUTES
 
 Connect = Callable[[BackendPlan], Transport]
 _INSPECT_SECONDS = 10.0
@@ -47,8 +48,13 @@ class Backend:
         if key := plan.config.api_key:
             self.headers["authorization"] = f"Bearer {secret_from(key.env, f'the backend {plan.name}')}"
         self.models: dict[str, str] = dict(self.declared_models)
+        self.context_tokens: dict[str, int] = {}
+        """By the engine's name for each model."""
         self.total_slots = 0
-        self.standings: dict[str, Standing] = {route: "unchecked" for route in plan.routes if route != "count_tokens"}
+        self.ranks = plan.config.ranks or 1
+        self.resumes = self.adapter.resumes.keys() - {"chat"}
+        """Routes on which a reply can go on in the next turn. Chat joins them once a canary has shown it."""
+        self.standings: dict[str, Standing] = {route: "unchecked" for route in plan.routes if route in MODEL_ROUTES}
         self.open_routes: set[str] = set()
         self.passed_at: dict[str, float] = {}
         self.reachable = True
@@ -81,7 +87,7 @@ class Backend:
     @property
     def takes_any_model(self) -> bool:
         """As llama.cpp itself does, so clients that were written against it keep working."""
-        return self.pins_slots and not self.declared_models and len(self.models) == 1
+        return self.config.engine == "llama.cpp" and not self.declared_models and len(self.models) == 1
 
     def slots_for(self, tenant: TenantPlan) -> range | None:
         if self.pins_slots:
@@ -108,9 +114,9 @@ class Backend:
     def record(self, route: str, event: Event) -> None:
         self.standings[route] = TRANSITIONS[self.standings[route]][event]
         self.open_routes = {name for name, standing in self.standings.items() if standing == "open"}
-        # Counting tokens uses no cache, so it has no check of its own.
-        if self.open_routes and "count_tokens" in self.plan.routes:
-            self.open_routes.add("count_tokens")
+        # Tokenising uses no cache, so it has no check of its own.
+        if self.open_routes:
+            self.open_routes.update(route for route in self.plan.routes if route not in MODEL_ROUTES)
         if event == "pass":
             self.passed_at[route], self._problem = now(), None
 

@@ -12,16 +12,21 @@ from partywall.wire.choices import ChoicesDialect
 from partywall.wire.dialect import Usage
 from partywall.wire.shape import Json
 
-# Each of these would forget what came before a segment's start, and so change the reply.
-_STATEFUL = ("stop", "presence_penalty", "frequency_penalty", "min_tokens")
+# Any other field might remember what came before a segment, as `stop` and the penalties do, and so change the reply.
+_STATELESS = set(
+    """model messages prompt max_tokens stream stream_options temperature top_p top_k min_p typical_p seed logit_bias
+    repetition_penalty repeat_penalty ignore_eos stop_token_ids reasoning_effort verbosity chat_template_kwargs
+    response_format tool_choice parallel_tool_calls n""".split()
+)
 
 
-def is_plain_text(request: Json, features: set[str]) -> bool:
+def is_plain_text(request: Json) -> bool:
     """Whether the text so far is all the state that a generation has."""
     messages = request.get("messages")
     if messages and messages[-1].get("role") == "assistant":
         return False
-    return not features and request.get("n", 1) == 1 and not any(request.get(name) for name in _STATEFUL)
+    changes_the_template = request.get("add_generation_prompt") is False
+    return not changes_the_template and not any(value for name, value in request.items() if name not in _STATELESS)
 
 
 class Continuation:

@@ -17,6 +17,7 @@ Event = Literal["pass", "leak", "no_proof", "not_served", "restart"]
 class Finding(Enum):
     PASSED = "passed"
     LEAKS = "a prompt was reused across partitions"
+    LEAKS_WHEN_LARGE = "a large request was reused across partitions, although small ones were not"
     NO_REUSE = "a partition did not reuse its own prompt, so the check proves nothing"
     UNCLEAR = "a canary failed, or the timings were too noisy to tell a hit from a miss"
     NOT_SERVED = "the engine does not serve this route"
@@ -25,6 +26,7 @@ class Finding(Enum):
 EVENTS: dict[Finding, Event] = {
     Finding.PASSED: "pass",
     Finding.LEAKS: "leak",
+    Finding.LEAKS_WHEN_LARGE: "leak",
     Finding.NO_REUSE: "no_proof",
     Finding.UNCLEAR: "no_proof",
     Finding.NOT_SERVED: "not_served",

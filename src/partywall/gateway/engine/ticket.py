@@ -28,6 +28,7 @@ class Ticket(Struct, frozen=True, eq=False):
     """None for the gateway's own requests, which may use a closed route."""
     bulk: bytes = b""
     """Fields too large to handle on the event loop, as JSON from a comma to the closing brace."""
+    rank: int | None = None
     force_reuse: bool = False
     """For canaries only: ask for reuse even in a slot that is someone else's."""
 

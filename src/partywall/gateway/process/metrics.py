@@ -64,11 +64,14 @@ def _of_tenants(tenants: list[Tenant]) -> list[Metric]:
         "partywall_budget_remaining_bits", "As this process last saw.", labels=["tenant", "basis"]
     )
     limit = GaugeMetricFamily("partywall_budget_bits", "For a whole period.", labels=["tenant", "basis"])
+    dropped = CounterMetricFamily("partywall_dropped_fields", "Unknown fields.", labels=["tenant", "field"])
     events = {key: CounterMetricFamily(*about, labels=["tenant"]) for key, about in _EVENTS.items()}
     for tenant in tenants:
         name = tenant.plan.name
         for outcome, count in tenant.state.replies.items():
             replies.add_metric([name, outcome], count)
+        for field, count in tenant.state.dropped.items():
+            dropped.add_metric([name, field], count)
         flying.add_metric([name], tenant.state.in_flight)
         for key, family in events.items():
             family.add_metric([name], tenant.state.events[key])
@@ -79,7 +82,7 @@ def _of_tenants(tenants: list[Tenant]) -> list[Metric]:
                 limit.add_metric([name, basis], account.limit / 1000)
             else:
                 quota.add_metric([name, kind], account.remaining)
-    return [replies, flying, quota, budget, limit, *events.values()]
+    return [replies, flying, quota, budget, limit, dropped, *events.values()]
 
 
 def _of_backends(runtime: Runtime) -> Iterator[Metric]:

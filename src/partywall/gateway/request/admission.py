@@ -6,18 +6,18 @@ from partywall.gateway.engine.backend import Backend
 from partywall.gateway.engine.continuation import is_plain_text
 from partywall.gateway.engine.ticket import Ticket
 from partywall.gateway.refusal import Refusal, invalid
+from partywall.gateway.request.features import check_features
 from partywall.gateway.request.parsing import Parsed
 from partywall.gateway.request.routing import choose
 from partywall.gateway.request.tenant import Tenant
 from partywall.isolation.calendar import Calendar, Demand
 from partywall.isolation.costs import Costs
-from partywall.isolation.partition import salt_of
+from partywall.isolation.partition import rank_of, salt_of
 from partywall.policy.plan import MASKED_MAX_TOKENS, TenantPlan
 from partywall.wire.dialect import Dialect, Stamp
 
 SENSITIVE_HEADER = "x-partywall-sensitive"
 _MOST_TOKENS = 1 << 24
-_UNSALTED = {"tools", "structured_output", "images"}
 
 
 def is_marked(headers: dict[str, str]) -> bool:
@@ -40,19 +40,22 @@ def issue_ticket(
     asked_model = request.get("model")
     backend, request["model"] = choose(tenant, dialect.name, asked_model, marked)
     if parsed.features:
-        _check_features(parsed.features, plan, backend, marked)
+        check_features(parsed.features, plan, backend.plan, marked)
     for name in backend.adapter.unsupported:
         if name in request or name in parsed.bulky_fields:
             raise invalid(name, f"is not supported by {backend.config.engine}, which would ignore it")
     most_choices = 1 if marked else plan.rules.scheduling.max_choices
     if not 1 <= request.get("n", 1) <= most_choices:
         raise invalid("n", f"must be from 1 to max_choices ({most_choices})")
+    if parsed.choices > most_choices:
+        raise invalid("prompt", f"asks for {parsed.choices} texts, and max_choices is {most_choices}; send fewer prompts")
 
     demand = _demand(parsed, dialect, plan, backend)
     if dialect.limit_field and demand.tokens < _MOST_TOKENS:
         request[dialect.limit_field] = demand.tokens
     streamed, options = request.pop("stream", False), request.pop("stream_options", {})
     scope = plan.scope(user, marked)
+    salt = salt_of(secret, scope) if scope else None
     counters = plan.rules.caching.show_cache_counters and not marked
     model = asked_model or next(iter(backend.models))
     return Ticket(
@@ -61,27 +64,15 @@ def issue_ticket(
         request,
         Stamp(dialect.id_prefix + os.urandom(12).hex(), int(time), model, counters),
         demand,
-        salt=salt_of(secret, scope) if scope else None,
-        # Counting tokens runs no model, so it must not disturb a slot.
-        slots=None if dialect.name == "count_tokens" else backend.slots_for(plan),
+        salt=salt,
+        # Tokenising runs no model, so it must not disturb a slot.
+        slots=backend.slots_for(plan) if dialect.runs_model else None,
+        rank=rank_of(salt, backend.ranks),
         streamed=streamed,
         wants_usage=bool(options.get("include_usage")),
         tenant=plan.name,
         bulk=bulk,
     )
-
-
-def _check_features(features: set[str], tenant: TenantPlan, backend: Backend, marked: bool) -> None:
-    allowed = tenant.rules.requests
-    if "logprobs" in features and (marked or not allowed.logprobs):
-        raise invalid("logprobs", "is not allowed by this tenant's policy (requests.logprobs), nor when padded")
-    if "remote_media" in features and not allowed.remote_media:
-        raise invalid("image_url", "must be inline data: this tenant's policy keeps the engine from fetching URLs")
-    if "images" in features and backend.plan.masked and not backend.plan.dedicated:
-        raise invalid("image_url", "is refused under windows and pacing: an image's size does not bound its cost")
-    if (unsalted := features & _UNSALTED) and backend.plan.refuses_unsalted(tenant, marked):
-        field = {"tools": "tools", "structured_output": "response_format", "images": "image_url"}[min(unsalted)]
-        raise invalid(field, "would use an engine cache that no salt covers; see caching.unsalted_caches")
 
 
 def _demand(parsed: Parsed, dialect: Dialect, tenant: TenantPlan, backend: Backend) -> Demand:
@@ -95,8 +86,8 @@ def _demand(parsed: Parsed, dialect: Dialect, tenant: TenantPlan, backend: Backe
     if not backend.gate:
         return demand
     # Where the segments end depends on the engine's speed, which a paced tenant must not see.
-    may_resume = dialect.name in backend.adapter.resumes and not tenant.paced and not parsed.bulky_fields
-    can_resume = may_resume and is_plain_text(parsed.request, parsed.features)
+    may_resume = dialect.name in backend.resumes and not tenant.paced and not parsed.bulky_fields
+    can_resume = may_resume and is_plain_text(parsed.request) and not parsed.features
     return _fit_to_turn(demand, backend.gate.calendar, can_resume, field if asked else None)
 
 

@@ -10,16 +10,19 @@ from partywall.gateway.refusal import Refusal, abandoned, store_unavailable, too
 from partywall.gateway.request.context import Context
 from partywall.gateway.request.identity import KeyNotFetched
 from partywall.gateway.request.models import list_models
-from partywall.gateway.request.serving import Request
+from partywall.gateway.request.serving import DROPPED_HEADER, Request
+from partywall.gateway.request.parsing import plain_name
+from partywall.gateway.request import cors
 from partywall.gateway.request.tenant import Tenant
 from partywall.gateway.request.unmetered import LONGEST_DELAY, AnonymousRates
 from partywall.gateway.store.interface import StoreError
 from partywall.net.clock import now
 from partywall.net.exchange import JSON, BodyError, Exchange
 from partywall.wire.dialect import Dialect
-from partywall.wire.routes import BY_PATH, CHAT, DIALECTS
+from partywall.wire.routes import CHAT, DIALECTS, dialect_at
 
 PROBES = ("/health", "/ready")
+_HUNG_UP = abandoned()
 
 
 def is_probe(exchange: Exchange) -> bool:
@@ -36,23 +39,29 @@ class Handler:
             if await self._may_answer(exchange, None):
                 self._answer_probe(exchange)
             return
-        dialect, tenant, outcome = BY_PATH.get(exchange.path), None, "client_closed"
+        headers = cors.reply_headers(self._context.plan.policy.cors, exchange)
+        if cors.is_allowed_preflight(exchange, headers):
+            if await self._may_answer(exchange, None):
+                exchange.outlet.respond(200, headers | cors.preflight_headers(exchange), b"")
+            return
+        dialect, tenant = dialect_at(exchange.path), None
+        refusal: Refusal | None = _HUNG_UP
         try:
             tenant, user = await self._identify(exchange)
-            refusal = await self._serve(exchange, dialect, tenant, user)
-            outcome = refusal.code if refusal else "ok"
+            refusal = await self._serve(exchange, dialect, tenant, user, headers)
         except (Refusal, BodyError, StoreError) as error:
             refusal = self._as_refusal(error)
-            outcome = refusal.code
         else:
             return
         finally:
-            self._count(tenant, dialect, outcome)
+            self._count(tenant, dialect, refusal, headers)
         # The traceback would keep the request's body while the reply waits.
         refusal.__traceback__ = refusal.__context__ = None
         if not exchange.hung_up and await self._may_answer(exchange, tenant):
+            if tenant and refusal.param:
+                note("field_refused", tenant=tenant.plan.name, field=plain_name(refusal.param))
             speaks = dialect or (DIALECTS["messages"] if "anthropic-version" in exchange.headers else CHAT)
-            refusal.send(exchange.outlet, speaks, {})
+            refusal.send(exchange.outlet, speaks, headers)
 
     async def _identify(self, exchange: Exchange) -> tuple[Tenant, str]:
         try:
@@ -63,14 +72,14 @@ class Handler:
             raise abandoned()
         return self._context.identify(exchange.headers)
 
-    async def _serve(self, exchange: Exchange, dialect: Dialect | None, tenant: Tenant, user: str) -> Refusal | None:
+    async def _serve(self, exchange: Exchange, dialect: Dialect | None, tenant: Tenant, user: str, headers: dict[str, str]) -> Refusal | None:
         plan = tenant.plan
         if not exchange.outlet.belongs_to(plan.name, plan.rules.limits.connections):
             raise too_many("too_many_connections", "this tenant has too many connections; see limits.connections")
         if dialect is None:
             models = list_models(exchange, tenant)
             if await self._may_answer(exchange, tenant):
-                exchange.outlet.respond(200, JSON, models)
+                exchange.outlet.respond(200, JSON | headers, models)
             return None
         if exchange.method != "POST":
             raise Refusal(405, "method_not_allowed", "this route takes POST", headers={"allow": "POST"})
@@ -78,7 +87,7 @@ class Handler:
             raise store_unavailable()
         if tenant.state.in_flight >= plan.lanes + plan.rules.scheduling.max_queued:
             raise too_many("too_many_requests", "this tenant's lanes and queue are full")
-        return await Request(self._context, exchange, dialect, tenant, user).serve()
+        return await Request(self._context, exchange, dialect, tenant, user, headers).serve()
 
     async def _may_answer(self, exchange: Exchange, tenant: Tenant | None) -> bool:
         """Wait until an unmetered reply is within its caller's rate."""
@@ -104,7 +113,13 @@ class Handler:
             return Refusal(413, "request_too_large", f"{error}; see max_prompt_kb")
         return Refusal(error.status, "body_incomplete", str(error)) if isinstance(error, BodyError) else error
 
-    def _count(self, tenant: Tenant | None, dialect: Dialect | None, outcome: str) -> None:
+    def _count(self, tenant: Tenant | None, dialect: Dialect | None, refusal: Refusal | None, headers: dict[str, str]) -> None:
+        outcome = refusal.code if refusal else "ok"
         (tenant.state.replies if tenant else self._context.anonymous)[outcome] += 1
         if tenant and log.isEnabledFor(logging.DEBUG):
-            note("request", logging.DEBUG, tenant=tenant.plan.name, route=dialect and dialect.name, outcome=outcome)
+            line = {"tenant": tenant.plan.name, "route": dialect and dialect.name, "outcome": outcome}
+            if refusal and refusal.param:
+                line["field"] = plain_name(refusal.param)
+            if DROPPED_HEADER in headers:
+                line["dropped"] = headers[DROPPED_HEADER]
+            note("request", logging.DEBUG, **line)

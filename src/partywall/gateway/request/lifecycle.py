@@ -33,7 +33,7 @@ NEXT: dict[State, set[State]] = {
     "closed": set(),
 }
 STOPPED_BY: dict[State, set[Cause]] = {
-    "received": {"hang_up", "reload"},
+    "received": {"hang_up", "reload", "memory"},
     "queued": {"hang_up", "reload"},
     "waiting": {"hang_up", "reload", "memory", "schedule_ended"},
     "claiming": set(),
@@ -51,7 +51,7 @@ def _refusal(cause: Cause) -> Refusal:
     if cause == "reload":
         return unavailable("policy_changed", "the gateway's policy changed while this request was under way")
     if cause == "memory":
-        return too_many("too_many_bytes", "this tenant has too much unread in the gateway; see limits.in_flight_mb")
+        return too_many("too_many_bytes", "this tenant has too many bytes in the gateway; see limits.in_flight_mb")
     return Refusal(504, "engine_timeout", "the engine did not answer in time")
 
 

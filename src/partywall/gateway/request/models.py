@@ -5,25 +5,25 @@ from urllib.parse import unquote
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.request.tenant import Tenant
 from partywall.net.exchange import Exchange
+from partywall.wire.routes import bare_path
 from partywall.wire.shape import Json, encode
 
-_MODELS = "/v1/models"
+_ALIKE = {"object": "model", "type": "model", "owned_by": "partywall", "created": 0, "created_at": "1970-01-01T00:00:00Z"}
+# Each client has its own name for it.
+_CONTEXT_FIELDS = ("max_model_len", "context_length", "max_input_tokens")
 
 
 def list_models(exchange: Exchange, tenant: Tenant) -> bytes:
-    if exchange.method != "GET" or not (exchange.path == _MODELS or exchange.path.startswith(f"{_MODELS}/")):
+    route, _, wanted = bare_path(exchange.path).partition("/")
+    if route != "models" or exchange.method not in ("GET", "HEAD"):
         raise Refusal(404, "not_found", "the gateway has no such route")
-    same = {
-        "object": "model",
-        "type": "model",
-        "owned_by": "partywall",
-        "created": 0,
-        "created_at": "1970-01-01T00:00:00Z",
-    }
-    models: dict[str, Json] = {
-        name: {"id": name, "display_name": name, **same} for backend in tenant.backends for name in backend.models
-    }
-    answer: Json | None = {"object": "list", "data": list(models.values()), "has_more": False}
-    if exchange.path != _MODELS and not (answer := models.get(unquote(exchange.path.removeprefix(f"{_MODELS}/")))):
+    models: dict[str, Json] = {}
+    for backend in reversed(tenant.backends):
+        for name, engines_name in backend.models.items():
+            tokens = backend.context_tokens.get(engines_name)
+            models[name] = {"id": name, "display_name": name, **_ALIKE, **dict.fromkeys(_CONTEXT_FIELDS if tokens else (), tokens)}
+    if not wanted:
+        return encode({"object": "list", "data": list(models.values()), "has_more": False})
+    if unquote(wanted) not in models:
         raise Refusal(404, "model_not_found", "this tenant has no such model")
-    return encode(answer)
+    return encode(models[unquote(wanted)])

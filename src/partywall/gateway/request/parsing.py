@@ -1,43 +1,72 @@
-"""Rebuild a client's body from the allowlist. It touches no shared state, so a child process can do it."""
+"""Rebuild a client's body from the allowlist, in a child process if that is heavy work."""
+
+import re
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from partywall.gateway.refusal import invalid
+from partywall.gateway.offload import ALWAYS_LIGHT_BYTES, LIGHT_BYTES, Offloader, OffloadError, is_light
+from partywall.gateway.refusal import Refusal, invalid
+from partywall.gateway.request.compression import decompress
+from partywall.policy.plan import TenantPlan
 from partywall.wire.dialect import Dialect
-from partywall.wire.shape import Json, ShapeError, decode_object, encode
+from partywall.wire.overrides import FieldRules, request_shape
+from partywall.wire.shape import Json, Notes, ShapeError, decode_object, encode
 
 _LONGEST_MODEL_NAME = 512
-# Each input of an embeddings request is a sequence of its own in the engine.
-_BYTES_PER_EXTRA_INPUT = 256
 _BULKY_FIELD_BYTES = 4096
+_MOST_NAMED = 8
 
 
 class Parsed(Struct, frozen=True):
     request: Json
-    features: set[str]
+    features: dict[str, str]
     size: int
+    choices: int
+    dropped: list[str]
+    """The first few unknown fields, in characters that suit a header, a log and a metric."""
     bulky_fields: tuple[str, ...] = ()
-    """Left out of `request`."""
+    """Left out of `request`, and in the ticket's `bulk`."""
 
 
-def parse(body: bytes, dialect: Dialect) -> Parsed:
+async def parse(
+    body: bytes, coding: str, limit: int, dialect: Dialect, tenant: TenantPlan, offloader: Offloader
+) -> tuple[Parsed, bytes]:
+    """`limit` bounds a compressed body once it is decoded. Also gives the ticket's `bulk`."""
+    coding = "" if coding == "identity" else coding
+    if coding and len(body) <= ALWAYS_LIGHT_BYTES and (plain := decompress(body, coding, min(limit, LIGHT_BYTES))):
+        body, coding = plain, ""
+    if not coding and is_light(body):
+        return rebuilt(body, dialect, tenant.field_rules), b""
     try:
-        request = dialect.rebuild_request(decode_object(body))
+        return await offloader.run(tenant.name, rebuilt_in_bulk, body, coding, limit, dialect, tenant.field_rules)
+    except OffloadError:
+        raise Refusal(413, "request_too_large", "the request has too many values for the gateway to read") from None
+
+
+def rebuilt(body: bytes, dialect: Dialect, rules: FieldRules) -> Parsed:
+    notes = Notes(rules.refuse_unknown)
+    try:
+        request = dialect.rebuild_request(decode_object(body), request_shape(dialect, rules), notes)
     except ShapeError as error:
         raise invalid(error.field, error.problem) from None
     if len(request.get("model", "")) > _LONGEST_MODEL_NAME:
         raise invalid("model", "is too long")
-    size = len(encode(request))
-    if dialect.name == "embeddings" and type(inputs := request["input"]) is list:
-        size += _BYTES_PER_EXTRA_INPUT * max(0, sum(type(item) is not int for item in inputs) - 1)
-    return Parsed(request, dialect.features(request), size)
+    dropped = [plain_name(path) for path in notes.dropped[:_MOST_NAMED]]
+    return Parsed(request, notes.features, dialect.size(request), dialect.choices(request), dropped)
 
 
-def parse_heavy(body: bytes, dialect: Dialect) -> tuple[Parsed, bytes]:
-    """Also gives the ticket's `bulk`, so that the gateway never decodes it."""
-    parsed = parse(body, dialect)
-    # The gateway reads and writes only scalars, which therefore stay in the request.
+def rebuilt_in_bulk(body: bytes, coding: str, limit: int, dialect: Dialect, rules: FieldRules) -> tuple[Parsed, bytes]:
+    plain = decompress(body, coding, limit) if coding else body
+    if plain is None:
+        raise Refusal(413, "request_too_large", f"the decoded body is larger than {limit} bytes; see max_prompt_kb")
+    parsed = rebuilt(plain, dialect, rules)
+    # The gateway reads and writes only numbers and short values, which therefore stay in the request.
     names = [name for name, value in parsed.request.items() if type(value) not in (int, float, bool)]
     bulky = {name: parsed.request[name] for name in names if len(encode(parsed.request[name])) > _BULKY_FIELD_BYTES}
     small = {name: value for name, value in parsed.request.items() if name not in bulky}
-    return Parsed(small, parsed.features, parsed.size, tuple(bulky)), b"," + encode(bulky)[1:] if bulky else b""
+    return replace(parsed, request=small, bulky_fields=tuple(bulky)), b"," + encode(bulky)[1:] if bulky else b""
+
+
+def plain_name(path: str) -> str:
+    return re.sub(r"[^\w.\[\]-]", "_", path[:80], flags=re.ASCII) or "_"

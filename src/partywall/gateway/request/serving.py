@@ -7,7 +7,6 @@ from partywall.gateway.engine.ticket import CallState, Ticket
 from partywall.gateway.events import warn
 from partywall.gateway.ledger.meter import Reservation
 from partywall.gateway.ledger.settlement import Outcome
-from partywall.gateway.offload import OffloadError, is_light
 from partywall.gateway.refusal import Refusal, abandoned
 from partywall.gateway.release.direct import DirectRelease
 from partywall.gateway.release.interface import Ending, Recipient, Release
@@ -16,15 +15,16 @@ from partywall.gateway.request.admission import is_marked, issue_ticket
 from partywall.gateway.request.context import Context
 from partywall.gateway.request.lifecycle import Lifecycle
 from partywall.gateway.request.memory import Claim
-from partywall.gateway.request.parsing import Parsed, parse, parse_heavy
+from partywall.gateway.request.parsing import parse
 from partywall.gateway.request.reloading import may_finish, may_start
 from partywall.gateway.request.tenant import Tenant
 from partywall.gateway.store.leases import Lease
-from partywall.isolation.ordering import Line, Place
+from partywall.isolation.ordering import Line, Place, burst_line
 from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import Exchange
 from partywall.wire.dialect import Dialect, Usage
 
+DROPPED_HEADER = "x-partywall-dropped"
 # JSON can spend six bytes on one, and clients add white space and labels.
 _ESCAPE_FACTOR, _LABEL_BYTES = 6, 8192
 _UNCOUNTED_STREAM_BYTES = 64 << 10
@@ -49,10 +49,12 @@ class Request:
     _is_stale = False
     _streamed_bytes = _counted_bytes = 0
 
-    def __init__(self, context: Context, exchange: Exchange, dialect: Dialect, tenant: Tenant, user: str) -> None:
+    def __init__(self, context: Context, exchange: Exchange, dialect: Dialect, tenant: Tenant, user: str, headers: dict[str, str]) -> None:
+        """`headers` are for any reply, and gain the names of unknown fields."""
         self._context, self._exchange, self._dialect = context, exchange, dialect
         self._tenant, self._user, self._state = tenant, user, tenant.state
         self._marked = is_marked(exchange.headers)
+        self._headers = headers
         self._lifecycle = Lifecycle()
         self._request_bytes = Claim(self._state.request_bytes)
 
@@ -85,15 +87,22 @@ class Request:
 
     async def _admit(self) -> tuple[Ticket, float]:
         context, exchange = self._context, self._exchange
-        limit = _ESCAPE_FACTOR * self._tenant.plan.max_bytes + _LABEL_BYTES
+        limit = min(exchange.limit, _ESCAPE_FACTOR * self._tenant.plan.max_bytes + _LABEL_BYTES)
         await self._request_bytes.wait_for(await exchange.size(limit))
         body = await exchange.body(limit)
         self._request_bytes.resize(len(body))
         arrived = now()
         # Requests must reach the lanes in the order they came, or one could wait for another behind it.
         async with self._state.admission:
-            parsed, bulk = (parse(body, self._dialect), b"") if is_light(body) else await self._parse_heavy(body)
+            coding = exchange.headers.get("content-encoding", "").lower()
+            parsed, bulk = await parse(body, coding, limit, self._dialect, self._tenant.plan, context.offloader)
             del body
+            if coding and not self._request_bytes.resize(parsed.size):
+                self._lifecycle.abort("memory")
+                self._lifecycle.stop_if_aborted()
+            if parsed.dropped:
+                self._headers[DROPPED_HEADER] = ", ".join(parsed.dropped)
+                self._state.count_dropped(parsed.dropped)
             # The keys or the policy may have changed while the body was on its way.
             if self._is_stale:
                 self._identify_again()
@@ -102,18 +111,12 @@ class Request:
             self._ticket = ticket
             self._watch_for_probing(ticket)
             charge = ticket.backend.plan.charge(tenant.plan)
-            self._reservation = await tenant.meter.reserve(ticket.demand, ticket.request.get("n", 1), charge, time)
+            self._reservation = await tenant.meter.reserve(ticket.demand, parsed.choices, charge, time)
         return ticket, arrived
-
-    async def _parse_heavy(self, body: bytes) -> tuple[Parsed, bytes]:
-        try:
-            return await self._context.offloader.run(self._tenant.plan.name, parse_heavy, body, self._dialect)
-        except OffloadError:
-            raise Refusal(413, "request_too_large", "the request has too many values for the gateway to read") from None
 
     def _identify_again(self) -> None:
         tenant, self._user = self._context.identify(self._exchange.headers)
-        if tenant.state is not self._state:
+        if tenant.state is not self._state or tenant.plan.field_rules != self._tenant.plan.field_rules:
             self._lifecycle.abort("reload")
             self._lifecycle.stop_if_aborted()
         self._tenant = tenant
@@ -128,9 +131,11 @@ class Request:
     async def _start(self, ticket: Ticket, arrived: float) -> Release:
         context, plan = self._context, self._tenant.plan
         timing, rng = plan.rules.timing, context.rng_for(plan.name)
-        line = self._state.line if plan.rules.scheduling.ordering_leak_mitigation else Line()
-        self._place = Place(line, arrived, timing.quantum)
-        headers = self._tenant.meter.headers(context.epoch + arrived)
+        order, state = plan.rules.scheduling.ordering_leak_mitigation, self._state
+        if order == "bursts":
+            state.line = burst_line(state.line, arrived, timing.quantum)
+        self._place = Place(state.line if order else Line(), arrived, timing.quantum)
+        headers = self._headers | self._tenant.meter.headers(context.epoch + arrived)
         headers["x-request-id"] = ticket.stamp.id
         self._lifecycle.enter("queued")
         self._lane, start = await context.lanes.take(plan, arrived)

@@ -12,12 +12,15 @@ from partywall.gateway.request.unmetered import ReplyRate
 from partywall.isolation.ordering import Line
 from partywall.policy.plan import TenantPlan
 
+_MOST_FIELD_NAMES = 16
+
 
 class TenantState:
     """What outlives a reload."""
 
     __slots__ = (
         "admission",
+        "dropped",
         "events",
         "in_flight",
         "line",
@@ -38,6 +41,12 @@ class TenantState:
         self.replies: Counter[str] = Counter()
         """By `ok` or the refusal's code."""
         self.events: Counter[str] = Counter()
+        self.dropped: Counter[str] = Counter()
+
+    def count_dropped(self, fields: list[str]) -> None:
+        """The names are the client's, so only so many are kept."""
+        for name in fields:
+            self.dropped[name if name in self.dropped or len(self.dropped) < _MOST_FIELD_NAMES else "(other)"] += 1
 
 
 class Tenant:

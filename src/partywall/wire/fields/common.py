@@ -60,9 +60,10 @@ COMMON: Json = {
     **each("max_dynamic_patch min_dynamic_patch use_audio_in_video", ALTERS_MEDIA),
 }
 _UNRETURNED = """return_token_ids return_tokens_as_token_ids return_token_offsets return_prompt_text return_mm_kwargs
-    return_hidden_states return_routed_experts routed_experts_start_len routed_experts_prompt_start return_prompt_token_ids
-    return_input_ids_in_sglext return_output_ids_in_sglext return_sampling_mask sampling_logprobs_mode
-    return_flat_raw_output_top_logprobs return_flat_raw_top_logprobs_b64 enable_response_messages"""
+    return_hidden_states return_routed_experts routed_experts_start_len routed_experts_prompt_start
+    return_prompt_token_ids return_input_ids_in_sglext return_output_ids_in_sglext return_sampling_mask
+    sampling_logprobs_mode return_flat_raw_output_top_logprobs return_flat_raw_top_logprobs_b64
+    enable_response_messages"""
 SAMPLING: Json = {
     **COMMON,
     "stream": bool,

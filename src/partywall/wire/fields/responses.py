@@ -30,7 +30,7 @@ _PART: Json = {
         | dict.fromkeys(("input_image", "input_file", "input_audio"), "media"),
         {"input_video_reference": STORED_STATE},
     ),
-    **each("text refusal detail filename", str),
+    **each("text refusal detail filename format", str),
     **each("image_url file_url audio_url", MEDIA_URL),
     "file_data": Using("media", str),
     "input_audio": Using("media", {"data": str, "format": str}),

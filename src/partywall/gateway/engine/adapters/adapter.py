@@ -20,19 +20,13 @@ class Facts:
 
     slots: int | None = None
     speculation: Speculation | None = None
+    ranks: int | None = None
+    context_tokens: int | None = None
 
 
 class Pin(NamedTuple):
     slot: int
     reuse: bool
-
-
-class CanaryStep(NamedTuple):
-    partition: int
-    text: int
-    expect: Literal["hit", "miss"] | None = None
-    slot: int | None = None
-    force_reuse: bool = False
 
 
 class Adapter:
@@ -61,13 +55,10 @@ class Adapter:
             return f"[{(salt or single_use_salt())[:32]}]\n"
         return ""
 
-    def canary_steps(self, slots: int) -> list[CanaryStep]:
-        return [CanaryStep(0, 0), CanaryStep(0, 0, "hit"), CanaryStep(1, 0, "miss")]
-
 
 class SaltingAdapter(Adapter):
-    advice = "check that the engine's version honours `cache_salt`, or set `prefix_cache: false` if reuse is off"
+    advice = "check that the engine's version honours `cache_salt`, and that nothing before it drops the field"
 
     def partition(self, request: Json, dialect: Dialect, salt: str | None, pin: Pin | None) -> None:
-        if dialect.name != "count_tokens":
+        if dialect.runs_model:
             request["cache_salt"] = salt or single_use_salt()

@@ -1,4 +1,6 @@
-from partywall.gateway.engine.adapters.adapter import Facts, Get, SaltingAdapter
+import re
+
+from partywall.gateway.engine.adapters.adapter import Facts, Get, SaltingAdapter, Speculation
 
 
 class Vllm(SaltingAdapter):
@@ -6,5 +8,10 @@ class Vllm(SaltingAdapter):
 
     async def inspect(self, get: Get) -> Facts:
         metrics = await get("/metrics") or b""
-        # The metrics show that it speculates, but not whether by `suffix`, whose drafts are shared.
-        return Facts(speculation="private" if b"vllm:spec_decode_" in metrics else None)
+        # With --disable-log-stats these series are missing, and nothing shows.
+        speculation: Speculation | None = "none" if b"vllm:num_requests_running" in metrics else None
+        if b"vllm:spec_decode_" in metrics:
+            speculation = "private"  # Or `suffix`, whose drafts are shared: the metrics do not say.
+        ranks = {int(rank) for rank in re.findall(rb'vllm:num_requests_running{[^}]*\bengine="(\d+)"', metrics)}
+        # Behind an outside balancer a server has only some of the ranks, and takes no others.
+        return Facts(speculation=speculation, ranks=len(ranks) if ranks == set(range(len(ranks))) else None)

@@ -1,0 +1,76 @@
+"""Check llama.cpp's slots. It always counts reused tokens, so the clock plays no part."""
+
+import math
+from typing import Literal, NamedTuple
+
+from partywall.gateway.engine.canaries.sender import Sender, new_canary
+from partywall.gateway.engine.health import Finding
+from partywall.gateway.refusal import Refusal
+from partywall.isolation.evidence import RISK
+from partywall.isolation.partition import single_use_salt
+
+# It reuses single tokens, so a short canary is as good as a long one, and disturbs less.
+_WORDS = 48
+# Behind a balancer a repeat finds its prompt half the time at best, until every replica has it.
+_REPEATS_FOR_ONE_ENGINE = math.ceil(-math.log2(RISK))
+
+
+class _Step(NamedTuple):
+    partition: int
+    text: int
+    slot: int
+    expect: Literal["hit", "miss"] | None = None
+    force_reuse: bool = False
+
+
+def _steps(slots: int, one_slot: bool = False) -> list[_Step]:
+    own, other = slots - 1, slots - 2
+    plant, repeat, hand_over = _Step(0, 0, own), _Step(0, 0, own, "hit"), _Step(1, 0, own, "miss")
+    if slots == 1 or one_slot:
+        return [plant, repeat, hand_over]
+    return [
+        plant,
+        _Step(1, 0, other, "miss", force_reuse=True),
+        # With unified KV, the other's request has just cleared this slot.
+        repeat,
+        hand_over,
+        # Displace a prompt into the host cache, if there is one, and look for it from another slot.
+        _Step(0, 1, own),
+        _Step(0, 2, own),
+        _Step(1, 1, other, "miss", force_reuse=True),
+    ]
+
+
+class SlotCheck:
+    def __init__(self, sender: Sender, opening: bool) -> None:
+        self._sender, self._opening = sender, opening
+        self.words = min(_WORDS, sender.most_words)
+
+    async def run(self) -> Finding:
+        slots = self._sender.backend.total_slots
+        if (finding := await self._play(_steps(slots), 0)) is not Finding.PASSED:
+            return finding
+        if self._opening and self._sender.expects_reuse:
+            repeats = [_Step(0, 0, slots - 1), *[_Step(0, 0, slots - 1, "hit")] * _REPEATS_FOR_ONE_ENGINE]
+            if (finding := await self._play(repeats, 0)) is not Finding.PASSED:
+                return finding
+        try:
+            finding = await self._play(_steps(slots, one_slot=True), self._sender.most_padding)
+        except Refusal as refusal:
+            if refusal.status >= 500:
+                raise
+        return Finding.LEAKS_WHEN_LARGE if finding is Finding.LEAKS else finding
+
+    async def _play(self, steps: list[_Step], padding: int) -> Finding:
+        canaries = {step.text: new_canary(self.words, padding) for step in steps}
+        salts = {step.partition: single_use_salt() for step in steps}
+        finding = Finding.PASSED
+        for step in steps:
+            reading = await self._sender.send(canaries[step.text], salts[step.partition], step.slot, step.force_reuse)
+            if step.expect == "hit" and self._sender.expects_reuse:
+                # A slot that is no longer warm was taken by a tenant between two steps.
+                if reading.slot_was_warm and not reading.counted:
+                    finding = Finding.NO_REUSE
+            elif step.expect and reading.counted:
+                return Finding.LEAKS
+        return finding
