@@ -57,6 +57,14 @@ async def test_canaries_that_cannot_get_through_close_nothing():
         assert (await w.send("victim", chat())).status == 200
 
 
+async def test_an_engine_that_says_it_is_busy_is_no_longer_unreachable():
+    async with world(OFTEN, main=(engine := Refusing())) as w:
+        engine.status, engine.methods = 429, ("GET",)
+        w.backend().lost_contact(ConnectError("cannot connect (timed out)"))
+        await asyncio.sleep(2)
+        assert (await w.send("victim", chat())).status == 200
+
+
 async def test_running_out_of_descriptors_closes_nothing():
     async def fail(*arguments, **options):
         raise ConnectError("cannot connect (Too many open files)", local=True)

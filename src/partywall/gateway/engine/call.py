@@ -23,9 +23,11 @@ _SALT_LIKE = re.compile(r"[0-9a-f]{12,}")
 
 
 class Call:
-    def __init__(self, ticket: Ticket, progress: Progress, add: Add | None) -> None:
-        """With `add`, the reply is fetched as a stream and goes there."""
-        self._ticket, self._progress, self._add = ticket, progress, add
+    def __init__(
+        self, ticket: Ticket, progress: Progress, add: Add | None, leave: "Callable[[Call], None] | None" = None
+    ) -> None:
+        """With `add`, the reply is fetched as a stream and goes there. `leave` gives up its place in the engine."""
+        self._ticket, self._progress, self._add, self._leave = ticket, progress, add, leave
         self.produced = False
         self.may_be_working = False
         """The request may have reached the engine, and the engine has not said that it is over."""
@@ -85,15 +87,23 @@ class Call:
     async def _read_whole(self, response: Response) -> None:
         ticket = self._ticket
         if (size := await response.size()) > _SMALL_REPLY_BYTES:
+            self._leave_early()
             await self._progress.make_room(size)
         data = await response.body()
         self.may_be_working, seconds = False, now() - response.sent_at
         if is_light(data):
             self.usage, self.body = _rebuilt(data, ticket.dialect, ticket.stamp)
         else:
+            self._leave_early()
             run = ticket.backend.offloader.run
             self.usage, self.body = await run(ticket.tenant or "", _rebuilt, data, ticket.dialect, ticket.stamp)
         self.produced, self.first_seconds = True, seconds
+
+    def _leave_early(self) -> None:
+        """The engine has finished. A wait in the gateway must not hold its slot, or overrun its turn."""
+        self.may_be_working = False
+        if self._leave:
+            self._leave(self)
 
     async def _read_stream(self, response: Response, add: Add) -> None:
         ticket, dialect, parser, ended = self._ticket, self._ticket.dialect, EventParser(), False

@@ -57,16 +57,17 @@ async def _stream(ticket: Ticket, add: Add, progress: Progress) -> Answer:
 async def _run_segment(
     ticket: Ticket, add: Add | None, progress: Progress, continuation: Continuation | None
 ) -> Answer:
-    call = Call(ticket, progress, add)
     if not (ticket.slots or ticket.backend.gate):
+        call = Call(ticket, progress, add)
         await call.run(dict(ticket.request), None, in_turn=False)
         return Answer(call.body, call.usage, call.first_seconds)
     progress.enter("waiting")
     slot = Slot(ticket)
     await slot.take(continuation.done if continuation else 0, progress.overran)
+    call, warm = Call(ticket, progress, add, slot.leave), slot.warm
     try:
         request = continuation.request(slot.segment.tokens) if continuation and slot.segment else dict(ticket.request)
         await call.run(request, slot.pin(), in_turn=slot.segment is not None)
-        return Answer(call.body, call.usage, call.first_seconds, slot.warm)
+        return Answer(call.body, call.usage, call.first_seconds, warm)
     finally:
         slot.leave(call)

@@ -63,6 +63,7 @@ class Slot:
         return Pin(self._lease.index, self.warm or ticket.force_reuse)
 
     def leave(self, call: Call) -> None:
+        """Safe to call again once the engine has finished."""
         may_yet_land = call.may_be_working and not call.produced and self._backend.pins_slots
         if may_yet_land or (call.may_be_working and self.segment):
             spawn(self._leave_when_clear(may_yet_land))

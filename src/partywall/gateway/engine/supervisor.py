@@ -74,6 +74,7 @@ class Supervisor:
     def _note_silence(self, error: NetworkError) -> None:
         backend = self._backend
         if isinstance(error, BusyError) or (isinstance(error, ConnectError) and error.local):
+            backend.reachable |= isinstance(error, BusyError)
             backend.heard_at = now()
             return
         self._due = 0.0  # Behind a proxy, this is all that shows of a restart.

@@ -46,7 +46,7 @@ class Request:
     _ending: Ending | None = None
     _ended: asyncio.Future[None] | None = None
     _hung_up_at: float | None = None
-    _is_stale = False
+    _has_arrived = _is_stale = False
     _streamed_bytes = _counted_bytes = 0
 
     def __init__(self, context: Context, exchange: Exchange, dialect: Dialect, tenant: Tenant, user: str) -> None:
@@ -80,7 +80,7 @@ class Request:
         finally:
             self._close(_CUT_SHORT)
             lifecycle.enter("closed")
-            self._release = None
+            self._release = self._exchange.on_hang_up = None
         return self._ending.refusal if self._ending else None
 
     async def _admit(self) -> tuple[Ticket, float]:
@@ -89,7 +89,7 @@ class Request:
         await self._request_bytes.wait_for(await exchange.size(limit))
         body = await exchange.body(limit)
         self._request_bytes.resize(len(body))
-        arrived = now()
+        arrived, self._has_arrived = now(), True
         # Requests must reach the lanes in the order they came, or one could wait for another behind it.
         async with self._state.admission:
             parsed, bulk = (parse(body, self._dialect), b"") if is_light(body) else await self._parse_heavy(body)
@@ -155,6 +155,8 @@ class Request:
         except Refusal as refusal:
             if refusal.code == "client_closed":
                 raise
+            # The release keeps it, and its traceback would keep this request in a cycle.
+            refusal.__traceback__ = refusal.__context__ = None
             release.fail(refusal)
         else:
             self._usage = answer.usage
@@ -192,7 +194,7 @@ class Request:
         return Outcome(self._release is not None, reached_engine, self._usage, ending.refusal, on_time)
 
     def _hang_up(self) -> None:
-        if self._ticket and self._tenant.plan.paced:
+        if self._has_arrived and self._tenant.plan.paced:
             # Stopping now would free the lane at a time that the engine or the store decides.
             self._hung_up_at = now()
         else:
