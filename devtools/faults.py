@@ -26,19 +26,19 @@ from pathlib import Path
 
 from valkey import Valkey
 
-from devtools.servers import ISOLATING, gateway, llama, valkey
+from devtools.servers import ISOLATING, answers, gateway, llama, valkey
 
 FAULTS = ("kill", "snapshot", "wipe", "failover", "reload")
 SLOTS = 2
-QUOTA = 20
+QUOTA = 12
+SENDERS = 2
 CREDIT = 2
 """The most that a replica holds of a quota this small."""
 BUSY = ("a", "b", "c")
-METERED = {"d": 0.05, "e": 0.15, "f": 0.3, "g": 0.6}
-"""The share of the run after which each would have spent its quota."""
-OPENING = "Every tenant begins with these very words, which one of them must never find in the cache of another. "
-ENDING = " then goes on in words that only its own earlier requests can have left there."
-PATIENCE = 60
+METERED = {"d": 8, "e": 8, "f": 4, "g": 2}
+"""How often each sends, so that their quotas run out at different points of a run."""
+OPENING, ENDING = "Every tenant begins like this: ", " then has words of its own"
+PATIENCE = 120
 RESTORED_WITHIN = 5.0
 
 
@@ -152,7 +152,7 @@ class Life:
     killed_at: float = math.inf
 
 
-@dataclass
+@dataclass(eq=False)
 class Request:
     tenant: str
     life: Life
@@ -197,7 +197,7 @@ def ask(life, tenant):
 
 
 def forgotten(requests, began, ended):
-    """The most that one loss can refill of one tenant's quota: what stopped replicas drew after any running one did."""
+    """The admissions of one tenant that a loss may refill: those of stopped replicas, since a running one drew."""
     by_life = {}
     for request in requests:
         by_life.setdefault(request.life, []).append(request)
@@ -205,35 +205,35 @@ def forgotten(requests, began, ended):
     known_until = -math.inf
     for life in by_life.keys() - stopped:
         before = [request for request in by_life[life] if request.answered < began]
-        # More admissions than its credit took a draw, and so did a refusal, which stands for a second.
-        drawn_after = [request.sent for request in before if request.status == 200][:-CREDIT]
+        admitted = sorted(request.sent for request in before if request.status == 200)
+        # Its first admission took a draw, as did any more than its credit, and a refusal, which stands for a second.
+        drawn_after = admitted[:1] + admitted[:-CREDIT]
         drawn_after += [request.sent - 1.5 for request in before if request.status == 429]
         known_until = max([known_until, *drawn_after])
-    total = 0
-    for life in stopped:
-        since = [r for r in by_life[life] if r.answered > known_until - 0.5 and r.sent < ended and r.status != 429]
-        total += len(since) + CREDIT if since else 0
-    return total
+    return {r for life in stopped for r in by_life[life] if r.status == 200 and r.answered > known_until}
 
 
 class Run:
     def __init__(self, folder, engine, store, seed):
         self._path, self._engine, self._store, self._seed = folder / "policy.yaml", engine, store, seed
         self._rng = random.Random(seed)
-        self._over = threading.Event()
+        self._over, self._quiet = threading.Event(), threading.Event()
         self._ready = []
         self.requests, self.losses, self.faults = [], [], Counter()
         write_policy(self._path, engine, store.endpoint.url)
 
     def go(self, faults, replicas):
-        with ThreadPoolExecutor(replicas + len(BUSY) + len(METERED)) as pool:
+        with ThreadPoolExecutor(replicas + SENDERS + 1) as pool:
             try:
                 jobs = [pool.submit(self._keep_a_gateway) for _ in range(replicas)]
                 wait_for(lambda: len(self._ready) == replicas or any(job.done() for job in jobs), "the gateways")
                 for job in [job for job in jobs if job.done()]:
                     job.result()
-                pauses = dict.fromkeys(BUSY, 0.15) | {name: share * faults / QUOTA for name, share in METERED.items()}
-                jobs += [pool.submit(self._send, tenant, pause) for tenant, pause in pauses.items()]
+                # One quota is spent from the start, so that every loss has one to refill.
+                self.requests += [ask(self._ready[i % replicas], "d") for i in range(QUOTA + 2)]
+                weights = dict.fromkeys(BUSY, faults) | METERED
+                jobs += [pool.submit(self._send, sender, weights) for sender in range(SENDERS)]
+                jobs.append(pool.submit(self._press_spent_quotas))
                 self._inject(faults)
             finally:
                 self._over.set()
@@ -244,9 +244,12 @@ class Run:
         failures = 0
         while not self._over.is_set():
             try:
-                with gateway(self._path) as server:
-                    failures = 0
-                    self._ready.append(life := Life(server))
+                with gateway(self._path, ready_path="/health") as server:
+                    failures, life = 0, Life(server)
+                    while server.process.poll() is None and not self._over.wait(0.1):
+                        if answers(server.port, "/ready"):
+                            self._ready.append(life)
+                            break
                     while server.process.poll() is None and not self._over.wait(0.05):
                         pass
                     assert self._over.is_set() or life.killed_at < math.inf, f"a gateway died:\n{server.output()}"
@@ -256,12 +259,26 @@ class Run:
                 if (failures := failures + 1) == 4:
                     raise
 
-    def _send(self, tenant, pause):
-        rng = random.Random(f"{self._seed} {tenant}")
-        while not self._over.wait(rng.uniform(0, 2 * pause)):
-            for _ in range(2 if tenant in BUSY else 1):
-                if ready := list(self._ready):
+    def _send(self, sender, weights):
+        rng = random.Random(f"{self._seed} {sender}")
+        while not self._over.wait(rng.uniform(0, 0.1)):
+            (tenant,) = rng.choices(list(weights), list(weights.values()))
+            for _ in range(rng.randint(1, 3)):
+                if (ready := list(self._ready)) and not self._quiet.is_set():
                     self.requests.append(ask(rng.choice(ready), tenant))
+
+    def _press_spent_quotas(self):
+        """So that any refill is taken, and that running replicas know the balances, which keeps the bound tight."""
+        while not self._over.wait(0.5):
+            for tenant in {request.tenant for request in list(self.requests) if request.status == 429}:
+                self.requests += [ask(life, tenant) for life in list(self._ready)]
+
+    def _serve(self, tenant):
+        def is_served():
+            self.requests += (asked := [ask(life, tenant) for life in self._ready[:1]])
+            return asked and asked[0].status == 200
+
+        wait_for(is_served, "service")
 
     def _inject(self, count):
         rng, deck = self._rng, []
@@ -279,7 +296,7 @@ class Run:
 
     def _await_service(self):
         start, since = len(self.requests), time.monotonic()
-        wait_for(lambda: sum(r.status == 200 and r.sent > since for r in self.requests[start:]) >= 12, "service")
+        wait_for(lambda: sum(r.status == 200 and r.sent > since for r in self.requests[start:]) >= 6, "service")
 
     def _kill(self):
         wait_for(lambda: self._ready, "a gateway")
@@ -288,10 +305,18 @@ class Run:
         life.server.process.kill()
 
     def _snapshot(self):
+        """At its worst: the snapshot gives a slot to one tenant, others then use it, and that tenant is back first."""
+        first, *others = self._rng.sample(BUSY, len(BUSY))
+        self._quiet.set()
+        self._serve(first)
+        time.sleep(0.1)
         snapshot = self._store.primary.snapshot()
-        time.sleep(self._rng.uniform(0.2, 1))
+        for tenant in others:
+            self._serve(tenant)
         with self._loss():
             self._store.primary.restart(snapshot)
+        self._serve(first)
+        self._quiet.clear()
 
     def _wipe(self):
         with self._loss():
@@ -323,7 +348,7 @@ def summary(run):
     for tenant in METERED:
         own = [request for request in run.requests if request.tenant == tenant]
         admitted[tenant] = sum(request.status == 200 for request in own)
-        allowed[tenant] = QUOTA + sum(forgotten(own, *loss) for loss in run.losses)
+        allowed[tenant] = QUOTA + len({request for loss in run.losses for request in forgotten(own, *loss)})
     return {
         "faults": dict(run.faults),
         "statuses": dict(Counter(request.status for request in run.requests)),
