@@ -122,3 +122,12 @@ async def test_neither_credit_nor_a_refund_crosses_into_the_next_period():
     account.refund(receipt, 500)
     with pytest.raises(Exhausted):
         await account.take(1)
+
+
+async def test_credit_left_from_one_period_is_not_spent_in_the_next():
+    account = Account(Books(), "a", 1000, 60, now)
+    account.refund(await account.take(500), 500)
+    await asyncio.sleep(61)
+    await account.take(1000)
+    with pytest.raises(Exhausted):
+        await account.take(1)
