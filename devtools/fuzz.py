@@ -18,9 +18,11 @@ with atheris.instrument_imports(include=["partywall"]):
     from partywall.gateway.engine.continuation import is_plain_text
     from partywall.gateway.refusal import Refusal
     from partywall.gateway.release.buffer import ReplyBuffer
-    from partywall.gateway.request.parsing import parse
+    from partywall.gateway.request.parsing import rebuilt
     from partywall.wire.dialect import Stamp
+    from partywall.wire.overrides import FieldRules
     from partywall.wire.routes import DIALECTS
+    from partywall.wire.shape import Kinds, Using
     from partywall.wire.sse import EventParser, WireError
 
 SCRATCH = Path(tempfile.mkdtemp()) / "recording"
@@ -67,6 +69,8 @@ def shaped(source, shape, depth=0):
     """Mostly what `shape` allows, so that the code behind the allowlist is reached too."""
     if depth > 6 or source.ConsumeIntInRange(0, 7) == 7 or shape is None:
         return source.PickValueInList(ODD_VALUES)
+    if isinstance(shape, (Using, Kinds)):
+        return shaped(source, shape.shape if isinstance(shape, Using) else set(shape.passed), depth)
     if isinstance(shape, (tuple, set)):
         option = source.PickValueInList(sorted(shape) if isinstance(shape, set) else list(shape))
         return option if isinstance(option, str) else shaped(source, option, depth)
@@ -90,13 +94,13 @@ def request(data):
     source = atheris.FuzzedDataProvider(data)
     dialect = source.PickValueInList(list(DIALECTS.values()))
     body = shaped(source, dialect.request_shape)
-    if isinstance(body, dict):
+    if isinstance(body, dict) and dialect.prompt_field:
         body = body | {dialect.prompt_field: shaped(source, dialect.request_shape[dialect.prompt_field])}
     with contextlib.suppress(Refusal):
-        parsed = parse(json.dumps(body).encode(), dialect)
+        parsed = rebuilt(json.dumps(body).encode(), dialect, FieldRules())
         assert not {"cache_salt", "id_slot", "cache_prompt", "priority"} & parsed.request.keys()
-        is_plain_text(parsed.request, parsed.features)
-        if dialect.name in ("chat", "completions"):
+        is_plain_text(parsed.request)
+        if dialect.name in ("chat", "completions") and "moves_prefix" not in parsed.features:
             dialect.prefix_prompt(parsed.request, "prefix")
 
 
@@ -107,9 +111,9 @@ def reply(data):
     with contextlib.suppress(WireError):
         buffer, events = ReplyBuffer(dialect, STAMP, 3), []
         for event in (shaped(source, shape) for _ in range(3)):
-            if isinstance(event, dict) and (dialect.usage(event), rebuilt := dialect.rebuild_event(event, STAMP))[1]:
-                events.append(rebuilt)
-                buffer.add(rebuilt)
+            if isinstance(event, dict) and (dialect.usage(event), kept := dialect.rebuild_event(event, STAMP))[1]:
+                events.append(kept)
+                buffer.add(kept)
         buffer.finish(None)
         buffer.take(buffer.units), buffer.take_ending()
         if dialect.name != "messages":

@@ -11,6 +11,7 @@ import typer.main
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 
+from devtools import field_table
 from partywall.cli import app
 from partywall.gateway.request.lifecycle import NEXT, STOPPED_BY
 from partywall.policy import rules, schema
@@ -78,6 +79,10 @@ def test_the_architecture_page_has_the_codes_own_states_and_files():
     assert rows | {"closed": set()} == STOPPED_BY
     folders = [ROOT / folder for folder in ("src/partywall", "src/partywall/gateway", "tests", ".")]
     assert [path for path in re.findall(r"`([\w/]+\.py)`", page) if not any((f / path).exists() for f in folders)] == []
+
+
+def test_the_table_of_fields_is_current():
+    assert (ROOT / "docs/fields.md").read_text() == field_table.page()
 
 
 def test_links_lead_somewhere():

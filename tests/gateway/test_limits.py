@@ -8,8 +8,9 @@ import pytest
 from partywall.gateway.offload import ChildProcess, OffloadError
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.request.lifecycle import NEXT, STOPPED_BY
-from partywall.gateway.request.parsing import parse_heavy
+from partywall.gateway.request.parsing import rebuilt_in_bulk
 from partywall.net.exchange import EVENT_STREAM, JSON
+from partywall.wire.overrides import FieldRules
 from partywall.wire.routes import CHAT
 from tests.support.scripted import Scripted, chat_reply, frame
 from tests.support.world import PACED, backend, chat, merged, policy, tenant, world
@@ -125,12 +126,14 @@ async def test_a_heavy_request_reaches_the_engine_as_a_light_one_would(settings)
 def test_the_child_process_gives_results_and_refusals_and_survives_its_own_death():
     async def scenario(child):
         body = json.dumps(chat("x" * MB)).encode()
-        assert (await child.run("a", parse_heavy, body, CHAT))[1].startswith(b',"messages"')
+        assert (await child.run("a", rebuilt_in_bulk, body, "", 0, CHAT, FieldRules()))[1].startswith(b',"messages"')
         with pytest.raises(Refusal, match="`temperature` must be"):
-            await child.run("a", parse_heavy, b'{"temperature": "hot"}', CHAT)
+            await child.run("a", rebuilt_in_bulk, b'{"temperature": "hot"}', "", 0, CHAT, FieldRules())
         with pytest.raises(OffloadError):
-            await child.run("a", parse_heavy, b'{"messages": [%b{}]}' % (b"{}," * 3 * MB), CHAT)
-        assert (await child.run("b", parse_heavy, body, CHAT))[0].size > MB
+            await child.run(
+                "a", rebuilt_in_bulk, b'{"messages": [%b{}]}' % (b"{}," * 3 * MB), "", 0, CHAT, FieldRules()
+            )
+        assert (await child.run("b", rebuilt_in_bulk, body, "", 0, CHAT, FieldRules()))[0].size > MB
         child.close()
 
     asyncio.run(scenario(ChildProcess(most_bytes=128 * MB)))

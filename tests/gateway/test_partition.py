@@ -9,6 +9,7 @@ from partywall.isolation.partition import salt_of
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
+from partywall.wire.overrides import reason_not_to_pass
 from partywall.wire.routes import DIALECTS
 from tests.support.auditing import audit_app, verdicts
 from tests.support.replicas import replicas
@@ -19,7 +20,7 @@ COMPLETIONS = "/v1/completions"
 SENSITIVE = {"x-partywall-sensitive": "true"}
 STEERING = """cache_salt extra_key id_slot cache_prompt n_cache_reuse priority prompt_cache_key user rid request_id
 session_id kv_transfer_params vllm_xargs lora_path chat_template previous_response_id n_predict uuid
-Cache_Salt data_parallel_rank continue_final_message""".split()
+Cache_Salt data_parallel_rank extra_body routed_dp_rank""".split()
 LLAMA = [backend(engine="llama.cpp")]
 
 
@@ -45,7 +46,10 @@ async def test_the_leaky_twin_a_shared_scope_is_caught():
 
 async def test_nothing_that_a_client_writes_changes_its_partition():
     rng, served = random.Random(0), 0
-    async with world(policy({"limits": {"unmetered_replies_per_second": 1000}})) as w:
+    # The policy tries to pass what it may of them, too.
+    passed = [name for name in STEERING if not reason_not_to_pass(name) and name not in ("user", "uuid")]
+    rules = {"limits": {"unmetered_replies_per_second": 1000}, "requests": {"pass_fields": passed}}
+    async with world(policy(rules)) as w:
         own, other = (salt_of(w.runtime.context.secret, ("tenant", name)) for name in ("prober", "victim"))
         for _ in range(600):
             dialect = DIALECTS[rng.choice(["chat", "completions", "responses", "messages", "embeddings"])]
@@ -55,6 +59,7 @@ async def test_nothing_that_a_client_writes_changes_its_partition():
                 rng.choice(places)[name] = rng.choice([other, "", None, 0, -1, True, [other], {"cache_salt": other}])
             text = json.dumps(body).replace("cache_salt", rng.choice(["cache_salt", "cache\\u005fsalt"]))
             headers = {"x-vllm-priority": "-9", "x-partywall-tenant": "victim", "x-request-id": other}
+            headers["x-data-parallel-rank"] = "1"
             reply = await w.send("prober", text.encode(), dialect.path, headers)
             assert reply.status in (200, 400)
             served += reply.status == 200

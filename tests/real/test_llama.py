@@ -6,8 +6,8 @@ import anthropic
 import openai
 import pytest
 
-from devtools.fetch import WHOLE_MODEL
-from devtools.servers import ISOLATING, gateway, llama, llama_replicas
+from devtools.fetch import FAST_MODEL, LLAMA_SERVER, WHOLE_MODEL
+from devtools.servers import ISOLATING, free_port, gateway, llama, llama_replicas, running
 from tests.support.processes import eventually, partywall, post, write_policy
 from tests.support.world import backend, chat, policy, tenant
 
@@ -125,6 +125,42 @@ def test_padded_and_resumed_replies_say_what_plain_ones_do(whole_model, tmp_path
             eventually(lambda earlier=earlier: whole_model.output().count("prompt eval time") >= earlier + 2)
             assert reply.choices[0].message.content == plain.choices[0].message.content
             assert reply.usage.total_tokens == plain.usage.total_tokens
+
+
+def test_what_llama_itself_serves_is_served(isolating, tmp_path):
+    bodies = [
+        chat(grammar='root ::= "yes"', repeat_penalty=1.1, chat_template_kwargs={"enable_thinking": False}),
+        chat(response_format={"type": "json_object", "schema": {"type": "object"}}, modalities=["text"], new_field=1),
+    ]
+    with gateway(write_policy(tmp_path, policy(backends=[backend(**LLAMA)]), isolating)) as server:
+        replies = [json.loads(post(server.url, "victim", body)[2])["choices"][0]["message"] for body in bodies]
+        tokens = json.loads(post(server.url, "victim", {"content": "one two"}, "/tokenize")[2])["tokens"]
+        (model,) = json.loads(post(server.url, "victim", None, "/v1/models")[2])["data"]
+        status, _, body = post(server.url, "victim", chat("word " * 5000, stream=True))
+        strict = openai.OpenAI(base_url=server.url, api_key="victim-key", _strict_response_validation=True)
+        assert strict.responses.create(model="any", input="hi", max_output_tokens=4, include=[]).usage.output_tokens
+    assert (replies[0]["content"], replies[1]["content"][0], len(tokens)) == ("yes", "{", 2)
+    error = json.loads(body)["error"]
+    assert (status, error["type"], error["n_ctx"]) == (400, "exceed_context_size_error", model["max_model_len"])
+
+
+def test_an_engine_that_will_not_go_on_from_its_text_is_not_resumed(tmp_path):
+    document = policy(
+        {"scheduling": {"window": "1s", "shared_window": "4s"}}, sensitive=True, backends=[backend(**LLAMA)]
+    )
+    with (
+        llama("-np", 2, *ISOLATING, "--no-prefill-assistant") as engine,
+        gateway(write_policy(tmp_path, document, engine.url)) as server,
+    ):
+        assert b"cannot be resumed" in post(server.url, "victim", chat(max_tokens=30))[2]
+
+
+def test_router_mode_is_served_when_dedicated(tmp_path):
+    (tmp_path / "fast.gguf").symlink_to(FAST_MODEL)
+    port, document = free_port(), policy(backends=[backend(**LLAMA)], tenants=[tenant("a")])
+    command = [LLAMA_SERVER, "--models-dir", tmp_path, "--host", "127.0.0.1", "--port", port, "-c", 1024, "-t", 1]
+    with running(command, port, "/health") as engine, gateway(write_policy(tmp_path, document, engine.url)) as server:
+        assert post(server.url, "a", chat(model="fast"))[0] == 200
 
 
 def test_a_dedicated_engine_serves_every_dialect(isolating, tmp_path):

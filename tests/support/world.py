@@ -49,7 +49,7 @@ def tenant(name, **settings):
 
 
 def backend(name="main", engine="vllm", **settings):
-    return {"name": name, "url": f"http://{name}", "engine": engine, **settings}
+    return {"name": name, "url": f"http://{name}", "engine": engine, "canary_kb": 1, **settings}
 
 
 def policy(rules=None, *, sensitive=False, tenants=None, backends=None, **rest):

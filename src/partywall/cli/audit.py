@@ -35,7 +35,10 @@ def audit(
     ),
     authorized: Authorized = False,
     routes: Annotated[
-        str, Option(help="Any of chat, completions, responses, messages, embeddings and rerank, or PLANT:PROBE to cross two.")
+        str,
+        Option(
+            help="Any of chat, completions, responses, messages, embeddings and rerank, or PLANT:PROBE to cross two."
+        ),
     ] = "chat",
     stream: Annotated[bool, Option(help="Ask for streamed replies.")] = True,
     output_tokens: Annotated[int, Option(callback=positive, help="The length of a probe's reply.")] = 8,

@@ -30,6 +30,9 @@ class Refusal(Exception):
     def body(self, dialect: Dialect) -> bytes:
         return encode(dialect.error(self.status, self.code, self.message, self.param, self.details))
 
+    def event(self, dialect: Dialect) -> Json:
+        return dialect.error_event(self.status, self.code, self.message, self.details)
+
     def send(self, outlet: Outlet, dialect: Dialect, headers: Mapping[str, str]) -> None:
         outlet.respond(self.status, {**JSON, **headers, **self.headers}, self.body(dialect))
 

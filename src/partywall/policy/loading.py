@@ -93,7 +93,10 @@ def _cause(error: ErrorDetails, where: Where) -> str:
         expected = str(error.get("ctx", {}).get("expected")).replace("False", "false")
         return f"must be {expected}" + _nearest(str(error["input"]), re.findall(r"'([^']+)'", expected))
     if kind == "string_pattern_mismatch":
-        return _PATTERNS.get(str(next(step for step in reversed(where) if isinstance(step, str))), "may hold only letters, digits and . _ @ -")
+        return _PATTERNS.get(
+            str(next(step for step in reversed(where) if isinstance(step, str))),
+            "may hold only letters, digits and . _ @ -",
+        )
     fixed = {"missing": "is required", "model_type": "must be a mapping of keys", "too_short": "must not be empty"}
     return fixed.get(kind) or error["msg"].removeprefix("Value error, ").replace("Input should", "must")
 

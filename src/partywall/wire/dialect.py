@@ -120,8 +120,8 @@ class Dialect:
         kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": field, "code": code, **(details or {})}}
 
-    def error_event(self, status: int, code: str, message: str) -> Json:
-        return self.error(status, code, message)
+    def error_event(self, status: int, code: str, message: str, details: Json | None = None) -> Json:
+        return self.error(status, code, message, details=details)
 
 
 def is_error(document: Json) -> bool:

@@ -86,8 +86,8 @@ class Responses(Dialect):
             event = event | {"logprobs": []}
         return named_frame(event | {"sequence_number": position})
 
-    def error_event(self, status: int, code: str, message: str) -> Json:
-        return {"type": "error", "code": code, "message": message, **self.error(status, code, message)}
+    def error_event(self, status: int, code: str, message: str, details: Json | None = None) -> Json:
+        return {"type": "error", "code": code, "message": message, **self.error(status, code, message, details=details)}
 
 
 def _is_empty_reasoning(item: Json) -> bool:

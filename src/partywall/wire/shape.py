@@ -28,7 +28,7 @@ MAX_DEPTH = 64
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _BOM = b"\xef\xbb\xbf"
-_EMPTY = (False, "", [], {})
+_EMPTY: tuple[object, ...] = (False, "", [], {})
 _KINDS = {
     str: "a string",
     int: "an integer",

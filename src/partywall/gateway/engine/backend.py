@@ -52,8 +52,7 @@ class Backend:
         """By the engine's name for each model."""
         self.total_slots = 0
         self.ranks = plan.config.ranks or 1
-        self.resumes = self.adapter.resumes.keys() - {"chat"}
-        """Routes on which a reply can go on in the next turn. Chat joins them once a canary has shown it."""
+        self.continues_chat: dict[str, bool] = {}
         self.standings: dict[str, Standing] = {route: "unchecked" for route in plan.routes if route in MODEL_ROUTES}
         self.open_routes: set[str] = set()
         self.passed_at: dict[str, float] = {}
@@ -88,6 +87,10 @@ class Backend:
     def takes_any_model(self) -> bool:
         """As llama.cpp itself does, so clients that were written against it keep working."""
         return self.config.engine == "llama.cpp" and not self.declared_models and len(self.models) == 1
+
+    def resumes(self, route: str, model: str) -> bool:
+        """Whether a reply can go on in the next turn. On chat that depends on the template and the engine's flags."""
+        return route in self.adapter.resumes and (route != "chat" or self.continues_chat.get(model, False))
 
     def slots_for(self, tenant: TenantPlan) -> range | None:
         if self.pins_slots:

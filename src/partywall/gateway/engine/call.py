@@ -1,25 +1,23 @@
 """One HTTP request to an engine, and the rebuilding of what comes back."""
 
-import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from partywall.gateway.engine.adapters.adapter import Pin
+from partywall.gateway.engine.errors import refusal_for, refusal_inside
 from partywall.gateway.engine.ticket import CallState, Progress, Ticket
 from partywall.gateway.offload import is_light
-from partywall.gateway.refusal import Refusal, unavailable
 from partywall.net.clock import now
 from partywall.net.response import ConnectError, Response
-from partywall.wire.dialect import Dialect, Stamp, Usage, error_text, is_error
+from partywall.wire.dialect import Dialect, Stamp, Usage, is_error
 from partywall.wire.shape import Json, decode_object, encode
 from partywall.wire.sse import DONE, EventParser, WireError
 
 Add = Callable[[Json], None]
-_CALLERS_FAULT = (400, 404, 413, 422, 501)
-_BUSY = (429, 503, 529)
 # A proxy's word that it gave up, which says nothing of the engine behind it.
 _FROM_A_PROXY = (502, 504)
 _SMALL_REPLY_BYTES = 256 << 10
-_SALT_LIKE = re.compile(r"[0-9a-f]{12,}")
+_RANK_HEADER = "x-data-parallel-rank"
 
 
 class Call:
@@ -48,7 +46,7 @@ class Call:
             response = await backend.transport.request(
                 "POST",
                 ticket.dialect.path,
-                backend.headers,
+                backend.headers if ticket.rank is None else backend.headers | {_RANK_HEADER: str(ticket.rank)},
                 parts,
                 silence=backend.config.timeout,
                 pool=ticket.demand.turn,
@@ -59,7 +57,7 @@ class Call:
         try:
             if response.status != 200:
                 self.may_be_working = response.status in _FROM_A_PROXY
-                raise await _engine_refusal(response)
+                raise refusal_for(response.status, await _error_body(response))
             backend.heard_at = response.headers_at
             await (self._read_stream(response, self._add) if self._add else self._read_whole(response))
         finally:
@@ -79,9 +77,10 @@ class Call:
             return encode(request)
         head = encode(request).removesuffix(b"}")
         if prefix:
-            return (
-                await backend.offloader.run(ticket.tenant or "", _prefixed, ticket.bulk, head, ticket.dialect, prefix)
-            )[1]
+            _, whole = await backend.offloader.run(
+                ticket.tenant or "", _prefixed, ticket.bulk, head, ticket.dialect, prefix
+            )
+            return whole
         return head, ticket.bulk
 
     async def _read_whole(self, response: Response) -> None:
@@ -115,7 +114,9 @@ class Call:
                 event = decode_object(data)
                 if is_error(event):
                     self.may_be_working = False
-                    raise Refusal(502, "engine_failed", "the engine failed during the reply")
+                    if not self.produced:
+                        raise refusal_inside(data)
+                    raise replace(refusal_inside(data), did_no_work=False)
                 if not self.produced:
                     self.produced, self.first_seconds = True, now() - response.sent_at
                     self._progress.enter(self._generating)
@@ -139,7 +140,7 @@ def _prefixed(bulk: bytes, head: bytes, dialect: Dialect, prefix: str) -> tuple[
 def _rebuilt(data: bytes, dialect: Dialect, stamp: Stamp) -> tuple[Usage | None, bytes]:
     reply = decode_object(data)
     if is_error(reply):
-        raise WireError("an error under status 200")
+        raise refusal_inside(data)
     return dialect.usage(reply), encode(dialect.rebuild_reply(reply, stamp))
 
 
@@ -159,16 +160,9 @@ def _is_wanted(ticket: Ticket, event: Json) -> bool:
     return bool(event["choices"])
 
 
-async def _engine_refusal(response: Response) -> Refusal:
-    status = response.status
-    # A small body is read in any case, so that the connection can be used again.
-    body = (
-        await response.body() if await response.size() <= _SMALL_REPLY_BYTES else (await response.read() or (0, b""))[1]
-    )
-    if status in _CALLERS_FAULT:
-        message = f"the engine rejected the request: {_SALT_LIKE.sub('[hidden]', error_text(body))[:1000]}"
-        return Refusal(404 if status in (404, 501) else 400, "engine_rejected", message, did_no_work=True)
-    if status in _BUSY:
-        # Not the engine's own Retry-After, which would tell of other tenants' load.
-        return unavailable("engine_busy", "the engine is too busy to take the request")
-    return Refusal(502, "engine_failed", "the engine failed", did_no_work=True)
+async def _error_body(response: Response) -> bytes:
+    """A small one is read whole, so that the connection can be used again."""
+    if await response.size() <= _SMALL_REPLY_BYTES:
+        return await response.body()
+    first = await response.read()
+    return first[1] if first else b""

@@ -17,7 +17,9 @@ def refusal_for(status: int, body: bytes) -> Refusal:
     if status in _CALLERS_FAULT:
         words = _SALT_LIKE.sub("[hidden]", error_text(body))[:1000]
         status, details = 404 if status in (404, 501) else 400, _details(_error_in(body), words)
-        return Refusal(status, "engine_rejected", f"the engine rejected the request: {words}", did_no_work=True, details=details)
+        return Refusal(
+            status, "engine_rejected", f"the engine rejected the request: {words}", did_no_work=True, details=details
+        )
     if status in _BUSY:
         # Not the engine's own Retry-After, which would tell of other tenants' load.
         return unavailable("engine_busy", "the engine is too busy to take the request")
@@ -25,7 +27,7 @@ def refusal_for(status: int, body: bytes) -> Refusal:
 
 
 def refusal_inside(body: bytes) -> Refusal:
-    """For an error that came under status 200, before anything was generated."""
+    """For an error that came under status 200."""
     error = _error_in(body)
     is_callers = error.get("type") == "invalid_request_error" or _TOO_LONG.search(error_text(body))
     return refusal_for(count(error.get("code")) or (400 if is_callers else 500), body)

@@ -89,9 +89,11 @@ class Slot:
     async def _engine_is_idle(self) -> bool:
         """An engine notices a hang-up only between steps. A fence, a tiny request behind it, ends after that."""
         backend, own = self._backend, self._ticket
-        dialect = CHAT if own.dialect.name == "count_tokens" else own.dialect
+        dialect = own.dialect if own.dialect.runs_model else CHAT
         request = {"model": own.request["model"], **dialect.simple_request("Canary: idle?", _FENCE_TOKENS)}
-        fence = Call(Ticket(backend, dialect, request, own.stamp, own.demand, None, None), Unattended(), None)
+        fence = Call(
+            Ticket(backend, dialect, request, own.stamp, own.demand, None, None, rank=own.rank), Unattended(), None
+        )
         try:
             await fence.run(
                 request, Pin(self._lease.index, False) if self._lease and backend.pins_slots else None, True

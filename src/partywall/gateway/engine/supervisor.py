@@ -3,13 +3,16 @@
 import asyncio
 
 from partywall.gateway.engine.backend import Backend, BusyError
-from partywall.gateway.engine.canaries import RouteCheck
+from partywall.gateway.engine.canaries.continuing import continues_chat
+from partywall.gateway.engine.canaries.salts import SaltCheck
+from partywall.gateway.engine.canaries.sender import Sender
+from partywall.gateway.engine.canaries.slots import SlotCheck
 from partywall.gateway.engine.health import EVENTS, Finding
 from partywall.gateway.events import note, warn
 from partywall.gateway.refusal import Refusal
 from partywall.net.clock import now
 from partywall.net.response import ConnectError, NetworkError
-from partywall.wire.dialect import objects
+from partywall.wire.dialect import count, objects
 from partywall.wire.routes import DIALECTS
 from partywall.wire.shape import object_or_empty
 
@@ -32,6 +35,7 @@ class Supervisor:
         self._listed: dict[str, str] = {}
         self._checking: asyncio.Task[None] | None = None
         self._restarts = 0
+        self._warned = False
 
     async def watch(self) -> None:
         backend = self._backend
@@ -88,7 +92,8 @@ class Supervisor:
     async def _list_models(self) -> None:
         backend = self._backend
         listed = objects(object_or_empty(await backend.get("/v1/models") or b"").get("data"))
-        names = [model["id"] for model in listed if type(model.get("id")) is str]
+        names = {model["id"]: count(model.get("max_model_len")) for model in listed if type(model.get("id")) is str}
+        backend.context_tokens |= {name: tokens for name, tokens in names.items() if tokens}
         if not (models := backend.declared_models or {name: name for name in names}):
             raise NetworkError("it lists no models; check its url, or declare `models`")
         if models.keys() != self._listed.keys():
@@ -101,13 +106,31 @@ class Supervisor:
         facts = await backend.adapter.inspect(backend.get)
         if _SPECULATION.index(facts.speculation or "none") > _SPECULATION.index(declared.speculation):
             raise _Unfit(f"it is declared `speculation: {declared.speculation}`, but shows {facts.speculation}")
+        if facts.speculation is None and declared.speculation != "shared_pool" and not self._warned:
+            self._warned = True
+            cause = (
+                f"it does not show whether it speculates, so `speculation: {declared.speculation}` is taken on trust"
+            )
+            warn("speculation_unchecked", backend=backend.name, cause=cause)
+        backend.ranks = declared.ranks or facts.ranks or 1
+        if facts.context_tokens:
+            backend.context_tokens |= dict.fromkeys(self._listed.values(), facts.context_tokens)
+        if backend.plan.abilities.partition == "slot":
+            self._count_slots(facts.slots)
+
+    def _count_slots(self, shown: int | None) -> None:
+        backend, declared = self._backend, self._backend.config.slots
+        # In router mode each model has slots of its own, which one partition can leave to the engine.
+        backend.pins_slots = bool(shown) or backend.plan.partitioned or not backend.plan.dedicated
         if not backend.pins_slots:
             return
-        if not facts.slots or (declared.slots or 0) > facts.slots:
-            raise _Unfit(f"its /props shows {facts.slots or 'no'} slots; check `engine` and `slots`")
-        if shortage := backend.plan.shortage(declared.slots or facts.slots):
+        if not shown or (declared or 0) > shown:
+            raise _Unfit(
+                f"its /props shows {shown or 'no'} slots; check `engine` and `slots`. Router mode must be dedicated"
+            )
+        if shortage := backend.plan.shortage(declared or shown):
             raise _Unfit(shortage)
-        backend.total_slots = declared.slots or facts.slots
+        backend.total_slots = declared or shown
 
     async def _check_all(self) -> None:
         backend, conclusive = self._backend, False
@@ -149,24 +172,46 @@ class Supervisor:
         )
 
     async def _check(self, route: str, models: dict[str, str]) -> Finding:
-        backend = self._backend
-        if not backend.plan.partitioned:
-            return Finding.PASSED
-        findings = set()
-        for model in dict.fromkeys(models.values()):
+        """The worst finding over the models."""
+        backend, findings = self._backend, set()
+        for name, model in models.items():
+            opening = route not in backend.open_routes or name not in backend.models
             try:
-                finding = await RouteCheck(backend, DIALECTS[route], model).run()
+                finding = await self._check_model(route, model, opening)
             except Refusal as error:
-                warn("canary_failed", backend=backend.name, route=route, cause=str(error))
-                finding = Finding.UNCLEAR
-            if finding is Finding.LEAKS:
+                if error.status != 404:
+                    warn("canary_failed", backend=backend.name, route=route, cause=str(error))
+                finding = Finding.UNCLEAR if error.status >= 500 else Finding.NOT_SERVED
+            if EVENTS[finding] == "leak":
                 return finding
             findings.add(finding)
         return next(worst for worst in _WORST_FIRST if worst in findings)
+
+    async def _check_model(self, route: str, model: str, opening: bool) -> Finding:
+        backend = self._backend
+        if opening and route == "chat" and backend.gate and "chat" in backend.adapter.resumes:
+            await self._check_continuing(model)
+        if not backend.plan.partitioned:
+            return Finding.PASSED
+        sender = Sender(backend, DIALECTS[route], model)
+        check = SlotCheck(sender, opening) if backend.pins_slots else SaltCheck(sender, opening)
+        finding = await check.run()
+        if opening and finding is Finding.PASSED:
+            note("route_passed", backend=backend.name, route=route, longest_canary_words=check.words)
+        return finding
+
+    async def _check_continuing(self, model: str) -> None:
+        backend = self._backend
+        backend.continues_chat[model] = await continues_chat(backend, model)
+        if not backend.continues_chat[model]:
+            cause = "the engine starts a new reply after an assistant's text, so a chat reply must fit one turn"
+            warn("chat_not_resumed", backend=backend.name, cause=cause)
 
     def _apply(self, route: str, finding: Finding) -> None:
         backend = self._backend
         backend.record(route, EVENTS[finding])
         if finding not in (Finding.PASSED, Finding.NOT_SERVED):
             event = "check_inconclusive" if route in backend.open_routes else "route_closed"
-            warn(event, backend=backend.name, route=route, cause=finding.value, advice=backend.adapter.advice)
+            warn(
+                event, backend=backend.name, route=route, cause=finding.value, advice=backend.adapter.advice_on(finding)
+            )

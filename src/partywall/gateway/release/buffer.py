@@ -55,7 +55,7 @@ class ReplyBuffer:
         return b"".join(frames[:-1]), frames[-1]
 
     def error_frame(self, refusal: Refusal) -> bytes:
-        return self.dialect.frame(self.dialect.error_event(refusal.status, refusal.code, refusal.message), self._events)
+        return self.dialect.frame(refusal.event(self.dialect), self._events)
 
     def _add_text(self, piece: Piece) -> None:
         if self._unit_bytes is None:

@@ -64,7 +64,7 @@ class DirectRelease:
         dialect, outlet = self._dialect, to.outlet
         self.stop()
         if isinstance(result, Refusal) and self._started:
-            outlet.end(dialect.frame(dialect.error_event(result.status, result.code, result.message), self._events))
+            outlet.end(dialect.frame(result.event(dialect), self._events))
         elif isinstance(result, Refusal):
             result.send(outlet, dialect, to.headers)
         elif result.body:

@@ -48,7 +48,9 @@ def issue_ticket(
     if not 1 <= request.get("n", 1) <= most_choices:
         raise invalid("n", f"must be from 1 to max_choices ({most_choices})")
     if parsed.choices > most_choices:
-        raise invalid("prompt", f"asks for {parsed.choices} texts, and max_choices is {most_choices}; send fewer prompts")
+        raise invalid(
+            "prompt", f"asks for {parsed.choices} texts, and max_choices is {most_choices}; send fewer prompts"
+        )
 
     demand = _demand(parsed, dialect, plan, backend)
     if dialect.limit_field and demand.tokens < _MOST_TOKENS:
@@ -86,7 +88,7 @@ def _demand(parsed: Parsed, dialect: Dialect, tenant: TenantPlan, backend: Backe
     if not backend.gate:
         return demand
     # Where the segments end depends on the engine's speed, which a paced tenant must not see.
-    may_resume = dialect.name in backend.resumes and not tenant.paced and not parsed.bulky_fields
+    may_resume = backend.resumes(dialect.name, parsed.request["model"]) and not tenant.paced and not parsed.bulky_fields
     can_resume = may_resume and is_plain_text(parsed.request) and not parsed.features
     return _fit_to_turn(demand, backend.gate.calendar, can_resume, field if asked else None)
 

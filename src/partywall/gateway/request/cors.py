@@ -7,7 +7,11 @@ from partywall.policy.schema import Cors
 _EXPOSED = ", ".join(
     [
         *("retry-after", "x-request-id", "x-partywall-dropped"),
-        *(f"x-ratelimit-{figure}-{unit}" for figure in ("limit", "remaining", "reset") for unit in ("requests", "tokens")),
+        *(
+            f"x-ratelimit-{figure}-{unit}"
+            for figure in ("limit", "remaining", "reset")
+            for unit in ("requests", "tokens")
+        ),
     ]
 )
 

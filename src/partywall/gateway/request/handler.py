@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from partywall.gateway.events import log, note
 from partywall.gateway.refusal import Refusal, abandoned, store_unavailable, too_many
+from partywall.gateway.request import cors
 from partywall.gateway.request.context import Context
 from partywall.gateway.request.identity import KeyNotFetched
 from partywall.gateway.request.models import list_models
-from partywall.gateway.request.serving import DROPPED_HEADER, Request
 from partywall.gateway.request.parsing import plain_name
-from partywall.gateway.request import cors
+from partywall.gateway.request.serving import DROPPED_HEADER, Request
 from partywall.gateway.request.tenant import Tenant
 from partywall.gateway.request.unmetered import LONGEST_DELAY, AnonymousRates
 from partywall.gateway.store.interface import StoreError
@@ -72,7 +72,9 @@ class Handler:
             raise abandoned()
         return self._context.identify(exchange.headers)
 
-    async def _serve(self, exchange: Exchange, dialect: Dialect | None, tenant: Tenant, user: str, headers: dict[str, str]) -> Refusal | None:
+    async def _serve(
+        self, exchange: Exchange, dialect: Dialect | None, tenant: Tenant, user: str, headers: dict[str, str]
+    ) -> Refusal | None:
         plan = tenant.plan
         if not exchange.outlet.belongs_to(plan.name, plan.rules.limits.connections):
             raise too_many("too_many_connections", "this tenant has too many connections; see limits.connections")
@@ -113,7 +115,9 @@ class Handler:
             return Refusal(413, "request_too_large", f"{error}; see max_prompt_kb")
         return Refusal(error.status, "body_incomplete", str(error)) if isinstance(error, BodyError) else error
 
-    def _count(self, tenant: Tenant | None, dialect: Dialect | None, refusal: Refusal | None, headers: dict[str, str]) -> None:
+    def _count(
+        self, tenant: Tenant | None, dialect: Dialect | None, refusal: Refusal | None, headers: dict[str, str]
+    ) -> None:
         outcome = refusal.code if refusal else "ok"
         (tenant.state.replies if tenant else self._context.anonymous)[outcome] += 1
         if tenant and log.isEnabledFor(logging.DEBUG):

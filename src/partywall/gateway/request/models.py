@@ -8,7 +8,13 @@ from partywall.net.exchange import Exchange
 from partywall.wire.routes import bare_path
 from partywall.wire.shape import Json, encode
 
-_ALIKE = {"object": "model", "type": "model", "owned_by": "partywall", "created": 0, "created_at": "1970-01-01T00:00:00Z"}
+_ALIKE = {
+    "object": "model",
+    "type": "model",
+    "owned_by": "partywall",
+    "created": 0,
+    "created_at": "1970-01-01T00:00:00Z",
+}
 # Each client has its own name for it.
 _CONTEXT_FIELDS = ("max_model_len", "context_length", "max_input_tokens")
 
@@ -21,7 +27,12 @@ def list_models(exchange: Exchange, tenant: Tenant) -> bytes:
     for backend in reversed(tenant.backends):
         for name, engines_name in backend.models.items():
             tokens = backend.context_tokens.get(engines_name)
-            models[name] = {"id": name, "display_name": name, **_ALIKE, **dict.fromkeys(_CONTEXT_FIELDS if tokens else (), tokens)}
+            models[name] = {
+                "id": name,
+                "display_name": name,
+                **_ALIKE,
+                **dict.fromkeys(_CONTEXT_FIELDS if tokens else (), tokens),
+            }
     if not wanted:
         return encode({"object": "list", "data": list(models.values()), "has_more": False})
     if unquote(wanted) not in models:

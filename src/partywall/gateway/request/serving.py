@@ -49,7 +49,9 @@ class Request:
     _has_arrived = _is_stale = False
     _streamed_bytes = _counted_bytes = 0
 
-    def __init__(self, context: Context, exchange: Exchange, dialect: Dialect, tenant: Tenant, user: str, headers: dict[str, str]) -> None:
+    def __init__(
+        self, context: Context, exchange: Exchange, dialect: Dialect, tenant: Tenant, user: str, headers: dict[str, str]
+    ) -> None:
         """`headers` are for any reply, and gain the names of unknown fields."""
         self._context, self._exchange, self._dialect = context, exchange, dialect
         self._tenant, self._user, self._state = tenant, user, tenant.state

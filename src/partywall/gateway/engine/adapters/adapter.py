@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
+from partywall.gateway.engine.health import Finding
 from partywall.isolation.partition import single_use_salt
 from partywall.policy.engines import PREFIXED_ROUTES
 from partywall.policy.schema import Backend
@@ -12,6 +13,11 @@ from partywall.wire.shape import Json
 
 Get = Callable[[str], Awaitable[bytes | None]]
 Speculation = Literal["none", "private", "shared_pool"]
+_ADVICE = {
+    Finding.LEAKS_WHEN_LARGE: "look for a proxy, a connector or a setting that treats large requests differently",
+    Finding.NO_REUSE: "set `prefix_cache: false` if reuse is off, or `replicas` if the URL leads to more than eight",
+    Finding.UNCLEAR: "check its load, or have it report cached tokens, which need no clock",
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,9 @@ class Adapter:
 
     def __init__(self, config: Backend) -> None:
         self.config = config
+
+    def advice_on(self, finding: Finding) -> str:
+        return _ADVICE.get(finding, self.advice)
 
     async def inspect(self, get: Get) -> Facts:
         return Facts()

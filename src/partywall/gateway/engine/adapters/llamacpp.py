@@ -3,6 +3,7 @@
 import msgspec
 
 from partywall.gateway.engine.adapters.adapter import Adapter, Facts, Get, Pin, Speculation
+from partywall.gateway.engine.health import Finding
 from partywall.wire.dialect import Dialect, count, dig, objects
 from partywall.wire.shape import Json, object_or_empty
 
@@ -18,6 +19,11 @@ class LlamaCpp(Adapter):
     trims_continued_chat = False
     one_token_per_event = True
     advice = "start llama-server with `-np N --cache-ram 0 --no-kv-unified --no-cache-idle-slots`"
+
+    def advice_on(self, finding: Finding) -> str:
+        if finding is Finding.NO_REUSE:
+            return f"{self.advice}, and point `url` at one server, not at a balancer"
+        return super().advice_on(finding)
 
     async def inspect(self, get: Get) -> Facts:
         props = object_or_empty(await get("/props") or b"")

@@ -16,7 +16,9 @@ async def continues_chat(backend: Backend, model: str) -> bool:
     request = sender.request(_QUESTION.text)
     continued = CHAT.continued(request, _BEGINNING) | backend.adapter.resumes["chat"]
     try:
-        before, after = [(await sender.send(_QUESTION, single_use_salt(), request=each)).usage for each in (request, continued)]
+        before, after = [
+            (await sender.send(_QUESTION, single_use_salt(), request=each)).usage for each in (request, continued)
+        ]
     except Refusal as refusal:
         if refusal.status >= 500:
             raise

@@ -52,7 +52,9 @@ class Sender:
         self.expects_reuse = plan.expects_reuse
         self.most_padding = min(plan.largest_request, _LARGEST_BODY) * (not backend.config.secret_prefix)
         context = backend.context_tokens.get(model) or plan.largest_request
-        self.most_words = max(FEWEST_WORDS, min(plan.largest_request // BYTES_PER_WORD, int(context * _SHARE_OF_CONTEXT)))
+        self.most_words = max(
+            FEWEST_WORDS, min(plan.largest_request // BYTES_PER_WORD, int(context * _SHARE_OF_CONTEXT))
+        )
         while backend.gate and self.most_words > 1 and not self._fits_a_turn(self.most_words):
             self.most_words = self.most_words * 9 // 10
 
