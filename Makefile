@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo demo-llama test lint tools
+.PHONY: clients demo demo-llama test lint tools
 
 demo: .venv/installed
 	$(BIN)/partywall demo
@@ -11,6 +11,9 @@ demo-llama: tools
 
 test: tools
 	$(BIN)/pytest
+
+clients: .venv/installed
+	$(BIN)/python -m clients
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

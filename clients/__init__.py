@@ -1,0 +1,1 @@
+"""Real client programs, unmodified, run through the gateway."""
