@@ -25,5 +25,7 @@ class Contention(Experiment):
     async def control_round(self) -> Checks:
         if "met" not in self.controls:
             return {}
-        plan = self.plan()
+        # A probe that goes first holds its key's place in any queue, and need not be slowed.
+        while (plan := self.plan()).probes[0].offset < plan.arms[1][0].offset:
+            continue
         return {"met": await self._own_load.slows(plan.arms[1], plan.probes, self.plan().probes)}
