@@ -93,10 +93,9 @@ class ChildProcess:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             command = [sys.executable, "-P", "-m", __name__, str(self._most_bytes)]
-            # Its own session, so that signals meant for the gateway do not end it.
-            self._child = subprocess.Popen(
-                command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, start_new_session=True
-            )
+            # Its own group, so that signals meant for the gateway do not end it. Not its own session: Linux
+            # shares a core equally between sessions, whatever their niceness.
+            self._child = subprocess.Popen(command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, process_group=0)
             self._pipe = Connection(ours.detach())
         return self._pipe
 
