@@ -142,7 +142,7 @@ def sglang(*flags, layers=None, cores="0"):
     command = [program("SGLANG", "python"), "-m", "sglang.launch_server", "--model-path", model, "--device", "cpu"]
     command += ["--served-model-name", "smollm2", "--host", "127.0.0.1", "--port", port, "--dtype", "bfloat16"]
     command += ["--attention-backend", "torch_native", "--disable-overlap-schedule", "--grammar-backend", "none"]
-    command += ["--max-total-tokens", 16384, "--context-length", 4096, *flags]
+    command += ["--max-total-tokens", 16384, "--context-length", 4096, "--sleep-on-idle", *flags]
     with running(command, port, "/health", None, env, patience=400) as server:
         yield server
 
