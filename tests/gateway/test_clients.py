@@ -75,6 +75,8 @@ async def test_what_shapes_a_tenants_own_reply_is_passed(path, body, passed, dro
             chat(truncate_prompt_tokens=9),
             "truncate_prompt_tokens",
         ),
+        (policy(backends=[backend(engine="openai", secret_prefix=True)]), chat(echo=True), "echo"),
+        (policy(), chat([{"type": "input_audio", "input_audio": {"data": "https://a.example/b.wav"}}]), "data"),
         (policy(), chat(chat_template_kwargs={"chat_template": "{{ a }}"}), "chat_template_kwargs.chat_template"),
         (policy({"requests": {"unknown_fields": "refuse"}}), chat(top_a=1), "top_a"),
         (
@@ -137,6 +139,21 @@ async def test_a_compressed_body_is_decoded_within_the_limit(coding):
         assert (await w.send("victim", packed(0), headers={"content-encoding": "br"})).status == 415
     assert [reply.status for reply in replies] == [200, 200, 413, 400]
     assert coding in replies[-1].json["error"]["message"]
+
+
+@pytest.mark.parametrize("coding", ["UTF-8", "gzip"])
+async def test_plain_json_is_served_whatever_its_content_encoding_says(coding):
+    async with world(policy()) as w:
+        assert (await w.send("victim", chat(), headers={"content-encoding": coding})).status == 200
+
+
+async def test_gzip_is_one_whole_member():
+    whole = gzip.compress(json.dumps(chat()).encode())
+    async with world(policy()) as w:
+        for body in (gzip.compress(b"") * 1000 + whole, whole + bytes(20000), whole[:-4]):
+            reply = await w.send("victim", body, headers={"content-encoding": "gzip"})
+            assert reply.status == 400
+            assert "gzip" in reply.json["error"]["message"]
 
 
 @pytest.mark.parametrize("path", [f"{CHAT}/", "/chat/completions", f"/v1{CHAT}", f"http://gateway:1{CHAT}", f"/{CHAT}"])

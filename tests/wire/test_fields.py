@@ -124,3 +124,24 @@ def test_no_policy_passes_what_the_gateway_owns_or_reads_on_another_route(route)
     assert [path for path in after if path not in own and not path.endswith(".part")] == []
     assert all(after[path] == own[path] for path in owned & own.keys() if isinstance(own[path], (Dropped, Refused)))
     assert all(map(reason_not_to_pass, ("cache_salt", "Id_Slot", "vllm_xargs.x", "messages.content.uuid")))
+
+
+@pytest.mark.parametrize("path", ["best_of", "use_beam_search", "padding"])
+def test_no_policy_passes_what_the_caps_do_not_count(path):
+    assert reason_not_to_pass(path)
+
+
+@pytest.mark.parametrize(
+    ("data", "remote"),
+    [("UklG", False), ("data:audio/wav;base64,UklG", False), ("https://a.example/b", True), ("file://b", True)],
+)
+def test_an_address_in_place_of_inline_data_is_remote_media(data, remote):
+    sound = {"input_audio": {"data": data}}
+    for route, field, part in (
+        ("chat", "messages", sound),
+        ("chat", "messages", {"file": {"file_data": data}}),
+        ("responses", "input", sound),
+        ("responses", "input", {"file_data": data}),
+    ):
+        _, notes = rebuilt({field: [{"role": "user", "content": [part]}]}, route)
+        assert ("media" in notes.features, "remote_media" in notes.features) == (True, remote)

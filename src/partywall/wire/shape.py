@@ -20,6 +20,8 @@ ANY = object()
 """Data that belongs to the caller, such as a JSON Schema. Only its depth is checked."""
 MEDIA_URL = object()
 """Inline data, or an address that the engine would fetch."""
+MEDIA_DATA = object()
+"""Base64, in whose place llama.cpp also takes an address."""
 EMPTY_LIST = object()
 """A list that must be there, and whose items are dropped."""
 NUMBER = (int, float)
@@ -181,6 +183,10 @@ def _rebuild_value(name: str, value: Any, shape: Shape, notes: Notes | None) -> 
                     ("media",) if value.startswith("data:") else ("media", "remote_media"), name
                 )
             return value
+        if option is MEDIA_DATA and kind is str:
+            if notes and ":" in value and not value.startswith("data:"):
+                notes.features["remote_media"] = name
+            return value
         if option is EMPTY_LIST and kind is list:
             return []
         if option is ANY:
@@ -224,6 +230,6 @@ def _describe(shape: Shape) -> str:
         return " or ".join(dict.fromkeys(map(_describe, shape)))
     if type(shape) in (set, Kinds):
         return " or ".join(sorted(shape if type(shape) is set else shape.passed))
-    if shape is MEDIA_URL or shape is EMPTY_LIST:
-        return _KINDS[str if shape is MEDIA_URL else list]
+    if shape in (MEDIA_URL, MEDIA_DATA, EMPTY_LIST):
+        return _KINDS[list if shape is EMPTY_LIST else str]
     return _KINDS[shape if type(shape) is type else type(shape)]

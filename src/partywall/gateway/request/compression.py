@@ -1,6 +1,5 @@
 """Bodies that a client has compressed."""
 
-import gzip
 import io
 import zlib
 
@@ -13,7 +12,11 @@ def decompress(body: bytes, coding: str, most: int) -> bytes | None:
     """None if it comes to more than `most` bytes, which are then never made."""
     try:
         if coding in ("gzip", "x-gzip"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(body)).read(most + 1)
+            # Not the gzip module, which is slow over padding and empty members, while other tenants wait.
+            member = zlib.decompressobj(16 + zlib.MAX_WBITS)
+            data = member.decompress(body, most + 1)
+            if len(data) <= most and (member.unused_data or not member.eof):
+                raise invalid("", "must be one whole gzip member, with nothing after it")
         elif coding == "deflate":
             data = zlib.decompressobj().decompress(body, most + 1)
         elif coding == "zstd":
@@ -21,6 +24,6 @@ def decompress(body: bytes, coding: str, most: int) -> bytes | None:
         else:
             message = "the body's Content-Encoding must be gzip, deflate or zstd"
             raise Refusal(415, "unsupported_encoding", message, headers={"accept-encoding": "gzip, deflate, zstd"})
-    except (OSError, EOFError, zlib.error, zstandard.ZstdError):
+    except (zlib.error, zstandard.ZstdError):
         raise invalid("", f"is not valid {coding}, which its Content-Encoding names") from None
     return data if len(data) <= most else None

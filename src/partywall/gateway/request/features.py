@@ -23,6 +23,6 @@ def check_features(features: dict[str, str], tenant: TenantPlan, backend: Backen
     if backend.masked and not backend.dedicated:
         refuse(_UNBOUNDED, "is refused under windows and pacing: its size does not bound its cost")
     if backend.config.secret_prefix:
-        refuse(("moves_prefix",), "could displace the secret prefix that keeps this backend's tenants apart")
+        refuse(("moves_prefix",), "could displace or show the secret prefix that keeps this backend's tenants apart")
     if backend.refuses_unsalted(tenant, marked):
         refuse(_UNSALTED, "would use an engine cache that no salt covers; see caching.unsalted_caches")

@@ -16,6 +16,7 @@ from partywall.wire.shape import Json, Notes, ShapeError, decode_object, encode
 _LONGEST_MODEL_NAME = 512
 _BULKY_FIELD_BYTES = 4096
 _MOST_NAMED = 8
+_PLAIN_JSON = re.compile(rb"\s{0,1024}\{")
 
 
 class Parsed(Struct, frozen=True):
@@ -33,7 +34,8 @@ async def parse(
     body: bytes, coding: str, limit: int, dialect: Dialect, tenant: TenantPlan, offloader: Offloader
 ) -> tuple[Parsed, bytes]:
     """`limit` bounds a compressed body once it is decoded. Also gives the ticket's `bulk`."""
-    coding = "" if coding == "identity" else coding
+    # Some clients name a character set there, and some proxies decode a body and keep its header.
+    coding = "" if coding == "identity" or _PLAIN_JSON.match(body) else coding
     if coding and len(body) <= ALWAYS_LIGHT_BYTES and (plain := decompress(body, coding, min(limit, LIGHT_BYTES))):
         body, coding = plain, ""
     if not coding and is_light(body):

@@ -17,7 +17,7 @@ from partywall.wire.fields.common import (
     UPLOADED,
     each,
 )
-from partywall.wire.shape import ANY, MEDIA_URL, Dropped, Json, Kinds, Refused, Using
+from partywall.wire.shape import ANY, MEDIA_DATA, MEDIA_URL, Dropped, Json, Kinds, Refused, Using
 
 TEXT_FIELDS = ("reasoning_content", "reasoning", "content", "refusal")
 _LEGACY = Dropped("is the form of tools that came before `tools`, which engines ignore", named=True)
@@ -27,7 +27,7 @@ _CHOICES: Json = {
     **ENGINE_SAMPLING,
     **TOKENISING,
     **each("max_tokens n n_predict", int),
-    "echo": Using("unbounded", bool),
+    "echo": Using("unbounded", Using("moves_prefix", bool)),
     "best_of": MULTIPLIES,
     "stream_options": {"include_usage": bool, "include_obfuscation": HINT, "continuous_usage_stats": DISCLOSURE},
     "response_format": {
@@ -47,8 +47,8 @@ _PART: Json = {
     ),
     **each("text refusal thinking name", str),
     **each("image_url audio_url video_url", (MEDIA_URL, _MEDIA)),
-    "input_audio": Using("media", {"data": str, "format": str}),
-    "file": Using("media", {"file_data": str, "filename": str, "file_id": UPLOADED}),
+    "input_audio": Using("media", {"data": MEDIA_DATA, "format": str}),
+    "file": Using("media", {"file_data": MEDIA_DATA, "filename": str, "file_id": UPLOADED}),
     **_CACHE_MARKS,
 }
 _TOOL_KINDS = Kinds({"function": None, "custom": None}, {"*": SERVER_SIDE})

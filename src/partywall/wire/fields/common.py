@@ -32,7 +32,7 @@ STATEFUL = Refused(STORED_STATE, owned=True)
 UPLOADED = Refused("names an uploaded file, which has no owner in the engine; send the data inline", owned=True)
 REPLACES_PROMPT = Refused("would replace the prompt that the gateway measured", owned=True)
 RUNS_CODE = Refused("would run the client's own code in the engine", owned=True)
-MULTIPLIES = Refused("multiplies the work beyond what the caps count", harmless=(False, 1))
+MULTIPLIES = Refused("multiplies the work beyond what the caps count", owned=True, harmless=(False, 1))
 ALTERS_MEDIA = Refused("alters entries of a media cache that all tenants share")
 
 OWNED: Json = {

@@ -8,7 +8,9 @@ _POOLING: Json = {
     **COMMON,
     **TOKENISING,
     "use_activation": bool,
-    "padding": Refused("would lengthen each input beyond what the caps count", harmless=(False, "do_not_pad")),
+    "padding": Refused(
+        "would lengthen each input beyond what the caps count", owned=True, harmless=(False, "do_not_pad")
+    ),
 }
 _USAGE: Json = each("prompt_tokens total_tokens", int)
 EMBEDDINGS_REQUEST: Json = {

@@ -18,7 +18,7 @@ from partywall.wire.fields.common import (
     VENDOR_DEFINED,
     each,
 )
-from partywall.wire.shape import ANY, EMPTY_LIST, MEDIA_URL, NUMBER, Dropped, Json, Kinds, Using
+from partywall.wire.shape import ANY, EMPTY_LIST, MEDIA_DATA, MEDIA_URL, NUMBER, Dropped, Json, Kinds, Using
 
 _RUN_BY_THE_SERVER = "web_search* file_search* code_interpreter* image_generation* mcp* program* container* auto"
 _OF_THE_VENDOR = """computer* local_shell* shell* apply_patch* tool_search* clock* video_* configuration_update
@@ -32,8 +32,8 @@ _PART: Json = {
     ),
     **each("text refusal detail filename format", str),
     **each("image_url file_url audio_url", MEDIA_URL),
-    "file_data": Using("media", str),
-    "input_audio": Using("media", {"data": str, "format": str}),
+    "file_data": Using("media", MEDIA_DATA),
+    "input_audio": Using("media", {"data": MEDIA_DATA, "format": str}),
     "file_id": UPLOADED,
     **each("uuid prompt_cache_breakpoint", PARTITION),
     "parsed": ECHOED,
