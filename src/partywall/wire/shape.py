@@ -113,7 +113,8 @@ def decode_object(data: bytes) -> Json:
     except ValueError as error:
         # The decoder gives a cause and a position, and never quotes the text.
         cause = str(error).removeprefix("JSON is malformed: ")
-        if re.search("surrogate|escape", cause):
+        # Half a pair within six bytes of the end is reported as truncation.
+        if re.search("surrogate|escape", cause) or re.search(rb"\\u[dD][89abAB]", data[-12:]):
             cause += "; a string may have been cut in the middle of a surrogate pair"
         raise ShapeError(f"is not valid JSON: {cause}") from None
     if type(value) is not dict:
