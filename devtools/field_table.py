@@ -2,7 +2,7 @@
 
 from partywall.wire.fields.walking import fields_of
 from partywall.wire.routes import DIALECTS
-from partywall.wire.shape import EMPTY_LIST, MEDIA_URL, Dropped, Kinds, Refused, Using
+from partywall.wire.shape import EMPTY_LIST, MEDIA_DATA, MEDIA_URL, Dropped, Kinds, Refused, Using
 
 HEAD = """# Fields
 
@@ -17,6 +17,11 @@ field is dropped if its value asks for nothing, such as `false` or `[]`.
 OWN_REPLY = "only shapes the tenant's own reply"
 
 
+def may_be_remote(decision):
+    shape = decision.shape if isinstance(decision, Using) else decision
+    return any(option in (MEDIA_URL, MEDIA_DATA) for option in (shape if isinstance(shape, tuple) else (shape,)))
+
+
 def decisions(shape, passed):
     for path, decision in fields_of(shape):
         if isinstance(decision, (Dropped, Refused)):
@@ -29,10 +34,11 @@ def decisions(shape, passed):
                 yield f"{path}={pattern}", "Refused", reason.partition(";")[0]
         elif decision is EMPTY_LIST:
             yield path, "Emptied", "cites what only a vendor's tools find"
-        elif isinstance(decision, Using):
-            yield path, "Passed", f"needs the feature `{decision.feature}`"
-        elif decision is MEDIA_URL or (isinstance(decision, tuple) and MEDIA_URL in decision):
+        elif may_be_remote(decision):
             yield path, "Passed", "needs the feature `media`, and `remote_media` unless it is inline"
+        elif isinstance(decision, Using):
+            also = f" and `{decision.shape.feature}`" if isinstance(decision.shape, Using) else ""
+            yield path, "Passed", f"needs the feature `{decision.feature}`{also}"
         else:
             yield path, "Passed", passed
 

@@ -147,6 +147,14 @@ async def test_plain_json_is_served_whatever_its_content_encoding_says(coding):
         assert (await w.send("victim", chat(), headers={"content-encoding": coding})).status == 200
 
 
+async def test_a_compressed_body_fits_by_itself_however_large():
+    document = policy({"scheduling": {"max_prompt_kb": 2048}, "limits": {"in_flight_mb": 1}})
+    bodies = [gzip.compress(json.dumps(chat(stop="x" * size)).encode()) for size in (1_500_000, 3_000_000)]
+    async with world(document) as w:
+        replies = [await w.send("victim", body, headers={"content-encoding": "gzip"}) for body in bodies]
+    assert [reply.status for reply in replies] == [200, 413]
+
+
 async def test_gzip_is_one_whole_member():
     whole = gzip.compress(json.dumps(chat()).encode())
     async with world(policy()) as w:

@@ -144,6 +144,15 @@ def test_what_llama_itself_serves_is_served(isolating, tmp_path):
     assert (status, error["type"], error["n_ctx"]) == (400, "exceed_context_size_error", model["max_model_len"])
 
 
+def test_audio_for_a_text_model_is_refused_with_the_cause(isolating, tmp_path):
+    audio = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
+    document = policy(backends=[backend(**LLAMA)], tenants=[tenant("a")])
+    with gateway(write_policy(tmp_path, document, isolating)) as server:
+        status, _, body = post(server.url, "a", chat([audio]))
+    assert status == 400
+    assert b"audio input is not supported" in body
+
+
 def test_an_engine_that_will_not_go_on_from_its_text_is_not_resumed(tmp_path):
     document = policy(
         {"scheduling": {"window": "1s", "shared_window": "4s"}}, sensitive=True, backends=[backend(**LLAMA)]

@@ -10,11 +10,13 @@ _CALLERS_FAULT = (400, 404, 413, 422, 501)
 _BUSY = (429, 503, 529)
 _SALT_LIKE = re.compile(r"[0-9a-f]{12,}")
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|prompt is too long", re.IGNORECASE)
+# llama.cpp reports this with a 500.
+_NO_SUCH_INPUT = re.compile(r"(image|audio|video) input is not supported")
 _WORD = re.compile(r"[A-Za-z_]{1,64}")
 
 
 def refusal_for(status: int, body: bytes) -> Refusal:
-    if status in _CALLERS_FAULT:
+    if status in _CALLERS_FAULT or _NO_SUCH_INPUT.match(error_text(body)):
         words = _SALT_LIKE.sub("[hidden]", error_text(body))[:1000]
         status, details = 404 if status in (404, 501) else 400, _details(_error_in(body), words)
         return Refusal(

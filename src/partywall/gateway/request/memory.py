@@ -109,5 +109,13 @@ class Claim:
         self._allowance.add(more)
         return fits
 
+    def replace(self, size: int) -> bool:
+        """Returns whether it would have fitted as a new claim."""
+        self._allowance.add(-self.size)
+        fits = size <= self.size or self._allowance.fits(size)
+        self._allowance.add(self.size)
+        self.resize(size)
+        return fits
+
     def release(self) -> None:
         self.resize(0)

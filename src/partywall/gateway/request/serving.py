@@ -99,7 +99,7 @@ class Request:
             coding = exchange.headers.get("content-encoding", "").lower()
             parsed, bulk = await parse(body, coding, limit, self._dialect, self._tenant.plan, context.offloader)
             del body
-            if coding and not self._request_bytes.resize(parsed.size):
+            if coding and not self._request_bytes.replace(parsed.size):
                 self._lifecycle.abort("memory")
                 self._lifecycle.stop_if_aborted()
             if parsed.dropped:

@@ -83,13 +83,15 @@ _STRUCTURED_OUTPUTS: Json = {
 }
 ENGINE_SAMPLING: Json = {
     **SAMPLING,
-    **each("seed min_tokens repeat_last_n mirostat min_keep n_indent dry_allowed_length dry_penalty_last_n", int),
+    **each("seed min_tokens mirostat min_keep n_indent dry_allowed_length", int),
     **each("presence_penalty frequency_penalty repetition_penalty min_p length_penalty", NUMBER),
     **each(_LLAMA_SAMPLERS, NUMBER),
     **each(
         "ignore_eos include_stop_str_in_output no_stop_trim skip_special_tokens spaces_between_special_tokens", bool
     ),
-    **each("stop samplers", (str, [str])),
+    "stop": (str, [str]),
+    "samplers": Using("unbounded", (str, [str])),
+    **each("repeat_last_n dry_penalty_last_n", Using("unbounded", int, inert=(0,))),
     **each("stop_token_ids allowed_token_ids", [int]),
     **each("bad_words dry_sequence_breakers", Using("unbounded", [str])),
     "logit_bias": ANY,
