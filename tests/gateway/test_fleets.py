@@ -1,6 +1,7 @@
 """Canaries behind one URL that hides replicas or ranks."""
 
 import asyncio
+import itertools
 import json
 import random
 import zlib
@@ -10,6 +11,7 @@ import pytest
 from partywall.gateway.engine.canaries import sender, timing
 from partywall.gateway.engine.canaries.salts import SaltCheck
 from partywall.gateway.engine.canaries.sender import Sender
+from partywall.gateway.engine.canaries.slots import SlotCheck
 from partywall.gateway.engine.health import Finding
 from partywall.isolation.evidence import RISK, Bet, evidence_needed, partitions_needed, texts_needed
 from partywall.net.exchange import JSON
@@ -76,6 +78,84 @@ async def test_one_leaky_replica_among_those_declared_is_found(routing):
     app = fleet(4, routing)
     app.replicas[2] = SimApp(SimSettings(**LEAKY))
     assert await findings(app, 10, replicas=4) == {Finding.LEAKS}
+
+
+class Unequal(Fleet):
+    """Routes by salt, and the first that it sees belongs to the quickest replica."""
+
+    first = None
+
+    async def _choose(self, exchange):
+        salt = json.loads(await peek(exchange))["cache_salt"]
+        self.first = self.first or salt
+        index = (zlib.crc32(salt.encode()) - zlib.crc32(self.first.encode())) % len(self.replicas)
+        await asyncio.sleep(0.01 * bool(index))
+        return index
+
+
+async def test_a_quicker_replica_is_not_taken_for_a_partitions_own_cache():
+    app = Unequal(8, "by salt", **LEAKY, report_cache=False, prefill=0.001)
+    async with world(policy(SMALL, backends=[backend(check_every="100d")])) as w:
+        w.engines["main"].app = app
+        for _ in range(10):
+            app.first = None
+            assert await SaltCheck(Sender(w.backend(), CHAT, "simulated"), opening=True).run() is not Finding.PASSED
+
+
+async def test_the_tries_of_one_check_share_its_risk(monkeypatch):
+    asked = []
+
+    async def judge(self, needed):
+        asked.append(needed)
+        return Finding.NO_REUSE
+
+    async with world(policy(backends=[backend(check_every="100d")])) as w:
+        w.engines["main"].app = SimApp(SimSettings(**NOISY))
+        monkeypatch.setattr(timing.Timing, "judge", judge)
+        await SaltCheck(Sender(w.backend(), CHAT, "simulated"), opening=True).run()
+    assert len(asked) > 1
+    assert sum(2 ** (evidence_needed(8) - needed) for needed in asked) <= 1
+
+
+def rejecting(is_rejected, engine):
+    async def app(exchange):
+        if (body := await peek(exchange)) and is_rejected(body):
+            return exchange.outlet.respond(400, JSON, b"{}")
+        if body:
+            exchange.add_body((await exchange.body()).replace(b'"other"', b'"simulated"'))
+        return await engine(exchange)
+
+    return app
+
+
+@pytest.mark.parametrize("answers", [(True, False), (False,)], ids=["part-way", "wholly"])
+async def test_a_model_whose_canaries_are_rejected_does_not_open_on_anothers_pass(answers):
+    answer = itertools.cycle(answers)
+    app = rejecting(lambda body: b'"other"' in body and b"Canary" in body and not next(answer), SimApp())
+    async with world(policy(SMALL, backends=[backend(models=["simulated", "other"])]), main=app) as w:
+        assert (await w.send("victim", chat(model="other"))).status == (503 if any(answers) else 404)
+        assert (await w.send("victim", chat())).status == (503 if any(answers) else 200)
+        answer = itertools.repeat(True)
+        await asyncio.sleep(700)
+        assert (await w.send("victim", chat(model="other"))).status == 200
+
+
+async def test_a_leak_that_was_seen_outlasts_a_rejected_canary():
+    large = itertools.count()
+    engine = losing_the_salt(lambda body, _: len(body) > 500_000)
+    app = rejecting(lambda body: len(body) > 500_000 and next(large) >= 2, engine)
+    async with world(policy(backends=[backend(check_every="100d", replicas=2)])) as w:
+        w.engines["main"].app = app
+        assert await SaltCheck(Sender(w.backend(), CHAT, "simulated"), opening=True).run() is Finding.LEAKS_WHEN_LARGE
+
+
+async def test_slots_do_not_open_if_tenants_took_the_slot_before_every_repeat(monkeypatch):
+    async def displaced(*_):
+        return sender.Reading(0.1, counted=False, slot_was_warm=False, usage=None)
+
+    async with world(policy(backends=[backend(engine="llama.cpp")]), main=Slots(1)) as w:
+        monkeypatch.setattr(Sender, "send", displaced)
+        assert await SlotCheck(Sender(w.backend(), CHAT, "simulated"), opening=True).run() is Finding.UNCLEAR
 
 
 @pytest.mark.parametrize("replicas", [2, 4, 8, 64])

@@ -33,6 +33,8 @@ class Supervisor:
         self._due = 0.0
         self._retries = 0
         self._listed: dict[str, str] = {}
+        self._unserved: set[tuple[str, str]] = set()
+        """Routes and models whose canaries were rejected, and have not passed since."""
         self._checking: asyncio.Task[None] | None = None
         self._restarts = 0
         self._warned = False
@@ -162,20 +164,30 @@ class Supervisor:
             if backend.restarts != restarts:
                 return False
             self._apply(route, finding)
+            backend.models = self._served(backend.models)
         # A new model is offered only once every open route has passed with it.
         if all(findings[route] is Finding.PASSED for route in backend.open_routes & findings.keys()):
-            backend.models = listed
+            backend.models = self._served(listed)
         note("backend_checked", backend=backend.name, open_routes=sorted(backend.open_routes))
         served = [route for route, finding in findings.items() if finding is not Finding.NOT_SERVED]
         return bool(served) and all(
             findings[route] is Finding.PASSED and route in backend.open_routes for route in served
         )
 
+    def _served(self, models: dict[str, str]) -> dict[str, str]:
+        """Without those that only another model's pass would let in."""
+        routes = self._backend.open_routes & self._backend.standings.keys()
+        return {
+            name: model
+            for name, model in models.items()
+            if not routes or any((route, name) not in self._unserved for route in routes)
+        }
+
     async def _check(self, route: str, models: dict[str, str]) -> Finding:
         """The worst finding over the models."""
         backend, findings = self._backend, set()
         for name, model in models.items():
-            opening = route not in backend.open_routes or name not in backend.models
+            opening = route not in backend.open_routes or name not in backend.models or (route, name) in self._unserved
             try:
                 finding = await self._check_model(route, model, opening)
             except Refusal as error:
@@ -184,6 +196,10 @@ class Supervisor:
                 finding = Finding.UNCLEAR if error.status >= 500 else Finding.NOT_SERVED
             if EVENTS[finding] == "leak":
                 return finding
+            if finding is Finding.PASSED:
+                self._unserved.discard((route, name))
+            elif finding is Finding.NOT_SERVED and opening:
+                self._unserved.add((route, name))
             findings.add(finding)
         return next(worst for worst in _WORST_FIRST if worst in findings)
 
@@ -195,7 +211,14 @@ class Supervisor:
             return Finding.PASSED
         sender = Sender(backend, DIALECTS[route], model)
         check = SlotCheck(sender, opening) if backend.pins_slots else SaltCheck(sender, opening)
-        finding = await check.run()
+        try:
+            finding = await check.run()
+        except Refusal as error:
+            if not sender.was_answered:
+                raise
+            # The model is served here, so another's pass must not open the route for it.
+            warn("canary_failed", backend=backend.name, route=route, cause=str(error))
+            return Finding.UNCLEAR
         if opening and finding is Finding.PASSED:
             note("route_passed", backend=backend.name, route=route, longest_canary_words=check.words)
         return finding

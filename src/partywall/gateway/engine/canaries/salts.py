@@ -26,6 +26,7 @@ class SaltCheck:
         self._sender, self._opening = sender, opening
         self._declared = self._replicas = sender.backend.config.replicas
         self._most_replicas = max(UNDECLARED_REPLICAS, self._declared * sender.backend.ranks)
+        self._bets = 0
         self.words = 0
         """The longest prompt that passed."""
 
@@ -56,8 +57,14 @@ class SaltCheck:
             return Finding.LEAKS if await self._counts_show_a_leak(canary) else Finding.PASSED
         if not hit:
             return Finding.NO_REUSE
-        needed = evidence_needed(self._most_replicas) if self._opening else _ROUTINE_EVIDENCE
-        return await Timing(self._sender, canary, salt).judge(needed)
+        # Each try at another length may use half of the risk that is left.
+        self._bets += 1
+        needed = evidence_needed(self._most_replicas) + self._bets if self._opening else _ROUTINE_EVIDENCE
+        finding = await Timing(self._sender, canary, salt).judge(needed)
+        if finding is Finding.PASSED and self._opening:
+            # Where routing follows the salt, the partition may only have had the quickest replica.
+            return await Timing(self._sender, canary, salt).look_for_a_leak()
+        return finding
 
     async def _plant(self, canary: Canary, salt: str) -> tuple[bool, bool]:
         """Send it until it surely hits. Returns whether it was seen to, and whether by the engine's counts."""
@@ -117,14 +124,16 @@ class SaltCheck:
         salt = single_use_salt()
         try:
             first = await self._sender.send(canary, salt)
-            others = [await self._sender.send(canary, single_use_salt()) for _ in range(self._replicas)]
+            others = []
+            for _ in range(self._replicas):
+                others.append(await self._sender.send(canary, single_use_salt()))
+                if others[-1].counted:
+                    return Finding.LEAKS_WHEN_LARGE, first.seconds
         except Refusal as refusal:
             if refusal.status >= 500:
                 raise
             return None
         finding = Finding.PASSED
-        if any(reading.counted for reading in others):
-            finding = Finding.LEAKS
-        elif min(reading.seconds for reading in others) < _SUSPICIOUSLY_QUICK * first.seconds:
+        if min(reading.seconds for reading in others) < _SUSPICIOUSLY_QUICK * first.seconds:
             finding = await Timing(self._sender, canary, salt).look_for_a_leak()
         return Finding.LEAKS_WHEN_LARGE if finding is Finding.LEAKS else finding, first.seconds

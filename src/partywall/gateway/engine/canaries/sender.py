@@ -49,6 +49,7 @@ class Sender:
         self._slots = backend.slots_for(self._host)
         # One rank for all, as for two tenants that have the same.
         self._rank = rng.randrange(backend.ranks) if backend.ranks > 1 else None
+        self.was_answered = False
         self.expects_reuse = plan.expects_reuse
         self.most_padding = min(plan.largest_request, _LARGEST_BODY) * (not backend.config.secret_prefix)
         context = backend.context_tokens.get(model) or plan.largest_request
@@ -92,7 +93,7 @@ class Sender:
             force_reuse=force_reuse and self.expects_reuse,
         )
         answer = await fetch(ticket, Unattended(), Unattended())
-        usage = answer.usage
+        usage, self.was_answered = answer.usage, True
         # By what was left to compute: a chat template may be cached whoever sent it.
         counted = bool(usage and usage.cached and usage.prompt - usage.cached < canary.words * 2 / 3)
         return Reading(answer.first_seconds, counted, answer.slot_was_warm, usage)

@@ -44,6 +44,7 @@ def _steps(slots: int, one_slot: bool = False) -> list[_Step]:
 class SlotCheck:
     def __init__(self, sender: Sender, opening: bool) -> None:
         self._sender, self._opening = sender, opening
+        self._saw_a_hit = False
         self.words = min(_WORDS, sender.most_words)
 
     async def run(self) -> Finding:
@@ -54,6 +55,8 @@ class SlotCheck:
             repeats = [_Step(0, 0, slots - 1), *[_Step(0, 0, slots - 1, "hit")] * _REPEATS_FOR_ONE_ENGINE]
             if (finding := await self._play(repeats, 0)) is not Finding.PASSED:
                 return finding
+            if not self._saw_a_hit:
+                return Finding.UNCLEAR
         try:
             finding = await self._play(_steps(slots, one_slot=True), self._sender.most_padding)
         except Refusal as refusal:
@@ -68,6 +71,7 @@ class SlotCheck:
         for step in steps:
             reading = await self._sender.send(canaries[step.text], salts[step.partition], step.slot, step.force_reuse)
             if step.expect == "hit" and self._sender.expects_reuse:
+                self._saw_a_hit |= reading.counted
                 # A slot that is no longer warm was taken by a tenant between two steps.
                 if reading.slot_was_warm and not reading.counted:
                     finding = Finding.NO_REUSE
