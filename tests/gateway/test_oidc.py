@@ -147,6 +147,7 @@ async def test_keys_are_trusted_for_six_hours(issuer):
 async def test_a_client_that_leaves_while_waiting_is_not_served(issuer):
     async with world(identity()) as w:
         issuer.publish(jwk(NEW, kid="new"))
+        issuer.delay = 0.5
         await w.send(None, chat(), headers={"x-api-key": token(NEW, kid="new")}, hang_up_after=0.01)
         await asyncio.sleep(10)
         assert not w.received()
@@ -173,6 +174,11 @@ async def test_a_client_that_leaves_while_waiting_is_not_served(issuer):
 async def test_what_a_key_verifies(issuer, members, key, algorithm, valid):
     issuer.publish(*members)
     assert bool((await loaded()).verify(token(key, algorithm))) == valid
+
+
+@pytest.mark.parametrize("claims", [{"iss": ISSUER[:-1]}, {"iss": ISSUER + "/"}, {"aud": "ll"}, {"aud": []}])
+async def test_the_issuer_and_the_audience_must_match_whole(issuer, claims):
+    assert (await loaded()).verify(token(**claims)) is None
 
 
 async def test_a_token_need_not_name_the_only_key(issuer):
@@ -215,6 +221,7 @@ async def test_nested_claims(issuer, path, claims, status):
             for host in ("localhost", "a.localhost.", "127.1", "0.0.0.0", "[::1]", "[::ffff:127.0.0.1]")
         ),
         ({"/keys": "https://["}, "malformed"),
+        ({"/keys": "https://a..test/moved"}, "malformed"),
         ({"/keys": "/keys"}, "too many redirects"),
         ({"/keys": None}, "HTTP 404"),
         ({"/keys": [1]}, "not a JSON object"),

@@ -50,7 +50,7 @@ class JwtVerifier(KeyRing):
                 "verify_aud": True,
             },
             audience=self.config.audience,
-            issuer=self.config.issuer,
+            issuer=[self.config.issuer],  # Given a string, PyJWT 2.10.0 accepts any part of it.
             leeway=_LEEWAY_SECONDS,
         )
 

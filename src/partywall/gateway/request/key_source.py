@@ -99,7 +99,12 @@ class KeySource:
 
 
 def _address(url: str) -> Address:
-    return replace(Address.parse(url.partition("#")[0].partition("?")[0]), prefix="")
+    address = Address.parse(url.partition("#")[0].partition("?")[0])
+    try:
+        address.host.encode("idna")  # As the resolver does, whose error would end the refreshing.
+    except UnicodeError:
+        raise UserError("a host name is malformed") from None
+    return replace(address, prefix="")
 
 
 def _target(url: str) -> str:
