@@ -128,6 +128,14 @@ def rejecting(is_rejected, engine):
     return app
 
 
+async def test_a_model_reaches_only_the_routes_on_which_it_passed():
+    app = rejecting(lambda body: b'"other"' in body and b"Canary" in body and b'"prompt"' in body, SimApp())
+    async with world(policy(SMALL, backends=[backend(models=["simulated", "other"])]), main=app) as w:
+        asks = [{"model": model, "prompt": "hello"} for model in ("simulated", "other")]
+        assert [(await w.send("victim", ask, "/v1/completions")).status for ask in asks] == [200, 404]
+        assert (await w.send("victim", chat(model="other"))).status == 200
+
+
 @pytest.mark.parametrize("answers", [(True, False), (False,)], ids=["part-way", "wholly"])
 async def test_a_model_whose_canaries_are_rejected_does_not_open_on_anothers_pass(answers):
     answer = itertools.cycle(answers)

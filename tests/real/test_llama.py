@@ -114,9 +114,9 @@ def test_padded_and_resumed_replies_say_what_plain_ones_do(whole_model, tmp_path
     }
     plain = openai.OpenAI(base_url=f"{whole_model.url}/v1", api_key="none").chat.completions.create(**ask)
     assert "Paris" in plain.choices[0].message.content
-    with gateway(
-        write_policy(tmp_path, policy(rules, sensitive=True, backends=[backend(**LLAMA)]), whole_model.url)
-    ) as server:
+    path = write_policy(tmp_path, policy(rules, sensitive=True, backends=[backend(**LLAMA)]), whole_model.url)
+    # Canaries wait for their turns too.
+    with gateway(path, patience=240) as server:
         for key in ("victim-key", "prober-key"):
             client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=key)
             earlier = whole_model.output().count("prompt eval time")
@@ -130,7 +130,9 @@ def test_padded_and_resumed_replies_say_what_plain_ones_do(whole_model, tmp_path
 def test_what_llama_itself_serves_is_served(isolating, tmp_path):
     bodies = [
         chat(grammar='root ::= "yes"', repeat_penalty=1.1, chat_template_kwargs={"enable_thinking": False}),
-        chat(response_format={"type": "json_object", "schema": {"type": "object"}}, modalities=["text"], new_field=1),
+        chat(
+            response_format={"type": "json_object", "schema": {"const": 7}}, modalities=["text"], max_tokens=64, new=1
+        ),
     ]
     with gateway(write_policy(tmp_path, policy(backends=[backend(**LLAMA)]), isolating)) as server:
         replies = [json.loads(post(server.url, "victim", body)[2])["choices"][0]["message"] for body in bodies]
@@ -139,7 +141,7 @@ def test_what_llama_itself_serves_is_served(isolating, tmp_path):
         status, _, body = post(server.url, "victim", chat("word " * 5000, stream=True))
         strict = openai.OpenAI(base_url=server.url, api_key="victim-key", _strict_response_validation=True)
         assert strict.responses.create(model="any", input="hi", max_output_tokens=4, include=[]).usage.output_tokens
-    assert (replies[0]["content"], replies[1]["content"][0], len(tokens)) == ("yes", "{", 2)
+    assert (replies[0]["content"], replies[1]["content"].strip(), len(tokens)) == ("yes", "7", 2)
     error = json.loads(body)["error"]
     assert (status, error["type"], error["n_ctx"]) == (400, "exceed_context_size_error", model["max_model_len"])
 

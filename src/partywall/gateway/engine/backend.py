@@ -55,6 +55,8 @@ class Backend:
         self.continues_chat: dict[str, bool] = {}
         self.standings: dict[str, Standing] = {route: "unchecked" for route in plan.routes if route in MODEL_ROUTES}
         self.open_routes: set[str] = set()
+        self.unserved: set[tuple[str, str]] = set()
+        """Routes and the engine's models whose canaries were rejected, and have not passed since."""
         self.passed_at: dict[str, float] = {}
         self.reachable = True
         self.heard_at = now()
@@ -97,9 +99,11 @@ class Backend:
             return self.plan.allot_slots(self.total_slots)[tenant.name]
         return range(self.plan.concurrency[tenant.turn]) if self.gate else None
 
-    def refusal(self, route: str) -> Refusal | None:
+    def refusal(self, route: str, model: str = "") -> Refusal | None:
         """None if the route may get traffic now."""
         if route in self.open_routes and self.reachable and not (self.gate and self.gate.exhausted):
+            if (route, model) in self.unserved:
+                return Refusal(404, "route_not_served", "the engine does not serve this model on this route", "model")
             return None
         if route not in self.plan.routes:
             reason = f"{self.config.engine} cannot keep tenants' caches apart on the {route} route, so it is refused"

@@ -33,8 +33,6 @@ class Supervisor:
         self._due = 0.0
         self._retries = 0
         self._listed: dict[str, str] = {}
-        self._unserved: set[tuple[str, str]] = set()
-        """Routes and models whose canaries were rejected, and have not passed since."""
         self._checking: asyncio.Task[None] | None = None
         self._restarts = 0
         self._warned = False
@@ -180,14 +178,15 @@ class Supervisor:
         return {
             name: model
             for name, model in models.items()
-            if not routes or any((route, name) not in self._unserved for route in routes)
+            if not routes or any((route, model) not in self._backend.unserved for route in routes)
         }
 
     async def _check(self, route: str, models: dict[str, str]) -> Finding:
         """The worst finding over the models."""
         backend, findings = self._backend, set()
         for name, model in models.items():
-            opening = route not in backend.open_routes or name not in backend.models or (route, name) in self._unserved
+            is_new = name not in backend.models or (route, model) in backend.unserved
+            opening = is_new or route not in backend.open_routes
             try:
                 finding = await self._check_model(route, model, opening)
             except Refusal as error:
@@ -197,9 +196,9 @@ class Supervisor:
             if EVENTS[finding] == "leak":
                 return finding
             if finding is Finding.PASSED:
-                self._unserved.discard((route, name))
+                backend.unserved.discard((route, model))
             elif finding is Finding.NOT_SERVED and opening:
-                self._unserved.add((route, name))
+                backend.unserved.add((route, model))
             findings.add(finding)
         return next(worst for worst in _WORST_FIRST if worst in findings)
 

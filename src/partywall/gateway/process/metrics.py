@@ -13,6 +13,8 @@ from partywall.gateway.process.slices import in_slices
 from partywall.gateway.release.lateness import BOUNDS
 from partywall.gateway.request.tenant import Tenant
 
+# Linux lets a process that has slept run at once, and makes a busy one wait its turn.
+_REST_SECONDS = 0.001
 _EVENTS = {
     "slips": ("partywall_slips", "Paced replies that missed a deadline."),
     "late": ("partywall_late_padded_replies", "Padded replies that ended later than their schedule."),
@@ -38,7 +40,7 @@ async def render(runtime: Runtime) -> list[bytes]:
     for outcome, count in runtime.context.anonymous.items():
         replies.add_metric(["", outcome], count)
     sections = [[_text([family])] for family in (replies, *others)]
-    async for tenants in in_slices(list(runtime.context.tenants.values())):
+    async for tenants in in_slices(list(runtime.context.tenants.values()), _REST_SECONDS):
         for section, family in zip(sections, _of_tenants(tenants), strict=True):
             _help, _type, samples = _text([family]).split(b"\n", 2)
             section.append(samples)

@@ -9,8 +9,8 @@ T = TypeVar("T")
 _SLICE = 8
 
 
-async def in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
+async def in_slices(items: Iterable[T], rest: float = 0.0) -> AsyncIterator[list[T]]:
     remaining = iter(items)
     while part := list(islice(remaining, _SLICE)):
         yield part
-        await asyncio.sleep(0)
+        await asyncio.sleep(rest)

@@ -19,7 +19,7 @@ def choose(tenant: Tenant, route: str, model: str | None, marked: bool) -> tuple
         raise Refusal(400, "no_private_backend", _NO_PRIVATE_BACKEND)
     refusals = []
     for backend, name in offers:
-        if (refusal := backend.refusal(route)) is None:
+        if (refusal := backend.refusal(route, name)) is None:
             return backend, name
         refusals.append(refusal)
     raise max(refusals, key=lambda refusal: refusal.status)

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from partywall.gateway.engine.canaries.sender import Sender, new_canary
+from partywall.gateway.engine.canaries.sender import BYTES_PER_WORD, Sender, new_canary
 from partywall.gateway.engine.health import Finding
 from partywall.gateway.refusal import Refusal
 from partywall.isolation.evidence import RISK
@@ -57,12 +57,20 @@ class SlotCheck:
                 return finding
             if not self._saw_a_hit:
                 return Finding.UNCLEAR
-        try:
-            finding = await self._play(_steps(slots, one_slot=True), self._sender.most_padding)
-        except Refusal as refusal:
-            if refusal.status >= 500:
-                raise
-        return Finding.LEAKS_WHEN_LARGE if finding is Finding.LEAKS else finding
+        return await self._try_larger(slots)
+
+    async def _try_larger(self, slots: int) -> Finding:
+        """A proxy may lose the slot only on large bodies."""
+        padding = self._sender.most_padding
+        while padding > self.words * BYTES_PER_WORD:
+            try:
+                finding = await self._play(_steps(slots, one_slot=True), padding)
+                return Finding.LEAKS_WHEN_LARGE if finding is Finding.LEAKS else finding
+            except Refusal as refusal:
+                if refusal.status >= 500:
+                    raise
+            padding //= 2
+        return Finding.PASSED
 
     async def _play(self, steps: list[_Step], padding: int) -> Finding:
         canaries = {step.text: new_canary(self.words, padding) for step in steps}
