@@ -39,9 +39,8 @@ def llama_behind_nginx():
 
 def sglang_ranks():
     with sglang("--dp-size", 2, layers=3, cores=f"{ENGINE_CORE}|{OTHER_CORE}") as engine:
-        audit("SGLang 3L, two ranks", engine.url, "cache", *SHORTER)
-        audit("SGLang 3L, two ranks, a salt per key", engine.url, "cache", *SHORTER, env=SALTED)
-        audit("SGLang 3L, two ranks, Responses", engine.url, "cache", "--routes", "responses", *SHORTER, *BRIEFLY)
+        audit("SGLang 3L, two ranks", engine.url, "cache", "--prompt-tokens", 48)
+        audit("SGLang 3L, two ranks, a salt per key", engine.url, "cache", "--prompt-tokens", 48, env=SALTED)
 
 
 def vllm_grammar():
