@@ -112,9 +112,10 @@ def program(name, executable):
 
 
 @contextlib.contextmanager
-def vllm(*flags, layers=None):
+def vllm(*flags, layers=None, env=None):
     model, port = first_layers(checkpoint(), layers) if layers else checkpoint(), free_port()
     env = {
+        **(env or {}),
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_CPU_KVCACHE_SPACE": "2",
         "VLLM_CPU_OMP_THREADS_BIND": str(ENGINE_CORE),

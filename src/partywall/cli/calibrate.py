@@ -1,5 +1,6 @@
 from typing import Annotated
 
+import typer
 from typer import Option
 
 from partywall.cli.options import Authorized, PolicyFile, fraction, positive
@@ -13,9 +14,13 @@ def calibrate(
     dense: Annotated[
         bool, Option("--dense/--prose", help="Prompts with a token a byte, as a hostile tenant would send, or prose.")
     ] = True,
+    tick_ms: Annotated[
+        float | None, Option(min=1, help="For shares. Shorter gives quicker tokens, and longer more of them in all.")
+    ] = None,
+    write: Annotated[bool, Option("--write", help="Put the result into the policy, keeping its comments.")] = False,
     authorized: Authorized = False,
 ) -> None:
-    """Load each masked backend to the policy's worst case, and propose deadlines and windows.
+    """Load each protected backend to its worst case, and propose its ticks, or its deadlines and windows.
 
     It takes the whole engine and overwrites its slots: stop the gateway first.
     """
@@ -24,7 +29,12 @@ def calibrate(
 
     from partywall.policy.loading import load_policy
     from partywall.report.policy import print_proposals
-    from partywall.tools.calibration import calibrate_plan
+    from partywall.tools.calibration import as_policy, calibrate_plan, write_into
 
-    proposals = uvloop.run(calibrate_plan(load_policy(policy), requests, max_seconds, miss_rate, dense, authorized))
-    print_proposals(Console(), proposals, miss_rate)
+    plan, tick = load_policy(policy), tick_ms / 1000 if tick_ms else None
+    proposals = uvloop.run(calibrate_plan(plan, requests, max_seconds, miss_rate, dense, authorized, tick))
+    # Printed first, so that a file that cannot be written loses no measurement.
+    print_proposals(Console(), proposals, keys := as_policy(proposals), miss_rate)
+    if write:
+        write_into(policy, keys)
+        typer.echo(f"# Written to {policy}.")

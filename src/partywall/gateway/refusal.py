@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from partywall.isolation.control import Mark
 from partywall.net.exchange import JSON, Outlet
-from partywall.wire.dialect import Dialect
+from partywall.wire.dialect import CONTEXT_EXCEEDED, Dialect
 from partywall.wire.shape import Json, encode
 
 
@@ -55,6 +56,19 @@ def store_unavailable() -> Refusal:
 
 def allowance_spent() -> Refusal:
     return unavailable("overrun_allowance_spent", "the engine's windows overran too often in this period")
+
+
+def shares_not_in_force() -> Refusal:
+    return unavailable("shares_not_in_force", "the engine cannot give this tenant its share just now")
+
+
+def share_ended(mark: Mark) -> Refusal:
+    """For a request that the scheduler took out."""
+    if mark.ending == "too_large":
+        message = f"the request exceeds the context length of this tenant's share ({mark.limit} tokens)"
+        details = {"code": CONTEXT_EXCEEDED, "reason": CONTEXT_EXCEEDED}
+        return Refusal(400, "engine_rejected", message, details=details, did_no_work=mark.admitted is None)
+    return abandoned() if mark.ending == "hung_up" else shares_not_in_force()
 
 
 def unreachable() -> Refusal:

@@ -106,3 +106,16 @@ class Pacer:
 def horizon(timetable: Timetable, quantum: float) -> int:
     """The last frame at which a reply can miss: by then the engine must have finished."""
     return math.ceil((timetable.last - timetable.first) / quantum - 1e-6)
+
+
+class Unpaced:
+    """In place of a pacer, for a reply whose parts were already held to their times."""
+
+    slip = None
+
+    def __init__(self, reply: Reply, *, streamed: bool) -> None:
+        self._reply, self._streamed = reply, streamed
+
+    def step(self, frame: int) -> Step:
+        reply = self._reply
+        return Step(reply.units if self._streamed else None, bool(reply.complete or reply.failure), reply.failure)

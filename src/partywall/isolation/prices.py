@@ -14,6 +14,10 @@ LADDER = (0, 1 / 64, 1 / 16, 1 / 4, 1, 4)
 ENDINGS = ("late", "rejected", "failed")
 PUNCTUAL_TURNS_BITS = 2.0
 """Covers every turn of a period that ends on time: n turns of weight 1 - 1/n cost at most this."""
+HOLD_RUNGS = 96
+"""Of the ladder on which a late reply from a share is released."""
+DISPATCH_RUNGS = 42
+"""Of the scheduler's ladder for a late request or hang-up. The last is decades away."""
 
 ON_TIME_BITS = -math.log2(1 - SLIP_WEIGHT)
 
@@ -27,6 +31,18 @@ def slip_bits(timing: Times, tokens: int) -> float:
     """Every slip costs the same: one of so many positions, at one rung, with one ending, or the abort."""
     positions = slip_positions(timing, tokens)
     return math.log2(positions * (len(LADDER) * len(ENDINGS) + 1) / SLIP_WEIGHT)
+
+
+def share_positions(tokens: int) -> int:
+    """At most how many parts of a reply from a share can be on time."""
+    return 4 * tokens + 64
+
+
+def share_slip_bits(tokens: int) -> float:
+    """One price for any mixture of a late admission, a late or unstamped abort, and a late or failed reply."""
+    in_the_engine = DISPATCH_RUNGS * 2 * DISPATCH_RUNGS
+    on_release = share_positions(tokens) * HOLD_RUNGS * len(ENDINGS) + 1
+    return math.log2(in_the_engine * on_release / SLIP_WEIGHT)
 
 
 def overrun_bits(turns: tuple[tuple[str, float], ...], period: float) -> float:

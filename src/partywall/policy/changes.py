@@ -29,7 +29,7 @@ def keeps_standing(running: BackendPlan, new: BackendPlan) -> bool:
     """Whether what the canaries showed of the running backend holds for the new one."""
 
     def checked(backend: BackendPlan) -> tuple[object, ...]:
-        config = backend.config.model_dump(exclude={"tenants", "timeout", "check_every"})
+        config = backend.config.model_dump(exclude={"tenants", "timeout", "check_every", "ticks"})
         return config, backend.partitioned, backend.expects_reuse, backend.routes
 
     return checked(running) == checked(new)

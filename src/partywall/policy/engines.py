@@ -7,6 +7,8 @@ from partywall.wire.routes import DIALECTS, TOKENISING_ROUTES
 
 _ALL = tuple(DIALECTS)
 _TEXT_ROUTES = ("chat", "completions", "responses", *TOKENISING_ROUTES)
+STAMPED_ROUTES = ("chat", "completions", "responses", "messages")
+"""On which a stamp reaches vLLM's scheduler."""
 PREFIXED_ROUTES = ("chat", "completions")
 
 

@@ -22,11 +22,18 @@ from partywall.policy.schema import Policy
 from partywall.textfile import read_text
 
 _MOST_PROBLEMS = 10
-_PATTERNS = {"sha256": "must be the key's SHA-256 digest, as 64 hex digits", "origins": "must be * or scheme://host"}
+_PATTERNS = {
+    "sha256": "must be the key's SHA-256 digest, as 64 hex digits",
+    "origins": "must be * or scheme://host",
+    "control": "must be HOST:PORT, such as 127.0.0.1:8001",
+}
 
 
 def load_policy(path: Path) -> Plan:
-    text = read_text(path)
+    return parse_policy(path, read_text(path))
+
+
+def parse_policy(path: Path, text: str) -> Plan:
     document = _parse(path, text)
     try:
         return resolve(Policy.model_validate(document), path.resolve().parent)

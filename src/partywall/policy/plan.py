@@ -6,16 +6,24 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from partywall.isolation.control import microseconds
 from partywall.isolation.partition import Scope
+from partywall.isolation.shares import POOL, Share, Table
+from partywall.isolation.step_cost import StepCost
 from partywall.net.address import Address
-from partywall.policy.engines import ABILITIES, Abilities
+from partywall.policy.engines import ABILITIES, STAMPED_ROUTES, Abilities
 from partywall.policy.rules import Rules
-from partywall.policy.schema import Backend, Policy, Tenant
+from partywall.policy.schema import Backend, Policy, StepTimes, Tenant
 from partywall.wire.overrides import FieldRules
+from partywall.wire.routes import TOKENISING_ROUTES
 
 Charge = Literal["free", "slips", "declared"]
 SHARED_TURN = ""
 MASKED_MAX_TOKENS = 1024
+
+
+def step_cost(step: StepTimes) -> StepCost:
+    return StepCost(step.base_ms, step.floor_ms, step.token_ms, step.sequence_ms, step.context_ms, step.attention_ms)
 
 
 @dataclass(eq=False)
@@ -45,6 +53,20 @@ class TenantPlan:
     def turn(self) -> str:
         isolated = self.sensitive and self.rules.scheduling.sensitive_tenants == "isolated_batches"
         return self.name if isolated else SHARED_TURN
+
+    @cached_property
+    def share(self) -> str:
+        """On a backend with shares."""
+        return self.name if self.sensitive and self.rules.scheduling.sensitive_tenants == "shares" else POOL
+
+    @cached_property
+    def may_get_drafts(self) -> bool:
+        """In its share. Padding follows the ticks there, so it would not hide how many drafts were accepted."""
+        return self.share == POOL or self.rules.timing.speculative_decoding == "allowed"
+
+    @cached_property
+    def follows_ticks(self) -> bool:
+        return any(backend.has_shares for backend in self.backends)
 
     @cached_property
     def masked(self) -> bool:
@@ -85,7 +107,8 @@ class TenantPlan:
     def protection(self) -> tuple[object, ...]:
         """A request that was admitted under one protection is not sent under another."""
         rules = self.rules
-        return self.sensitive, self.config.share_group, self.masked, rules.caching, rules.timing, rules.requests
+        isolation = self.sensitive, self.config.share_group, self.masked, self.share
+        return *isolation, rules.caching, rules.timing, rules.requests
 
     @cached_property
     def cache_owner(self) -> Scope:
@@ -145,7 +168,25 @@ class BackendPlan:
         return self.config.prefix_cache and any(member.scope() for member in self.members)
 
     @cached_property
+    def has_shares(self) -> bool:
+        return self.config.control is not None
+
+    @cached_property
+    def shares(self) -> dict[str, Share]:
+        owners = sorted((m for m in self.members if m.share != POOL and self.has_shares), key=lambda m: m.name)
+        return {owner.name: Share(owner.rules.scheduling.share, owner.may_get_drafts) for owner in owners}
+
+    @cached_property
+    def table(self) -> Table | None:
+        """None before it is calibrated."""
+        if not (ticks := self.config.ticks):
+            return None
+        return Table(microseconds(ticks.tick), step_cost(ticks.step), self.rules.scheduling.lending, self.shares)
+
+    @cached_property
     def routes(self) -> tuple[str, ...]:
+        if self.has_shares:
+            return (*STAMPED_ROUTES, *TOKENISING_ROUTES)
         return self.abilities.partitioned_routes if self.partitioned else self.abilities.routes
 
     @cached_property
@@ -186,6 +227,8 @@ class BackendPlan:
         return {turn: sum(member.sensitive for member in mates) for turn, mates in self.batch_mates.items()}
 
     def charge(self, observer: TenantPlan) -> Charge:
+        if self.has_shares:
+            return "slips"
         if self._sensitive_in_turn[observer.turn] == observer.sensitive:
             return "free"
         return "slips" if observer.paced else "declared"
@@ -203,7 +246,8 @@ class BackendPlan:
         """Whether tools, structured output and images would put this request in a cache that others share."""
         rule = tenant.rules.caching.unsalted_caches
         protected = rule == "refused" or (rule == "refused_for_sensitive" and (tenant.sensitive or marked))
-        return protected and self.abilities.unsalted_caches and not self.dedicated
+        has_its_own = self.dedicated or tenant.name in self.shares
+        return protected and self.abilities.unsalted_caches and not has_its_own
 
     def allot_slots(self, total: int) -> dict[str, range]:
         """Each member's slots. Those that stay with one cache owner also close eviction."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from partywall.errors import UserError
 from partywall.isolation.costs import Costs
+from partywall.isolation.shares import POOL
 from partywall.net.address import Address
 from partywall.policy.plan import BackendPlan, Plan, TenantPlan
 from partywall.policy.rules import SHARED_KEYS, FromReport, Rules
@@ -15,6 +16,7 @@ from partywall.textfile import read_text
 Where = tuple[str | int, ...]
 Problem = tuple[Where, str]
 _SMALLEST_REQUEST = 128
+_MOST_SHARED_OUT = 0.99
 _BLOCK = "serving_isolation_policy"
 
 
@@ -88,7 +90,9 @@ def _may_use(tenant: TenantPlan, backend: BackendPlan) -> bool:
     speculation = backend.config.speculation
     if not tenant.sensitive or speculation == "none":
         return True
-    return speculation == "private" and tenant.rules.timing.speculative_decoding != "off_for_sensitive"
+    withholds_drafts = backend.has_shares and tenant.share != POOL
+    accepts_drafts = tenant.rules.timing.speculative_decoding != "off_for_sensitive"
+    return speculation == "private" and (withholds_drafts or accepts_drafts)
 
 
 def _naming_problems(policy: Policy) -> Iterator[Problem]:
@@ -148,10 +152,21 @@ def _tenant_problems(tenant: TenantPlan, i: int, policy: Policy) -> Iterator[Pro
     requests = rules.requests
     for path in sorted(set(requests.pass_fields) & {*requests.drop_fields, *requests.refuse_fields}):
         yield at("requests", "pass_fields"), f"{path} is also in drop_fields or refuse_fields"
-    unbounded = tenant.masked or tenant.padded or any(b.abilities.partition == "slot" for b in tenant.backends)
-    if unbounded and rules.scheduling.max_choices > 1:
-        yield at("scheduling", "max_choices"), "must be 1 with padding, windows or llama.cpp"
+    has_slots = any(backend.abilities.partition == "slot" for backend in tenant.backends)
+    if (tenant.masked or tenant.padded or tenant.follows_ticks or has_slots) and rules.scheduling.max_choices > 1:
+        yield at("scheduling", "max_choices"), "must be 1 with padding, windows, shares or llama.cpp"
+    if "share" in config.scheduling.model_fields_set and tenant.share == POOL:
+        yield at("scheduling", "share"), "needs `sensitive: true`, and `sensitive_tenants: shares`"
     for backend in tenant.backends:
+        if tenant.share != POOL and not (backend.has_shares or backend.dedicated):
+            yield (
+                at("scheduling", "sensitive_tenants"),
+                f"shares need vLLM, and `control` on the backend {backend.name}",
+            )
+        if backend.has_shares and tenant.sensitive and tenant.share == POOL:
+            yield at("scheduling", "sensitive_tenants"), f"must be shares, since {backend.name} has `control`"
+        if backend.has_shares and tenant.paced:
+            yield at("timing", "pad_to_quantum"), "all_requests is for engines without shares, which do its work"
         if backend.turns:
             usable = dict(backend.turns)[tenant.turn] - backend.guard
             if not Costs(rules.timing, _SMALLEST_REQUEST).tokens_within(usable):
@@ -176,6 +191,25 @@ def _backend_problems(backend: BackendPlan, i: int) -> Iterator[Problem]:
         yield ("backends", i, "slots"), shortage
     if config.models is not None and not config.models:
         yield ("backends", i, "models"), "is empty; leave it out to offer what the engine lists"
+    yield from ((("backends", i, key), problem) for key, problem in _share_problems(backend))
+
+
+def _share_problems(backend: BackendPlan) -> Iterator[tuple[str, str]]:
+    config = backend.config
+    if not config.control:
+        if config.ticks:
+            yield "ticks", "are for a backend with `control`"
+        return
+    if not 0 < int(config.control.rpartition(":")[2]) < 65536:
+        yield "control", "has a port that is out of range"
+    if config.engine != "vllm":
+        yield "control", "is for shares, which only vLLM has"
+    if config.replicas > 1:
+        yield "replicas", "a scheduler is of one engine; make each replica a backend with a `control` of its own"
+    if (taken := sum(share.fraction for share in backend.shares.values())) > _MOST_SHARED_OUT + 1e-9:
+        yield "control", f"its tenants' shares add up to {taken:.0%}; leave the pool {1 - _MOST_SHARED_OUT:.0%} or more"
+    if config.ticks and config.ticks.step.base_ms + config.ticks.step.floor_ms >= 1000 * config.ticks.tick:
+        yield "ticks", "an empty step would fill the tick; run `partywall calibrate --write` again"
 
 
 def _service_problems(policy: Policy) -> Iterator[Problem]:

@@ -4,11 +4,18 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from partywall.policy.values import Amount, Count, Duration, DurationOrZero, FieldPath, Section
+from partywall.policy.values import Amount, Count, Duration, DurationOrZero, FieldPath, Percentage, Section
 from partywall.wire.overrides import reason_not_to_pass
 
 DAY = 86400.0
-SHARED_KEYS = {"cross_tenant_prefix_sharing", "shared_window", "guard", "overrun_allowance_bits", "total_in_flight_mb"}
+SHARED_KEYS = {
+    "cross_tenant_prefix_sharing",
+    "shared_window",
+    "guard",
+    "lending",
+    "overrun_allowance_bits",
+    "total_in_flight_mb",
+}
 
 
 class Caching(Section):
@@ -25,8 +32,12 @@ class Caching(Section):
 
 
 class Scheduling(Section):
-    sensitive_tenants: Literal["isolated_batches", "shared"] = "isolated_batches"
-    """`isolated_batches`: a dedicated backend, or else a window."""
+    sensitive_tenants: Literal["isolated_batches", "shares", "shared"] = "isolated_batches"
+    """Without a dedicated backend: a window for `isolated_batches`, and a part of every step for `shares`."""
+    share: Percentage = 0.1
+    """A sensitive tenant's part of the engine, under `shares`. The rest is the pool."""
+    lending: bool = True
+    """Give the sensitive shares the time that the pool leaves in a step. They then learn the pool's load."""
     ordering_leak_mitigation: bool | Literal["bursts"] = True
     """A tenant's replies start in the order it sent them. `bursts`: only those sent within one quantum."""
     window: Duration = 5.0

@@ -5,9 +5,40 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from partywall.policy.rules import Rules
-from partywall.policy.values import Amount, Count, Duration, FromEnvironment, Name, Section
+from partywall.policy.values import Amount, Count, Duration, DurationOrZero, FromEnvironment, Name, Section
 
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]+$")]
+Milliseconds = Annotated[float, Field(ge=0, le=1e6)]
+
+
+class StepTimes(Section):
+    """A step takes base + max(floor, token x new tokens) + the other three, each times its count."""
+
+    base_ms: Milliseconds
+    floor_ms: Milliseconds = 0.0
+    token_ms: Annotated[Milliseconds, Field(gt=0)]
+    sequence_ms: Milliseconds = 0.0
+    context_ms: Milliseconds = 0.0
+    """For each token whose keys and values are read."""
+    attention_ms: Milliseconds = 0.0
+    """For each pair of a new token and an earlier one."""
+
+
+class Ticks(Section):
+    """What `partywall calibrate --write` measures, on an engine with shares."""
+
+    tick: Duration
+    """The time between steps."""
+    hold: Duration
+    """From a token's tick to its release."""
+    allowance: DurationOrZero
+    """For a request to reach the scheduler, before its size is counted."""
+    allowance_per_kb: DurationOrZero = 0.0
+    grammar_allowance: DurationOrZero = 0.0
+    """More, for a request with tools or structured output."""
+    step: StepTimes
+    kv_tokens: Count | None = None
+    """What the engine's KV blocks hold. Only `check` and `cost` read it."""
 
 
 class Backend(Section):
@@ -16,6 +47,9 @@ class Backend(Section):
     engine: Literal["vllm", "sglang", "llama.cpp", "ollama", "openai"]
     tenants: list[Name] | None = None
     """Only these use it, and they use no backend that does not name them. One name makes it dedicated."""
+    control: Annotated[str, Field(pattern=r"^(\[[0-9a-fA-F:]+\]|[A-Za-z0-9._-]+):[0-9]{1,5}$")] | None = None
+    """For shares: the HOST:PORT that the engine has in PARTYWALL_CONTROL. Each further rank has the next port."""
+    ticks: Ticks | None = None
     models: list[str] | dict[str, str] | None = None
     """The models to offer, or a map from the name that clients use to the engine's. Unset: those it lists."""
     speculation: Literal["none", "private", "shared_pool"] = "none"

@@ -1,5 +1,6 @@
 """The small value types of a policy."""
 
+import math
 import re
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION = r"(\d+(?:\.\d+)?) ?(ms|s|min|m|h|d)"
+_PERCENT = r"(\d+(?:\.\d+)?) ?%"
 NAME_PATTERN = r"^\w[\w.@-]{0,99}$"
 _LONGEST = 400 * 86400
 
@@ -29,6 +31,14 @@ def _positive_seconds(value: Any) -> float:
     return seconds
 
 
+def _fraction(value: Any) -> float:
+    if not (isinstance(value, str) and (match := re.fullmatch(_PERCENT, value.strip(), re.ASCII))):
+        raise ValueError("must be a percentage, such as 10%")
+    if not 0.1 <= float(match[1]) < 100:
+        raise ValueError("must be at least 0.1% and less than 100%")
+    return float(match[1]) / 100
+
+
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number")
@@ -43,6 +53,10 @@ def _field_path(value: str) -> str:
     return path
 
 
+def whole_ms(seconds: float) -> float:
+    return max(1, math.ceil(seconds * 1000)) / 1000
+
+
 def format_duration(seconds: float) -> str:
     for unit in ("d", "h", "m", "s"):
         if seconds >= _SECONDS[unit] and seconds % _SECONDS[unit] == 0:
@@ -53,6 +67,9 @@ def format_duration(seconds: float) -> str:
 _AS_TEXT = WithJsonSchema({"type": "string", "pattern": f"^{_DURATION}$"})
 Duration = Annotated[float, BeforeValidator(_positive_seconds), _AS_TEXT]
 DurationOrZero = Annotated[float, BeforeValidator(_seconds), _AS_TEXT]
+Percentage = Annotated[
+    float, BeforeValidator(_fraction), WithJsonSchema({"type": "string", "pattern": f"^{_PERCENT}$"})
+]
 Count = Annotated[int, Field(gt=0, le=10**12), BeforeValidator(_not_boolean)]
 Amount = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_not_boolean)]
 FieldPath = Annotated[str, AfterValidator(_field_path)]

@@ -1,22 +1,23 @@
 """What `check`, `budget` and `calibrate` print."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
+from ruamel.yaml import YAML
 
 from partywall.errors import UserError
 from partywall.policy.assessment import Assessment, assess
 from partywall.policy.changes import restart_reasons
 from partywall.policy.plan import Plan
-from partywall.policy.values import format_duration
 from partywall.report.terminal import say, table
 from partywall.report.wording import duration
 
 if TYPE_CHECKING:
     from partywall.gateway.ledger.statement import Entry
     from partywall.tools.calibration import Proposal
+    from partywall.tools.share_calibration import ShareProposal
 
 _STATES = {"closed": ("closed", "green"), "bounded": ("bounded", "cyan"), "open": ("OPEN", "bold red")}
 _BASES = {"proved": "bits, a proved bound", "estimate": "bits, an ESTIMATE", "uncharged": "bits, never charged", "": ""}
@@ -75,21 +76,15 @@ def print_statement(console: Console, entries: list["Entry"]) -> None:
     say(console, "Used includes what running gateways have drawn ahead.", "dim")
 
 
-def print_proposals(console: Console, proposals: dict[str, "Proposal"], miss_rate: float) -> None:
-    """YAML, to merge into the policy. With several backends, the slowest decides."""
+def print_proposals(
+    console: Console, proposals: dict[str, "Proposal | ShareProposal"], keys: dict[str, Any], miss_rate: float
+) -> None:
+    """YAML, to merge into the policy."""
     for name, each in proposals.items():
-        say(
-            console,
-            f"# {name}: {each.concurrency} at once; {each.missed} of {each.samples} replies would have slipped.",
-        )
+        load = f"{each.concurrency} at once" if hasattr(each, "concurrency") else "every share busy"
+        say(console, f"# {name}: {load}; {each.missed} of {each.samples} replies would have slipped.")
         if each.samples * miss_rate < 3:
             say(console, f"# So few can show a miss rate of only about {3 / each.samples:.1%}; send more to be surer.")
-
-    def slowest(field: str) -> str:
-        return format_duration(max(getattr(each, field) for each in proposals.values()))
-
-    lines = ["serving_isolation_policy:", "  scheduling:", f"    window: {slowest('window')}"]
-    lines += [f"    shared_window: {slowest('window')}  # or longer, for a larger share", "  timing:"]
-    lines += [f"    {field}: {slowest(field)}" for field in ("first_token", "per_prompt_kb", "per_token")]
-    for line in lines:
-        say(console, line)
+    yaml = YAML()
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.dump(keys, console.file)

@@ -8,11 +8,14 @@ import asyncio
 import math
 import random
 import string
+import time
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from partywall.errors import UserError
 from partywall.gateway.engine.backend import Backend, network
+from partywall.gateway.engine.control import control_address, control_over_network, share_seal
 from partywall.gateway.engine.fetching import fetch
 from partywall.gateway.engine.supervisor import Supervisor
 from partywall.gateway.engine.ticket import Ticket, Unattended
@@ -25,7 +28,10 @@ from partywall.isolation.costs import RESUMED_BYTES_PER_TOKEN, Costs
 from partywall.net.address import Address
 from partywall.net.clock import now
 from partywall.net.response import Transport
+from partywall.policy.editing import editing, merge
 from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, Plan
+from partywall.policy.values import format_duration, whole_ms
+from partywall.tools.share_calibration import ShareCalibration, ShareProposal
 from partywall.wire.dialect import Stamp
 from partywall.wire.routes import CHAT
 from partywall.wire.shape import Json, encode
@@ -136,14 +142,14 @@ def propose(samples: list[Sample], miss_rate: float, largest: int, tokens: int, 
     mean_kb = sum(sample.size for sample in samples) / len(samples) / 1024
     mean_units = sum(len(sample.times) - 1 for sample in samples) / len(samples)
     best = (math.inf, 0.0, 0.0, 0.0)
-    for per_token in {_whole_ms(slowest_gap * step / _STEPS) for step in range(1, _STEPS + 1)}:
+    for per_token in {whole_ms(slowest_gap * step / _STEPS) for step in range(1, _STEPS + 1)}:
         leads = [max(at - i * per_token for i, at in enumerate(sample.times)) for sample in samples]
         for per_kb in (slowest_kb * step / 10 for step in range(11)):
             needs = sorted(lead - per_kb * sample.size / 1024 for lead, sample in zip(leads, samples, strict=True))
             first = max(0.0, needs[-1 - spare])
             # The first token counts twice: it is what a person waits for.
             best = min(best, (2 * (first + per_kb * mean_kb) + per_token * mean_units, first, per_kb, per_token))
-    first, per_kb, per_token = (_whole_ms(value * _MARGIN) for value in best[1:])
+    first, per_kb, per_token = (whole_ms(value * _MARGIN) for value in best[1:])
     missed = sum(
         any(at > first + per_kb * sample.size / 1024 + i * per_token for i, at in enumerate(sample.times))
         for sample in samples
@@ -151,24 +157,59 @@ def propose(samples: list[Sample], miss_rate: float, largest: int, tokens: int, 
     longest_prefill = first + per_kb * (largest + RESUMED_BYTES_PER_TOKEN * tokens) / 1024
     # Room for the largest prompt, at least as long again of output, and the guard.
     window = (longest_prefill + max(longest_prefill, min(tokens, _SEGMENT_TOKENS) * per_token)) / 0.9
-    return Proposal(first, per_kb, per_token, _whole_ms(window), concurrency, len(samples), missed)
-
-
-def _whole_ms(seconds: float) -> float:
-    return max(1, math.ceil(seconds * 1000)) / 1000
+    return Proposal(first, per_kb, per_token, whole_ms(window), concurrency, len(samples), missed)
 
 
 async def calibrate_plan(
-    plan: Plan, requests: int, seconds: float, miss_rate: float, dense: bool, authorized: bool
-) -> dict[str, Proposal]:
-    backends = [backend for backend in plan.backends if backend.masked or any(m.padded for m in backend.members)]
+    plan: Plan,
+    requests: int,
+    seconds: float,
+    miss_rate: float,
+    dense: bool,
+    authorized: bool,
+    tick: float | None = None,
+) -> dict[str, Proposal | ShareProposal]:
+    backends = [b for b in plan.backends if b.has_shares or b.masked or any(member.padded for member in b.members)]
     if not backends:
         raise UserError("this policy has no deadlines: it needs a sensitive tenant, or pad_to_quantum: all_requests")
     for backend in backends:
         Address.parse(backend.config.url).require_permission(authorized)
-    return {
-        backend.name: await Calibration(backend, network(plan)(backend), random.Random(), dense).run(
-            requests, seconds, miss_rate
-        )
-        for backend in backends
-    }
+        if backend.has_shares:
+            control_address(backend, 0).require_permission(authorized)
+    proposals: dict[str, Proposal | ShareProposal] = {}
+    for backend in backends:
+        engine, rng = network(plan)(backend), random.Random()
+        if backend.has_shares:
+            control, epoch = control_over_network(backend, 0), time.time() - now()
+            calibration = ShareCalibration(backend, engine, control, share_seal(), epoch, rng)
+            proposals[backend.name] = await calibration.run(requests, seconds, miss_rate, dense, tick)
+        else:
+            proposals[backend.name] = await Calibration(backend, engine, rng, dense).run(requests, seconds, miss_rate)
+    return proposals
+
+
+def as_policy(proposals: dict[str, Proposal | ShareProposal]) -> dict[str, Any]:
+    """The keys to merge into the policy. Of several backends with deadlines, the slowest decides."""
+    document: dict[str, Any] = {}
+    if timed := [each for each in proposals.values() if isinstance(each, Proposal)]:
+
+        def slowest(field: str) -> str:
+            return format_duration(max(getattr(each, field) for each in timed))
+
+        document["serving_isolation_policy"] = {
+            "scheduling": {"window": slowest("window"), "shared_window": slowest("window")},
+            "timing": {field: slowest(field) for field in ("first_token", "per_prompt_kb", "per_token")},
+        }
+    ticked = {name: each for name, each in proposals.items() if isinstance(each, ShareProposal)}
+    if ticked:
+        document["backends"] = [{"name": name, "ticks": each.as_policy()} for name, each in ticked.items()]
+    return document
+
+
+def write_into(path: Path, keys: dict[str, Any]) -> None:
+    with editing(path) as document:
+        merge(document, {name: values for name, values in keys.items() if name != "backends"})
+        for measured in keys.get("backends", ()):
+            for backend in document["backends"]:
+                if str(backend["name"]) == measured["name"]:
+                    merge(backend, {"ticks": measured["ticks"]})

@@ -7,6 +7,7 @@ from functools import cached_property
 from partywall.gateway.engine.adapters import ADAPTERS
 from partywall.gateway.engine.gate import WindowGate
 from partywall.gateway.engine.health import TRANSITIONS, Event, Finding, Standing
+from partywall.gateway.engine.share_link import ShareLink
 from partywall.gateway.environment import secret_from
 from partywall.gateway.events import warn
 from partywall.gateway.offload import Offloader
@@ -63,6 +64,9 @@ class Backend:
         self.restarts = 0
         """How often it may have been replaced. A check that began before the last time says nothing."""
         self.checked = asyncio.Event()
+        self.shares: ShareLink | None = None
+        self.first_model = ""
+        """The engine's name for it, as soon as its ranks are known."""
         self._problem: str | None = None
 
     def adopt(self, plan: BackendPlan, transport: Transport) -> None:
@@ -105,6 +109,9 @@ class Backend:
             if (route, model) in self.unserved:
                 return Refusal(404, "route_not_served", "the engine does not serve this model on this route", "model")
             return None
+        if route not in self.plan.routes and self.shares:
+            reason = f"a request on the {route} route cannot be kept to a share; serve it from another backend"
+            return Refusal(400, "route_not_partitioned", reason)
         if route not in self.plan.routes:
             reason = f"{self.config.engine} cannot keep tenants' caches apart on the {route} route, so it is refused"
             return Refusal(400, "route_not_partitioned", reason)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from partywall.gateway.engine.adapters.adapter import Pin
 from partywall.gateway.engine.errors import refusal_for, refusal_inside
 from partywall.gateway.engine.ticket import CallState, Progress, Ticket
 from partywall.gateway.offload import is_light
+from partywall.isolation.control import FIELD, MARKS_HEADER, mark_from
 from partywall.net.clock import now
 from partywall.net.response import ConnectError, Response
 from partywall.wire.dialect import Dialect, Stamp, Usage, is_error
@@ -59,6 +61,8 @@ class Call:
                 self.may_be_working = response.status in _FROM_A_PROXY
                 raise refusal_for(response.status, await _error_body(response))
             backend.heard_at = response.headers_at
+            if ticket.share_stamp and (marks := response.headers.get(MARKS_HEADER)):
+                self._pass_on_marks(decode_object(b'{"marks":%b}' % marks.encode())["marks"])
             await (self._read_stream(response, self._add) if self._add else self._read_whole(response))
         finally:
             response.close()
@@ -66,6 +70,8 @@ class Call:
     async def _encode(self, request: Json, pin: Pin | None) -> bytes | tuple[bytes, bytes]:
         ticket, backend = self._ticket, self._ticket.backend
         backend.adapter.partition(request, ticket.dialect, ticket.salt, pin)
+        if ticket.share_stamp:
+            request["vllm_xargs"] = {FIELD: ticket.share_stamp}
         if self._add:
             request["stream"] = True
             if ticket.dialect.terminator:
@@ -98,6 +104,14 @@ class Call:
             self.usage, self.body = await run(ticket.tenant or "", _rebuilt, data, ticket.dialect, ticket.stamp)
         self.produced, self.first_seconds = True, seconds
 
+    def _pass_on_marks(self, written: Any) -> None:
+        try:
+            marks = [mark_from(fields) for fields in written]
+        except (ValueError, TypeError):
+            raise WireError("a mark is malformed") from None
+        for mark in marks:
+            self._progress.marked(mark)
+
     def _leave_early(self) -> None:
         """The engine has finished. A wait in the gateway must not hold its slot, or overrun its turn."""
         self.may_be_working = False
@@ -112,6 +126,9 @@ class Call:
                     ended = ended or bool(data.strip() and dialect.terminator and self.produced)
                     continue
                 event = decode_object(data)
+                if ticket.share_stamp and FIELD in event:
+                    self._pass_on_marks([event[FIELD]])
+                    continue
                 if is_error(event):
                     self.may_be_working = False
                     if not self.produced:

@@ -112,7 +112,9 @@ class Supervisor:
                 f"it does not show whether it speculates, so `speculation: {declared.speculation}` is taken on trust"
             )
             warn("speculation_unchecked", backend=backend.name, cause=cause)
-        backend.ranks = declared.ranks or facts.ranks or 1
+        # With shares, a rank that dropped out of sight would be chosen by load.
+        backend.ranks = declared.ranks or max(facts.ranks or 1, backend.ranks if backend.shares else 1)
+        backend.first_model = next(iter(self._listed.values()), "")
         if facts.context_tokens:
             backend.context_tokens |= dict.fromkeys(self._listed.values(), facts.context_tokens)
         if backend.plan.abilities.partition == "slot":
@@ -154,6 +156,8 @@ class Supervisor:
         await self._inspect()
         if not backend.open_routes:
             backend.models = listed
+        if backend.shares and not backend.open_routes:
+            await backend.shares.settled.wait()
         findings = {}
         for route in backend.standings:
             findings[route] = finding = await self._check(route, listed)

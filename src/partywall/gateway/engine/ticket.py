@@ -6,10 +6,23 @@ from msgspec import Struct
 
 from partywall.gateway.engine.backend import Backend
 from partywall.isolation.calendar import Demand
+from partywall.isolation.control import Mark
 from partywall.wire.dialect import Dialect, Stamp, Usage
 from partywall.wire.shape import Json
 
 CallState = Literal["waiting", "claiming", "running", "in_turn"]
+
+
+class ShareTerms(Struct, frozen=True):
+    """Fixed when a request is admitted. Times are seconds."""
+
+    name: str
+    tick: float
+    hold: float
+    allowance: float
+    """From the request's start to its stamp."""
+    hang_up_allowance: float
+    most_tokens: int
 
 
 class Ticket(Struct, frozen=True, eq=False):
@@ -31,6 +44,9 @@ class Ticket(Struct, frozen=True, eq=False):
     rank: int | None = None
     force_reuse: bool = False
     """For canaries only: ask for reuse even in a slot that is someone else's."""
+    share: ShareTerms | None = None
+    share_stamp: str = ""
+    """Sealed, once the request has a start."""
 
 
 class Answer(Struct, frozen=True):
@@ -51,6 +67,9 @@ class Progress(Protocol):
 
     def enter(self, state: CallState) -> None: ...
 
+    def marked(self, mark: Mark) -> None:
+        """What follows of a stamped request's reply was made in this tick."""
+
     def overran(self) -> None:
         """The call has outlasted a whole cancelled turn."""
 
@@ -68,6 +87,9 @@ class Unattended:
         pass
 
     def enter(self, state: CallState) -> None:
+        pass
+
+    def marked(self, mark: Mark) -> None:
         pass
 
     def overran(self) -> None:

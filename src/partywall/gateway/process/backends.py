@@ -2,10 +2,15 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
+from partywall.errors import UserError
 from partywall.gateway.background import spawn
 from partywall.gateway.engine.backend import Backend, Connect
+from partywall.gateway.engine.canaries.shares import check_shares
+from partywall.gateway.engine.control import ConnectControl, share_seal
 from partywall.gateway.engine.gate import WindowGate
+from partywall.gateway.engine.share_link import ShareLink
 from partywall.gateway.engine.supervisor import Supervisor
 from partywall.gateway.ledger.account import Account
 from partywall.gateway.ledger.ledger import Ledger
@@ -17,20 +22,50 @@ from partywall.isolation.prices import millibits, overrun_bits
 from partywall.policy.changes import keeps_standing
 from partywall.policy.plan import BackendPlan, Plan
 
+_DESCRIBED_POLL_SECONDS = 0.05
+
+
+async def _watch(backend: Backend) -> None:
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(Supervisor(backend).watch())
+        if link := backend.shares:
+            while not backend.first_model:
+                await asyncio.sleep(_DESCRIBED_POLL_SECONDS)
+            await link.keep(lambda: backend.ranks, partial(check_shares, backend, link))
+
 
 class Backends:
     def __init__(
-        self, connect: Callable[[Plan], Connect], leases: Leases, offloader: Offloader, ledger: Ledger, epoch: float
+        self,
+        connect: Callable[[Plan], Connect],
+        connect_control: ConnectControl,
+        leases: Leases,
+        offloader: Offloader,
+        ledger: Ledger,
+        epoch: float,
     ) -> None:
         self._connect, self._leases, self._offloader, self._ledger = connect, leases, offloader, ledger
-        self._epoch = epoch
+        self._connect_control, self._epoch = connect_control, epoch
         self.current: dict[str, Backend] = {}
         self._watchers: dict[Backend, asyncio.Task[None]] = {}
         self._gates: dict[str, tuple[WindowGate, asyncio.Task[None]]] = {}
 
     def prepare(self, plan: Plan) -> dict[str, Backend]:
         """The backends for a new policy. One that keeps its standing is the same object; the rest begin checks."""
+        for each in plan.backends:
+            if each.has_shares and not each.table:
+                raise UserError(f"the backend {each.name} has no `ticks` yet; run `partywall calibrate POLICY --write`")
         return {each.name: self._kept(each) or self._start(each, self._connect(plan)) for each in plan.backends}
+
+    async def agree_on_shares(self, plan: Plan, prepared: dict[str, Backend]) -> None:
+        """Give the schedulers of the backends that are kept their new tables. Raises if one cannot be used."""
+        links = {each: link for each in plan.backends if (link := prepared[each.name].shares) and link.plan is not each}
+        for each, link in links.items():
+            link.propose(each)
+        for each, link in links.items():
+            await link.settled.wait()
+            if link.statuses and link.problem:
+                raise UserError(f"the backend {each.name}: {link.problem}")
 
     def install(self, plan: Plan, prepared: dict[str, Backend]) -> None:
         connect = self._connect(plan)
@@ -44,6 +79,9 @@ class Backends:
         self.current = prepared
 
     def stop_unused(self) -> None:
+        for backend in self.current.values():
+            if backend.shares and backend.shares.plan is not backend.plan:
+                backend.shares.propose(backend.plan)  # The reload failed.
         for backend in [backend for backend in self._watchers if backend not in self.current.values()]:
             self._watchers.pop(backend).cancel()
             backend.transport.close()
@@ -67,7 +105,9 @@ class Backends:
         for earlier in self.current.values():
             if earlier.plan.engine_id == plan.engine_id:
                 backend.inherit_leaks(earlier)
-        self._watchers[backend] = spawn(Supervisor(backend).watch())
+        if plan.has_shares:
+            backend.shares = ShareLink(plan, self._connect_control, share_seal(), self._epoch)
+        self._watchers[backend] = spawn(_watch(backend))
         return backend
 
     def _gate(self, plan: BackendPlan) -> WindowGate | None:

@@ -12,11 +12,12 @@ from partywall.gateway.process.runtime import Runtime
 from partywall.gateway.process.slices import in_slices
 from partywall.gateway.release.lateness import BOUNDS
 from partywall.gateway.request.tenant import Tenant
+from partywall.isolation.shares import POOL
 
 # Linux lets a process that has slept run at once, and makes a busy one wait its turn.
 _REST_SECONDS = 0.001
 _EVENTS = {
-    "slips": ("partywall_slips", "Paced replies that missed a deadline."),
+    "slips": ("partywall_slips", "Replies that missed a deadline, under pacing or shares."),
     "late": ("partywall_late_padded_replies", "Padded replies that ended later than their schedule."),
     "probing": ("partywall_probing_signals", "Runs of near-identical prompts with tiny outputs."),
 }
@@ -45,6 +46,7 @@ async def render(runtime: Runtime) -> list[bytes]:
             _help, _type, samples = _text([family]).split(b"\n", 2)
             section.append(samples)
     general = [*ProcessCollector(registry=None).collect(), *_of_process(runtime), *_of_backends(runtime)]
+    general += _of_shares(runtime)
     return [_text(general), *(b"".join(section) for section in sections)]
 
 
@@ -103,3 +105,27 @@ def _of_backends(runtime: Runtime) -> Iterator[Metric]:
             overruns.add_metric([name], backend.gate.overruns)
             left.add_metric([name], backend.gate.allowance.remaining / 1000)
     yield from (routes, passed, overruns, left)
+
+
+def _of_shares(runtime: Runtime) -> Iterator[Metric]:
+    by_rank, by_share = ["backend", "rank"], ["backend", "rank", "share"]
+    in_force = GaugeMetricFamily("partywall_share_in_force", "Whether it gets traffic.", labels=["backend", "share"])
+    lag = GaugeMetricFamily("partywall_engine_lag_seconds", "From a tick to the end of its step.", labels=by_rank)
+    misses = CounterMetricFamily("partywall_scheduler_misses", "Late requests and hang-ups.", labels=by_rank)
+    used = CounterMetricFamily("partywall_share_used_seconds", "Of the engine's time, as priced.", labels=by_share)
+    size = GaugeMetricFamily("partywall_share_size", "The seconds that it may use in each second.", labels=by_share)
+    requests = GaugeMetricFamily("partywall_share_requests", "Running or waiting in the engine.", labels=by_share)
+    for name, backend in runtime.backends.current.items():
+        if not (link := backend.shares):
+            continue
+        for share in backend.plan.shares:
+            in_force.add_metric([name, share], link.serves(share))
+        for rank, status in enumerate(link.statuses):
+            lag.add_metric([name, str(rank)], status["lag"] / 1e6)
+            misses.add_metric([name, str(rank)], status["misses"])
+            for share, use in status["shares"].items():
+                labels, table = [name, str(rank), "(pool)" if share == POOL else share], status["table"]
+                used.add_metric(labels, use["spent_ms"] / 1000)
+                size.add_metric(labels, 1000 * table.rates(share)[0] / table.tick)
+                requests.add_metric(labels, use["requests"])
+    yield from (in_force, lag, misses, used, size, requests)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from partywall.errors import UserError
 from partywall.gateway.background import spawn
 from partywall.gateway.engine.backend import Backend, Connect, network
+from partywall.gateway.engine.control import ConnectControl, control_over_network
 from partywall.gateway.environment import secret_from
 from partywall.gateway.ledger.ledger import Ledger
 from partywall.gateway.ledger.meter import Meter
@@ -29,13 +30,13 @@ from partywall.gateway.request.memory import CommonPool
 from partywall.gateway.request.tenant import Tenant, TenantState
 from partywall.gateway.store.choice import is_shared
 from partywall.gateway.store.interface import Store, StoreError
+from partywall.isolation.control import SECRET_VARIABLE, SHORTEST_SECRET
+from partywall.isolation.shares import POOL
 from partywall.net.clock import now
 from partywall.net.exchange import JSON, Exchange
 from partywall.policy.changes import masking_terms, restart_reasons
 from partywall.policy.plan import Plan, TenantPlan
 
-SECRET_VARIABLE = "PARTYWALL_SECRET"
-_SHORTEST_SECRET = 16
 _SKEW_SECONDS = 2.0
 _SKEW_SHARE_OF_GUARD = 0.1
 _RELOAD_CHECK_SECONDS = 120
@@ -48,6 +49,7 @@ class Runtime:
         store: Store,
         *,
         connect: Callable[[Plan], Connect] = network,
+        connect_control: ConnectControl = control_over_network,
         epoch: float | None = None,
         rng_for: Callable[[str], random.Random] | None = None,
         offloader: Offloader | None = None,
@@ -64,7 +66,7 @@ class Runtime:
         self._states: dict[str, TenantState] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self.leases = store.leases()
-        self.backends = Backends(connect, self.leases, self._offloader, self._ledger, self._epoch)
+        self.backends = Backends(connect, connect_control, self.leases, self._offloader, self._ledger, self._epoch)
         self.draining = False
         self.reload_failed = False
 
@@ -76,7 +78,7 @@ class Runtime:
         plan.work_out()
         await self._store.open(serving=True)
         if SECRET_VARIABLE in os.environ:
-            secret = secret_from(SECRET_VARIABLE, "salts", _SHORTEST_SECRET).encode()
+            secret = secret_from(SECRET_VARIABLE, "salts", SHORTEST_SECRET).encode()
         else:
             secret = await self._store.secret()
         fingerprint = hmac.digest(secret, repr(masking_terms(plan)).encode(), "sha256").hex()[:32]
@@ -109,6 +111,7 @@ class Runtime:
                     for backend in prepared.values():
                         if backend not in self.backends.current.values():
                             await backend.checked.wait()
+                    await self.backends.agree_on_shares(plan, prepared)
             await self._install(plan, prepared)
         finally:
             self.backends.stop_unused()
@@ -173,6 +176,8 @@ class Runtime:
         own = min(limit, even_share)
         if tenant.masked:
             own = limit = min(limit, max(own, 2 * tenant.lanes * tenant.max_bytes))
+        elif tenant.follows_ticks and tenant.share != POOL:
+            own = limit
         state.request_bytes.set_terms(own, limit)
         state.reply_bytes.set_terms(own, limit)
         return state

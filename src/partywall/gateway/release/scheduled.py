@@ -7,11 +7,11 @@ from functools import partial
 from partywall.gateway.engine.ticket import Answer
 from partywall.gateway.events import log
 from partywall.gateway.refusal import Refusal
-from partywall.gateway.release.buffer import buffer_for
+from partywall.gateway.release.buffer import ReplyBuffer, buffer_for
 from partywall.gateway.release.framer import Framer, Write
 from partywall.gateway.release.interface import Ending, Recipient
 from partywall.gateway.release.timer import DeadlineTimer
-from partywall.isolation.pacing import Failure, Pacer
+from partywall.isolation.pacing import Failure, Pacer, Unpaced
 from partywall.isolation.padding import Padder
 from partywall.isolation.timetable import Timetable
 from partywall.net.clock import now
@@ -21,8 +21,8 @@ from partywall.wire.shape import Json
 # A core that another tenant keeps warm composes a frame tens of microseconds sooner. So a frame
 # is composed ahead and held. A secret phase for each reply and a dither for each frame blur what is left.
 _HOLD_SECONDS = 0.0006
-_DITHER_SECONDS = 0.0008
-_FIXED_ERRORS: dict[Failure, Refusal] = {
+DITHER_SECONDS = 0.0008
+FIXED_ERRORS: dict[Failure, Refusal] = {
     "rejected": Refusal(
         400, "engine_rejected", "the engine rejected the request; it may be too long for the model", did_no_work=True
     ),
@@ -35,20 +35,32 @@ class ScheduledRelease:
     is_holding = True
 
     def __init__(
-        self, recipient: Recipient, tenant: TenantPlan, start: float, timer: DeadlineTimer, rng: random.Random
+        self,
+        recipient: Recipient,
+        tenant: TenantPlan,
+        start: float,
+        timer: DeadlineTimer,
+        rng: random.Random,
+        follows_ticks: bool = False,
     ) -> None:
+        """With `follows_ticks`, frames begin at `start`, and each carries whatever has been added by then."""
         ticket, timing = recipient.ticket, tenant.rules.timing
         self._to: Recipient | None = recipient
         self._timer, self._rng, self._paced, self._quantum = timer, rng, tenant.paced, timing.quantum
-        gate = ticket.backend.gate
-        timetable = Timetable(ticket.demand, start, gate.calendar if gate else None)
-        self._buffer = buffer_for(ticket, timing.bytes_per_token)
-        self._pacer = Pacer(timetable, self._buffer, timing.quantum, streamed=ticket.streamed, strict=tenant.paced)
+        self._pacer: Pacer | Unpaced
+        if follows_ticks:
+            self._buffer = ReplyBuffer(ticket.dialect, ticket.stamp, None)
+            self._pacer, first = Unpaced(self._buffer, streamed=ticket.streamed), start
+        else:
+            gate = ticket.backend.gate
+            timetable = Timetable(ticket.demand, start, gate.calendar if gate else None)
+            self._buffer, first = buffer_for(ticket, timing.bytes_per_token), timetable.first
+            self._pacer = Pacer(timetable, self._buffer, timing.quantum, streamed=ticket.streamed, strict=tenant.paced)
         padder = Padder(timing.frame_bytes, timing.round_frames)
         self._framer = Framer(recipient.outlet, recipient.headers, self._buffer, padder, ticket.streamed)
         self._refusal: Refusal | None = None
         self._frame = 0
-        self._origin = timetable.first + rng.uniform(0, timing.quantum)
+        self._origin = first + rng.uniform(0, timing.quantum)
         self._schedule()
 
     def add(self, event: Json) -> None:
@@ -77,7 +89,7 @@ class ScheduledRelease:
             log.exception("release_crashed")
             self.stop()
             to.outlet.abort()
-            to.on_end(Ending(_FIXED_ERRORS["failed"], on_time=False))
+            to.on_end(Ending(FIXED_ERRORS["failed"], on_time=False))
 
     def _compose_frame(self, to: Recipient) -> None:
         framer = self._framer
@@ -85,7 +97,7 @@ class ScheduledRelease:
             step = self._pacer.step(self._frame)
             error = None
             if step.failure:
-                error = _FIXED_ERRORS[step.failure] if self._paced else self._refusal
+                error = FIXED_ERRORS[step.failure] if self._paced else self._refusal
             framer.accept(step, error)
         write = framer.compose(self._frame, to.place.may_start, to.place.may_end)
         self._frame += 1
@@ -93,7 +105,7 @@ class ScheduledRelease:
             self._schedule()
             return
         longest = self._quantum / 4
-        self._deadline += min(_HOLD_SECONDS, longest) + self._rng.random() * min(_DITHER_SECONDS, longest)
+        self._deadline += min(_HOLD_SECONDS, longest) + self._rng.random() * min(DITHER_SECONDS, longest)
         self._timer.at(self._deadline, partial(self._run, partial(self._send_frame, write)))
 
     def _send_frame(self, write: Write, to: Recipient) -> None:

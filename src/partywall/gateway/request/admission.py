@@ -2,22 +2,27 @@
 
 import os
 
+from msgspec.structs import replace
+
 from partywall.gateway.engine.backend import Backend
 from partywall.gateway.engine.continuation import is_plain_text
-from partywall.gateway.engine.ticket import Ticket
-from partywall.gateway.refusal import Refusal, invalid
+from partywall.gateway.engine.ticket import ShareTerms, Ticket
+from partywall.gateway.refusal import Refusal, invalid, shares_not_in_force
 from partywall.gateway.request.features import check_features
 from partywall.gateway.request.parsing import Parsed
 from partywall.gateway.request.routing import choose
 from partywall.gateway.request.tenant import Tenant
 from partywall.isolation.calendar import Calendar, Demand
+from partywall.isolation.control import ShareStamp, microseconds
 from partywall.isolation.costs import Costs
 from partywall.isolation.partition import rank_of, salt_of
+from partywall.isolation.shares import POOL
 from partywall.policy.plan import MASKED_MAX_TOKENS, TenantPlan
 from partywall.wire.dialect import Dialect, Stamp
 
 SENSITIVE_HEADER = "x-partywall-sensitive"
 _MOST_TOKENS = 1 << 24
+_COMPILED = ("tools", "structured_output", "grammar")
 
 
 def is_marked(headers: dict[str, str]) -> bool:
@@ -58,6 +63,8 @@ def issue_ticket(
     streamed, options = request.pop("stream", False), request.pop("stream_options", {})
     scope = plan.scope(user, marked)
     salt = salt_of(secret, scope) if scope else None
+    # Left to itself the engine would choose a rank by load.
+    rank_key = salt or (salt_of(secret, ("tenant", plan.name)) if backend.shares else None)
     counters = plan.rules.caching.show_cache_counters and not marked
     model = asked_model or next(iter(backend.models))
     return Ticket(
@@ -69,12 +76,36 @@ def issue_ticket(
         salt=salt,
         # Tokenising runs no model, so it must not disturb a slot.
         slots=backend.slots_for(plan) if dialect.runs_model else None,
-        rank=rank_of(salt, backend.ranks),
+        rank=rank_of(rank_key, backend.ranks),
         streamed=streamed,
         wants_usage=bool(options.get("include_usage")),
         tenant=plan.name,
         bulk=bulk,
+        share=_share_terms(parsed, plan, backend, demand.tokens) if backend.shares else None,
     )
+
+
+def stamp_for_share(ticket: Ticket, not_before: float) -> Ticket:
+    link = ticket.backend.shares
+    assert link and ticket.share
+    if ticket.share.name != POOL and not link.serves(ticket.share.name):
+        raise shares_not_in_force()  # It stopped while this request waited for a lane.
+    if not ticket.dialect.runs_model:
+        return ticket
+    stamp = ShareStamp(ticket.stamp.id, ticket.share.name, microseconds(link.epoch + not_before))
+    return replace(ticket, share_stamp=link.seal.write_stamp(stamp))
+
+
+def _share_terms(parsed: Parsed, tenant: TenantPlan, backend: Backend, tokens: int) -> ShareTerms:
+    ticks = backend.config.ticks
+    assert ticks
+    # The engine takes nothing in while it waits for a tick.
+    least = ticks.allowance + ticks.tick
+    allowance = least + ticks.allowance_per_kb * parsed.size / 1024
+    if not parsed.features.keys().isdisjoint(_COMPILED):
+        allowance += ticks.grammar_allowance
+    most_tokens = min(tokens, backend.context_tokens.get(parsed.request["model"], tokens))
+    return ShareTerms(tenant.share, ticks.tick, ticks.hold, allowance, least, most_tokens)
 
 
 def _demand(parsed: Parsed, dialect: Dialect, tenant: TenantPlan, backend: Backend) -> Demand:

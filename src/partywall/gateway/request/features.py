@@ -22,6 +22,8 @@ def check_features(features: dict[str, str], tenant: TenantPlan, backend: Backen
         refuse(("remote_media",), "must be inline data: this tenant's policy keeps the engine from fetching URLs")
     if backend.masked and not backend.dedicated:
         refuse(_UNBOUNDED, "is refused under windows and pacing: its size does not bound its cost")
+    if backend.has_shares:
+        refuse(("media", "unbounded"), "is refused under shares: its work in a step cannot be counted")
     if backend.config.secret_prefix:
         refuse(("moves_prefix",), "could displace or show the secret prefix that keeps this backend's tenants apart")
     if backend.refuses_unsalted(tenant, marked):

@@ -1,7 +1,7 @@
 """A tenant's lanes: how many of its requests may run at once.
 
-Invariant: a paced request starts at its arrival or at the scheduled end of its lane's last holder, whichever is
-later. The time that the store or the event loop took to hand the lane over comes out of its deadline.
+Invariant: under pacing or shares, a request starts at its arrival or at the scheduled end of its lane's last holder,
+whichever is later. The time that the store or the event loop took to hand the lane over comes out of its deadline.
 """
 
 from partywall.gateway.store.leases import Lease, Leases
@@ -14,10 +14,10 @@ class Lanes:
         """`epoch` + the loop's time is the time of day, which replicas share."""
         self._leases, self._epoch = leases, epoch
 
-    async def take(self, tenant: TenantPlan, arrived: float) -> tuple[Lease, float]:
+    async def take(self, tenant: TenantPlan, arrived: float, has_deadlines: bool) -> tuple[Lease, float]:
         """The lane, and when the request's schedule starts."""
         lane = await self._leases.take(f"lanes:{tenant.name}", range(tenant.lanes))
-        if not tenant.paced:
+        if not has_deadlines:
             return lane, now()
         freed = float(lane.previous_tag) - self._epoch if lane.previous_tag else arrived
         return lane, max(arrived, freed)

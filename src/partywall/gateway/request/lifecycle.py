@@ -86,6 +86,9 @@ class Lifecycle:
             self._interrupted_by = cause
             task.cancel()
 
+    def is_aborted_by(self, cause: Cause) -> bool:
+        return cause in self._causes
+
     def stop_if_aborted(self) -> None:
         for cause in self._causes:
             if cause in STOPPED_BY[self.state]:

@@ -1,7 +1,8 @@
 """Bound the bytes in flight, for each tenant and in all.
 
 Half of the total is divided among the tenants, and the other half is lent to whoever needs more. So a tenant's
-small requests never wait for another's large ones. A masked tenant never borrows: the wait would show others' load.
+small requests never wait for another's large ones. A tenant that is masked, or has a share, never borrows: the wait
+would show others' load.
 """
 
 import asyncio

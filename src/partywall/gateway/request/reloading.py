@@ -21,6 +21,9 @@ def may_finish(context: Context, ticket: Ticket) -> bool:
     if ticket.tenant not in context.identifier.tenants:
         return False
     for backend in context.plan.backends:
-        if backend.engine_id == ticket.backend.plan.engine_id and ticket.tenant not in backend.member_names:
-            return not (backend.dedicated or backend.masked)
+        if backend.engine_id != ticket.backend.plan.engine_id:
+            continue
+        if ticket.tenant not in backend.member_names:
+            return not (backend.dedicated or backend.masked or backend.has_shares)
+        return ticket.share is not None or not backend.has_shares
     return True

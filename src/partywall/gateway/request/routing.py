@@ -1,8 +1,9 @@
 """Choose the backend: by tenant, model, route and health. Never by load, and never by anyone's prompts."""
 
 from partywall.gateway.engine.backend import Backend
-from partywall.gateway.refusal import Refusal
+from partywall.gateway.refusal import Refusal, shares_not_in_force
 from partywall.gateway.request.tenant import Tenant
+from partywall.isolation.shares import POOL
 
 _NO_PRIVATE_BACKEND = "a sensitive request needs a backend with a private partition and no speculation"
 
@@ -19,7 +20,15 @@ def choose(tenant: Tenant, route: str, model: str | None, marked: bool) -> tuple
         raise Refusal(400, "no_private_backend", _NO_PRIVATE_BACKEND)
     refusals = []
     for backend, name in offers:
-        if (refusal := backend.refusal(route, name)) is None:
+        refusal = backend.refusal(route, name)
+        if (
+            not refusal
+            and backend.shares
+            and tenant.plan.share != POOL
+            and not backend.shares.serves(tenant.plan.share)
+        ):
+            refusal = shares_not_in_force()
+        if not refusal:
             return backend, name
         refusals.append(refusal)
     raise max(refusals, key=lambda refusal: refusal.status)

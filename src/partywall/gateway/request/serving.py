@@ -11,7 +11,8 @@ from partywall.gateway.refusal import Refusal, abandoned
 from partywall.gateway.release.direct import DirectRelease
 from partywall.gateway.release.interface import Ending, Recipient, Release
 from partywall.gateway.release.scheduled import ScheduledRelease
-from partywall.gateway.request.admission import is_marked, issue_ticket
+from partywall.gateway.release.ticked import TickedRelease
+from partywall.gateway.request.admission import is_marked, issue_ticket, stamp_for_share
 from partywall.gateway.request.context import Context
 from partywall.gateway.request.lifecycle import Lifecycle
 from partywall.gateway.request.memory import Claim
@@ -19,6 +20,7 @@ from partywall.gateway.request.parsing import parse
 from partywall.gateway.request.reloading import may_finish, may_start
 from partywall.gateway.request.tenant import Tenant
 from partywall.gateway.store.leases import Lease
+from partywall.isolation.control import Mark
 from partywall.isolation.ordering import Line, Place, burst_line
 from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import Exchange
@@ -71,7 +73,7 @@ class Request:
         try:
             with lifecycle:
                 ticket, arrived = await self._admit()
-                release = await self._start(ticket, arrived)
+                ticket, release = await self._start(ticket, arrived)
             await self._fetch(ticket, release)
             lifecycle.enter("releasing")
             if not self._ending:
@@ -113,7 +115,8 @@ class Request:
             self._ticket = ticket
             self._watch_for_probing(ticket)
             charge = ticket.backend.plan.charge(tenant.plan)
-            self._reservation = await tenant.meter.reserve(ticket.demand, parsed.choices, charge, time)
+            share_tokens = ticket.share.most_tokens if ticket.share else None
+            self._reservation = await tenant.meter.reserve(ticket.demand, parsed.choices, charge, time, share_tokens)
         return ticket, arrived
 
     def _identify_again(self) -> None:
@@ -130,7 +133,7 @@ class Request:
             if state.events["probing"] % _PROBING_SIGNALS_PER_LOG == 1:
                 warn("probing_suspected", tenant=ticket.tenant)
 
-    async def _start(self, ticket: Ticket, arrived: float) -> Release:
+    async def _start(self, ticket: Ticket, arrived: float) -> tuple[Ticket, Release]:
         context, plan = self._context, self._tenant.plan
         timing, rng = plan.rules.timing, context.rng_for(plan.name)
         order, state = plan.rules.scheduling.ordering_leak_mitigation, self._state
@@ -140,7 +143,7 @@ class Request:
         headers = self._headers | self._tenant.meter.headers(context.epoch + arrived)
         headers["x-request-id"] = ticket.stamp.id
         self._lifecycle.enter("queued")
-        self._lane, start = await context.lanes.take(plan, arrived)
+        self._lane, start = await context.lanes.take(plan, arrived, self._has_deadlines)
         self._lane_start = start
         if self._hung_up_at is not None and self._hung_up_at < start:
             raise abandoned()
@@ -148,19 +151,27 @@ class Request:
             start += rng.uniform(0, timing.noise)
             await sleep_until(start)
         self._lifecycle.enter("waiting")
+        if ticket.share:
+            start += ticket.share.allowance
+            ticket = stamp_for_share(ticket, start)
         recipient = Recipient(ticket, self._exchange.outlet, headers, self._place, self._close)
-        if plan.padded or self._marked:
+        is_padded = plan.padded or self._marked
+        if ticket.share:
+            self._release = TickedRelease(recipient, plan if is_padded else None, start, context.timer, rng)
+        elif is_padded:
             self._release = ScheduledRelease(recipient, plan, start, context.timer, rng)
         else:
             self._release = DirectRelease(recipient)
-        return self._release
+        if self._hung_up_at is not None:
+            self._pass_on_hang_up(self._hung_up_at)
+        return ticket, self._release
 
     async def _fetch(self, ticket: Ticket, release: Release) -> None:
         try:
             with self._lifecycle:
                 answer = await fetch(ticket, release, self)
         except Refusal as refusal:
-            if refusal.code == "client_closed":
+            if refusal.code == "client_closed" and self._lifecycle.is_aborted_by("hang_up"):
                 raise
             # The release keeps it, and its traceback would keep this request in a cycle.
             refusal.__traceback__ = refusal.__context__ = None
@@ -173,7 +184,7 @@ class Request:
         """Free all that the tenant can notice. The engine call may outlast this, if it cannot be stopped yet."""
         if self._ending:
             return
-        self._ending, plan, state = ending, self._tenant.plan, self._state
+        self._ending, state = ending, self._state
         state.in_flight -= 1
         del self._context.requests[self]
         self._request_bytes.release()
@@ -185,9 +196,9 @@ class Request:
             self._place.leave()
         if self._lane:
             scheduled_end = ending.scheduled_at or self._lane_start
-            self._context.lanes.leave(self._lane, scheduled_end if plan.paced else None)
+            self._context.lanes.leave(self._lane, scheduled_end if self._has_deadlines else None)
         if not ending.on_time:
-            state.events["slips" if plan.paced else "late"] += 1
+            state.events["slips" if self._has_deadlines else "late"] += 1
         if self._reservation:
             self._reservation.settle(self._outcome(ending))
         self._lifecycle.abort("schedule_ended")
@@ -195,16 +206,29 @@ class Request:
             self._ended.set_result(None)
 
     def _outcome(self, ending: Ending) -> Outcome:
-        # Whether a paced request got as far as the engine can depend on others, so it is taken as yes.
-        reached_engine = self._lifecycle.reached_engine or self._tenant.plan.paced
+        # Whether a request with deadlines got as far as the engine can depend on others, so it is taken as yes.
+        reached_engine = self._lifecycle.reached_engine or self._has_deadlines
         on_time = ending.on_time and ending.scheduled_at is not None
         return Outcome(self._release is not None, reached_engine, self._usage, ending.refusal, on_time)
 
+    @property
+    def _has_deadlines(self) -> bool:
+        """Whether all that its tenant sees of it is by a schedule. Before it has a backend, whether it may be."""
+        plan = self._tenant.plan
+        return plan.paced or (self._ticket.share is not None if self._ticket else plan.follows_ticks)
+
     def _hang_up(self) -> None:
-        if self._has_arrived and self._tenant.plan.paced:
-            # Stopping now would free the lane at a time that the engine or the store decides.
-            self._hung_up_at = now()
-        else:
+        if not (self._has_arrived and self._has_deadlines):
+            self._lifecycle.abort("hang_up")
+            return
+        # Stopping now would free the lane at a time that the engine or the store decides.
+        self._hung_up_at = now()
+        if self._release:
+            self._pass_on_hang_up(self._hung_up_at)
+
+    def _pass_on_hang_up(self, at: float) -> None:
+        is_scheduled = self._release.hang_up(at) if isinstance(self._release, TickedRelease) else self._has_deadlines
+        if not is_scheduled:
             self._lifecycle.abort("hang_up")
 
     def reconsider(self) -> None:
@@ -221,6 +245,10 @@ class Request:
 
     def enter(self, state: CallState) -> None:
         self._lifecycle.enter(state)
+
+    def marked(self, mark: Mark) -> None:
+        if isinstance(self._release, TickedRelease):
+            self._release.mark(mark)
 
     def overran(self) -> None:
         self._lifecycle.abort("overrun")

@@ -1,0 +1,161 @@
+"""What each share may put into a step.
+
+Invariants:
+- The pool's budget is a function of the table, the time and the pool's own earlier steps.
+- A sensitive share's is a function of those, of its own earlier steps, and of what the pool left in this step.
+- Nothing that a sensitive share leaves goes to anyone.
+- Over any n steps, all shares together spend at most n + `DEPTH_TICKS` ticks, and one token each.
+
+Times are whole microseconds of the time of day, and costs are milliseconds.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from partywall.isolation.step_cost import StepCost, Work
+
+POOL = ""
+DEPTH_TICKS = 2
+"""How much credit an idle share builds up."""
+FEWEST_TOKENS = 16
+FEWEST_BLOCKS = 2
+
+
+class Share(NamedTuple):
+    fraction: float
+    speculates: bool = False
+
+
+class Table(NamedTuple):
+    """All that a policy tells a scheduler."""
+
+    tick: int
+    cost: StepCost
+    lending: bool
+    shares: dict[str, Share]
+    """The sensitive ones, by tenant. The rest is the pool."""
+
+    def fraction(self, name: str) -> float:
+        if name == POOL:
+            return 1 - sum(share.fraction for share in self.shares.values())
+        return self.shares[name].fraction
+
+    def rates(self, name: str) -> tuple[float, float]:
+        """A share's milliseconds in each tick: in all, and for the work that the floor does not hide."""
+        spare, fraction = self.tick / 1000 - self.cost.base, self.fraction(name)
+        return fraction * spare, fraction * (spare - self.cost.floor)
+
+    def terms_of(self, name: str) -> tuple[object, ...]:
+        """What a gateway and a scheduler must agree on, to serve this share."""
+        return self.tick, self.cost, self.lending, self.shares.get(name)
+
+
+class Capacity(NamedTuple):
+    blocks: int
+    sequences: int
+    tokens: int
+    """In one step."""
+
+
+def divide(table: Table, whole: Capacity) -> dict[str, Capacity]:
+    """A sensitive share's part depends on its own fraction alone. Raises `ValueError` if a part is too small."""
+    parts = {}
+    for name, share in table.shares.items():
+        blocks, sequences, tokens = (int(amount * share.fraction + 1e-9) for amount in whole)
+        parts[name] = Capacity(blocks, max(1, sequences), max(FEWEST_TOKENS, tokens))
+    rest = Capacity(*(amount - sum(part[i] for part in parts.values()) for i, amount in enumerate(whole)))
+    for name, part in (parts | {POOL: rest}).items():
+        who = f"the share of {name}" if name else "the pool"
+        if part.blocks < FEWEST_BLOCKS:
+            raise ValueError(f"{who} would have {part.blocks} of the engine's {whole.blocks} KV blocks")
+        if part.sequences < 1:
+            raise ValueError(f"{who} would have no sequence; raise --max-num-seqs from {whole.sequences}")
+        if part.tokens < FEWEST_TOKENS:
+            raise ValueError(f"{who} would have too few tokens; raise --max-num-batched-tokens from {whole.tokens}")
+    return {POOL: rest} | parts
+
+
+class Budget(NamedTuple):
+    tokens: int
+    sequences: int
+
+
+class Loan(NamedTuple):
+    """Good for one step."""
+
+    total: float = 0.0
+    beside_weights: float = 0.0
+    tokens: float = 0.0
+
+    def part(self, fraction: float) -> "Loan":
+        return Loan(self.total * fraction, self.beside_weights * fraction, self.tokens * fraction)
+
+
+NO_LOAN = Loan()
+
+
+class Credit:
+    """One share's time. A share with any credit gets a token, whatever that costs, and then pays off the debt."""
+
+    def __init__(self) -> None:
+        self._time = 0
+        self._total = self._beside = 0.0
+
+    def set_terms(self, table: Table, name: str, capacity: Capacity) -> None:
+        self._tick, self._cost, self._capacity = table.tick, table.cost, capacity
+        self._total_rate, self._beside_rate = table.rates(name)
+
+    def budget(self, time: int, wants: Iterable[tuple[int, int]], loan: Loan, least: int = 1) -> Budget:
+        """`wants` are (tokens to compute, tokens before them), in the order that the share serves its requests."""
+        cost = self._cost
+        total, beside = self._at(time)
+        total, beside = total + loan.total, beside + loan.beside_weights
+        room = most = self._capacity.tokens + int(loan.tokens)
+        sequences = 0
+        for wanted, before in wants:
+            if total <= 0 or beside <= 0 or room <= 0 or sequences == self._capacity.sequences:
+                break
+            fixed = cost.sequence + cost.context * before
+            tokens = min(wanted, room)
+            if tokens > least:
+                tokens = max(least, self._affordable(tokens, before, total - fixed, beside - fixed))
+            reading = fixed + cost.attention * tokens * (before + tokens // 2)
+            total -= reading + cost.token * tokens
+            beside -= reading
+            room -= tokens
+            sequences += 1
+            if tokens < wanted:
+                break  # The scheduler would give this request whatever was meant for the next.
+        return Budget(most - room, sequences)
+
+    def spend(self, time: int, work: Work, loan: Loan) -> None:
+        """The loan goes first, and what is left of it is lost."""
+        total, beside = self._at(time)
+        reading = self._cost.beside_weights(work)
+        self._total = total - max(0.0, reading + self._cost.token * work.tokens - loan.total)
+        self._beside = beside - max(0.0, reading - loan.beside_weights)
+        self._time = time
+
+    def unused(self, time: int, work: Work) -> Loan:
+        """After `spend`: what this share could not keep for its next step."""
+        total, beside = self._at(time)
+        return Loan(
+            max(0.0, total - (DEPTH_TICKS - 1) * self._total_rate),
+            max(0.0, beside - (DEPTH_TICKS - 1) * self._beside_rate),
+            self._capacity.tokens - work.tokens,
+        )
+
+    def _at(self, time: int) -> tuple[float, float]:
+        ticks = (time - self._time) / self._tick
+        return (
+            min(self._total + ticks * self._total_rate, DEPTH_TICKS * self._total_rate),
+            min(self._beside + ticks * self._beside_rate, DEPTH_TICKS * self._beside_rate),
+        )
+
+    def _affordable(self, most: int, before: int, total: float, beside: float) -> int:
+        cost = self._cost
+        # Attention grows with the chunk, so it is priced at the longest that the rest of the cost allows.
+        tokens = min(most, total / cost.token)
+        if attention := cost.attention * (before + max(1.0, tokens) / 2):
+            tokens = min(tokens, total / (cost.token + attention), beside / attention)
+        return int(tokens)

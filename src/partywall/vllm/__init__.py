@@ -1,0 +1,12 @@
+"""What runs inside vLLM: `vllm serve MODEL --scheduler-cls partywall.vllm.Scheduler`."""
+
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    # On demand: every vLLM process loads the plugin beside it, whether or not shares are in use.
+    if name != "Scheduler":
+        raise AttributeError(name)
+    from partywall.vllm.scheduler import Scheduler
+
+    return Scheduler

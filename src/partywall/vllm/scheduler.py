@@ -1,0 +1,252 @@
+"""The scheduler that vLLM is given. It merges one stock scheduler a share into one batch a tick."""
+
+import secrets
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.outputs import DraftTokenIds
+
+from partywall.isolation.control import FIELD, Mark, ShareStamp, microseconds
+from partywall.isolation.controller import Controller
+from partywall.isolation.dispatch import Dispatcher, Entry
+from partywall.isolation.shares import POOL, Budget
+from partywall.isolation.step_cost import Work
+from partywall.vllm import settings
+from partywall.vllm.control_port import ControlPort
+from partywall.vllm.engine import StockEngine
+from partywall.vllm.merging import join, refuse_unknown_fields
+from partywall.vllm.share import StockShare
+from partywall.vllm.statistics import add_up
+
+
+class Clock:
+    """The time of day, as the gateway keeps it: it never steps."""
+
+    def __init__(self) -> None:
+        self._epoch = time.time() - time.monotonic()
+
+    def now(self) -> int:
+        return microseconds(self._epoch + time.monotonic())
+
+    def sleep_until(self, moment: int) -> None:
+        while (left := moment - self.now()) > 0:
+            time.sleep(left / 1e6)
+
+
+@dataclass
+class _Step:
+    """With asynchronous scheduling, the next is scheduled before this one's output is in."""
+
+    batch: Any
+    parts: list[tuple[StockShare, Any]]
+    ended: list[tuple[Entry[Any], Mark]]
+    work: Work
+    time: int
+    began: int
+
+
+class Scheduler:
+    """Implements vLLM's `SchedulerInterface`."""
+
+    connector = ec_connector = None
+
+    def __init__(self, clock: Clock | None = None, **arguments: Any) -> None:
+        config = arguments["vllm_config"]
+        settings.refuse_what_is_shared(config, arguments["kv_cache_config"])
+        refuse_unknown_fields()
+        self._clock, self._seal = clock or Clock(), settings.seal()
+        self._engine = StockEngine(arguments)
+        self._dispatcher = Dispatcher[Any](self._engine, secrets.token_hex(8))
+        self._controller = Controller(self._dispatcher, self._seal, self._engine.tokens_in)
+        self._steps: dict[int, _Step] = {}
+        self._stopped: list[Entry[Any]] = []
+        self._free_since = 0
+        self.pause_state = PauseState.UNPAUSED
+        self.kv_cache_manager = self._engine.shares[POOL].stock.kv_cache_manager
+        # vLLM starts a request's grammar before the scheduler sees the request.
+        self._compile_in_pool = arguments["structured_output_manager"].grammar_init
+        arguments["structured_output_manager"].grammar_init = self._compile_grammar
+        address = settings.control_address(config.parallel_config.data_parallel_index)
+        self._port = ControlPort(address, lambda message: self._controller.answer(message, self._clock.now()))
+
+    def add_request(self, request: Any) -> None:
+        if request.request_id in self._dispatcher.entries:
+            raise settings.CannotIsolate("Partywall's shares cannot isolate a request whose input is streamed")
+        if stamp := self._stamp_of(request):
+            request.arrival_time = stamp.not_before / 1e6  # The `priority` policy sorts by it.
+        self._controller.carry_out_orders()
+        self._dispatcher.add(request.request_id, request, stamp, self._clock.now())
+
+    def finish_requests(self, request_ids: str | Iterable[str] | None, finished_status: Any) -> list[Any]:
+        dispatcher = self._dispatcher
+        if request_ids is not None:
+            for request_id in [request_ids] if isinstance(request_ids, str) else request_ids:
+                dispatcher.abort(request_id)
+            return []
+        # The engine is pausing or stopping, which every tenant sees.
+        entries = list(dispatcher.entries.values())
+        for entry in entries:
+            self._engine.shares[POOL if entry.admitted is None else entry.share].remove(entry.request)
+            dispatcher.forget(entry.id)
+        return [entry.request for entry in entries]
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        clock, dispatcher = self._clock, self._dispatcher
+        tick_time = dispatcher.next_time(clock.now())
+        has_to_wait = tick_time > clock.now()
+        clock.sleep_until(tick_time)
+        began = clock.now() if has_to_wait or not self._free_since else self._free_since
+        self._controller.carry_out_orders()
+        work, ended = dispatcher.step(tick_time)
+        # If the API server did not find the stop string too, this ends its request.
+        ended += [(entry, Mark(tick_time)) for entry in self._stopped]
+        self._stopped = []
+        parts = []
+        for share in self._all_shares():
+            if share.output is None and share.stock.has_finished_requests():
+                share.schedule(Budget(0, 0))
+            if share.output is not None:
+                parts.append((share, share.output))
+                share.output = None
+        self._engine.retired = []
+        batch = join([part for _, part in parts]) if parts else SchedulerOutput.make_empty()
+        self._steps[id(batch)] = _Step(batch, parts, ended, work, tick_time, began)
+        return batch
+
+    def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
+        parts = self._steps[id(scheduler_output)].parts
+        masks = [mask for share, part in parts if (mask := share.stock.get_grammar_bitmask(part))]
+        return join(masks) if masks else None
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> dict[int, Any]:
+        step = self._steps.pop(id(scheduler_output))
+        by_client: dict[int, Any] = {}
+        statistics = []
+        for share, part in step.parts:
+            for client, own in share.stock.update_from_output(part, model_runner_output).items():
+                merged = by_client.get(client) or by_client.setdefault(client, EngineCoreOutputs(outputs=[]))
+                merged.outputs += [self._take(output, share, step.time) for output in own.outputs]
+                if own.finished_requests:
+                    merged.finished_requests = (merged.finished_requests or set()) | own.finished_requests
+                if own.scheduler_stats:
+                    statistics.append(own.scheduler_stats)
+        for entry, mark in step.ended:
+            output = EngineCoreOutput(entry.id, [], finish_reason=FinishReason.ABORT)
+            merged = by_client.setdefault(entry.request.client_index, EngineCoreOutputs(outputs=[]))
+            merged.outputs.append(_marked(output, entry, mark))
+        if statistics:
+            whole = add_up(statistics, self.get_request_counts(), self.get_kv_cache_usage())
+            next(iter(by_client.values())).scheduler_stats = whole
+        now = self._clock.now()
+        self._controller.record(step.work, step.time, max(step.began, self._free_since), now)
+        self._free_since = now if self._dispatcher.entries else 0
+        return by_client
+
+    def update_draft_token_ids(self, draft_token_ids: Any) -> None:
+        for share in self._engine.shares.values():
+            if share.speculates and share.stock.requests:
+                share.stock.update_draft_token_ids(_own_drafts(share, draft_token_ids))
+
+    def update_draft_token_ids_in_output(self, draft_token_ids: Any, scheduler_output: Any) -> None:
+        parts = self._steps[id(scheduler_output)].parts
+        for share, part in parts:
+            share.stock.update_draft_token_ids_in_output(_own_drafts(share, draft_token_ids), part)
+            scheduler_output.scheduled_spec_decode_tokens.update(part.scheduled_spec_decode_tokens)
+
+    def has_request(self, request_id: str) -> bool:
+        return request_id in self._dispatcher.entries
+
+    def get_num_unfinished_requests(self) -> int:
+        if self.pause_state == PauseState.UNPAUSED:
+            return len(self._dispatcher.entries)
+        return sum(share.stock.get_num_unfinished_requests() for share in self._engine.shares.values())
+
+    def has_unfinished_requests(self) -> bool:
+        return self.get_num_unfinished_requests() > 0
+
+    def has_finished_requests(self) -> bool:
+        return any(share.stock.has_finished_requests() for share in self._all_shares())
+
+    def has_requests(self) -> bool:
+        return self.has_unfinished_requests() or self.has_finished_requests()
+
+    should_schedule = has_requests
+
+    def get_request_counts(self) -> tuple[int, int]:
+        running = sum(len(share.stock.running) for share in self._engine.shares.values())
+        return running, len(self._dispatcher.entries) - running
+
+    def get_kv_cache_usage(self) -> float:
+        return sum(share.blocks_in_use for share in self._engine.shares.values()) / self._engine.whole.blocks
+
+    def make_stats(self) -> Any:
+        statistics = [each for share in self._engine.shares.values() if (each := share.stock.make_stats())]
+        return add_up(statistics, self.get_request_counts(), self.get_kv_cache_usage()) if statistics else None
+
+    def set_pause_state(self, pause_state: Any) -> None:
+        self.pause_state = pause_state
+        for share in self._engine.shares.values():
+            share.stock.set_pause_state(pause_state)
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        if self.get_kv_cache_usage() and not reset_running_requests:
+            return False
+        for share in self._engine.shares.values():
+            share.empty_cache()
+        return True
+
+    def reset_encoder_cache(self) -> None:
+        """There is none: a model with an encoder is refused."""
+
+    def get_kv_connector(self) -> None:
+        """Connectors and KV events are refused."""
+
+    get_ec_connector = get_kv_event_publisher_config = get_kv_connector
+
+    def shutdown(self) -> None:
+        self._port.close()
+        for share in self._engine.shares.values():
+            share.stock.shutdown()
+
+    def _all_shares(self) -> list[StockShare]:
+        return [*self._engine.shares.values(), *self._engine.retired]
+
+    def _stamp_of(self, request: Any) -> ShareStamp | None:
+        text = (request.sampling_params.extra_args or {}).get(FIELD)
+        return self._seal.read_stamp(text) if text else None
+
+    def _compile_grammar(self, request: Any) -> None:
+        stamp = self._stamp_of(request)
+        if stamp and stamp.share != POOL:
+            self._engine.grammars(stamp.share).grammar_init(request)
+        else:
+            self._compile_in_pool(request)
+
+    def _take(self, output: Any, share: StockShare, tick_time: int) -> Any:
+        dispatcher = self._dispatcher
+        entry = dispatcher.entries[output.request_id]
+        if share.reaches_stop_string(output):
+            share.remove(entry.request)
+            self._stopped.append(entry)
+        if entry.request.is_finished():
+            dispatcher.forget(entry.id)
+        cached = output.prefill_stats.num_cached_tokens if output.prefill_stats else None
+        return _marked(output, entry, dispatcher.mark(entry, tick_time, cached))
+
+
+def _marked(output: Any, entry: Entry[Any], mark: Mark) -> Any:
+    """The one field of an output that can carry anything of ours to the API server."""
+    if FIELD in (entry.request.sampling_params.extra_args or ()):
+        output.trace_headers = {**(output.trace_headers or {}), FIELD: mark.encode()}
+    return output
+
+
+def _own_drafts(share: StockShare, drafts: Any) -> Any:
+    pairs = zip(drafts.req_ids, drafts.draft_token_ids, strict=False)
+    own = {request_id: tokens for request_id, tokens in pairs if request_id in share.stock.requests}
+    return DraftTokenIds(list(own), list(own.values()))

@@ -1,0 +1,111 @@
+"""One share: a stock vLLM scheduler that believes it has a smaller engine."""
+
+import time
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+from vllm.v1.request import RequestStatus
+
+from partywall.isolation.shares import Budget
+from partywall.isolation.step_cost import Work, work_of
+
+
+class StockShare:
+    """Implements the dispatcher's `Queue`. It starts with no blocks."""
+
+    def __init__(self, stock: Any) -> None:
+        self.stock = stock
+        self._pool = stock.kv_cache_manager.block_pool
+        self._pool.get_new_blocks(self._pool.get_num_free_blocks())
+        self._context, self._drafts = stock.max_model_len, stock.num_spec_tokens
+        self._stop_finders: dict[str, Any] = {}
+        self.blocks = 0
+        self.largest, self.least = 0, 1
+        self.output: Any = None
+        """Its part of the step that is being scheduled."""
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self.stock.num_spec_tokens)
+
+    @property
+    def blocks_in_use(self) -> int:
+        return int(self.blocks - self._pool.get_num_free_blocks())
+
+    def set_limits(self, sequences: int, tokens: int, speculates: bool) -> None:
+        stock = self.stock
+        while len(stock.running) > sequences or any(each.num_computed_tokens >= tokens for each in stock.running):
+            self._preempt_newest()
+        stock.max_model_len = min(self._context, tokens)
+        # One more where the model's context is the limit: vLLM itself decides on a prompt of just that length.
+        self.largest = min(self._context + 1, tokens)
+        stock.num_spec_tokens = self._drafts if speculates else 0
+        self.least = 1 + stock.num_spec_tokens
+        for request in () if speculates else stock.running:
+            request.spec_token_ids = []
+
+    def take_blocks(self, ids: list[int]) -> None:
+        self._pool.free_blocks([self._pool.blocks[block_id] for block_id in ids])
+        self.blocks += len(ids)
+
+    def give_blocks(self, count: int) -> list[int]:
+        """At once: waiting for requests to end would show their length to whoever gets the blocks."""
+        while self._pool.get_num_free_blocks() < count:
+            self._preempt_newest()
+        self.blocks -= count
+        return [block.block_id for block in self._pool.get_new_blocks(count)]
+
+    def empty_cache(self) -> None:
+        self.take_blocks(self.give_blocks(self.blocks))
+
+    def is_ready(self, request: Any) -> bool:
+        return not request.structured_output_request or bool(request.structured_output_request.is_grammar_ready)
+
+    def size(self, request: Any) -> int:
+        return int(request.num_tokens)
+
+    def add(self, request: Any) -> None:
+        self.stock.add_request(request)
+        if request.sampling_params.stop and (tokenizer := self._tokenizer):
+            self._stop_finders[request.request_id] = IncrementalDetokenizer.from_new_request(tokenizer, request)
+
+    def remove(self, request: Any) -> None:
+        if request.request_id not in self.stock.requests:
+            self.stock.add_request(request)  # So that vLLM does its own bookkeeping for a request that has ended.
+        self.stock.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+        self._stop_finders.pop(request.request_id, None)
+
+    def reaches_stop_string(self, output: Any) -> bool:
+        """The API server finds the same one, but its abort would come after a delay that depends on load."""
+        if output.finished:
+            self._stop_finders.pop(output.request_id, None)
+        finder = self._stop_finders.get(output.request_id)
+        return bool(finder and finder.update(output.new_token_ids, False))
+
+    def wants(self) -> Iterator[tuple[int, int]]:
+        stock = self.stock
+        for request in stock.running:
+            done = request.num_computed_tokens
+            yield max(1, request.num_tokens_with_spec + request.num_output_placeholders - done), done
+        # How much of a waiting prompt is cached is not known yet, so it is priced as if at its end.
+        for request in chain(stock.kv_holding_waiting, stock.waiting):
+            yield max(self.least, request.num_tokens), request.num_tokens
+
+    def schedule(self, budget: Budget) -> Work:
+        stock = self.stock
+        stock.max_num_scheduled_tokens, stock.max_num_active_reqs = budget
+        self.output = stock.schedule()
+        requests, scheduled = stock.requests, self.output.num_scheduled_tokens
+        return work_of((new, requests[name].num_computed_tokens - new) for name, new in scheduled.items())
+
+    @property
+    def _tokenizer(self) -> Any:
+        return getattr(self.stock.structured_output_manager, "tokenizer", None)
+
+    def _preempt_newest(self) -> None:
+        # As vLLM's own `reset_prefix_cache` does it.
+        request = self.stock.running.pop()
+        self.stock._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        getattr(self.stock, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
