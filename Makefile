@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: clients demo demo-llama test lint tools
+.PHONY: clients demo demo-llama test test-vllm lint tools
 
 demo: .venv/installed
 	$(BIN)/partywall demo
@@ -11,6 +11,9 @@ demo-llama: tools
 
 test: tools
 	$(BIN)/pytest
+
+test-vllm: tools
+	$(BIN)/python -m devtools.vllm_wheels
 
 clients: .venv/installed
 	$(BIN)/python -m clients

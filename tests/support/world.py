@@ -23,6 +23,7 @@ from partywall.sim.app import SimApp
 from partywall.wire.sse import DONE, EventParser
 from tests.support.virtual import MemoryTransport
 
+EPOCH = 1_800_000_000.0
 CHAT = "/v1/chat/completions"
 FAST = {"quantum": "5ms", "first_token": "40ms", "per_prompt_kb": "15ms", "per_token": "10ms", "round_frames": 2}
 PACED = {
@@ -148,8 +149,8 @@ class World:
 
 
 @contextlib.asynccontextmanager
-async def world(document, folder=None, epoch=1_800_000_000.0, store=None, **apps):
-    """`apps` are the engines, by backend name; those left out are simulated."""
+async def world(document, folder=None, epoch=EPOCH, store=None, controls=None, **apps):
+    """`apps` are the engines, by backend name; those left out are simulated. `controls` are by name and rank."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, engines, requests = Path(folder or scratch), {}, Counter()
 
@@ -158,12 +159,21 @@ async def world(document, folder=None, epoch=1_800_000_000.0, store=None, **apps
                 backend.name, MemoryTransport(apps.get(backend.name) or SimApp())
             )
 
+        controls = controls or {(name, 0): MemoryTransport(app) for name, app in apps.items()}
+
         def rng_for(name):
             requests[name] += 1
             return random.Random(f"{name} {requests[name]}")
 
         store = store or InlineStore(folder / "store.db")
-        runtime = Runtime(store, connect=lambda plan: connect, epoch=epoch, rng_for=rng_for, offloader=InProcess())
+        runtime = Runtime(
+            store,
+            connect=lambda plan: connect,
+            connect_control=lambda backend, rank: controls[backend.name, rank],
+            epoch=epoch,
+            rng_for=rng_for,
+            offloader=InProcess(),
+        )
         try:
             await runtime.start(plan_of(document, folder))
             for each in runtime.backends.current.values():

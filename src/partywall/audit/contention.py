@@ -6,7 +6,7 @@ from partywall.audit.replicas import OwnLoad
 
 MASKING = (
     "No engine setting closes this. Give sensitive tenants a backend of their own, or use `partywall serve` "
-    "with `sensitive_tenants: isolated_batches` or `pad_to_quantum: all_requests`."
+    "with `sensitive_tenants: shares` on vLLM, and `isolated_batches` or `pad_to_quantum: all_requests` elsewhere."
 )
 _MET = Control(
     "the victim's requests slowed the probe when sent with the prober's own key",

@@ -9,6 +9,10 @@ def init(
     url: Annotated[str, typer.Argument(metavar="URL", help="The engine. Its key, if any, is in PARTYWALL_ENGINE_KEY.")],
     out: Annotated[Path, Option(help="Never overwritten.")] = Path("policy.yaml"),
     tenant: Annotated[list[str] | None, Option(help="May be repeated. [default: alpha, beta]")] = None,
+    sensitive: Annotated[list[str] | None, Option(help="A tenant to protect from the rest. May be repeated.")] = None,
+    shares: Annotated[
+        bool, Option("--shares", help="On vLLM: give each sensitive tenant a part of every step.")
+    ] = False,
     secret_prefix: Annotated[
         bool, Option("--secret-prefix", help="Where the engine has no partition, start each prompt with a secret.")
     ] = False,
@@ -17,11 +21,19 @@ def init(
     import uvloop
 
     from partywall.gateway.engine.adapters import ADAPTERS
-    from partywall.tools.starter import write_starter
+    from partywall.tools.starter import engine_command, usual_control, write_starter
 
-    engine, keys = uvloop.run(write_starter(url, out, tenant or ["alpha", "beta"], secret_prefix))
+    tenants = tenant or ["alpha", "beta"]
+    engine, keys = uvloop.run(write_starter(url, out, tenants, sensitive or [], secret_prefix, shares))
     typer.echo(f"Found {engine}, and wrote {out}. It holds only digests of these keys, so save them now:")
     for name, key in keys.items():
         typer.echo(f"  {name}: {key}")
-    typer.echo(f"Next: partywall check {out}, then partywall serve {out}")
+    if engine == "vllm":
+        if not shares:
+            typer.echo("Shares protect sensitive tenants on vLLM at the least cost; `init --shares` sets them up.")
+        typer.echo("For shares, install Partywall in vLLM's environment, set one PARTYWALL_SECRET of 16 characters")
+        typer.echo("or more for the engine and the gateway, and start the engine with:")
+        typer.echo(f"  {engine_command(usual_control(url))}")
+    first = f"partywall calibrate {out} --write, " if shares else ""
+    typer.echo(f"Next: {first}partywall check {out}, then partywall serve {out}")
     typer.echo(f"If the gateway does not become ready, {ADAPTERS[engine].advice}.")

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from partywall.isolation.control import Ending, Mark, ShareStamp
-from partywall.isolation.shares import NO_LOAN, POOL, Budget, Capacity, Credit, Loan, Table, divide
+from partywall.isolation.shares import NO_LOAN, POOL, Budget, Capacity, Credit, Loan, Table, Want, divide
 from partywall.isolation.step_cost import Work, total
 
 R = TypeVar("R")
@@ -42,7 +42,7 @@ class Queue(Protocol[Taken]):
     def remove(self, request: Taken) -> None:
         """It may never have been added."""
 
-    def wants(self) -> Iterable[tuple[int, int]]: ...
+    def wants(self) -> Iterable[Want]: ...
     def schedule(self, budget: Budget) -> Work: ...
 
 

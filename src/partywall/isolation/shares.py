@@ -9,16 +9,19 @@ Invariants:
 Times are whole microseconds of the time of day, and costs are milliseconds.
 """
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from partywall.isolation.step_cost import StepCost, Work
 
 POOL = ""
-DEPTH_TICKS = 2
+DEPTH_TICKS = 1.5
 """How much credit an idle share builds up."""
 FEWEST_TOKENS = 16
 FEWEST_BLOCKS = 2
+Want = tuple[int, int, int]
+"""Tokens to compute, tokens before them, and how many requests in a row are alike in both."""
 
 
 class Share(NamedTuple):
@@ -105,14 +108,14 @@ class Credit:
         self._tick, self._cost, self._capacity = table.tick, table.cost, capacity
         self._total_rate, self._beside_rate = table.rates(name)
 
-    def budget(self, time: int, wants: Iterable[tuple[int, int]], loan: Loan, least: int = 1) -> Budget:
-        """`wants` are (tokens to compute, tokens before them), in the order that the share serves its requests."""
+    def budget(self, time: int, wants: Iterable[Want], loan: Loan, least: int = 1) -> Budget:
+        """`wants` are in the order in which the share serves its requests."""
         cost = self._cost
         total, beside = self._at(time)
         total, beside = total + loan.total, beside + loan.beside_weights
         room = most = self._capacity.tokens + int(loan.tokens)
         sequences = 0
-        for wanted, before in wants:
+        for wanted, before, alike in wants:
             if total <= 0 or beside <= 0 or room <= 0 or sequences == self._capacity.sequences:
                 break
             fixed = cost.sequence + cost.context * before
@@ -120,11 +123,15 @@ class Credit:
             if tokens > least:
                 tokens = max(least, self._affordable(tokens, before, total - fixed, beside - fixed))
             reading = fixed + cost.attention * tokens * (before + tokens // 2)
-            total -= reading + cost.token * tokens
-            beside -= reading
-            room -= tokens
-            sequences += 1
-            if tokens < wanted:
+            each, served = reading + cost.token * tokens, alike
+            if alike > 1:
+                paid_for = math.ceil(min(total / each, beside / reading if reading else alike))
+                served = min(alike, paid_for, room // tokens, self._capacity.sequences - sequences)
+            total -= served * each
+            beside -= served * reading
+            room -= served * tokens
+            sequences += served
+            if tokens < wanted or served < alike:
                 break  # The scheduler would give this request whatever was meant for the next.
         return Budget(most - room, sequences)
 

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from partywall.isolation.costs import Costs
-from partywall.isolation.prices import ON_TIME_BITS, millibits, slip_bits
+from partywall.isolation.prices import ON_TIME_BITS, millibits, share_slip_bits, slip_bits
+from partywall.isolation.shares import POOL
 from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, Plan, TenantPlan
+from partywall.policy.share_terms import added_wait, describe_share, share_terms
 from partywall.policy.values import format_duration
 
 State = Literal["closed", "bounded", "open"]
 Status = tuple[State, str]
+_LONG_CONTEXT = 131_072
 _SEVERITY = ["closed", "bounded", "open"]
 
 
@@ -52,9 +55,22 @@ class _BackendView:
             "draft-pool": self._draft_pool(tenant),
             "grammar and media caches": self._unsalted(tenant),
         }
+        if self._backend.has_shares:
+            co_tenant |= self._under_shares(tenant)
         if self._backend.dedicated:
             co_tenant = dict.fromkeys(co_tenant, ("closed", f"{self._backend.name} is dedicated"))
         return co_tenant | {"speculation": self._speculation(tenant), "token-length": self._token_length(tenant)}
+
+    def _under_shares(self, tenant: TenantPlan) -> dict[str, Status]:
+        backend = self._backend
+        timing: Status = "bounded", "shares: only slips show, and each co-tenant's come out of its budget (proved)"
+        eviction: Status = "closed", "its share has KV blocks of its own"
+        if tenant.share == POOL:
+            timing = "open", f"it is in the pool of {backend.name}, whose tenants see each other"
+            eviction = "open", "the pool's tenants can push out each other's entries"
+        elif sum(self._unproved.values()) > (not self._proved(tenant)):
+            timing = "open", "it has a share, but a co-tenant's slips come out of no budget"
+        return {"batching, arrival, priority": timing, "ordering": timing, "eviction": eviction}
 
     def _cache(self, tenant: TenantPlan) -> Status:
         backend = self._backend
@@ -100,6 +116,8 @@ class _BackendView:
     def _unsalted(self, tenant: TenantPlan) -> Status:
         if not self._backend.abilities.unsalted_caches:
             return "closed", "this engine shares none"
+        if tenant.name in self._backend.shares:
+            return "closed", "its share compiles grammars into a cache of its own; images are refused"
         if self._backend.refuses_unsalted(tenant):
             return "closed", "tools, structured output and images are refused"
         return "open", "tools, structured output and images use caches that no salt covers"
@@ -107,11 +125,17 @@ class _BackendView:
     def _speculation(self, tenant: TenantPlan) -> Status:
         if self._backend.config.speculation == "none":
             return "closed", "its backends do not speculate, as declared"
+        if self._backend.has_shares and not tenant.may_get_drafts:
+            return "closed", "its share gets no drafts"
+        if self._backend.has_shares:
+            return "open", "its share gets drafts, and a reply's duration shows how many were accepted"
         if tenant.padded:
             return "bounded", "padded: a watcher sees only the rounded length, which grows if the engine is late"
         return "open", f"{self._backend.name} speculates, and the stream is not padded"
 
     def _token_length(self, tenant: TenantPlan) -> Status:
+        if tenant.padded and self._backend.has_shares:
+            return "bounded", "padded: a watcher sees the rounded duration, which follows its own cache hits and load"
         if tenant.padded:
             return "bounded", "padded: a watcher sees only the rounded length"
         return "open", "the stream is not padded"
@@ -121,7 +145,10 @@ def _terms(tenant: TenantPlan) -> dict[str, str]:
     timing, tokens = tenant.rules.timing, tenant.max_tokens
     largest, waits, shares = tenant.max_bytes, [0.0], []
     for backend in tenant.backends:
-        if backend.turns:
+        if backend.has_shares:
+            shares.append(describe_share(backend, tenant))
+            waits.append(added_wait(backend))
+        elif backend.turns:
             turn, cycle = dict(backend.turns)[tenant.turn], sum(length for _, length in backend.turns)
             usable = turn - backend.guard
             if timing.per_prompt_kb:
@@ -136,7 +163,8 @@ def _terms(tenant: TenantPlan) -> dict[str, str]:
             shares.append(f"{'all' if backend.dedicated else 'unreserved use'} of {backend.name}")
     wait = max(waits) + (timing.noise if timing.noise != "none" else 0)
     if tenant.padded:
-        wait += Costs(timing, largest).first_token() + timing.quantum
+        has_deadlines = not all(backend.has_shares for backend in tenant.backends)
+        wait += timing.quantum + has_deadlines * Costs(timing, largest).first_token()
     waits_added = [f"{format_duration(wait)} added before the reply starts"] if wait else []
     if order := tenant.rules.scheduling.ordering_leak_mitigation:
         which = f"sent in the {format_duration(timing.quantum)} before it" if order == "bursts" else "sent before it"
@@ -149,9 +177,11 @@ def _terms(tenant: TenantPlan) -> dict[str, str]:
         "share of the engine": "; ".join(shares),
         "queries allowed": _queries(tenant),
     }
-    return terms | (
-        {"routes refused": f"{', '.join(sorted(refused))}: the engine cannot partition them"} if refused else {}
-    )
+    for backend in tenant.backends:
+        terms |= share_terms(backend, tenant) if backend.has_shares else {}
+    if refused:
+        terms["routes refused"] = f"{', '.join(sorted(refused))}: the engine cannot keep tenants apart on them"
+    return terms
 
 
 def _queries(tenant: TenantPlan) -> str:
@@ -167,6 +197,8 @@ def _queries(tenant: TenantPlan) -> str:
         queries = int(budget * 1000) // millibits(tenant.bits_per_query)
         return f"{text}; {queries:,} per {period} by budget, at an ESTIMATED {tenant.bits_per_query:g} bits each"
     slip = slip_bits(timing, tenant.max_tokens or MASKED_MAX_TOKENS)
+    if tenant.follows_ticks:
+        slip = share_slip_bits(tenant.max_tokens or _LONG_CONTEXT)
     on_time = max(0, int((budget - slip) * 1000) // millibits(ON_TIME_BITS))
     replies = f"{on_time:,} replies on time, or {int(budget // slip):,} slips"
     return f"{text}; {budget:,g} bits per {period} (a proved bound) pay for {replies}"

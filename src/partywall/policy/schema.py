@@ -38,7 +38,12 @@ class Ticks(Section):
     """More, for a request with tools or structured output."""
     step: StepTimes
     kv_tokens: Count | None = None
-    """What the engine's KV blocks hold. Only `check` and `cost` read it."""
+    """What the engine's KV blocks hold. Only `check` and `cost` read this and what follows."""
+    context_tokens: Count | None = None
+    sequences: Count = 256
+    step_tokens: Count = 2048
+    margin: Annotated[float, Field(ge=0.1, le=10)] = 1.0
+    """How many times its average time a step is priced at."""
 
 
 class Backend(Section):

@@ -3,20 +3,28 @@
 import argparse
 import asyncio
 import contextlib
+import os
+import time
 
 import uvloop
 
+from partywall.isolation.control import SECRET_VARIABLE
+from partywall.net.clock import now
 from partywall.net.server import Server
 from partywall.sim.app import SimApp
+from partywall.sim.shares import SchedulerSettings
 
 
-async def _serve(port: int) -> None:
-    await Server(SimApp()).listen("127.0.0.1", port)
+async def _serve(port: int, shares: bool) -> None:
+    scheduler = SchedulerSettings(os.environ[SECRET_VARIABLE].encode(), time.time() - now()) if shares else None
+    await Server(SimApp(scheduler=scheduler)).listen("127.0.0.1", port)
     await asyncio.Event().wait()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--shares", action="store_true", help=f"The port is also `control`. Needs {SECRET_VARIABLE}.")
+    arguments = parser.parse_args()
     with contextlib.suppress(KeyboardInterrupt):
-        uvloop.run(_serve(parser.parse_args().port))
+        uvloop.run(_serve(arguments.port, arguments.shares))

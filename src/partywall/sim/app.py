@@ -1,11 +1,13 @@
 """The simulated engine's HTTP routes."""
 
+from partywall.isolation.control import CONTROL_PATH, FIELD, MARKS_HEADER, Mark
 from partywall.isolation.padding import filler
 from partywall.net.exchange import EVENT_STREAM, JSON, Exchange
 from partywall.sim.engine import Engine, Job, SimSettings
 from partywall.sim.model import generate, tokenize
 from partywall.sim.replies import REPLIES, Counts, render
-from partywall.wire.dialect import Dialect
+from partywall.sim.shares import SchedulerSettings, SharedEngine
+from partywall.wire.dialect import Dialect, dig
 from partywall.wire.routes import BY_PATH
 from partywall.wire.shape import Json, ShapeError, decode_object, encode
 
@@ -14,9 +16,11 @@ _PADDED_EVENT_BYTES = 512
 
 
 class SimApp:
-    def __init__(self, settings: SimSettings | None = None) -> None:
+    def __init__(self, settings: SimSettings | None = None, scheduler: SchedulerSettings | None = None) -> None:
+        """With `scheduler` it has shares, and answers the control connection on the same port."""
         self.settings = settings or SimSettings()
         self.engine = Engine(self.settings)
+        self.shares = SharedEngine(self.settings, scheduler) if scheduler else None
         self._previous_prompt: list[str] = []
 
     async def __call__(self, exchange: Exchange) -> None:
@@ -26,6 +30,9 @@ class SimApp:
                 await self._complete(exchange, dialect, decode_object(await exchange.body()))
             except (ShapeError, KeyError) as error:
                 exchange.outlet.respond(400, JSON, encode(dialect.error(400, "bad_request", str(error))))
+        elif exchange.path == CONTROL_PATH and self.shares:
+            status, answer = self.shares.answer(await exchange.body())
+            exchange.outlet.respond(status, {}, answer)
         elif exchange.path == "/v1/models":
             model = {
                 "id": MODEL,
@@ -59,8 +66,16 @@ class SimApp:
         def counts() -> Counts:
             return Counts(len(prompt), job.produced, job.cached if settings.report_cache else None)
 
+        marks: list[str] = []
+        stamp = dig(body, "vllm_xargs", FIELD)
+
+        def marked(mark: Mark) -> None:
+            marks[1:] = [mark.encode()] if stamp else []
+
         def framed(events: list[Json]) -> bytes:
-            data = b"".join(dialect.frame(event, 0) for event in events)
+            data = "".join(f'data: {{"{FIELD}":{mark}}}\n\n' for mark in marks).encode()
+            data += b"".join(dialect.frame(event, 0) for event in events)
+            marks.clear()
             return data + filler(-len(data) % _PADDED_EVENT_BYTES) if settings.padded_events else data
 
         def emit(tokens: list[str]) -> None:
@@ -73,10 +88,16 @@ class SimApp:
         exchange.on_hang_up = job.done.set
         if streamed:
             outlet.start(EVENT_STREAM)
-        if grammar := body.get("response_format") or body.get("tools"):
-            await self.engine.compile_grammar(job.key, encode(grammar))
-        await self.engine.run(job)
-        if streamed:
-            outlet.end(framed(replies.closing("".join(output), counts())) + dialect.terminator)
+        grammar = body.get("response_format") or body.get("tools")
+        if self.shares:
+            await self.shares.run(job, stamp, settings.compile * len(encode(grammar)) if grammar else 0, marked)
         else:
-            outlet.respond(200, JSON, encode(replies.reply("".join(output), counts())))
+            if grammar:
+                await self.engine.compile_grammar(job.key, encode(grammar))
+            await self.engine.run(job)
+        text = "".join(output[: job.produced])
+        if streamed:
+            outlet.end(framed(replies.closing(text, counts())) + dialect.terminator)
+        else:
+            headers = {**JSON, MARKS_HEADER: f"[{','.join(marks)}]"} if marks else JSON
+            outlet.respond(200, headers, encode(replies.reply(text, counts())))

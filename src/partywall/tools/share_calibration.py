@@ -43,7 +43,8 @@ class ShareProposal:
     allowance_per_kb: float
     grammar_allowance: float
     step: StepCost
-    kv_tokens: int
+    engine: dict[str, float]
+    """What `check` and `cost` need to know of it, by its key in the policy."""
     samples: int
     missed: int
 
@@ -51,7 +52,7 @@ class ShareProposal:
         names = ("tick", "hold", "allowance", "allowance_per_kb", "grammar_allowance")
         times = {name: f"{1000 * getattr(self, name):.3f}".rstrip("0").rstrip(".") + "ms" for name in names}
         step = {f"{name}_ms": value for name, value in self.step._asdict().items()}
-        return times | {"step": step, "kv_tokens": self.kv_tokens}
+        return times | {"step": step} | self.engine
 
 
 class ShareCalibration:
@@ -94,7 +95,11 @@ class ShareCalibration:
             steps += await self._saturate(table, context, min(a_round, max(a_round / 3, deadline - now())))
         # The hold was measured with this cost, so it may only grow.
         cost = max(cost, with_margin(cost, steps))
-        return self._propose(table.tick / 1e6, cost, per_kb, grammar, status["kv_tokens"], miss_rate)
+        margin = sum(cost.of(work) for work, _ in steps) / sum(taken for _, taken in steps)
+        _, sequences, step_tokens = status["whole"]
+        engine = {"kv_tokens": status["kv_tokens"], "context_tokens": context, "sequences": sequences}
+        engine |= {"step_tokens": step_tokens, "margin": round(margin, 3)}
+        return self._propose(table.tick / 1e6, cost, per_kb, grammar, engine, miss_rate)
 
     async def _time_when_idle(self, longest: int) -> tuple[float, float]:
         """What a kB and a schema add to a request's way to the scheduler."""
@@ -145,7 +150,7 @@ class ShareCalibration:
         return Table(microseconds(tick), cost, self._plan.rules.scheduling.lending, self._plan.shares)
 
     def _propose(
-        self, tick: float, cost: StepCost, per_kb: float, grammar: float, kv_tokens: int, miss_rate: float
+        self, tick: float, cost: StepCost, per_kb: float, grammar: float, engine: dict[str, float], miss_rate: float
     ) -> ShareProposal:
         samples = self._load.samples
 
@@ -153,13 +158,14 @@ class ShareCalibration:
             """Beyond the tick that every stamp allows."""
             return sample.to_admission - tick - per_kb * sample.size / 1024
 
-        # Half of the misses each.
-        hold = whole_ms(_MARGIN * _all_but([sample.lateness for sample in samples], miss_rate / 2) + _GATEWAY_SECONDS)
+        # Half of the misses each. One late step slips every reply in it, and a few minutes show too few such steps
+        # to place the worst, so the hold has a tick to spare.
+        hold = whole_ms(_MARGIN * _all_but([sample.lateness for sample in samples], miss_rate / 2) + tick)
         plain = _all_but([need(sample) for sample in samples if not sample.has_schema], miss_rate / 2)
         allowance = whole_ms(_MARGIN * max(0.0, plain) + _GATEWAY_SECONDS)
         grammar = whole_ms(max([grammar, *(_MARGIN * need(s) - allowance for s in samples if s.has_schema)]))
         missed = sum(s.lateness > hold or need(s) > allowance + grammar * s.has_schema for s in samples)
-        return ShareProposal(tick, hold, allowance, per_kb, grammar, cost, kv_tokens, len(samples), missed)
+        return ShareProposal(tick, hold, allowance, per_kb, grammar, cost, engine, len(samples), missed)
 
     async def _set(self, table: Table | None) -> Message:
         self._table, self._since = table, microseconds(self._epoch + now())

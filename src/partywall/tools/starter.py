@@ -20,6 +20,7 @@ from partywall.wire.engine_names import SIMULATED, engine_of
 from partywall.wire.shape import object_or_empty
 
 ENGINE_KEY_VARIABLE = "PARTYWALL_ENGINE_KEY"
+_USUAL_PERCENT, _MOST_PERCENT = 10, 60
 _TEMPLATE = """\
 # `partywall check` says what this policy leaves open; `partywall calibrate` measures its times.
 serving_isolation_policy:
@@ -27,7 +28,7 @@ serving_isolation_policy:
     kv_cache_scope: per_tenant
     cross_tenant_prefix_sharing: false_for_sensitive
   scheduling:
-    sensitive_tenants: isolated_batches
+    {isolation}
     ordering_leak_mitigation: bursts
   timing:
     pad_to_quantum: sensitive_requests
@@ -44,7 +45,7 @@ store: partywall.db
 """
 _TENANT = """\
   - name: {name}
-    sensitive: false  # true gives it a window of its own and padded replies
+    sensitive: {sensitive}  # true gives it a {place} of its own and padded replies
     keys: [{{sha256: "{digest}"}}]"""
 
 
@@ -71,8 +72,24 @@ async def _describe(address: Address) -> dict[str, object]:
     return backend | {name: value for name, value in optional.items() if value}
 
 
-async def write_starter(url: str, path: Path, tenants: list[str], secret_prefix: bool) -> tuple[str, dict[str, str]]:
+def engine_command(control: str) -> str:
+    return (
+        f"PARTYWALL_CONTROL={control} vllm serve MODEL --scheduler-cls partywall.vllm.Scheduler"
+        " --enable-prompt-tokens-details"
+    )
+
+
+def usual_control(url: str) -> str:
+    """The port after the engine's."""
+    address = Address.parse(url)
+    return f"[{address.host}]:{address.port + 1}" if ":" in address.host else f"{address.host}:{address.port + 1}"
+
+
+async def write_starter(
+    url: str, path: Path, tenants: list[str], sensitive: list[str], secret_prefix: bool, shares: bool
+) -> tuple[str, dict[str, str]]:
     """Returns the engine, and each tenant's key, which is stored nowhere."""
+    tenants = list(dict.fromkeys([*sensitive, *tenants]))
     address = Address.parse(url)
     if not all(re.fullmatch(NAME_PATTERN, name) for name in tenants):
         raise UserError("a tenant's name may hold only letters, digits and . _ @ -")
@@ -85,11 +102,26 @@ async def write_starter(url: str, path: Path, tenants: list[str], secret_prefix:
         backend["secret_prefix"] = True
     elif len(tenants) > 1 and not ABILITIES[engine].partition:
         raise UserError(f"{engine} cannot partition its cache: name one --tenant, or opt in with --secret-prefix")
+    if shares and engine != "vllm":
+        raise UserError(f"shares run inside vLLM, and this is {engine}")
+    isolation = "sensitive_tenants: isolated_batches"
+    if shares:
+        backend["control"] = usual_control(url)
+        percent = min(_USUAL_PERCENT, _MOST_PERCENT / max(1, len(sensitive)))
+        isolation = (
+            f"sensitive_tenants: shares\n    share: {percent:.2g}%  # each sensitive tenant's; the rest is the pool"
+        )
     keys = {name: f"pw-{secrets.token_urlsafe(32)}" for name in tenants}
     text = _TEMPLATE.format(
+        isolation=isolation,
         backend="\n".join(f"    {name}: {json.dumps(value)}" for name, value in backend.items()),
         tenants="\n".join(
-            _TENANT.format(name=json.dumps(name), digest=hashlib.sha256(key.encode()).hexdigest())
+            _TENANT.format(
+                name=json.dumps(name),
+                sensitive=json.dumps(name in sensitive),
+                place="share" if shares else "window",
+                digest=hashlib.sha256(key.encode()).hexdigest(),
+            )
             for name, key in keys.items()
         ),
     )

@@ -27,7 +27,7 @@ class StockEngine:
         tokens = min(stock.max_num_scheduled_tokens, self._config.scheduler_config.max_num_batched_tokens - draft_slots)
         # Block 0 is vLLM's null block.
         self.whole = Capacity(arguments["kv_cache_config"].num_blocks - 1, sequences, tokens)
-        self._block_sizes = [group.kv_cache_spec.block_size for group in arguments["kv_cache_config"].kv_cache_groups]
+        self._block_sizes = [group.block_size for group in stock.kv_cache_manager.coordinator.single_type_managers]
         self._headroom = stock.num_lookahead_tokens + stock.num_spec_tokens
         self._watermark = getattr(stock.kv_cache_manager, "watermark_blocks", 0)
         self.shares[POOL].take_blocks(list(range(1, self.whole.blocks + 1)))

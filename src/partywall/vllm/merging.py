@@ -71,7 +71,7 @@ def refuse_unknown_fields() -> None:
         if unknown := sorted(set(names) - _JOINS[kind].keys()):
             raise CannotIsolate(
                 f"this vLLM's {kind.__name__} has fields that Partywall cannot join ({', '.join(unknown)}); "
-                "docs/engines.md lists the versions that it runs in"
+                "docs/shares.md lists the versions that it runs in"
             )
 
 

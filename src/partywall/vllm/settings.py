@@ -50,6 +50,8 @@ def _shared(config: Any, kv_cache: Any) -> Iterator[str]:
         yield "experts across ranks, which step together (--enable-expert-parallel, or data parallelism with experts)"
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         yield "context parallelism (--decode-context-parallel-size, --prefill-context-parallel-size)"
+    if os.environ.get("VLLM_V1_USE_OUTLINES_CACHE") == "1":
+        yield "grammars that are cached on disk for all requests (VLLM_V1_USE_OUTLINES_CACHE)"
     if kv_cache.has_mamba_layers:
         yield "state-space layers, whose chunks must be whole blocks"
     if not config.scheduler_config.enable_chunked_prefill:

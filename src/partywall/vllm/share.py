@@ -8,7 +8,7 @@ from typing import Any
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.request import RequestStatus
 
-from partywall.isolation.shares import Budget
+from partywall.isolation.shares import Budget, Want
 from partywall.isolation.step_cost import Work, work_of
 
 
@@ -84,14 +84,14 @@ class StockShare:
         finder = self._stop_finders.get(output.request_id)
         return bool(finder and finder.update(output.new_token_ids, False))
 
-    def wants(self) -> Iterator[tuple[int, int]]:
+    def wants(self) -> Iterator[Want]:
         stock = self.stock
         for request in stock.running:
             done = request.num_computed_tokens
-            yield max(1, request.num_tokens_with_spec + request.num_output_placeholders - done), done
+            yield max(1, request.num_tokens_with_spec + request.num_output_placeholders - done), done, 1
         # How much of a waiting prompt is cached is not known yet, so it is priced as if at its end.
         for request in chain(stock.kv_holding_waiting, stock.waiting):
-            yield max(self.least, request.num_tokens), request.num_tokens
+            yield max(self.least, request.num_tokens), request.num_tokens, 1
 
     def schedule(self, budget: Budget) -> Work:
         stock = self.stock

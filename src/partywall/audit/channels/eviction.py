@@ -27,7 +27,8 @@ class Eviction(Experiment):
     }
     remedies = {
         "llama.cpp": "Give each tenant slots of its own, with `--cache-ram 0 --no-kv-unified --no-cache-idle-slots`.",
-        "": "A salt does not stop eviction. Give sensitive tenants their own backend, or turn the prefix cache off.",
+        "": "A salt does not stop eviction. Give sensitive tenants their own backend, or on vLLM their own share "
+        "(`sensitive_tenants: shares`), or turn the prefix cache off.",
     }
 
     @classmethod

@@ -31,7 +31,7 @@ class ShareLink:
         self._wake = asyncio.Event()
         self._agreed: set[str] = set()
         self._passed: set[str] = set()
-        self._doubts = self._failures = 0
+        self._doubts = self._failures = self._since = 0
         self._check_due = 0.0
         self._logged: object = ()
         self._failure: str | None = None
@@ -47,7 +47,7 @@ class ShareLink:
     def propose(self, plan: BackendPlan) -> None:
         assert plan.table
         self.plan, self._table = plan, plan.table
-        self._since = microseconds(self.epoch + now() + _LEAD_SECONDS)
+        self._since = max(self._since + 1, microseconds(self.epoch + now() + _LEAD_SECONDS))
         self._passed &= {POOL, *plan.shares}
         self._check_due = 0.0
         self.settled.clear()

@@ -151,7 +151,7 @@ class TickedRelease:
             return
         self._groups.append(parts)
         self._deadline = deadline
-        due = deadline + self._phase + self._rng.random() * self._dither
+        due = deadline + self._phase + (self._rng.uniform(0, self._dither) if self._dither else 0)
         self._timer.at(due, partial(self._release_next, due))
 
     def _release_next(self, due: float) -> None:

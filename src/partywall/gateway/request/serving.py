@@ -197,7 +197,7 @@ class Request:
         if self._lane:
             scheduled_end = ending.scheduled_at or self._lane_start
             self._context.lanes.leave(self._lane, scheduled_end if self._has_deadlines else None)
-        if not ending.on_time:
+        if not ending.on_time or (ending is _CUT_SHORT and isinstance(self._release, TickedRelease)):
             state.events["slips" if self._has_deadlines else "late"] += 1
         if self._reservation:
             self._reservation.settle(self._outcome(ending))

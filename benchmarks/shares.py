@@ -1,0 +1,257 @@
+"""Shares on real vLLM: `python -m benchmarks.shares [CASE...]`."""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import statistics
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import uvloop
+from ruamel.yaml import YAML
+
+from benchmarks.harness import OTHER_CORE, audit, guarded, key_of, main, policy_file, read_metrics, tenant, total, vllm
+from devtools.servers import PARTYWALL, free_port
+from partywall.audit.caller import Call, Caller, connect
+from partywall.audit.settings import Identity
+from partywall.net.clock import now
+from partywall.wire.routes import CHAT
+from partywall.wire.words import random_text
+
+FLAGS = ("--enable-prompt-tokens-details", "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+FLAGS += ("--disable-uvicorn-access-log",)
+SHARES = {"scheduling": {"sensitive_tenants": "shares", "ordering_leak_mitigation": False}}
+STOCK = {"scheduling": {"ordering_leak_mitigation": False}}
+UNPADDED = {"timing": {"pad_to_quantum": "none"}}
+# Short canaries, so that the gateway opens sooner.
+QUICK = {"canary_kb": 2}
+SENSITIVE = ("agent", "rag", "chat")
+POOL = tuple(f"team-{number}" for number in range(27))
+
+
+def tenants(shares, pool):
+    sensitive = [tenant(name, sensitive=True, scheduling={"share": share}) for name, share in shares.items()]
+    return sensitive + [tenant(name) for name in pool]
+
+
+@contextlib.contextmanager
+def stock(names, *flags, layers=3, **backend):
+    with (
+        vllm(*FLAGS, *flags, layers=layers) as engine,
+        guarded(engine, "vllm", STOCK, tenants=tenants({}, names), **QUICK | backend) as server,
+    ):
+        server.engine = engine
+        yield server
+
+
+@contextlib.contextmanager
+def with_shares(shares, pool, *flags, layers=3, rules=None, calibration=(), ticks=None, **backend):
+    """`ticks` take the place of what `partywall calibrate` proposes."""
+    control, rules = f"127.0.0.1:{free_port()}", SHARES | (rules or {})
+    options = {"tenants": tenants(shares, pool), "control": control, **QUICK | backend}
+    flags = (*FLAGS, *flags, "--scheduler-cls", "partywall.vllm.Scheduler")
+    with vllm(*flags, layers=layers, env={"PARTYWALL_CONTROL": control}) as engine:
+        with policy_file(engine, "vllm", rules, **options) as path:
+            command = [*PARTYWALL, "calibrate", path, "--prose", *calibration]
+            proposal = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True).stdout
+        measured = YAML(typ="safe").load(proposal)["backends"][0]["ticks"]
+        print(f"  {proposal.splitlines()[0]} {json.dumps(measured)}", flush=True)
+        with guarded(engine, "vllm", rules, ticks=measured | (ticks or {}), **options) as server:
+            server.engine = engine
+            yield server
+
+
+def slips(server):
+    metrics = server.metrics()
+    replies, slipped = (total(metrics, f"partywall_{name}_total") for name in ("requests", "slips"))
+    return f"{slipped:.0f} of {replies:.0f} replies slipped"
+
+
+async def client(server, name, rng, until, outcomes, prompt=(128, 384), reply=(32, 96)):
+    identity = Identity(server.url, key_of(name))
+    caller = Caller(identity, connect(identity), 600)
+    await asyncio.sleep(rng.uniform(0, min(5, until - now())))
+    while now() < until:
+        body = CHAT.simple_request(random_text(rng, rng.randint(*prompt)), rng.randint(*reply))
+        outcomes.append(await caller.call(Call("chat", body | {"stream": True, "ignore_eos": True})))
+
+
+async def tokens_a_second(server, names, seconds, warm_up=20):
+    """By the engine's own count, over a time in which every client is busy."""
+
+    def made():
+        return total(read_metrics(server.engine.port), "vllm:generation_tokens_total"), now()
+
+    rng, outcomes, until = random.Random(1), [], now() + warm_up + seconds
+    clients = asyncio.gather(*(client(server, name, rng, until, outcomes) for name in names))
+    await asyncio.sleep(warm_up)
+    before = await asyncio.to_thread(made)
+    await asyncio.sleep(seconds)
+    after = await asyncio.to_thread(made)
+    clients.cancel()
+    await asyncio.gather(clients, return_exceptions=True)
+    assert all(outcome.served for outcome in outcomes)
+    return (after[0] - before[0]) / (after[1] - before[1])
+
+
+async def light_load(server, name):
+    outcomes = []
+    await client(server, name, random.Random(2), now() + 20, outcomes, (256, 256), (16, 16))
+    first, end = (
+        statistics.median(getattr(o, field) for o in outcomes) for field in ("first_token_seconds", "seconds")
+    )
+    return f"first token {1000 * first:.0f} ms, 16 tokens {1000 * end:.0f} ms"
+
+
+def throughput():
+    """30 tenants. 84 clients keep every share busy; without the sensitive tenants' 30, their shares are idle."""
+    busy, rates = [*SENSITIVE * 10, *POOL * 2], []
+    servers = {
+        "stock": stock([*SENSITIVE, *POOL]),
+        "shares": with_shares(dict.fromkeys(SENSITIVE, "10%"), POOL, calibration=("--max-seconds", 120)),
+    }
+    for label, started in servers.items():
+        with started as server:
+            print(f"{label}, one client: {uvloop.run(light_load(server, POOL[0]))}", flush=True)
+            for load, names, seconds in (("every share busy", busy, 120), ("only the pool busy", POOL * 2, 40)):
+                rates.append(uvloop.run(tokens_a_second(server, names, seconds)))
+                print(f"{label}, {load}: {rates[-1]:.1f} tokens/s; {slips(server)}", flush=True)
+    print(f"kept: {rates[2] / rates[0]:.1%} with every share busy, {rates[3] / rates[1]:.1%} with three idle shares")
+
+
+def conversation(server, name):
+    """Ten turns with a tool, to about 3,700 of the model's 4,096 tokens. Gives each turn's text and cached tokens."""
+    api, rng = openai.OpenAI(base_url=f"{server.url}/v1", api_key=key_of(name), max_retries=0), random.Random(3)
+    schema = {"type": "object", "properties": {"page": {"enum": [1, 2, 3]}}, "required": ["page"]}
+    tools = [{"type": "function", "function": {"name": "read", "parameters": schema | {"additionalProperties": False}}}]
+    messages, turns = [{"role": "user", "content": "Read the notes."}], []
+    for turn in range(10):
+        choice = {"type": "function", "function": {"name": "read"}} if turn % 2 == 0 else "none"
+        reply = api.chat.completions.create(
+            model="smollm2", messages=messages, tools=tools, tool_choice=choice, temperature=0, max_tokens=24
+        )
+        message, usage = reply.choices[0].message, reply.usage
+        text = message.tool_calls[0].function.arguments if message.tool_calls else message.content
+        turns.append((text, usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens))
+        messages.append({"role": "assistant", "content": text})
+        messages.append({"role": "tool" if message.tool_calls else "user", "content": random_text(rng, 385)})
+        messages[-1] |= {"tool_call_id": "call"} if message.tool_calls else {}
+    return turns
+
+
+def agent():
+    """The cache holds 128 blocks, so that the pool's flood turns all of its own over every few seconds."""
+    small, counters = ("--num-gpu-blocks-override", 128), {"caching": {"show_cache_counters": True}}
+
+    async def beside_a_flood(server):
+        talk, rng = asyncio.create_task(asyncio.to_thread(conversation, server, "agent")), random.Random(4)
+        flood = asyncio.gather(
+            *(client(server, POOL[0], rng, now() + 3600, [], (2000, 3000), (1, 2)) for _ in range(8))
+        )
+        turns = await talk
+        flood.cancel()
+        await asyncio.gather(flood, return_exceptions=True)
+        return turns
+
+    names = tenants({}, ["agent", POOL[0]])
+    with (
+        vllm(*FLAGS, *small, layers=3) as engine,
+        guarded(engine, "vllm", STOCK | counters, tenants=names, **QUICK) as s,
+    ):
+        alone = conversation(s, POOL[0])
+        flooded = uvloop.run(beside_a_flood(s))
+    with with_shares({"agent": "30%"}, POOL[:1], *small, rules=counters, calibration=("--max-seconds", 30)) as server:
+        shared = uvloop.run(beside_a_flood(server))
+        print(slips(server))
+    for label, turns in (("stock, alone", alone), ("stock, flooded", flooded), ("a share, flooded", shared)):
+        same = sum(turn[0] == first[0] for turn, first in zip(turns, alone, strict=True))
+        print(f"{label}: {same} of 10 texts as alone; {turns[-1][1]} tokens; cached {[turn[2] for turn in turns]}")
+
+
+def audit_pair(label, server, channel, victim, prober, *flags):
+    keys = {"PARTYWALL_VICTIM_KEY": key_of(victim), "PARTYWALL_PROBER_KEY": key_of(prober)}
+    return audit(f"{label}, {prober} on {victim}", server.url, channel, "--no-surface", *flags, env=keys)
+
+
+LONG = ("--routes", "completions", "--prompt-tokens", 1000, "--output-tokens", 3)
+TIGHT = ("--resolution", 0.05, "--max-seconds", os.environ.get("AUDIT_SECONDS", 3600))
+PAIRS = [
+    ("arrival", "victim-1", "pool-1", *LONG, "--load", 1),
+    ("batching", "victim-2", "sensitive-1", *LONG),
+    ("ordering/batching", "victim-3", "pool-2", *LONG),
+    ("grammar/schema", "victim-4", "sensitive-2"),
+]
+
+
+def contention():
+    """Four audits side by side on one engine, each with a share for its victim. Each is load for the others."""
+    sizes = {"victim-1": "22%", "victim-2": "22%", "victim-3": "22%", "victim-4": "4%"}
+    sizes |= {"sensitive-1": "4%", "sensitive-2": "4%"}
+    calibration = ("--max-seconds", 60, "--tick-ms", 50)
+    with (
+        with_shares(sizes, ["pool-1", "pool-2"], layers=1, rules=UNPADDED, calibration=calibration) as server,
+        ThreadPoolExecutor(len(PAIRS)) as threads,
+    ):
+        masked = ("--expect-no-reuse", *TIGHT)
+        list(threads.map(lambda pair: audit_pair("vLLM 1L, shares", server, *pair, *masked), PAIRS))
+        print(f"  {slips(server)}")
+
+
+def contention_twins():
+    with stock([name for pair in PAIRS for name in pair[1:3]], layers=1) as server:
+        for pair in PAIRS:
+            audit_pair("vLLM 1L, partition", server, *pair, "--max-seconds", 300)
+
+
+def eviction():
+    """A cache of 32 blocks, so that one trial can fill it."""
+    small = ("--num-gpu-blocks-override", 33, "--max-model-len", 2048)
+    probes = ("--routes", "completions", "--prompt-tokens", 1000, "--flood-tokens", 4000)
+    with stock(["victim", "pool"], *small, layers=1) as server:
+        audit_pair("vLLM 1L, partition", server, "eviction", "victim", "pool", *probes, "--max-seconds", 300)
+    calibration = ("--max-seconds", 30, "--tick-ms", 50)
+    with with_shares({"victim": "50%"}, ["pool"], *small, layers=1, rules=UNPADDED, calibration=calibration) as server:
+        audit_pair("vLLM 1L, shares", server, "eviction", "victim", "pool", *probes, *TIGHT)
+        print(f"  {slips(server)}")
+
+
+def speculation():
+    """The whole model, with drafts for the pool alone. No stream is padded, and the pool is the leaky twin."""
+    drafts = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}
+    flags, calibration = ("--speculative-config", json.dumps(drafts)), ("--max-seconds", 30, "--tick-ms", 250)
+    options = {"layers": None, "rules": UNPADDED, "calibration": calibration, "speculation": "private"}
+    with with_shares({"sensitive": "50%"}, ["pool"], *flags, **options) as server:
+        for victim, other in (("pool", "sensitive"), ("sensitive", "pool")):
+            audit_pair("vLLM, ngram, shares", server, "speculation", victim, other, "--output-tokens", 5, *TIGHT)
+        print(f"  {slips(server)}")
+
+
+def resident_megabytes(pid):
+    """By name, for a process and those that it started."""
+    status = dict(line.split(":\t") for line in Path(f"/proc/{pid}/status").read_text().splitlines() if ":\t" in line)
+    sizes = {f"{status['Name']} {pid}": int(status["VmRSS"].split()[0]) // 1024}
+    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in children.read_text().split():
+            sizes |= resident_megabytes(child)
+    return sizes
+
+
+def soak():
+    with with_shares(dict.fromkeys(SENSITIVE, "10%"), POOL, calibration=("--max-seconds", 60)) as server:
+        start = time.monotonic()
+        while time.monotonic() - start < 600:
+            # Each round ends with every client hanging up.
+            uvloop.run(tokens_a_second(server, [*SENSITIVE * 4, *POOL], 55, warm_up=5))
+            sizes = resident_megabytes(server.engine.process.pid) | resident_megabytes(server.process.pid)
+            print(f"{time.monotonic() - start:.0f} s: {sizes}; {slips(server)}", flush=True)
+
+
+if __name__ == "__main__":
+    os.sched_setaffinity(0, {OTHER_CORE})
+    os.environ["PARTYWALL_SECRET"] = os.urandom(16).hex()
+    main([throughput, agent, contention_twins, contention, eviction, speculation, soak])

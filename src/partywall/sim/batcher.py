@@ -1,0 +1,204 @@
+"""A simulated scheduler, after vLLM's: running requests first, prompts in chunks, a prefix cache, and preemption."""
+
+import heapq
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterator
+from collections.abc import Sequence as Keys
+from dataclasses import dataclass
+
+from partywall.isolation.shares import POOL, Budget, Capacity, Table, Want
+from partywall.isolation.step_cost import Work
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    id: str
+    prompt: int
+    output: int
+    blocks: Keys[Hashable] = ()
+    """A key for each whole block of the prompt, with its salt and all that comes before it."""
+    ready: bool = True
+    """False while its grammar is compiled."""
+    cached: int | None = None
+    computed: int = 0
+    produced: int = 0
+    """Out of date while it has an `origin`; ask its batcher."""
+    origin: int | None = None
+    """While it decodes: the round at which it would have had no token."""
+
+
+class Batcher:
+    """Implements the dispatcher's `Queue`.
+
+    Those that decode move together, a token a round, so a step costs the same however many they are.
+    """
+
+    least = 1
+
+    def __init__(self, block: int) -> None:
+        self._block = block
+        self._decoding: list[Sequence] = []
+        self._reading: list[Sequence] = []
+        self._waiting: deque[Sequence] = deque()
+        self._cache: OrderedDict[Hashable, None] = OrderedDict()
+        self._endings: list[tuple[int, int, Sequence]] = []
+        self._serial = itertools.count()
+        self._round = self._served = 0
+        self._held = self._held_by_decoding = 0
+        self.largest = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._decoding or self._reading or self._waiting)
+
+    @property
+    def sampled(self) -> list[Sequence]:
+        """Those that get a token from the step that is under way."""
+        return self._decoding[: self._served] + [each for each in self._reading if each.computed == self.size(each)]
+
+    def resize(self, part: Capacity) -> None:
+        self.largest = part.blocks * self._block
+        while self._held > self.largest or len(self._decoding) + len(self._reading) > part.sequences:
+            self._preempt_newest()
+        self._evict()
+        self._endings = []
+        for request in self._decoding:
+            self._expect_end(request)
+
+    def is_ready(self, request: Sequence) -> bool:
+        return request.ready
+
+    def produced(self, request: Sequence) -> int:
+        return request.produced if request.origin is None else self._round - request.origin
+
+    def size(self, request: Sequence) -> int:
+        return request.prompt + self.produced(request)
+
+    def add(self, request: Sequence) -> None:
+        self._waiting.append(request)
+
+    def remove(self, request: Sequence) -> None:
+        size = self.size(request)
+        if request.origin is not None:
+            self._decoding.remove(request)
+            request.produced, request.origin = self.produced(request), None
+            self._held_by_decoding -= size
+        elif request in self._reading:
+            self._reading.remove(request)
+        else:
+            if request in self._waiting:
+                self._waiting.remove(request)
+            return
+        self._held -= size
+        self._keep_prefix(request)
+
+    def wants(self) -> Iterator[Want]:
+        if decoding := len(self._decoding):
+            yield 1, self._held_by_decoding // decoding, decoding
+        for request in self._reading:
+            yield self.size(request) - request.computed, request.computed, 1
+        for request in self._waiting:
+            yield self.size(request), self.size(request), 1
+
+    def schedule(self, budget: Budget) -> Work:
+        decoding, reading = self._decoding, self._reading
+        while self._held + len(decoding) > self.largest and len(decoding) + len(reading) > 1:
+            self._preempt_newest()
+        served = self._served = min(len(decoding), budget.tokens)
+        context = self._held_by_decoding if served else 0
+        if 0 < served < len(decoding):
+            context -= sum(map(self.size, decoding[served:]))
+        tokens, attention, chunks = served, context, 0
+        while tokens < budget.tokens:
+            if chunks == len(reading) and not (len(decoding) + chunks < budget.sequences and self._start_next()):
+                break
+            request = reading[chunks]
+            new = min(self.size(request) - request.computed, budget.tokens - tokens)
+            context += request.computed
+            attention += new * (request.computed + new // 2)
+            request.computed += new
+            tokens += new
+            chunks += 1
+        return Work(tokens, served + chunks, context, attention)
+
+    def settle(self) -> tuple[list[Sequence], list[Sequence]]:
+        """The step has ended. Gives those that have their first token, and those that have finished and left."""
+        begun, finished = [], []
+        if served := self._served:
+            self._served = 0
+            self._round += 1
+            self._held += served
+            self._held_by_decoding += served
+            for request in self._decoding[served:]:
+                request.origin = self._round - self.produced(request) + 1
+        while self._reading and self._reading[0].computed == self.size(self._reading[0]):
+            self._decoding.append(request := self._reading.pop(0))
+            request.origin = self._round - request.produced - 1
+            self._held += 1
+            self._held_by_decoding += self.size(request)
+            self._keep_prefix(request)
+            self._expect_end(request)
+            if not request.produced:
+                begun.append(request)
+        while self._endings and self._endings[0][0] <= self._round:
+            request = heapq.heappop(self._endings)[2]
+            if request.origin is not None and self._tokens_left(request) > 0:
+                self._expect_end(request)  # It has sat some rounds out.
+            elif request.origin is not None:
+                self.remove(request)
+                finished.append(request)
+        return begun, finished
+
+    def _tokens_left(self, request: Sequence) -> int:
+        return min(request.output, self.largest - request.prompt) - self.produced(request)
+
+    def _expect_end(self, request: Sequence) -> None:
+        heapq.heappush(self._endings, (self._round + self._tokens_left(request), next(self._serial), request))
+
+    def _start_next(self) -> bool:
+        if not self._waiting or self._held + len(self._decoding) + self.size(self._waiting[0]) > self.largest:
+            return False
+        request = self._waiting.popleft()
+        hits = next((i for i, key in enumerate(request.blocks) if key not in self._cache), len(request.blocks))
+        request.computed = min(hits * self._block, self.size(request) - 1)
+        request.cached = request.computed if request.cached is None else request.cached
+        self._reading.append(request)
+        self._held += self.size(request)
+        self._evict()
+        return True
+
+    def _preempt_newest(self) -> None:
+        request = (self._reading or self._decoding)[-1]
+        self.remove(request)
+        self._waiting.appendleft(request)
+
+    def _keep_prefix(self, request: Sequence) -> None:
+        # A prompt's end is evicted before its beginning.
+        for key in reversed(request.blocks[: request.computed // self._block]):
+            self._cache[key] = None
+            self._cache.move_to_end(key)
+
+    def _evict(self) -> None:
+        while self._cache and len(self._cache) * self._block > self.largest - self._held:
+            self._cache.popitem(last=False)
+
+
+class Batchers:
+    """Implements the dispatcher's `Engine`."""
+
+    def __init__(self, whole: Capacity, block: int) -> None:
+        self.whole, self._block = whole, block
+        self.shares: dict[str, Batcher] = {}
+        self.resize(None, {POOL: whole})
+
+    def queue(self, share: str) -> Batcher:
+        return self.shares[share]
+
+    def tokens_in(self, part: Capacity) -> int:
+        return part.blocks * self._block
+
+    def resize(self, table: Table | None, parts: dict[str, Capacity]) -> None:
+        self.shares = {name: self.shares.get(name) or Batcher(self._block) for name in parts}
+        for name, part in parts.items():
+            self.shares[name].resize(part)

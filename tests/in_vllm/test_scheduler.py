@@ -1,0 +1,214 @@
+"""`partywall.vllm.Scheduler` over vLLM's real schedulers. `make test-vllm` runs these under each official wheel."""
+
+import dataclasses
+import http.client
+import random
+from types import SimpleNamespace
+
+import pytest
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.core.sched.interface import SchedulerInterface
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import RequestStatus
+
+from partywall.isolation.control import CONTROL_PATH
+from partywall.vllm import Scheduler, merging
+from partywall.vllm.settings import CannotIsolate
+from partywall.vllm.share import StockShare
+from tests.in_vllm.engine import DRAFTS, IS_OLDEST, SEAL, START, TICK, Engine, configuration, next_token, table
+
+MODES = {"plain": {}, "asynchronous": {"asynchronous": True}, "drafts": {"drafts": True}}
+TABLE = table(a=0.25, b=0.25)
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(1000, 20_000), k=length)
+
+
+def alone(tokens, count):
+    tokens = list(tokens)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[-count:]
+
+
+def traffic(engine, share, seed, count=30):
+    """Repeats that hit the cache, replies that preempt each other, and hang-ups. Each arrives at some earlier time."""
+    rng, arrival = random.Random(f"{share} {seed}"), random.Random(len(engine._events))
+    for number in range(count):
+        name, due = f"{share}/{number}", rng.randrange(10 * TICK, 150 * TICK)
+        text = prompt(rng.randrange(4), rng.choice([5, 200, 700]))
+        engine.at(due - arrival.randrange(TICK, 9 * TICK), engine.request, name, share, due, text, rng.choice([2, 300]))
+        if rng.random() < 0.3:
+            end = due + rng.randrange(60 * TICK)
+            engine.at(end - arrival.randrange(TICK, 9 * TICK), engine.tell, hang_ups=[(name, START + end)])
+
+
+def transcript(observer, others, tables, **mode):
+    with Engine(configuration(**mode)) as engine:
+        for since, each in tables.items():
+            engine.at(max(0, since - 5 * TICK), engine.tell, table=each, since=START + since)
+        for share in [*others, observer]:
+            traffic(engine, share, 1)
+        preempted, preempt = [], type(engine.scheduler._engine.shares[""].stock)._preempt_request
+        with pytest.MonkeyPatch.context() as patch:
+            stock = type(engine.scheduler._engine.shares[""].stock)
+            patch.setattr(stock, "_preempt_request", lambda *a, **k: (preempted.append(a[1]), preempt(*a, **k)))
+            engine.run()
+        assert not engine.scheduler.get_kv_cache_usage() and not engine.scheduler._steps
+        assert any(request.request_id.startswith(f"{observer}/") for request in preempted)
+        return {name: outputs for name, outputs in engine.outputs.items() if name.startswith(f"{observer}/")}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("observer", "others"), [("", ["a", "b"]), ("a", ["", "b"])])
+def test_a_shares_tokens_and_ticks_do_not_depend_on_the_others(observer, others, mode):
+    first = transcript(observer, [], {0: TABLE}, **MODES[mode])
+    assert len(first) == 30 and not any(mark.get("late") for outputs in first.values() for mark, *_ in outputs)
+    assert any(outputs[0][0].get("cached") for outputs in first.values())
+    assert transcript(observer, others, {0: TABLE}, **MODES[mode]) == first
+
+
+def test_the_leaky_twin_lends_the_pools_time():
+    lending = {0: table(lending=True, a=0.25, b=0.25)}
+    assert transcript("a", [""], lending) != transcript("a", [], lending) == transcript("a", ["b"], lending)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_blocks_change_hands_on_a_reload_without_moving_another_share(mode):
+    tables = {0: TABLE, 60 * TICK: table(a=0.25, b=0.1, c=0.4), 90 * TICK: table(a=0.25), 120 * TICK: TABLE}
+    assert transcript("a", ["", "b", "c"], tables, **MODES[mode]) == transcript("a", [], {0: TABLE}, **MODES[mode])
+    assert transcript("", ["a", "b", "c"], tables, **MODES[mode]) == transcript("", [], tables, **MODES[mode])
+
+
+@pytest.fixture
+def engine(request):
+    with Engine(configuration(**getattr(request, "param", {}))) as engine:
+        assert engine.tell(table=table(speculating=["b"], a=0.25, b=0.25), since=START)["problem"] is None
+        yield engine
+
+
+@pytest.mark.parametrize("engine", MODES.values(), indirect=True)
+def test_the_text_is_the_models_own_through_chunks_preemption_and_drafts(engine):
+    prompts = {f"{share}{number}": prompt(number, 350) for share in ("", "a", "b") for number in range(6)}
+    for name, tokens in prompts.items():
+        engine.request(name, name[:-1], TICK, tokens, 200)
+    engine.run()
+    assert {name: engine.tokens(name) for name in prompts} == {name: alone(each, 200) for name, each in prompts.items()}
+
+
+@pytest.mark.parametrize("engine", [{"drafts": True}], indirect=True)
+def test_drafts_go_only_to_shares_that_may_speculate(engine):
+    for share in ("", "a", "b"):
+        engine.request(f"in {share}", share, TICK, prompt(0, 33), 20)
+        engine.request(f"again in {share}", share, 40 * TICK, prompt(0, 33), 20)
+    longest = {name: max(len(tokens) for _, tokens, _ in outputs) for name, outputs in engine.run().outputs.items()}
+    assert longest == {name: 1 if name.endswith("a") else 1 + DRAFTS for name in longest}
+
+
+def test_nobody_else_finds_or_evicts_a_shares_prefix(engine):
+    def cached(share, seed=0):
+        engine.outputs.clear()
+        engine.request("r", share, engine.clock.time - START + TICK, prompt(seed, 810), 1)
+        return engine.run().outputs["r"][0][0]["cached"]
+
+    assert [cached("a"), cached("a"), cached("b"), cached("")] == [0, 800, 0, 0]
+    assert not any(cached(share, seed) for share in ("", "b") for seed in range(1, 9))
+    assert [cached("a"), cached("b"), cached("")] == [800, 0, 0]
+    assert engine.scheduler.reset_prefix_cache() and cached("a") == 0
+    assert sum(each.prefix_cache_stats.hits for each in engine.statistics) == 1600
+
+
+def test_a_request_is_refused_or_cut_at_what_its_share_holds_and_blocks_nobody(engine):
+    for name, length in (("too large", 1584), ("cut", 1580), ("behind", 10)):
+        engine.request(name, "a", TICK, prompt(0, length), 10)
+    engine.run()
+    assert [(mark["ending"], mark["limit"]) for mark, *_ in engine.outputs["too large"]] == [("too_large", 1584)]
+    assert (len(engine.tokens("cut")), len(engine.tokens("behind"))) == (4, 10)
+
+
+def test_a_request_without_a_valid_stamp_runs_in_the_pool_with_no_marks(engine):
+    engine.request("own", None, 0, prompt(0, 5), 3)
+    assert [mark for mark, *_ in engine.run().outputs["own"]] == [{}] * 3
+
+
+def test_a_closed_connection_ends_its_request_at_a_rung_and_a_shutdown_at_once(engine):
+    engine.request("closed", "a", TICK, prompt(0, 5), 500)
+    engine.at(20 * TICK, engine.scheduler.finish_requests, ["closed"], RequestStatus.FINISHED_ABORTED)
+    mark = engine.run().outputs["closed"][-1][0]
+    assert (mark["time"] - START, mark["late"]) == (32 * TICK, True)
+    for name, due in (("running", 40), ("held", 400)):
+        engine.request(name, "a", due * TICK, prompt(0, 5), 500)
+    for _ in range(20):
+        engine.step()
+    assert engine.scheduler.get_request_counts() == (1, 1)
+    assert len(engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)) == 2
+    assert engine.run().scheduler.get_request_counts() == (0, 0)
+
+
+@pytest.mark.parametrize("engine", [{"tokenizer": True}, {"tokenizer": True, "asynchronous": True}], indirect=True)
+@pytest.mark.parametrize("is_twin", [False, True])
+def test_a_stop_string_ends_its_request_in_the_tick_that_completes_it(engine, is_twin, monkeypatch):
+    if is_twin:
+        monkeypatch.setattr(StockShare, "reaches_stop_string", lambda self, output: False)
+    text = alone(prompt(0, 5), 50)
+    stop = engine.grammars.tokenizer.decode(text[8:10])[1:]
+    engine.request("r", "a", TICK, prompt(0, 5), 50, stop=[stop])
+    assert engine.run().tokens("r") == (text if is_twin else text[:10])
+
+
+@pytest.mark.parametrize("engine", [{"tokenizer": True}, {"tokenizer": True, "asynchronous": True}], indirect=True)
+def test_each_share_follows_its_own_grammar_from_its_own_compiler(engine):
+    words = {"": "sparrow and wren", "a": "heron or crane", "b": "kestrel, a hawk"}
+    for share, word in words.items():
+        choice = StructuredOutputsParams(grammar=f'root ::= "{word}"')
+        engine.request(word, share, TICK, prompt(0, 5), 30, structured_outputs=choice)
+    engine.run()
+    assert [engine.grammars.tokenizer.decode(engine.tokens(word)[:-1]) for word in words.values()] == [*words.values()]
+    managers = [share.stock.structured_output_manager for share in engine.scheduler._all_shares()]
+    compilers = [(each.backend if IS_OLDEST else each.backends["xgrammar"]).compiler for each in managers]
+    assert len(set(map(id, compilers))) == 3 and all(compiler.get_cache_size_bytes() for compiler in compilers)
+
+
+def test_the_control_port_answers_only_to_the_secret(engine):
+    def post(body, path=CONTROL_PATH):
+        connection = http.client.HTTPConnection("127.0.0.1", engine.port, timeout=30)
+        connection.request("POST", path, body)
+        response = connection.getresponse()
+        return response.status, response.read()
+
+    status, body = post(SEAL.close("control", {"time": START, "nonce": "n"}))
+    assert status == 200 and SEAL.open("status", body)["shares"]["a"]["largest"] == 1584
+    assert [post(b'1 0 {"table": null}')[0], post(b"", "/")[0]] == [403, 400]
+
+
+@pytest.mark.parametrize(
+    ("section", "name", "value", "cause"),
+    [
+        (None, "lora_config", object(), "LoRA"),
+        (None, "kv_transfer_config", object(), "connector"),
+        (None, "kv_events_config", SimpleNamespace(enable_kv_cache_events=True), "KV events"),
+        ("parallel_config", "pipeline_parallel_size", 2, "pipeline"),
+        ("parallel_config", "enable_expert_parallel", True, "experts"),
+        ("scheduler_config", "enable_chunked_prefill", False, "chunked-prefill"),
+        ("speculative_config", "method", "suffix", "suffix"),
+        ("model_config", "runner_type", "pooling", "pooling"),
+    ],
+)
+def test_what_cannot_be_isolated_is_refused_by_name(section, name, value, cause):
+    config = configuration(drafts=True)
+    object.__setattr__(getattr(config, section) if section else config, name, value)
+    with pytest.raises(CannotIsolate, match=cause):
+        Engine(config)
+
+
+def test_a_field_that_the_merge_does_not_know_stops_the_engine(monkeypatch):
+    names = [field.name for field in dataclasses.fields(SchedulerOutput)]
+    monkeypatch.setitem(merging._FIELDS, SchedulerOutput, [*names, "new_in_this_release"])
+    with pytest.raises(CannotIsolate, match="new_in_this_release"):
+        Engine(configuration())
+
+
+def test_it_has_all_of_vllms_interface(engine):
+    assert isinstance(engine.scheduler, Scheduler)
+    assert [name for name in vars(SchedulerInterface) if name[0] != "_" and not hasattr(engine.scheduler, name)] == []

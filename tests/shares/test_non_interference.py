@@ -1,0 +1,165 @@
+"""Whatever other shares do, a share's transcript is the same, but for priced slips and what is lent to it."""
+
+import asyncio
+import random
+
+import pytest
+
+from partywall.gateway.release import ticked
+from partywall.isolation.dispatch import Dispatcher
+from partywall.isolation.prices import ON_TIME_BITS, millibits, share_slip_bits
+from partywall.isolation.shares import Loan
+from partywall.net.clock import now, sleep_until
+from partywall.sim.batcher import Batchers
+from partywall.wire.routes import DIALECTS
+from partywall.wire.words import random_text
+from tests.support.auditing import audit_app, verdicts
+from tests.support.shares import TICKS, engine, shares_policy
+from tests.support.virtual import run
+from tests.support.world import chat, policy, world
+
+START = 1100
+ROUTES = ["chat", "chat", "completions", "responses", "messages", "count_tokens"]
+NO_LENDING = {"scheduling": {"lending": False}}
+
+
+async def traffic(w, who, seed, count, seconds=3):
+    """With repeats that hit the cache, prompts that evict or do not fit, replies that preempt, and hang-ups."""
+    rng = random.Random(seed)
+    texts = [random_text(rng, words) for words in (3, 40, 300, 300, 900, 900, 2500, 9000)]
+
+    async def one(at, dialect, body, hang_up):
+        await sleep_until(at)
+        reply = await w.send(who, body, dialect.path, hang_up_after=hang_up)
+        request_id = reply.headers.pop("x-request-id", "?").encode()
+        writes = [(round(at, 5), len(data)) for at, data in reply.writes]
+        # Ids are random, and a hang-up can cut one short.
+        body = reply.body.replace(request_id, b"")[: -len(request_id) if hang_up else None]
+        return reply.status, reply.headers, writes, body, round(reply.ended, 5)
+
+    requests = []
+    for _ in range(count):
+        dialect = DIALECTS[rng.choice(ROUTES)]
+        body = dialect.simple_request(rng.choice(texts), rng.choice([3, 20, 200]))
+        body = body | {"stream": rng.random() < 0.7} if dialect.limit_field else {"messages": body["messages"]}
+        if dialect.name == "chat" and rng.random() < 0.3:
+            body["response_format"] = {"type": "json_object"}
+        hang_up = rng.uniform(0.01, 1) if rng.random() < 0.25 else None
+        requests.append(one(START + rng.uniform(0, seconds), dialect, body, hang_up))
+    return await asyncio.gather(*requests)
+
+
+def transcript(observer, others, seed, document=None, during=None, **engine_settings):
+    """What the observer saw, and its slips and balance."""
+
+    async def scenario():
+        async with world(document or shares_policy(), main=engine(seed=len(others), **engine_settings)) as w:
+            assert now() < START
+            noise = [asyncio.create_task(traffic(w, name, f"{seed} {name}", 60)) for name in others]
+            noise += [asyncio.create_task(during(w))] if during else []
+            seen = await traffic(w, observer, seed, 25)
+            await asyncio.gather(*noise)
+            await asyncio.sleep(60)
+            assert not w.engines["main"].app.shares.dispatcher.entries
+            return seen, w.state(observer).events["slips"], w.account(observer, "leakage").remaining
+
+    return run(scenario())
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("observer", "others", "rules"),
+    [
+        ("prober", ["victim", "other"], {}),
+        ("other", ["victim"], {}),
+        ("other", ["victim", "prober", "mate"], NO_LENDING),
+        ("other", ["victim", "prober"], NO_LENDING | {"timing": {"pad_to_quantum": "none"}}),
+    ],
+)
+def test_a_transcript_does_not_depend_on_other_shares(observer, others, rules, seed):
+    alone = transcript(observer, [], seed, shares_policy(**rules))
+    assert alone[1] == 0 and sum(status == 200 for status, *_ in alone[0]) > 8
+    assert transcript(observer, others, seed, shares_policy(**rules)) == alone
+
+
+def test_lending_shows_the_pools_load_and_not_a_sensitive_tenants():
+    beside_the_pool = transcript("other", ["prober"], 0)
+    assert beside_the_pool != transcript("other", [], 0)
+    assert beside_the_pool == transcript("other", ["prober", "victim"], 0)
+
+
+def test_shares_that_come_go_and_change_size_do_not_move_another():
+    async def reloads(w):
+        for at, sizes in enumerate([{"victim": "5%"}, {"victim": "40%", "new": "10%"}, {}, {"victim": "25%"}]):
+            await sleep_until(START + 0.3 + at)
+            await w.reload(shares_policy(sizes | {"other": "25%"}, **NO_LENDING))
+
+    document = shares_policy(**NO_LENDING)
+    assert transcript("other", ["victim", "prober"], 1, document, reloads) == transcript("other", [], 1, document)
+
+
+def test_the_pool_shrinks_at_the_same_tick_whatever_the_shares_hold():
+    async def reload(w):
+        await sleep_until(START + 1)
+        await w.reload(shares_policy({"victim": "10%", "other": "60%"}))
+
+    assert transcript("prober", ["victim", "other"], 2, None, reload) == transcript("prober", [], 2, None, reload)
+
+
+def lend_what_any_share_leaves(monkeypatch):
+    spend_on = Dispatcher._spend_on
+
+    def generous(self, name, loan, table):
+        idle = sum(not self.admitted[share] for share in table.shares)
+        return spend_on(self, name, Loan(4 * idle, 4 * idle), table)
+
+    monkeypatch.setattr(Dispatcher, "_spend_on", generous)
+
+
+def one_queue_for_all(monkeypatch):
+    monkeypatch.setattr(Batchers, "queue", lambda self, share: self.shares[""])
+
+
+def release_on_arrival(monkeypatch):
+    monkeypatch.setattr(ticked.Holding, "part", lambda self, now: now)
+
+
+@pytest.mark.parametrize("twin", [lend_what_any_share_leaves, one_queue_for_all, release_on_arrival])
+def test_leaky_twins_are_told_apart(twin, monkeypatch):
+    twin(monkeypatch)
+    if twin is one_queue_for_all:
+        monkeypatch.setattr("partywall.gateway.engine.canaries.shares._WORDS", 1)  # Or the canaries would refuse it.
+    assert transcript("prober", ["victim", "other"], 0)[0] != transcript("prober", [], 0)[0]
+
+
+def test_an_engine_slower_than_calibrated_changes_only_replies_that_are_charged_as_slips():
+    document = shares_policy(metering={"leakage_budget_bits": 100_000}, scheduling={"ordering_leak_mitigation": False})
+    alone, none, before = transcript("prober", [], 0, document, prefill=0.00009)
+    beside, slips, after = transcript("prober", ["victim", "other"], 0, document, prefill=0.00009)
+    changed = sum(first != second for first, second in zip(alone, beside, strict=True))
+    assert none == 0 and 0 < changed <= slips
+    assert before - after >= slips * (millibits(share_slip_bits(0)) - millibits(ON_TIME_BITS))
+
+
+async def test_a_late_request_joins_at_a_rung_and_is_charged():
+    ticks = TICKS | {"allowance": "0ms", "grammar_allowance": "0ms"}
+    async with world(shares_policy(ticks=ticks), main=engine(compile=0.001)) as w:
+        ends = set()
+        for size in range(150, 220, 10):
+            await sleep_until(int(now()) + 2)
+            schema = {"type": "json_schema", "json_schema": {"name": "x" * (size - 60)}}
+            reply = await w.send("prober", chat(response_format=schema, max_tokens=1))
+            ends.add((reply.ended - reply.sent) // 0.04)
+        # Compiling took from 150 to 210 ms, and the rungs near that are 7 and 15 ticks after the stamp.
+        assert len(ends) <= 4 and max(ends) - min(ends) >= 3
+        assert w.state("prober").events["slips"] == 7
+        assert w.account("prober", "leakage").remaining == 10_000_000 - 7 * millibits(share_slip_bits(1))
+
+
+@pytest.mark.parametrize("channel", ["arrival", "batching"])
+async def test_the_audit_finds_the_leak_without_shares_and_none_with_them(channel):
+    options = {"prompt_tokens": 3000, "max_replicas": 1}
+    async with world(policy(), main=engine()) as w:
+        assert verdicts(await audit_app(w.app, channel, **options)) == {channel: "leak"}
+    async with world(shares_policy(), main=engine(cache_blocks=1024)) as w:
+        assert verdicts(await audit_app(w.app, channel, **options)) == {channel: "none_detected"}

@@ -1,0 +1,113 @@
+"""`calibrate`, `init` and `check` with shares."""
+
+import asyncio
+import random
+import subprocess
+
+import pytest
+
+from devtools.servers import PARTYWALL, free_port, gateway, running
+from partywall.errors import UserError
+from partywall.isolation.control import Seal
+from partywall.isolation.step_cost import StepCost, work_of
+from partywall.policy.assessment import assess
+from partywall.policy.editing import editing
+from partywall.policy.loading import load_policy
+from partywall.tools.calibration import write_into
+from partywall.tools.share_calibration import ShareCalibration
+from partywall.tools.step_fit import fit
+from partywall.wire.words import random_text
+from tests.support.shares import SECRET, TICKS, engine, shares_policy
+from tests.support.virtual import MemoryTransport
+from tests.support.world import EPOCH, chat, plan_of, world
+
+POLICY = """\
+# Ours, with a café.
+serving_isolation_policy:
+  scheduling: {sensitive_tenants: shares}  # why
+backends:
+  - name: main  # the only one
+    url: "http://127.0.0.1:8000"
+    engine: vllm
+    control: "127.0.0.1:8001"
+tenants:
+  # The first.
+  - name: a
+    keys: [{env: A}]
+"""
+
+
+def test_the_fit_finds_a_known_cost_with_its_floor():
+    truth, rng, steps = StepCost(1.1, 5.6, 0.0175, 0.01, 4.15e-5, 8e-7), random.Random(0), []
+    for _ in range(2000):
+        decoding = [(1, rng.randint(0, 8000)) for _ in range(rng.randint(1, 100))]
+        work = work_of([*decoding, (rng.choice([1, rng.randint(1, 2000)]), rng.randint(0, 20_000))])
+        steps.append((work, truth.of(work) * rng.gauss(1, 0.02) + 500 * (rng.random() < 0.005)))
+    fitted = fit(steps)
+    assert fitted.floor == pytest.approx(truth.floor, rel=0.1)
+    assert [fitted.of(work) for work, _ in steps] == pytest.approx([truth.of(work) for work, _ in steps], rel=0.03)
+
+
+async def test_what_is_calibrated_serves_a_flood_of_every_share_without_slips():
+    app, plan = engine(), plan_of(shares_policy(ticks=None)).backends[0]
+    calibration = ShareCalibration(plan, *[MemoryTransport(app)] * 2, Seal(SECRET), EPOCH, random.Random(0))
+    proposal = await calibration.run(requests=300, seconds=30, miss_rate=0.005, dense=False, tick=None)
+    assert proposal.step.token == pytest.approx(0.05, rel=0.15) and proposal.engine["kv_tokens"] == 8192
+    async with world(shares_policy(ticks=proposal.as_policy()), main=app) as w:
+        rng, names = random.Random(1), ["victim", "other", "prober", "mate"]
+
+        async def client(name):
+            for _ in range(6):
+                reply = await w.send(name, chat(random_text(rng, rng.randint(1, 600)), max_tokens=30, stream=True))
+                assert reply.status == 200
+
+        await asyncio.gather(*map(client, names * 8))
+        assert not any(w.state(name).events["slips"] for name in names)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\n")])
+def test_writing_keeps_every_line_of_the_policy(tmp_path, encoding, newline):
+    (path := tmp_path / "policy.yaml").write_text(POLICY, encoding, newline=newline)
+    path.chmod(0o640)
+    (link := tmp_path / "link.yaml").symlink_to(path)
+    for tick in ("30ms", "20ms"):
+        write_into(link, {"backends": [{"name": "main", "ticks": TICKS | {"tick": tick}}]})
+    lines = path.read_bytes().decode().split(newline)
+    assert [line for line in lines if line in POLICY.split("\n")] == POLICY.split("\n")
+    assert load_policy(link).backends[0].table.tick == 20_000
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_change_that_would_break_the_policy_leaves_it_as_it_was(tmp_path):
+    (path := tmp_path / "policy.yaml").write_text(POLICY)
+    with pytest.raises(UserError, match="engine"), editing(path) as document:
+        document["backends"][0]["engine"] = "none"
+    assert path.read_text() == POLICY and list(tmp_path.iterdir()) == [path]
+
+
+def test_check_says_what_a_share_closes_gives_and_reveals():
+    victim, _, prober, _ = assess(plan_of(shares_policy()))
+    assert "open" not in {state for state, _ in victim.channels.values()}
+    assert prober.channels["eviction"][0] == prober.channels["ordering"][0] == "open"
+    assert "4,183 prompt or 601 output" in victim.terms["speed"] and "2,048" in victim.terms["its KV blocks hold"]
+    assert "pool's load" in victim.terms["lending"] and "20,000" in victim.terms["the pool as one observer"]
+    unmetered = assess(plan_of(shares_policy(metering={"leakage_budget_bits": "none"})))[0]
+    assert unmetered.channels["ordering"][0] == "open"
+    assert "lending" not in assess(plan_of(shares_policy(scheduling={"lending": False})))[0].terms
+
+
+def test_init_calibrate_and_serve_as_processes(tmp_path):
+    port, path = free_port(), tmp_path / "policy.yaml"
+
+    def partywall(*arguments):
+        return subprocess.run([*PARTYWALL, *map(str, arguments)], capture_output=True, text=True, check=True).stdout
+
+    with running([PARTYWALL[0], "-m", "partywall.sim", "--shares", "--port", port], port, "/health") as sim:
+        said = partywall("init", sim.url, "--out", path, "--shares", "--sensitive", "legal")
+        assert f"PARTYWALL_CONTROL=127.0.0.1:{port + 1} vllm serve MODEL --scheduler-cls partywall.vllm" in said
+        path.write_text(path.read_text().replace(f":{port + 1}", f":{port}"))
+        assert "will not start" in " ".join(partywall("check", path).split())
+        partywall("calibrate", path, "--write", "--max-seconds", 3)
+        assert "output tokens a second" in " ".join(partywall("check", path).split())
+        with gateway(path, patience=200) as server:
+            assert '"shares_in_force"' in server.output()

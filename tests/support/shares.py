@@ -1,0 +1,30 @@
+"""A policy with shares, and a simulated engine that has the scheduler."""
+
+from partywall.sim.app import SimApp
+from partywall.sim.engine import SimSettings
+from partywall.sim.shares import SchedulerSettings
+from tests.support.world import EPOCH, backend, merged, policy, tenant
+
+SECRET = b"a secret for the shares' tests"
+TICKS = {
+    "tick": "20ms",
+    "hold": "70ms",
+    "allowance": "40ms",
+    "allowance_per_kb": "1ms",
+    "grammar_allowance": "20ms",
+    "step": {"base_ms": 2.6, "token_ms": 0.052, "sequence_ms": 0.31},
+    "kv_tokens": 8192,
+}
+RULES = {"scheduling": {"sensitive_tenants": "shares", "share": "25%", "ordering_leak_mitigation": "bursts"}}
+
+
+def shares_policy(sensitive=("victim", "other"), pool=("prober", "mate"), ticks=TICKS, main=None, **sections):
+    """`sensitive` may map names to their shares."""
+    sizes = sensitive if isinstance(sensitive, dict) else dict.fromkeys(sensitive)
+    tenants = [tenant(name, sensitive=True, scheduling={"share": size} if size else {}) for name, size in sizes.items()]
+    settings = {"control": "main:8001", "check_every": "1d"} | ({"ticks": ticks} if ticks else {}) | (main or {})
+    return policy(merged(RULES, **sections), tenants=[*tenants, *map(tenant, pool)], backends=[backend(**settings)])
+
+
+def engine(secret=SECRET, epoch=EPOCH, **settings):
+    return SimApp(SimSettings(**{"cache_blocks": 512} | settings), SchedulerSettings(secret, epoch))
