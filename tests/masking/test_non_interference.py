@@ -117,8 +117,8 @@ def test_the_stores_latency_does_not_show_under_pacing(rules, seed):
 def test_the_leaky_twin_that_starts_when_it_gets_its_lane_shows_the_latency(monkeypatch):
     take = Lanes.take
 
-    async def from_now(self, tenant, arrived):
-        return (await take(self, tenant, arrived))[0], now()
+    async def from_now(self, tenant, arrived, has_deadlines):
+        return (await take(self, tenant, arrived, has_deadlines))[0], now()
 
     monkeypatch.setattr(Lanes, "take", from_now)
     alone, beside = (run(prober_transcript(ONE_LANE, 1, count, "slow store")) for count in (0, 25))

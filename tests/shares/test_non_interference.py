@@ -132,10 +132,15 @@ def test_leaky_twins_are_told_apart(twin, monkeypatch):
     assert transcript("prober", ["victim", "other"], 0)[0] != transcript("prober", [], 0)[0]
 
 
+async def flood(w):
+    await sleep_until(START)
+    await asyncio.gather(*(w.send("victim", chat(random_text(random.Random(seed), 1500))) for seed in range(20)))
+
+
 def test_an_engine_slower_than_calibrated_changes_only_replies_that_are_charged_as_slips():
     document = shares_policy(metering={"leakage_budget_bits": 100_000}, scheduling={"ordering_leak_mitigation": False})
     alone, none, before = transcript("prober", [], 0, document, prefill=0.00009)
-    beside, slips, after = transcript("prober", ["victim", "other"], 0, document, prefill=0.00009)
+    beside, slips, after = transcript("prober", [], 0, document, flood, prefill=0.00009)
     changed = sum(first != second for first, second in zip(alone, beside, strict=True))
     assert none == 0 and 0 < changed <= slips
     assert before - after >= slips * (millibits(share_slip_bits(0)) - millibits(ON_TIME_BITS))
