@@ -7,8 +7,7 @@ import os
 import random
 import statistics
 import subprocess
-import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import openai
@@ -101,7 +100,7 @@ async def tokens_a_second(server, names, seconds, warm_up=20):
 
 async def light_load(server, name):
     outcomes = []
-    await client(server, name, random.Random(2), now() + 20, outcomes, (256, 256), (16, 16))
+    await client(server, name, random.Random(2), now() + 15, outcomes, (256, 256), (16, 16))
     first, end = (
         statistics.median(getattr(o, field) for o in outcomes) for field in ("first_token_seconds", "seconds")
     )
@@ -113,12 +112,12 @@ def throughput():
     busy, rates = [*SENSITIVE * 10, *POOL * 2], []
     servers = {
         "stock": stock([*SENSITIVE, *POOL]),
-        "shares": with_shares(dict.fromkeys(SENSITIVE, "10%"), POOL, calibration=("--max-seconds", 120)),
+        "shares": with_shares(dict.fromkeys(SENSITIVE, "10%"), POOL, calibration=("--max-seconds", 90)),
     }
     for label, started in servers.items():
         with started as server:
             print(f"{label}, one client: {uvloop.run(light_load(server, POOL[0]))}", flush=True)
-            for load, names, seconds in (("every share busy", busy, 120), ("only the pool busy", POOL * 2, 40)):
+            for load, names, seconds in (("every share busy", busy, 90), ("only the pool busy", POOL * 2, 20)):
                 rates.append(uvloop.run(tokens_a_second(server, names, seconds)))
                 print(f"{label}, {load}: {rates[-1]:.1f} tokens/s; {slips(server)}", flush=True)
     print(f"kept: {rates[2] / rates[0]:.1%} with every share busy, {rates[3] / rates[1]:.1%} with three idle shares")
@@ -175,7 +174,9 @@ def agent():
 
 def audit_pair(label, server, channel, victim, prober, *flags):
     keys = {"PARTYWALL_VICTIM_KEY": key_of(victim), "PARTYWALL_PROBER_KEY": key_of(prober)}
-    return audit(f"{label}, {prober} on {victim}", server.url, channel, "--no-surface", *flags, env=keys)
+    return audit(
+        f"{label}, {prober} on {victim}", server.url, channel, "--no-surface", "--max-replicas", 1, *flags, env=keys
+    )
 
 
 LONG = ("--routes", "completions", "--prompt-tokens", 1000, "--output-tokens", 3)
@@ -198,7 +199,10 @@ def contention():
         ThreadPoolExecutor(len(PAIRS)) as threads,
     ):
         masked = ("--expect-no-reuse", *TIGHT)
-        list(threads.map(lambda pair: audit_pair("vLLM 1L, shares", server, *pair, *masked), PAIRS))
+        audits = [threads.submit(audit_pair, "vLLM 1L, shares", server, *pair, *masked) for pair in PAIRS]
+        while wait(audits, timeout=300).not_done:
+            sizes = resident_megabytes(server.engine.process.pid) | resident_megabytes(server.process.pid)
+            print(f"  {slips(server)}; MB: {sizes}", flush=True)
         print(f"  {slips(server)}")
 
 
@@ -241,17 +245,7 @@ def resident_megabytes(pid):
     return sizes
 
 
-def soak():
-    with with_shares(dict.fromkeys(SENSITIVE, "10%"), POOL, calibration=("--max-seconds", 60)) as server:
-        start = time.monotonic()
-        while time.monotonic() - start < 600:
-            # Each round ends with every client hanging up.
-            uvloop.run(tokens_a_second(server, [*SENSITIVE * 4, *POOL], 55, warm_up=5))
-            sizes = resident_megabytes(server.engine.process.pid) | resident_megabytes(server.process.pid)
-            print(f"{time.monotonic() - start:.0f} s: {sizes}; {slips(server)}", flush=True)
-
-
 if __name__ == "__main__":
     os.sched_setaffinity(0, {OTHER_CORE})
     os.environ["PARTYWALL_SECRET"] = os.urandom(16).hex()
-    main([throughput, agent, contention_twins, contention, eviction, speculation, soak])
+    main([throughput, agent, contention_twins, contention, eviction, speculation])

@@ -207,6 +207,7 @@ class Engine:
             self._settle()
             return
         step = scheduler.schedule(False)
+        assert step.num_spec_tokens_to_schedule == self.config.num_speculative_tokens
         done = self.worker.execute(step)
         if step.pending_structured_output_tokens:
             self._settle()

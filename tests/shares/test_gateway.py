@@ -281,3 +281,34 @@ def test_a_policy_that_shares_cannot_keep_is_refused(document, cause):
 def test_one_speculating_backend_serves_everyone(rule, drafts):
     plan = plan_of(shares_policy(main={"speculation": "private"}, timing={"speculative_decoding": rule}))
     assert plan.backends[0].table.shares["victim"].speculates is drafts
+
+
+async def test_a_scheduler_that_loses_its_table_during_the_canaries_is_checked_again():
+    app = engine()
+
+    async def forgetful():
+        await asyncio.sleep(0.4)
+        message = {"table": None, "since": int((EPOCH + now() + 1) * 1e6), "time": int((EPOCH + now()) * 1e6)}
+        app.shares.answer(Seal(SECRET).close("control", message | {"nonce": ""}))
+
+    forgetting = asyncio.create_task(forgetful())
+    async with world(shares_policy(), main=app) as w:
+        await forgetting
+        await asyncio.sleep(20)
+        assert await statuses(w, "victim") == [200, 200]
+
+
+async def test_a_late_admission_is_charged_even_if_the_reply_is_an_error():
+    async with world(shares_policy(), main=(app := engine())) as w:
+
+        async def rejecting(exchange):
+            mark = {
+                "time": int((EPOCH + now()) * 1e6),
+                "scheduler": app.shares.dispatcher.name,
+                "share": "",
+                "late": True,
+            }
+            exchange.outlet.respond(400, {"x-partywall-marks": json.dumps([mark])}, b"{}")
+
+        w.engines["main"].app = rejecting
+        assert (await w.send("prober", chat())).status == 400 and w.state("prober").events["slips"] == 1

@@ -168,3 +168,18 @@ async def test_the_audit_finds_the_leak_without_shares_and_none_with_them(channe
         assert verdicts(await audit_app(w.app, channel, **options)) == {channel: "leak"}
     async with world(shares_policy(), main=engine(cache_blocks=1024)) as w:
         assert verdicts(await audit_app(w.app, channel, **options)) == {channel: "none_detected"}
+
+
+async def test_a_table_that_an_idle_engine_never_stepped_under_still_evicts():
+    spent = []
+    for is_stepped in (False, True):
+        async with world(shares_policy(), main=engine()) as w:
+            prompt = chat(random_text(random.Random(0), 1500))
+            await w.send("victim", prompt)
+            for size in ("5%", "25%"):
+                await w.reload(shares_policy({"victim": size, "other": "25%"}))
+                await asyncio.gather(asyncio.sleep(2), *[w.send("other", chat()) for _ in range(is_stepped)])
+            spent.append(w.engines["main"].app.shares.dispatcher.spent["victim"])
+            await w.send("victim", prompt)
+            spent[-1] -= w.engines["main"].app.shares.dispatcher.spent["victim"]
+    assert spent[0] == pytest.approx(spent[1]) and spent[0] < -50

@@ -4,7 +4,7 @@ Invariants:
 - Only a holder of the secret is heard, and only for a short time after it spoke.
 - A table gives way to one from a policy that was loaded later, or to any once nobody stands behind it.
 
-It may run on a thread of its own. It changes the dispatcher only through `orders`, which the engine's thread takes.
+It may run on a thread of its own. It changes the dispatcher only in `carry_out_orders`, on the engine's thread.
 """
 
 from collections import deque
@@ -19,6 +19,7 @@ from partywall.isolation.step_cost import Work
 
 FRESH_MICROSECONDS = 30_000_000
 _LAPSE_MICROSECONDS = 5_000_000
+_TABLES_KEPT = 1000
 _STEPS_KEPT = 20_000
 _HANG_UPS_KEPT = 100_000
 
@@ -29,7 +30,7 @@ class Controller:
         self._dispatcher, self._seal, self._tokens_in = dispatcher, seal, tokens_in
         self._table: Table | None = None
         self._since = self._asserted_at = 0
-        self._tables: deque[Callable[[], None]] = deque(maxlen=1)
+        self._tables: deque[Callable[[], None]] = deque(maxlen=_TABLES_KEPT)
         self._hang_ups: deque[Callable[[], None]] = deque(maxlen=_HANG_UPS_KEPT)
         self._steps: deque[tuple[int, ...]] = deque(maxlen=_STEPS_KEPT)
         self._measuring_until = 0

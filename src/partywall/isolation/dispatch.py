@@ -10,7 +10,7 @@ Times are whole microseconds of the time of day.
 
 import heapq
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
@@ -83,19 +83,20 @@ class Dispatcher(Generic[R]):
         self._early_hang_ups: dict[str, None] = {}
         self._agenda: list[tuple[int, int, int, str, int, Callable[[], None]]] = []
         self._serial = itertools.count()
-        self._next_table: tuple[Table | None, int] | None = None
+        self._next_tables: deque[tuple[Table | None, int]] = deque()
         self._credits: dict[str, Credit] = {}
         self._ended: list[tuple[Entry[R], Mark]] = []
 
     def set_table(self, table: Table | None, since: int) -> None:
-        self._next_table = table, since
+        """No table is skipped, or what it evicts would show whether anyone caused a step meanwhile."""
+        self._next_tables.append((table, since))
 
     def add(self, request_id: str, request: R, stamp: ShareStamp | None, now: int) -> None:
         if not self.entries:
             self.time = max(self.time, now)
         share, not_before = (stamp.share, stamp.not_before) if stamp else (POOL, 0)
-        if self._next_table and stamp and not (self.table and (share == POOL or share in self.table.shares)):
-            not_before = max(not_before, self._next_table[1])
+        if self._next_tables and stamp and not (self.table and (share == POOL or share in self.table.shares)):
+            not_before = max(not_before, self._next_tables[-1][1])
         self.entries[request_id] = entry = Entry(request_id, request, stamp, share, not_before)
         if stamp:
             self._by_stamp[stamp.id] = entry
@@ -131,8 +132,8 @@ class Dispatcher(Generic[R]):
     def step(self, time: int) -> tuple[Work, list[tuple[Entry[R], Mark]]]:
         """Schedule the step of `next_time`. Also gives the requests that it ended, each with its last mark."""
         self.time = time
-        if self._next_table and self._next_table[1] <= time:
-            self._adopt(self._next_table[0])
+        while self._next_tables and self._next_tables[0][1] <= time:
+            self._adopt(self._next_tables.popleft()[0])
         while self._agenda and self._agenda[0][0] <= time:
             heapq.heappop(self._agenda)[-1]()
         work = self._spend(self.table) if self.table else self._run_freely()
@@ -173,7 +174,7 @@ class Dispatcher(Generic[R]):
         return self.engine.queue(POOL).schedule(Budget(whole.tokens, whole.sequences))
 
     def _adopt(self, table: Table | None) -> None:
-        self._next_table, self.table = None, table
+        self.table = table
         parts = divide(table, self.engine.whole) if table else {POOL: self.engine.whole}
         for entry in [entry for entry in self.entries.values() if entry.admitted is not None]:
             if entry.share not in parts:

@@ -28,6 +28,7 @@ class StockEngine:
         # Block 0 is vLLM's null block.
         self.whole = Capacity(arguments["kv_cache_config"].num_blocks - 1, sequences, tokens)
         self._block_sizes = [group.block_size for group in stock.kv_cache_manager.coordinator.single_type_managers]
+        self.drafts: int = stock.num_spec_tokens
         self._headroom = stock.num_lookahead_tokens + stock.num_spec_tokens
         self._watermark = getattr(stock.kv_cache_manager, "watermark_blocks", 0)
         self.shares[POOL].take_blocks(list(range(1, self.whole.blocks + 1)))

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm.v1.core.sched.interface import PauseState
@@ -115,6 +115,9 @@ class Scheduler:
                 share.output = None
         self._engine.retired = []
         batch = join([part for _, part in parts]) if parts else SchedulerOutput.make_empty()
+        if batch.num_spec_tokens_to_schedule != self._engine.drafts:
+            # Some drafters run only at their full length, even where no share will take their drafts.
+            batch = replace(batch, num_spec_tokens_to_schedule=self._engine.drafts)
         self._steps[id(batch)] = _Step(batch, parts, ended, work, tick_time, began)
         return batch
 

@@ -46,6 +46,8 @@ def _shared(config: Any, kv_cache: Any) -> Iterator[str]:
         yield "KV events, which publish every share's cache (--kv-events-config)"
     if parallel.pipeline_parallel_size > 1:
         yield "pipeline stages, which hold several steps at once (--pipeline-parallel-size)"
+    elif config.max_concurrent_batches > 2:
+        yield "more than two steps at once, since one share's grammar would drain them (--async-scheduling-depth)"
     if parallel.enable_expert_parallel or parallel.data_parallel_size > 1:
         yield "experts across ranks, which step together (--enable-expert-parallel, or data parallelism with experts)"
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:

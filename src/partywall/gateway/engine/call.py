@@ -57,12 +57,12 @@ class Call:
             self.may_be_working = False
             raise
         try:
+            if ticket.share_stamp and (marks := response.headers.get(MARKS_HEADER)):
+                self._pass_on_marks(decode_object(b'{"marks":%b}' % marks.encode())["marks"])
             if response.status != 200:
                 self.may_be_working = response.status in _FROM_A_PROXY
                 raise refusal_for(response.status, await _error_body(response))
             backend.heard_at = response.headers_at
-            if ticket.share_stamp and (marks := response.headers.get(MARKS_HEADER)):
-                self._pass_on_marks(decode_object(b'{"marks":%b}' % marks.encode())["marks"])
             await (self._read_stream(response, self._add) if self._add else self._read_whole(response))
         finally:
             response.close()

@@ -58,7 +58,9 @@ class _RankCheck:
         route = routes[served.index(True) // 2]
         # One salt for all, so that only the shares' own blocks keep the prompt apart.
         statuses = self._link.statuses
-        smallest = min(share["largest"] for share in statuses[self._rank]["shares"].values()) if statuses else 0
+        if not (statuses and (sizes := statuses[self._rank]["shares"].values())):
+            raise _Failed("the scheduler was lost, or lost its table, during the canaries")
+        smallest = min(share["largest"] for share in sizes)
         text = new_canary(max(1, min(_WORDS, smallest // 2))).text
         await self._send(route, POOL, text)
         for share in shares:
