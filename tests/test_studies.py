@@ -11,13 +11,13 @@ from tests.support.world import PACED, WINDOWS, merged, plan_of, policy
 def test_the_demo_tells_the_whole_story(tmp_path):
     done = partywall("demo", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
-    bare, partitioned, paced = (
-        json.loads((tmp_path / run / "report.json").read_text()) for run in ("bare", "partitioned", "paced")
+    bare, partitioned, shares = (
+        json.loads((tmp_path / run / "report.json").read_text()) for run in ("bare", "partitioned", "shares")
     )
-    assert bare["simulated"] and partitioned["simulated"] and paced["simulated"]
+    assert bare["simulated"] and partitioned["simulated"] and shares["simulated"]
     assert bare["channels"][0]["verdict"] == "leak"
     assert partitioned["channels"][0]["bits"]["lower"] < bare["channels"][0]["bits"]["lower"]
-    assert paced["channels"][0]["trials"] >= 40
+    assert shares["channels"][0]["trials"] >= 40
 
 
 def test_calibrate_prints_times_that_a_policy_takes(sim_url, tmp_path):

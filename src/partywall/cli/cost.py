@@ -4,29 +4,65 @@ from typing import Annotated
 from typer import Option
 
 from partywall.cli.options import Authorized, PolicyFile, fraction, positive
+from partywall.errors import UserError
+
+_SECONDS_WITHOUT_A_TRACE = 30
 
 
 def cost(
     policy: PolicyFile,
-    controls: Annotated[str, Option(help="Which to try.")] = "partition,noise,pacing,windows",
-    seconds: Annotated[float, Option(callback=positive, help="The workload's length under each control.")] = 30,
-    prompt_tokens: Annotated[int, Option(callback=positive)] = 128,
-    output_tokens: Annotated[int, Option(callback=positive)] = 32,
-    max_trials: Annotated[int, Option(callback=positive, help="For each control's batching audit.")] = 600,
-    resolution: Annotated[float, Option(callback=fraction)] = 0.35,
+    trace: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[TENANT=]FILE", help="Requests to replay, dealt among the tenants unless named. May be repeated."
+        ),
+    ] = None,
+    simulate: Annotated[
+        str | None, Option(metavar="MODEL", help="With a trace: use no engine, but h100-8b or calibrated.")
+    ] = None,
+    controls: Annotated[str | None, Option(help="Which to try. [default: all that apply]")] = None,
+    load: Annotated[
+        list[float] | None, Option(min=0.001, max=1000, help="Times the trace. May be repeated. [default: 1]")
+    ] = None,
+    timely_first_ms: Annotated[float, Option(callback=positive, help="A timely reply starts within this...")] = 2000,
+    timely_prompt_token_ms: Annotated[float, Option(min=0, help="...and this for each prompt token...")] = 0.25,
+    timely_token_ms: Annotated[float, Option(callback=positive, help="...and goes on at this a token.")] = 50,
+    seconds: Annotated[
+        float | None, Option(callback=positive, help="The length of each run. [default: the whole trace, or 30]")
+    ] = None,
+    prompt_tokens: Annotated[int, Option(callback=positive, help="Without a trace.")] = 128,
+    output_tokens: Annotated[int, Option(callback=positive, help="Without a trace.")] = 32,
+    max_trials: Annotated[int, Option(callback=positive, help="Without a trace: for each batching audit.")] = 600,
+    resolution: Annotated[float, Option(callback=fraction, help="Without a trace.")] = 0.35,
     out: Path = Path("partywall-report"),
     authorized: Authorized = False,
 ) -> None:
-    """Run one workload under each control, and show leak, latency and throughput side by side.
+    """Show what each control costs the policy's tenants: on their own traffic, or with every lane busy.
 
-    It starts gateways of its own, with the policy's times, on the policy's first backend, and takes the
-    whole engine: stop the real gateway first.
+    Unless it simulates, it starts gateways of its own on the policy's first backend, and takes the whole engine: stop
+    the real gateway first.
     """
-    import uvloop
+    names = None if controls is None else tuple(controls.replace(",", " ").split())
+    if not trace:
+        import uvloop
 
-    from partywall.policy.loading import load_policy
-    from partywall.studies.cost import CostSettings, study_costs
+        from partywall.studies.cost import USUAL_CONTROLS, CostSettings, study_costs
 
-    names = tuple(controls.replace(",", " ").split())
-    settings = CostSettings(names, seconds, prompt_tokens, output_tokens, max_trials, resolution)
-    uvloop.run(study_costs(load_policy(policy), settings, out, authorized))
+        if simulate or load:
+            raise UserError("--simulate and --load need a --trace")
+        length, tried = seconds or _SECONDS_WITHOUT_A_TRACE, USUAL_CONTROLS if names is None else names
+        settings = CostSettings(tried, length, prompt_tokens, output_tokens, max_trials, resolution)
+        uvloop.run(study_costs(policy, settings, out, authorized))
+        return
+
+    from rich.console import Console
+
+    from partywall.report.terminal import say
+    from partywall.studies.timeliness import Limits
+    from partywall.studies.trace_cost import TraceSettings, study_traces
+    from partywall.studies.trace_report import publish
+
+    console, limits = Console(), Limits(timely_first_ms / 1000, timely_prompt_token_ms / 1000, timely_token_ms / 1000)
+    asked = TraceSettings(tuple(trace), names, simulate, limits, tuple(load or [1.0]), seconds)
+    out.mkdir(parents=True, exist_ok=True)
+    publish(console, study_traces(policy, asked, authorized, lambda text: say(console, text, "dim")), out)

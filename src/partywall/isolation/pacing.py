@@ -109,7 +109,7 @@ def horizon(timetable: Timetable, quantum: float) -> int:
 
 
 class Unpaced:
-    """In place of a pacer, for a reply whose parts were already held to their times."""
+    """In place of a pacer, for a reply that has no deadlines, or whose parts were already held to them."""
 
     slip = None
 

@@ -4,16 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from partywall.isolation.costs import Costs
-from partywall.isolation.prices import ON_TIME_BITS, millibits, share_slip_bits, slip_bits
 from partywall.isolation.shares import POOL
-from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, Plan, TenantPlan
-from partywall.policy.share_terms import added_wait, describe_share, share_terms
-from partywall.policy.values import format_duration
+from partywall.policy.plan import BackendPlan, Plan, TenantPlan
+from partywall.policy.terms import terms_of, warnings_for
 
 State = Literal["closed", "bounded", "open"]
 Status = tuple[State, str]
-_LONG_CONTEXT = 131_072
 _SEVERITY = ["closed", "bounded", "open"]
 
 
@@ -23,6 +19,7 @@ class Assessment:
     channels: dict[str, Status]
     """What others can learn about this tenant, on the worst of its backends."""
     terms: dict[str, str]
+    warnings: list[str]
 
 
 def assess(plan: Plan) -> list[Assessment]:
@@ -31,7 +28,7 @@ def assess(plan: Plan) -> list[Assessment]:
     for tenant in plan.tenants.values():
         seen = [views[backend].channels(tenant) for backend in tenant.backends]
         worst = {name: max((each[name] for each in seen), key=lambda s: _SEVERITY.index(s[0])) for name in seen[0]}
-        assessments.append(Assessment(tenant, worst, _terms(tenant)))
+        assessments.append(Assessment(tenant, worst, terms_of(tenant), warnings_for(tenant)))
     return assessments
 
 
@@ -129,76 +126,18 @@ class _BackendView:
             return "closed", "its share gets no drafts"
         if self._backend.has_shares:
             return "open", "its share gets drafts, and a reply's duration shows how many were accepted"
+        if tenant.padded and tenant.rules.timing.pad_until == "reply":
+            return (
+                "open",
+                f"{self._backend.name} speculates, and a reply's duration shows how many drafts were accepted",
+            )
         if tenant.padded:
             return "bounded", "padded: a watcher sees only the rounded length, which grows if the engine is late"
         return "open", f"{self._backend.name} speculates, and the stream is not padded"
 
     def _token_length(self, tenant: TenantPlan) -> Status:
-        if tenant.padded and self._backend.has_shares:
+        if tenant.padded and (self._backend.has_shares or tenant.rules.timing.pad_until == "reply"):
             return "bounded", "padded: a watcher sees the rounded duration, which follows its own cache hits and load"
         if tenant.padded:
             return "bounded", "padded: a watcher sees only the rounded length"
         return "open", "the stream is not padded"
-
-
-def _terms(tenant: TenantPlan) -> dict[str, str]:
-    timing, tokens = tenant.rules.timing, tenant.max_tokens
-    largest, waits, shares = tenant.max_bytes, [0.0], []
-    for backend in tenant.backends:
-        if backend.has_shares:
-            shares.append(describe_share(backend, tenant))
-            waits.append(added_wait(backend))
-        elif backend.turns:
-            turn, cycle = dict(backend.turns)[tenant.turn], sum(length for _, length in backend.turns)
-            usable = turn - backend.guard
-            if timing.per_prompt_kb:
-                largest = min(largest, int(1024 * (usable - timing.first_token) / timing.per_prompt_kb))
-            waits.append(cycle - usable + Costs(timing, largest).first_token())
-            with_others = ", with others" if len(backend.batch_mates[tenant.turn]) > 1 else ""
-            whole = Costs(timing, 1024).tokens_within(usable)
-            shares.append(f"{usable / cycle:.0%} of {backend.name}{with_others} ({whole} tokens a turn after 1 kB)")
-        elif backend.all_paced:
-            shares.append(f"{tenant.lanes} of {backend.concurrency[tenant.turn]} lanes on {backend.name}")
-        else:
-            shares.append(f"{'all' if backend.dedicated else 'unreserved use'} of {backend.name}")
-    wait = max(waits) + (timing.noise if timing.noise != "none" else 0)
-    if tenant.padded:
-        has_deadlines = not all(backend.has_shares for backend in tenant.backends)
-        wait += timing.quantum + has_deadlines * Costs(timing, largest).first_token()
-    waits_added = [f"{format_duration(wait)} added before the reply starts"] if wait else []
-    if order := tenant.rules.scheduling.ordering_leak_mitigation:
-        which = f"sent in the {format_duration(timing.quantum)} before it" if order == "bursts" else "sent before it"
-        waits_added.append(f"until its own replies to requests {which} have started (a plain one starts at its end)")
-    refused = {route for backend in tenant.backends for route in backend.abilities.routes}
-    refused -= {route for backend in tenant.backends for route in backend.routes}
-    terms = {
-        "largest request": f"{largest / 1024:,.1f} kB, {tokens or 'unlimited'} output tokens, {tenant.lanes} at once",
-        "worst wait": ", and ".join(waits_added) or "none added",
-        "share of the engine": "; ".join(shares),
-        "queries allowed": _queries(tenant),
-    }
-    for backend in tenant.backends:
-        terms |= share_terms(backend, tenant) if backend.has_shares else {}
-    if refused:
-        terms["routes refused"] = f"{', '.join(sorted(refused))}: the engine cannot keep tenants apart on them"
-    return terms
-
-
-def _queries(tenant: TenantPlan) -> str:
-    metering, timing = tenant.rules.metering, tenant.rules.timing
-    quota, budget, period = metering.quota, metering.budget, format_duration(metering.leakage_period)
-    text = f"{quota.requests:,} per {format_duration(quota.per)} by quota" if quota else "no quota"
-    charges = {backend.charge(tenant) for backend in tenant.backends}
-    if charges == {"free"}:
-        return f"{text}; they cost no bits"
-    if budget is None:
-        return f"{text}; no leakage budget"
-    if "declared" in charges:
-        queries = int(budget * 1000) // millibits(tenant.bits_per_query)
-        return f"{text}; {queries:,} per {period} by budget, at an ESTIMATED {tenant.bits_per_query:g} bits each"
-    slip = slip_bits(timing, tenant.max_tokens or MASKED_MAX_TOKENS)
-    if tenant.follows_ticks:
-        slip = share_slip_bits(tenant.max_tokens or _LONG_CONTEXT)
-    on_time = max(0, int((budget - slip) * 1000) // millibits(ON_TIME_BITS))
-    replies = f"{on_time:,} replies on time, or {int(budget // slip):,} slips"
-    return f"{text}; {budget:,g} bits per {period} (a proved bound) pay for {replies}"

@@ -145,6 +145,8 @@ def _tenant_problems(tenant: TenantPlan, i: int, policy: Policy) -> Iterator[Pro
         yield at("timing", "noise"), "only slows an observer who averages, so it needs per_tenant_query_quota"
     if tenant.sensitive and rules.timing.speculative_decoding == "padded" and not tenant.padded:
         yield at("timing", "speculative_decoding"), "padded needs pad_to_quantum, which is none"
+    if rules.timing.pad_until == "reply" and (tenant.paced or rules.timing.speculative_decoding == "padded"):
+        yield at("timing", "pad_until"), "must be deadline with all_requests or `speculative_decoding: padded`"
     if tenant.paced and rules.caching.show_cache_counters:
         yield at("caching", "show_cache_counters"), "would tell a paced tenant what its deadlines hide"
     if tenant.padded and rules.requests.logprobs:

@@ -61,6 +61,8 @@ class Scheduling(Section):
 class Timing(Section):
     pad_to_quantum: Literal["sensitive_requests", "none", "all_requests"] = "sensitive_requests"
     """`sensitive_requests` pads against a watcher; `all_requests` also paces against a co-tenant."""
+    pad_until: Literal["deadline", "reply"] = "deadline"
+    """`reply` ends padding with the reply, so a cache hit keeps its speed, and a watcher sees how long it took."""
     speculative_decoding: Literal["off_for_sensitive", "padded", "allowed"] = "off_for_sensitive"
     """Whether a sensitive tenant may use a backend with `speculation: private`."""
     quantum: Duration = 0.05

@@ -45,6 +45,10 @@ class Ticks(Section):
     margin: Annotated[float, Field(ge=0.1, le=10)] = 1.0
     """How many times its average time a step is priced at."""
 
+    def allowance_for(self, size: int, has_grammar: bool = False) -> float:
+        """From a request's arrival to its stamp. The engine takes nothing in while it waits for a tick."""
+        return self.tick + self.allowance + self.allowance_per_kb * size / 1024 + self.grammar_allowance * has_grammar
+
 
 class Backend(Section):
     name: Name

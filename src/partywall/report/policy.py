@@ -30,7 +30,9 @@ def print_assessment(console: Console, plan: Plan, only: str | None) -> None:
     alike: dict[object, list[Assessment]] = {}
     for each in assess(plan):
         if only in (None, each.tenant.name):
-            alike.setdefault((each.tenant.sensitive, *each.channels.items(), *each.terms.items()), []).append(each)
+            alike.setdefault(
+                (each.tenant.sensitive, *each.channels.items(), *each.terms.items(), *each.warnings), []
+            ).append(each)
     for group in alike.values():
         names = ", ".join(each.tenant.name for each in group[:_NAMES_SHOWN])
         more = f" and {len(group) - _NAMES_SHOWN} more" if len(group) > _NAMES_SHOWN else ""
@@ -41,6 +43,8 @@ def print_assessment(console: Console, plan: Plan, only: str | None) -> None:
         console.print(Padding(rows, (0, 0, 0, 2), expand=False))
         for term, text in group[0].terms.items():
             say(console, f"{term}: {text}", indent=2)
+        for warning in group[0].warnings:
+            say(console, f"Warning: {warning}", "yellow", indent=2)
         console.print()
     say(console, "The policy is valid. Tenants that collude add their budgets up, and so do periods.")
     say(console, "Proved bounds leave out engine outages, which every tenant sees, and the gateway's own jitter.")

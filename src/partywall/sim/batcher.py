@@ -18,6 +18,8 @@ class Sequence:
     output: int
     blocks: Keys[Hashable] = ()
     """A key for each whole block of the prompt, with its salt and all that comes before it."""
+    known: int = 0
+    """Tokens that are taken to be cached, whatever its blocks."""
     ready: bool = True
     """False while its grammar is compiled."""
     cached: int | None = None
@@ -161,7 +163,7 @@ class Batcher:
             return False
         request = self._waiting.popleft()
         hits = next((i for i, key in enumerate(request.blocks) if key not in self._cache), len(request.blocks))
-        request.computed = min(hits * self._block, self.size(request) - 1)
+        request.computed = min(max(hits * self._block, request.known), self.size(request) - 1)
         request.cached = request.computed if request.cached is None else request.cached
         self._reading.append(request)
         self._held += self.size(request)

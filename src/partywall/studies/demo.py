@@ -1,7 +1,9 @@
-"""The whole story: a bare engine leaks, a partition closes the cache, and only masking closes batching."""
+"""The whole story: a bare engine leaks, a partition closes the cache, and shares or pacing close batching."""
 
 import contextlib
+import os
 import random
+import secrets
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +14,7 @@ from rich.console import Console
 from partywall.audit.settings import Settings
 from partywall.errors import UserError
 from partywall.gateway.engine.backend import network
+from partywall.isolation.control import SECRET_VARIABLE
 from partywall.policy.resolve import resolve
 from partywall.policy.schema import Policy
 from partywall.report.compare import print_comparison
@@ -24,7 +27,15 @@ _ISOLATING = ["-np", "2", "--cache-ram", "0", "--no-kv-unified", "--no-cache-idl
 # Coarser than the default, to keep the demo short.
 _RESOLUTION = 0.45
 _CAPS = {"lanes": 1, "max_prompt_kb": 1, "max_tokens": 4, "sensitive_tenants": "shared"}
-_SIMULATED_TIMES = {"first_token": "20ms", "per_prompt_kb": "10ms", "per_token": "8ms"}
+_TIMES = ("first_token", "per_prompt_kb", "per_token")
+_TENANTS, _SENSITIVE = 30, 3
+_SHARES = {"scheduling": {"sensitive_tenants": "shares", "share": "10%"}, "timing": {"pad_to_quantum": "none"}}
+_SIMULATED_TICKS = {
+    "tick": "8ms",
+    "hold": "30ms",
+    "allowance": "10ms",
+    "step": {"base_ms": 2.5, "token_ms": 0.055, "sequence_ms": 0.33},
+}
 
 
 async def _measured_times(rules: Json, backend: Json) -> Json:
@@ -33,7 +44,7 @@ async def _measured_times(rules: Json, backend: Json) -> Json:
     plan = resolve(policy, Path(tempfile.gettempdir()))
     calibration = Calibration(plan.backends[0], network(plan)(plan.backends[0]), random.Random(), dense=False)
     proposal = await calibration.run(requests=60, seconds=60, miss_rate=0.001)
-    return {name: f"{getattr(proposal, name) * 1000:.0f}ms" for name in _SIMULATED_TIMES}
+    return {name: f"{getattr(proposal, name) * 1000:.0f}ms" for name in _TIMES}
 
 
 async def run_demo(out: Path, model: Path | None, llama_server: str) -> None:
@@ -60,21 +71,29 @@ async def run_demo(out: Path, model: Path | None, llama_server: str) -> None:
         if model:
             await stack.aclose()
             url = await stack.enter_async_context(servers.server([*engine, *_ISOLATING], "/health"))
-        backend = {"name": "engine", "url": url, "engine": "llama.cpp" if model else "vllm"}
-        async with servers.gateway({}, backend, sensitive=False) as partitioned:
+        backend: Json = {"name": "engine", "url": url, "engine": "llama.cpp" if model else "vllm", "canary_kb": 2}
+        others = [servers.tenant(f"team-{n}", secrets.token_urlsafe(24), False) for n in range(_TENANTS - 2)]
+        async with servers.gateway({}, backend, False, () if model else others) as partitioned:
             await audit(
                 "partitioned", "2. Behind the gateway, with a cache partition per tenant.", partitioned, settings
             )
-        timing: Json = {"pad_to_quantum": "all_requests", "quantum": "4ms", "round_frames": 1, "bytes_per_token": 5}
-        rules = {"scheduling": _CAPS, "timing": timing}
-        timing |= await _measured_times(rules, backend) if model else _SIMULATED_TIMES
-        async with servers.gateway(rules, backend, sensitive=True) as paced:
-            await audit(
-                "paced",
-                "3. With every tenant paced as well.",
-                paced,
-                msgspec.structs.replace(settings, channels=("batching",)),
-            )
+        batching = msgspec.structs.replace(settings, channels=("batching",))
+        if model:
+            timing: Json = {"pad_to_quantum": "all_requests", "quantum": "4ms", "round_frames": 1, "bytes_per_token": 5}
+            timing |= await _measured_times({"scheduling": _CAPS, "timing": timing}, backend)
+            async with servers.gateway({"scheduling": _CAPS, "timing": timing}, backend, sensitive=True) as paced:
+                await audit("paced", "3. With every tenant paced as well.", paced, batching)
+        else:
+            os.environ[SECRET_VARIABLE] = secrets.token_hex(16)
+            url = await stack.enter_async_context(servers.server([*engine, "--shares"], "/health"))
+            backend |= {"url": url, "control": url.removeprefix("http://"), "ticks": _SIMULATED_TICKS}
+            for other in others[: _SENSITIVE - 1]:
+                other["sensitive"] = True
+            story = f"3. With a share of the engine for each of {_SENSITIVE} sensitive tenants among {_TENANTS}."
+            async with servers.gateway(_SHARES, backend, True, others) as shared:
+                await audit(
+                    "shares", story, shared, msgspec.structs.replace(batching, prompt_tokens=800, max_replicas=1)
+                )
     console.print()
     print_comparison(console, reports)
     say(console, f"Reports: {out}/{{{','.join(reports)}}}/report.html")

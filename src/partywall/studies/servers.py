@@ -8,7 +8,7 @@ import secrets
 import socket
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -41,11 +41,15 @@ async def _answers(url: str, path: str) -> bool:
     return response.status == 200
 
 
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return int(free.getsockname()[1])
+
+
 @contextlib.asynccontextmanager
 async def server(command: list[str], ready_path: str) -> AsyncIterator[str]:
     """Runs `command --port N`, and yields its URL once it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = _free_port()
     url, deadline = f"http://127.0.0.1:{port}", now() + _START_SECONDS
     with tempfile.NamedTemporaryFile() as log:
         try:
@@ -68,22 +72,27 @@ async def server(command: list[str], ready_path: str) -> AsyncIterator[str]:
 
 
 @contextlib.asynccontextmanager
-async def gateway(rules: Json, backend: Json, sensitive: bool) -> AsyncIterator[str]:
-    """A gateway with two tenants, victim and prober, and a store that is thrown away."""
-    tenants = [
-        {
-            "name": role,
-            "sensitive": sensitive and role == "victim",
-            "keys": [{"sha256": hashlib.sha256(key.encode()).hexdigest()}],
-        }
-        for role, key in KEYS.items()
-    ]
+async def gateway_with(document: Json) -> AsyncIterator[tuple[str, str]]:
+    """A gateway with this policy, and a store that is thrown away. Yields its URL, and its admin port's."""
     with tempfile.TemporaryDirectory() as folder:
-        policy = Path(folder) / "policy.yaml"
-        policy.write_text(json.dumps({"serving_isolation_policy": rules, "backends": [backend], "tenants": tenants}))
+        policy, admin = Path(folder) / "policy.yaml", _free_port()
+        policy.write_text(json.dumps(document))
         command = [sys.executable, "-P", "-m", "partywall", "serve", str(policy), "--drain-seconds", "2"]
-        async with server(command, "/ready") as url:
-            yield url
+        async with server([*command, "--admin-port", str(admin)], "/ready") as url:
+            yield url, f"http://127.0.0.1:{admin}"
+
+
+def tenant(name: str, key: str, sensitive: bool) -> Json:
+    return {"name": name, "sensitive": sensitive, "keys": [{"sha256": hashlib.sha256(key.encode()).hexdigest()}]}
+
+
+@contextlib.asynccontextmanager
+async def gateway(rules: Json, backend: Json, sensitive: bool, others: Sequence[Json] = ()) -> AsyncIterator[str]:
+    """With the tenants victim and prober, and any others."""
+    tenants = [tenant(role, key, sensitive and role == "victim") for role, key in KEYS.items()]
+    document = {"serving_isolation_policy": rules, "backends": [backend], "tenants": [*tenants, *others]}
+    async with gateway_with(document) as (url, _):
+        yield url
 
 
 def identities(url: str) -> dict[str, Identity]:

@@ -42,6 +42,8 @@ _SEGMENT_TOKENS = 64
 _SMALLEST_BYTES = 200
 _UNCAPPED_BYTES = 4096
 _STEPS = 40
+_TEMPLATE_TOKENS = 64
+_PROSE_BYTES_PER_TOKEN = 4
 _LATER_REQUESTS = 3
 
 
@@ -101,10 +103,16 @@ class Calibration:
                 self._left -= concurrency
                 await asyncio.gather(*(self._keep_busy(deadline) for _ in range(concurrency)))
         except Refusal as refusal:
-            raise UserError(
-                f"at the policy's largest request, {refusal.message}; lower max_prompt_kb or max_tokens"
-            ) from None
+            raise UserError(f"at the policy's largest request, {refusal.message}; {self._what_fits()}") from None
         return propose(self._samples, miss_rate, self._bytes, self._tokens, concurrency)
+
+    def _what_fits(self) -> str:
+        if not (context := self._backend.context_tokens.get(self._backend.first_model)):
+            return "lower max_prompt_kb or max_tokens"
+        tokens = min(self._tokens, context // 2)
+        size = (context - tokens - _TEMPLATE_TOKENS) * (1 if self._dense else _PROSE_BYTES_PER_TOKEN)
+        fitting = f"`max_prompt_kb: {math.floor(10 * size / 1024) / 10:g}` and `max_tokens: {tokens}`"
+        return f"its context of {context:,} tokens fits {fitting}"
 
     async def _keep_busy(self, deadline: float) -> None:
         # The worst for a first token is that every lane starts a largest prompt at once, and paced lanes

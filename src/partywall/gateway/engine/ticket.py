@@ -44,6 +44,8 @@ class Ticket(Struct, frozen=True, eq=False):
     rank: int | None = None
     force_reuse: bool = False
     """For canaries only: ask for reuse even in a slot that is someone else's."""
+    imposed_cap: int | None = None
+    """The cap on output tokens, where the gateway and not the client set it."""
     share: ShareTerms | None = None
     share_stamp: str = ""
     """Sealed, once the request has a start."""

@@ -41,14 +41,14 @@ class ScheduledRelease:
         start: float,
         timer: DeadlineTimer,
         rng: random.Random,
-        follows_ticks: bool = False,
+        has_deadlines: bool = True,
     ) -> None:
-        """With `follows_ticks`, frames begin at `start`, and each carries whatever has been added by then."""
+        """Without deadlines, frames begin at `start`, and each carries whatever has been added by then."""
         ticket, timing = recipient.ticket, tenant.rules.timing
         self._to: Recipient | None = recipient
         self._timer, self._rng, self._paced, self._quantum = timer, rng, tenant.paced, timing.quantum
         self._pacer: Pacer | Unpaced
-        if follows_ticks:
+        if not has_deadlines:
             self._buffer = ReplyBuffer(ticket.dialect, ticket.stamp, None)
             self._pacer, first = Unpaced(self._buffer, streamed=ticket.streamed), start
         else:

@@ -40,6 +40,7 @@ class TickedRelease:
         self._awaits_mark = bool(ticket.share_stamp)
         self._has_no_ticks = self._missed = False
         self._hang_up_time: int | None = None
+        self._last_mark = 0
         self._ending: Refusal | None = None
         inner = replace(to, on_end=self._end)
         # Every share's tokens have the same deadlines, and one tenant's writes must not queue behind another's.
@@ -47,7 +48,7 @@ class TickedRelease:
         self._inner: Release = DirectRelease(inner)
         if padded_as:
             first = not_before + ticket.share.tick + ticket.share.hold
-            self._inner = ScheduledRelease(inner, padded_as, first, timer, rng, follows_ticks=True)
+            self._inner = ScheduledRelease(inner, padded_as, first, timer, rng, has_deadlines=False)
             self._phase = self._dither = 0.0
 
     @property
@@ -60,8 +61,8 @@ class TickedRelease:
             self._check_first(mark)
         self._awaits_mark = self._has_no_ticks = False
         self._holding.mark(mark.time / 1e6 - self._link.epoch)
-        outlived_hang_up = self._hang_up_time is not None and mark.time >= self._hang_up_time and not mark.ending
-        self._missed |= bool(mark.late) or outlived_hang_up
+        self._missed |= bool(mark.late)
+        self._last_mark = mark.time
         if mark.ending:
             self._ending, self._held = share_ended(mark), self._held if self._holding.slipped else []
             raise self._ending
@@ -87,14 +88,16 @@ class TickedRelease:
         except Refusal as refusal:
             self.fail(refusal)
         else:
+            self._note_lost_hang_up()
             self._hold_the_end(answer, is_foreseen=True)
 
     def fail(self, refusal: Refusal) -> None:
-        is_rejected = refusal.code == "engine_rejected" and self._awaits_mark
         if self._awaits_mark:
             self._held = []
+        if refusal is not self._ending:
+            self._note_lost_hang_up()
         # Any other cause could follow load, so it is not shown.
-        is_foreseen = is_rejected or refusal is self._ending
+        is_foreseen = refusal.code == "engine_rejected" or refusal is self._ending
         self._hold_the_end(refusal if is_foreseen or self._has_no_ticks else FIXED_ERRORS["failed"], is_foreseen)
 
     def hang_up(self, at: float) -> bool:
@@ -108,6 +111,11 @@ class TickedRelease:
     def stop(self) -> None:
         self._to = None
         self._inner.stop()
+
+    def _note_lost_hang_up(self) -> None:
+        """For a reply that ended by itself. An engine may schedule a step before it has read the last one's output."""
+        if self._hang_up_time is not None:
+            self._missed |= self._last_mark + microseconds(self._terms.tick) >= self._hang_up_time
 
     def _check_first(self, mark: Mark) -> None:
         link = self._link

@@ -58,7 +58,9 @@ def issue_ticket(
         )
 
     demand = _demand(parsed, dialect, plan, backend)
+    imposed_cap = None
     if dialect.limit_field and demand.tokens < _MOST_TOKENS:
+        imposed_cap = None if request.get(dialect.limit_field) == demand.tokens else demand.tokens
         request[dialect.limit_field] = demand.tokens
     streamed, options = request.pop("stream", False), request.pop("stream_options", {})
     scope = plan.scope(user, marked)
@@ -81,6 +83,7 @@ def issue_ticket(
         wants_usage=bool(options.get("include_usage")),
         tenant=plan.name,
         bulk=bulk,
+        imposed_cap=imposed_cap,
         share=_share_terms(parsed, plan, backend, demand.tokens) if backend.shares else None,
     )
 
@@ -99,13 +102,9 @@ def stamp_for_share(ticket: Ticket, not_before: float) -> Ticket:
 def _share_terms(parsed: Parsed, tenant: TenantPlan, backend: Backend, tokens: int) -> ShareTerms:
     ticks = backend.config.ticks
     assert ticks
-    # The engine takes nothing in while it waits for a tick.
-    least = ticks.allowance + ticks.tick
-    allowance = least + ticks.allowance_per_kb * parsed.size / 1024
-    if not parsed.features.keys().isdisjoint(_COMPILED):
-        allowance += ticks.grammar_allowance
+    allowance = ticks.allowance_for(parsed.size, has_grammar=not parsed.features.keys().isdisjoint(_COMPILED))
     most_tokens = min(tokens, backend.context_tokens.get(parsed.request["model"], tokens))
-    return ShareTerms(tenant.share, ticks.tick, ticks.hold, allowance, least, most_tokens)
+    return ShareTerms(tenant.share, ticks.tick, ticks.hold, allowance, ticks.allowance_for(0), most_tokens)
 
 
 def _demand(parsed: Parsed, dialect: Dialect, tenant: TenantPlan, backend: Backend) -> Demand:
@@ -121,10 +120,10 @@ def _demand(parsed: Parsed, dialect: Dialect, tenant: TenantPlan, backend: Backe
     # Where the segments end depends on the engine's speed, which a paced tenant must not see.
     may_resume = backend.resumes(dialect.name, parsed.request["model"]) and not tenant.paced and not parsed.bulky_fields
     can_resume = may_resume and is_plain_text(parsed.request) and not parsed.features
-    return _fit_to_turn(demand, backend.gate.calendar, can_resume, field if asked else None)
+    return fit_to_turn(demand, backend.gate.calendar, can_resume, field if asked else None)
 
 
-def _fit_to_turn(demand: Demand, calendar: Calendar, can_resume: bool, asked_in: str | None) -> Demand:
+def fit_to_turn(demand: Demand, calendar: Calendar, can_resume: bool, asked_in: str | None) -> Demand:
     usable = calendar.usable(demand.turn)
     if not (whole := demand.costs.tokens_within(usable)):
         raise Refusal(

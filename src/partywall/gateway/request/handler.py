@@ -46,15 +46,16 @@ class Handler:
             return
         dialect, tenant = dialect_at(exchange.path), None
         refusal: Refusal | None = _HUNG_UP
+        figures: dict[str, float] = {}
         try:
             tenant, user = await self._identify(exchange)
-            refusal = await self._serve(exchange, dialect, tenant, user, headers)
+            refusal = await self._serve(exchange, dialect, tenant, user, headers, figures)
         except (Refusal, BodyError, StoreError) as error:
             refusal = self._as_refusal(error)
         else:
             return
         finally:
-            self._count(tenant, dialect, refusal, headers)
+            self._count(tenant, dialect, refusal, headers, figures)
         # The traceback would keep the request's body while the reply waits.
         refusal.__traceback__ = refusal.__context__ = None
         if not exchange.hung_up and await self._may_answer(exchange, tenant):
@@ -73,8 +74,15 @@ class Handler:
         return self._context.identify(exchange.headers)
 
     async def _serve(
-        self, exchange: Exchange, dialect: Dialect | None, tenant: Tenant, user: str, headers: dict[str, str]
+        self,
+        exchange: Exchange,
+        dialect: Dialect | None,
+        tenant: Tenant,
+        user: str,
+        headers: dict[str, str],
+        figures: dict[str, float],
     ) -> Refusal | None:
+        """`figures` gains what the access log says of the request's time and size."""
         plan = tenant.plan
         if not exchange.outlet.belongs_to(plan.name, plan.rules.limits.connections):
             raise too_many("too_many_connections", "this tenant has too many connections; see limits.connections")
@@ -89,7 +97,12 @@ class Handler:
             raise store_unavailable()
         if tenant.state.in_flight >= plan.lanes + plan.rules.scheduling.max_queued:
             raise too_many("too_many_requests", "this tenant's lanes and queue are full")
-        return await Request(self._context, exchange, dialect, tenant, user, headers).serve()
+        request, arrived = Request(self._context, exchange, dialect, tenant, user, headers), now()
+        refusal = await request.serve()
+        if request.usage and log.isEnabledFor(logging.DEBUG):
+            figures |= {"arrived": round(self._context.epoch + arrived, 3), "seconds": round(now() - arrived, 3)}
+            figures |= {"prompt_tokens": request.usage.prompt, "output_tokens": request.usage.output}
+        return refusal
 
     async def _may_answer(self, exchange: Exchange, tenant: Tenant | None) -> bool:
         """Wait until an unmetered reply is within its caller's rate."""
@@ -116,7 +129,12 @@ class Handler:
         return Refusal(error.status, "body_incomplete", str(error)) if isinstance(error, BodyError) else error
 
     def _count(
-        self, tenant: Tenant | None, dialect: Dialect | None, refusal: Refusal | None, headers: dict[str, str]
+        self,
+        tenant: Tenant | None,
+        dialect: Dialect | None,
+        refusal: Refusal | None,
+        headers: dict[str, str],
+        figures: dict[str, float],
     ) -> None:
         outcome = refusal.code if refusal else "ok"
         (tenant.state.replies if tenant else self._context.anonymous)[outcome] += 1
@@ -126,4 +144,4 @@ class Handler:
                 line["field"] = plain_name(refusal.param)
             if DROPPED_HEADER in headers:
                 line["dropped"] = headers[DROPPED_HEADER]
-            note("request", logging.DEBUG, **line)
+            note("request", logging.DEBUG, **line, **figures)

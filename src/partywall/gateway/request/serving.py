@@ -27,6 +27,7 @@ from partywall.net.exchange import Exchange
 from partywall.wire.dialect import Dialect, Usage
 
 DROPPED_HEADER = "x-partywall-dropped"
+CAP_HEADER = "x-partywall-max-tokens"
 # JSON can spend six bytes on one, and clients add white space and labels.
 _ESCAPE_FACTOR, _LABEL_BYTES = 6, 8192
 _UNCOUNTED_STREAM_BYTES = 64 << 10
@@ -44,7 +45,7 @@ class Request:
     _lane_start: float | None = None
     _release: Release | None = None
     _reply_bytes: Claim | None = None
-    _usage: Usage | None = None
+    usage: Usage | None = None
     _ending: Ending | None = None
     _ended: asyncio.Future[None] | None = None
     _hung_up_at: float | None = None
@@ -142,6 +143,8 @@ class Request:
         self._place = Place(state.line if order else Line(), arrived, timing.quantum)
         headers = self._headers | self._tenant.meter.headers(context.epoch + arrived)
         headers["x-request-id"] = ticket.stamp.id
+        if ticket.imposed_cap:
+            headers[CAP_HEADER] = str(ticket.imposed_cap)
         self._lifecycle.enter("queued")
         self._lane, start = await context.lanes.take(plan, arrived, self._has_deadlines)
         self._lane_start = start
@@ -158,6 +161,9 @@ class Request:
         is_padded = plan.padded or self._marked
         if ticket.share:
             self._release = TickedRelease(recipient, plan if is_padded else None, start, context.timer, rng)
+        elif is_padded and timing.pad_until == "reply":
+            first = start + timing.first_token
+            self._release = ScheduledRelease(recipient, plan, first, context.timer, rng, has_deadlines=False)
         elif is_padded:
             self._release = ScheduledRelease(recipient, plan, start, context.timer, rng)
         else:
@@ -177,7 +183,7 @@ class Request:
             refusal.__traceback__ = refusal.__context__ = None
             release.fail(refusal)
         else:
-            self._usage = answer.usage
+            self.usage = answer.usage
             release.finish(answer)
 
     def _close(self, ending: Ending) -> None:
@@ -209,7 +215,7 @@ class Request:
         # Whether a request with deadlines got as far as the engine can depend on others, so it is taken as yes.
         reached_engine = self._lifecycle.reached_engine or self._has_deadlines
         on_time = ending.on_time and ending.scheduled_at is not None
-        return Outcome(self._release is not None, reached_engine, self._usage, ending.refusal, on_time)
+        return Outcome(self._release is not None, reached_engine, self.usage, ending.refusal, on_time)
 
     @property
     def _has_deadlines(self) -> bool:

@@ -1,0 +1,147 @@
+"""What a policy gives each tenant and what it costs it, in the words of `partywall check`."""
+
+from partywall.isolation.costs import Costs
+from partywall.isolation.prices import ON_TIME_BITS, millibits, share_slip_bits, slip_bits
+from partywall.isolation.shares import POOL
+from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, TenantPlan
+from partywall.policy.share_terms import added_wait, describe_share, share_terms
+from partywall.policy.values import format_duration, whole_ms
+
+_LONG_CONTEXT = 131_072
+_AN_AGENTS_PROMPT = 30 * 1024
+_LONG_WAIT_SECONDS = 5.0
+
+
+def terms_of(tenant: TenantPlan) -> dict[str, str]:
+    sizes = f"{_largest(tenant) / 1024:,.1f} kB, {tenant.max_tokens or 'unlimited'} output tokens"
+    terms = {
+        "largest request": f"{sizes}, {_at_once(tenant)}",
+        "worst wait": ", and ".join(_waits(tenant)) or "none added",
+        "share of the engine": "; ".join(_part_of(backend, tenant) for backend in tenant.backends),
+        "queries allowed": _queries(tenant),
+    }
+    for backend in tenant.backends:
+        terms |= share_terms(backend, tenant) if backend.has_shares else {}
+    if costs := [cost for backend in tenant.backends if (cost := _cost_to_others(backend, tenant))]:
+        terms["what it costs the others"] = "; ".join(costs)
+    refused = {route for backend in tenant.backends for route in backend.abilities.routes}
+    if refused := refused - {route for backend in tenant.backends for route in backend.routes}:
+        terms["routes refused"] = f"{', '.join(sorted(refused))}: the engine cannot keep tenants apart on them"
+    return terms
+
+
+def warnings_for(tenant: TenantPlan) -> list[str]:
+    timing, largest, warnings = tenant.rules.timing, _largest(tenant), []
+    window = "window" if tenant.turn else "shared_window"
+    for backend in (backend for backend in tenant.backends if backend.turns):
+        if largest < tenant.max_bytes:
+            needed = whole_ms(Costs(timing, tenant.max_bytes).first_token() + backend.guard)
+            warnings.append(
+                f"max_prompt_kb is {tenant.max_bytes / 1024:g}, but only {largest / 1024:.1f} kB fit a turn. "
+                f"Raise `{window}` above {format_duration(needed)}, or lower `per_prompt_kb` if `calibrate` allows."
+            )
+        whole = Costs(timing, 1024).tokens_within(_usable(backend, tenant))
+        if whole < (tenant.max_tokens or MASKED_MAX_TOKENS):
+            warnings.append(
+                f"A reply with tools, structured output or `stop` must fit one turn, so it is cut at {whole} tokens "
+                f"after a prompt of 1 kB, and sooner after a longer one. Raise `{window}`, or lower `per_token`."
+            )
+    wait = Costs(timing, min(largest, _AN_AGENTS_PROMPT)).first_token()
+    if _has_deadlines(tenant) and not tenant.paced and wait > _LONG_WAIT_SECONDS:
+        warnings.append(
+            f"Padding holds the reply to a prompt of {min(largest, _AN_AGENTS_PROMPT) / 1024:.0f} kB for "
+            f"{format_duration(round(wait, 1))}, even on a cache hit. `pad_until: reply` keeps a hit's speed."
+        )
+    return warnings
+
+
+def _usable(backend: BackendPlan, tenant: TenantPlan) -> float:
+    return dict(backend.turns)[tenant.turn] - backend.guard
+
+
+def _largest(tenant: TenantPlan) -> int:
+    timing = tenant.rules.timing
+    windowed = [backend for backend in tenant.backends if backend.turns and timing.per_prompt_kb]
+    fitting = (1024 * (_usable(backend, tenant) - timing.first_token) / timing.per_prompt_kb for backend in windowed)
+    return int(min([tenant.max_bytes, *fitting]))
+
+
+def _has_deadlines(tenant: TenantPlan) -> bool:
+    is_on_ticks = all(backend.has_shares for backend in tenant.backends)
+    return tenant.padded and tenant.rules.timing.pad_until == "deadline" and not is_on_ticks
+
+
+def _at_once(tenant: TenantPlan) -> str:
+    for backend in tenant.backends:
+        mates, places = backend.batch_mates[tenant.turn], backend.concurrency[tenant.turn]
+        if backend.turns and places < sum(mate.lanes for mate in mates):
+            who = f"the {len(mates)} tenants of its turn together" if len(mates) > 1 else "it"
+            return f"{tenant.lanes} lanes, but the engine runs {places} at once for {who} (the backend's `slots`)"
+    return f"{tenant.lanes} at once"
+
+
+def _waits(tenant: TenantPlan) -> list[str]:
+    timing, largest, fixed = tenant.rules.timing, _largest(tenant), [0.0]
+    for backend in tenant.backends:
+        if backend.has_shares:
+            fixed.append(added_wait(backend))
+        elif backend.turns:
+            cycle = sum(length for _, length in backend.turns)
+            fixed.append(cycle - _usable(backend, tenant) + Costs(timing, largest).first_token())
+    wait = max(fixed) + (timing.noise if timing.noise != "none" else 0) + timing.quantum * tenant.padded
+    by_size = ""
+    if tenant.padded and not all(backend.has_shares for backend in tenant.backends):
+        wait += timing.first_token
+    if _has_deadlines(tenant) and timing.per_prompt_kb:
+        by_size = f" + {format_duration(timing.per_prompt_kb)} a kB"
+    waits = [f"{format_duration(wait)}{by_size} added before the reply starts"] if wait else []
+    if order := tenant.rules.scheduling.ordering_leak_mitigation:
+        which = f"sent in the {format_duration(timing.quantum)} before it" if order == "bursts" else "sent before it"
+        waits.append(f"until its own replies to requests {which} have started (a plain one starts at its end)")
+    return waits
+
+
+def _part_of(backend: BackendPlan, tenant: TenantPlan) -> str:
+    if backend.has_shares:
+        return describe_share(backend, tenant)
+    if backend.turns:
+        usable, cycle = _usable(backend, tenant), sum(length for _, length in backend.turns)
+        with_others = ", with others" if len(backend.batch_mates[tenant.turn]) > 1 else ""
+        whole = Costs(tenant.rules.timing, 1024).tokens_within(usable)
+        return f"{usable / cycle:.0%} of {backend.name}{with_others} ({whole} tokens a turn after 1 kB)"
+    if backend.all_paced:
+        return f"{tenant.lanes} of {backend.concurrency[tenant.turn]} lanes on {backend.name}"
+    return f"{'all' if backend.dedicated else 'unreserved use'} of {backend.name}"
+
+
+def _cost_to_others(backend: BackendPlan, tenant: TenantPlan) -> str | None:
+    if backend.has_shares and tenant.share != POOL:
+        return f"{100 * tenant.rules.scheduling.share:g}% of {backend.name}, whether it is used or not"
+    if not (backend.turns and tenant.turn):
+        return None
+    turn, cycle = dict(backend.turns)[tenant.turn], sum(length for _, length in backend.turns)
+    cost = f"{turn / cycle:.0%} of {backend.name}, and {format_duration(turn)} more of waiting in every cycle"
+    if mates := backend.batch_mates.get(""):
+        largest, places = _largest(mates[0]) / 1024, backend.concurrency[""]
+        cost += f"; with any window, the other {len(mates)} run {places} requests at once in all, of {largest:,.0f} kB"
+    return cost
+
+
+def _queries(tenant: TenantPlan) -> str:
+    metering, timing = tenant.rules.metering, tenant.rules.timing
+    quota, budget, period = metering.quota, metering.budget, format_duration(metering.leakage_period)
+    text = f"{quota.requests:,} per {format_duration(quota.per)} by quota" if quota else "no quota"
+    charges = {backend.charge(tenant) for backend in tenant.backends}
+    if charges == {"free"}:
+        return f"{text}; they cost no bits"
+    if budget is None:
+        return f"{text}; no leakage budget"
+    if "declared" in charges:
+        queries = int(budget * 1000) // millibits(tenant.bits_per_query)
+        return f"{text}; {queries:,} per {period} by budget, at an ESTIMATED {tenant.bits_per_query:g} bits each"
+    slip = slip_bits(timing, tenant.max_tokens or MASKED_MAX_TOKENS)
+    if tenant.follows_ticks:
+        slip = share_slip_bits(tenant.max_tokens or _LONG_CONTEXT)
+    on_time = max(0, int((budget - slip) * 1000) // millibits(ON_TIME_BITS))
+    replies = f"{on_time:,} replies on time, or {int(budget // slip):,} slips"
+    return f"{text}; {budget:,g} bits per {period} (a proved bound) pay for {replies}"

@@ -1,0 +1,133 @@
+"""The simulator against the gateway itself, and the command from end to end."""
+
+import asyncio
+import json
+import random
+from statistics import median
+
+import pytest
+
+from devtools.servers import PARTYWALL, free_port, running
+from partywall.isolation.step_cost import StepCost
+from partywall.net.clock import now, sleep_until
+from partywall.studies.engine_model import EngineModel
+from partywall.studies.simulate_free import simulate_pacing, simulate_partition
+from partywall.studies.simulate_shares import simulate_shares
+from partywall.studies.simulate_windows import simulate_windows
+from partywall.studies.sizing import propose
+from partywall.studies.timeliness import REFUSED, Limits, Replay, Served, sum_up
+from partywall.studies.traces import Request
+from partywall.wire.words import random_text
+from tests.support.processes import partywall
+from tests.support.shares import SECRET, TICKS, engine, shares_policy
+from tests.support.world import PACED, WINDOWS, chat, merged, plan_of, policy, world
+
+MODEL = EngineModel("the simulated engine's", StepCost(2.16, 0, 0.05, 0.3, 0, 0), 65_536, 8192, 64, 2048)
+LIMITS = Limits(2, 0.00025, 0.05)
+UNORDERED = {"scheduling": {"ordering_leak_mitigation": False}}
+ONE_FRAME = {"timing": {"round_frames": 1, "bytes_per_token": 4}}
+
+
+def trace(count, gap, names=("victim", "prober"), seed=0):
+    rng = random.Random(seed)
+    times = sorted(rng.uniform(0, count * gap) for _ in range(count))
+    return [Request(time, rng.choice(names), rng.randint(20, 300), rng.randint(5, 60)) for time in times]
+
+
+@pytest.mark.parametrize(
+    ("simulate", "document", "gap"),
+    [
+        (simulate_partition, policy(UNORDERED), 0.06),
+        (simulate_shares, shares_policy(["victim"], ["prober"], timing={"pad_to_quantum": "none"}, **UNORDERED), 0.06),
+        (simulate_pacing, policy(merged(PACED, **UNORDERED, **ONE_FRAME), sensitive=True), 0.3),
+        (
+            simulate_windows,
+            policy(merged(WINDOWS, **UNORDERED, timing={"pad_to_quantum": "none"}), sensitive=True),
+            0.3,
+        ),
+    ],
+    ids=["partition", "shares", "pacing", "windows"],
+)
+async def test_the_simulator_agrees_with_the_gateway_in_front_of_an_engine_of_the_same_speed(
+    simulate, document, gap, monkeypatch
+):
+    monkeypatch.setenv("PARTYWALL_SECRET", SECRET.decode())
+    requests, rng = trace(150, gap), random.Random(1)
+    async with world(document, main=engine(cache_blocks=4096)) as w:
+        start = now()
+
+        async def send(request):
+            await sleep_until(start + request.time)
+            text = random_text(rng, request.prompt - 10)
+            reply = await w.send(request.tenant, chat(text, max_tokens=request.output, stream=True))
+            return reply.ended - reply.sent
+
+        measured = await asyncio.gather(*map(send, requests))
+    simulated = [served.last for served in simulate(MODEL, plan_of(document), requests).served]
+    assert median(simulated) == pytest.approx(median(measured), rel=0.2)
+
+
+def test_a_shared_prefix_is_a_hit_only_within_its_tenant():
+    requests = [Request(n, name, 2100, 1, (1, 2, 3, 4)) for n, name in enumerate(["victim", "victim", "prober"])]
+    cold, warm, other = (each.first for each in simulate_partition(MODEL, plan_of(policy()), requests).served)
+    assert warm < cold / 10 and other == pytest.approx(cold)
+
+
+def test_what_a_control_refuses_or_cuts_is_counted_and_an_engine_that_lags_slips():
+    shares, too_long = plan_of(shares_policy()), [Request(0, "victim", 20_000, 5), Request(0, "victim", 16_000, 900)]
+    assert simulate_shares(MODEL, shares, too_long).served == [REFUSED] * 2
+    masked = [Request(0, "victim", 1000, 5), Request(0, "prober", 10, 65)]
+    assert simulate_pacing(MODEL, plan_of(policy(PACED)), masked).served == [REFUSED] * 2
+    assert simulate_windows(MODEL, plan_of(policy(WINDOWS, sensitive=True)), masked).served == [REFUSED] * 2
+    slow = EngineModel("slow", MODEL.cost._replace(token=0.5), 65_536, 8192, 64, 2048)
+    for model, slips in ((MODEL, False), (slow, True)):
+        assert any(each.slipped for each in simulate_shares(model, shares, trace(100, 0.01)).served) is slips
+
+
+def test_a_refused_request_is_not_timely_and_the_worst_party_decides():
+    requests = [Request(0, name, 1000, 11) for name in ("a", "b", "b", "c", "c", "c")]
+    served = [Served(2.2, 2.7), REFUSED, Served(1, 1.1), Served(2.3, 2.4), Served(1, 1.6), Served(1, 1.1)]
+    run = sum_up(1, requests, Replay(served), ["a"], LIMITS)
+    assert {name: each.timely for name, each in run.parties.items()} == {"a": 1, "the pool": 0.4}
+    assert (run.timely, run.tenants["b"].refused) == (0.4, 1)
+
+
+def test_a_bursty_tenant_is_proposed_more_than_a_steady_one_with_the_same_work():
+    steady = [Request(n, "steady", 1000, 10) for n in range(200)]
+    bursty = [Request(n // 20 * 20, "bursty", 1000, 10) for n in range(200)]
+    rest = [Request(n / 10, "pool", 1000, 10) for n in range(2000)]
+    sizing = propose(MODEL, sorted(steady + bursty + rest), ["steady", "bursty"], 0.02, LIMITS)
+    assert sizing.shares["steady"] == 0.11 and sizing.shares["bursty"] > 0.4
+
+
+def files(tmp_path, document, requests):
+    (tmp_path / "policy.yaml").write_text(json.dumps(document))
+    rows = "".join(",".join(map(str, request[:4])) + "\n" for request in requests)
+    (tmp_path / "trace.csv").write_text("time,tenant,prompt_tokens,output_tokens\n" + rows)
+    return tmp_path / "policy.yaml", "--trace", tmp_path / "trace.csv", "--out", tmp_path
+
+
+def test_the_command_prices_every_control_with_no_engine_and_says_that_it_simulated(tmp_path):
+    requests = trace(300, 0.02, ["victim", *["prober", "mate"] * 4, "<script>"])
+    done = partywall("cost", *files(tmp_path, shares_policy(ticks=None), requests), "--simulate", "h100-8b")
+    assert done.returncode == 0, done.stderr
+    report, page = json.loads((tmp_path / "cost.json").read_text()), (tmp_path / "cost.html").read_text()
+    kept = report["capacity_kept"]
+    assert kept["partition"] == 1 and kept["shares"] > max(kept["windows"], kept["pacing"]) and "dedicated" in kept
+    assert report["simulated"] == "h100-8b" and "SIMULATED" in done.stdout and "SIMULATED" in page
+    assert page.count("<polyline") == 5 and "<script>" not in page and "&lt;script&gt;" in page
+    assert "scheduling: {share: " in done.stdout
+
+
+def test_the_command_replays_a_trace_through_real_gateways(tmp_path, monkeypatch):
+    monkeypatch.setenv("PARTYWALL_SECRET", SECRET.decode())
+    port, requests = free_port(), trace(12, 0.1)
+    with running([PARTYWALL[0], "-m", "partywall.sim", "--shares", "--port", port], port, "/health") as sim:
+        main = {"url": sim.url, "control": f"127.0.0.1:{port}", "canary_kb": 1}
+        document = shares_policy(ticks=TICKS | {"kv_tokens": 65_536}, main=main)
+        done = partywall("cost", *files(tmp_path, document, requests), "--controls", "shares")
+    assert done.returncode == 0, done.stderr
+    report = json.loads((tmp_path / "cost.json").read_text())
+    unprotected, shared = (each["runs"][0]["tenants"]["victim"] for each in report["controls"])
+    assert report["simulated"] is None and unprotected["requests"] == sum(r.tenant == "victim" for r in requests)
+    assert unprotected["refused"] == shared["refused"] == unprotected["bits"] == 0 < shared["bits"]

@@ -1,0 +1,105 @@
+"""Traces as people save them, and how they become a policy's traffic."""
+
+import json
+import logging
+from collections import Counter
+
+import pytest
+
+from partywall.errors import UserError
+from partywall.gateway.process.logs import JsonFormatter
+from partywall.studies.traces import Request, read_trace
+from partywall.studies.traffic import traffic_from
+from tests.support.world import chat, policy, world
+
+PLAIN = "time,tenant,prompt tokens,output tokens\n10,a,1200,30\n11.5,b,7,1\n"
+BOTH = [Request(0, "a", 1200, 30), Request(1.5, "b", 7, 1)]
+
+
+def saved(tmp_path, text, encoding="utf-8", name="trace.csv"):
+    (path := tmp_path / name).write_bytes(text.encode(encoding))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (PLAIN, "utf-8"),
+        (PLAIN.replace("\n", "\r\n"), "utf-8-sig"),
+        (PLAIN.replace(",", "\t"), "utf-16"),
+        ("sep=;\n" + PLAIN.replace(",", ";").replace("11.5", "11,5"), "cp1252"),
+        ("# From March\n\n" + PLAIN.replace("1200", '"1,200"').replace(",7,", ", 7.0 ,") + ",,,\n", "utf-8"),
+        (
+            "Output_Tokens,Team,Note,Prompt-Tokens,Time\n1,b,x,7,2026-01-01T01:00:01.5+01:00\n30,a,,1200,2026-01-01",
+            "utf-8",
+        ),
+    ],
+)
+def test_a_plain_trace_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
+    assert read_trace(saved(tmp_path, text, encoding)).requests == BOTH
+
+
+def test_azures_format(tmp_path):
+    text = "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-02-29 23:59:59.5000000,9,2\n2024-03-01 00:00:01.0000000,4,3"
+    assert read_trace(saved(tmp_path, text)).requests == [Request(0, "", 9, 2), Request(1.5, "", 4, 3)]
+
+
+def test_mooncakes_format_keeps_its_prefixes_and_spreads_its_coarse_times(tmp_path):
+    lines = [
+        {"timestamp": n // 3 * 3000, "input_length": 600, "output_length": 5, "hash_ids": [0, n]} for n in range(6)
+    ]
+    requests = read_trace(saved(tmp_path, "\n".join(map(json.dumps, lines)))).requests
+    assert [(request.time, request.prefix) for request in requests] == [(n, (0, n)) for n in range(6)]
+
+
+async def test_the_access_log_is_a_trace_and_holds_no_text(tmp_path, caplog):
+    caplog.set_level(logging.DEBUG, "partywall")
+    async with world(policy()) as w:
+        first = await w.send("victim", chat("a private word", max_tokens=7))
+        second = await w.send("prober", chat(stream=True))
+        await w.send("prober", chat(max_tokens=0))
+    log = "\n".join(map(JsonFormatter().format, caplog.records))
+    trace = read_trace(saved(tmp_path, log))
+    assert [request[1:4:2] for request in trace.requests] == [("victim", 7), ("prober", 4)] and trace.uncounted == 1
+    assert trace.requests[0].prompt == first.json["usage"]["prompt_tokens"] and "private" not in log
+    assert trace.requests[1].time == pytest.approx(second.sent - first.sent, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (PLAIN + "12,a,many,3", "line 4: prompt tokens is 'many'"),
+        (PLAIN + "12,a,-5,3", "line 4: prompt tokens is '-5'"),
+        (PLAIN + "12,a,1.200,3", "line 4: prompt tokens is '1.200'"),
+        (PLAIN + "12,a,1,200,3", "line 4: it has 5 cells"),
+        (PLAIN + "12,a,5", "line 4: it has 3 cells"),
+        (PLAIN + "01/02/2026,a,5,3", "line 4: the time is '01/02/2026'"),
+        (PLAIN + "1e12,a,5,3", "400 days"),
+        (PLAIN.replace("output tokens", "tokens"), "line 1: no column is named output tokens"),
+        (PLAIN.replace("tenant", "timestamp"), "line 1: time and timestamp could each be time"),
+        (PLAIN.partition("\n")[0], "has no requests"),
+        ('{"timestamp": 0, "input_length": 1, "output_length": 1}\n{"timestamp": 1, "inp', "line 2: not valid JSON"),
+        ('{"timestamp": 0, "input_length": 1}', "line 1: it has no output_length"),
+    ],
+)
+def test_a_trace_that_cannot_be_read_gets_its_line_and_cause(tmp_path, text, cause):
+    with pytest.raises(UserError, match=cause):
+        read_trace(saved(tmp_path, text))
+
+
+def test_unknown_tenants_and_requests_beyond_the_context_are_counted_and_named(tmp_path):
+    path = saved(tmp_path, PLAIN + "12,stranger,5,5\n13,stranger,5,5\n")
+    traffic = traffic_from([str(path)], ["a", "b"], 1000, None)
+    assert traffic.requests == BOTH[1:]
+    assert "2 of stranger" in traffic.notes[0] and "1,000 tokens: 1 requests (1 of a)" in traffic.notes[1]
+    with pytest.raises(UserError, match="no tenant named c"):
+        traffic_from([f"c={path}"], ["a", "b"], None, None)
+
+
+def test_a_trace_with_no_tenant_is_dealt_among_those_that_have_none_and_scales_without_changing_its_span(tmp_path):
+    path = saved(tmp_path, "time,prompt,output\n" + "".join(f"{n},5,5\n" for n in range(900)))
+    traffic = traffic_from([f"a={path}", str(path)], ["a", "b", "c", "d"], None, None)
+    counts = Counter(request.tenant for request in traffic.requests)
+    assert counts.pop("a") == 900 and counts.total() == 900 and min(counts[name] for name in "bcd") > 250
+    for load in (0.25, 1, 2.5):
+        assert len(traffic.at(load)) == pytest.approx(1800 * load, rel=0.1) and 890 < traffic.at(load)[-1].time <= 899
