@@ -17,7 +17,7 @@ def serve(
     admin_host: str = "127.0.0.1",
     workers: Annotated[int, Option(min=1, max=256, help="Each has the next admin port.")] = 1,
     drain_seconds: Annotated[float, Option(min=0, help="How long replies may go on after SIGTERM.")] = 60,
-    access_log: Annotated[bool, Option("--access-log", help="Log each request's tenant, route and outcome.")] = False,
+    access_log: Annotated[bool, Option("--access-log", help="Log each request's tenant, outcome and size.")] = False,
 ) -> None:
     """Run the gateway. SIGHUP reloads the policy, and SIGTERM drains."""
     # Until the gateway is up, a SIGHUP waits. Workers inherit this.

@@ -13,7 +13,7 @@ def print_comparison(console: Console, runs: dict[str, Report]) -> None:
     """The first run is the one that the others' latency is compared with."""
     for caution in dict.fromkeys(caution for report in runs.values() for caution in wording.cautions(report)):
         say(console, caution, "yellow")
-    rows = table("channel", "run", "verdict", "bits a query", "trials", "probe latency")
+    rows = table("channel", "run", "verdict", "bits a query", "trials", "latency")
     findings = {label: {finding.name: finding for finding in report.channels} for label, report in runs.items()}
     for name in dict.fromkeys(name for channels in findings.values() for name in channels):
         baseline = next(iter(findings.values())).get(name)
@@ -37,5 +37,5 @@ def print_comparison(console: Console, runs: dict[str, Report]) -> None:
 def _latency(finding: ChannelFinding, baseline: ChannelFinding | None) -> str:
     text = wording.duration(finding.median_seconds)
     if baseline and baseline.median_seconds and finding.median_seconds:
-        text += f" (x{finding.median_seconds / baseline.median_seconds:.1f})"
+        text += f" x{finding.median_seconds / baseline.median_seconds:.1f}"
     return text

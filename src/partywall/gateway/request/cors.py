@@ -6,7 +6,7 @@ from partywall.policy.schema import Cors
 
 _EXPOSED = ", ".join(
     [
-        *("retry-after", "x-request-id", "x-partywall-dropped"),
+        *("retry-after", "x-request-id", "x-partywall-dropped", "x-partywall-max-tokens"),
         *(
             f"x-ratelimit-{figure}-{unit}"
             for figure in ("limit", "remaining", "reset")
