@@ -21,6 +21,7 @@ from partywall.report.files import report_schema
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 COMMANDS = typer.main.get_command(app).commands
+COMMANDS |= {f"keys {name}": command for name, command in COMMANDS["keys"].commands.items()}
 
 
 def blocks(language):
@@ -32,6 +33,8 @@ def blocks(language):
 )
 def test_commands_parse(line):
     _, name, *arguments = shlex.split(line, comments=True)
+    if name == "keys":
+        name = f"keys {arguments.pop(0)}"
     assert COMMANDS[name].make_context(name, arguments).params
 
 
@@ -42,7 +45,9 @@ def test_every_flag_that_the_docs_name_exists():
 
 
 @pytest.mark.parametrize(
-    "text", [*blocks("yaml"), (ROOT / "deploy/policy.yaml").read_text()], ids=lambda text: str(len(text))
+    "text",
+    [*blocks("yaml"), *(path.read_text() for path in ROOT.glob("deploy/**/policy.yaml"))],
+    ids=lambda text: str(len(text)),
 )
 def test_policies_load_and_fit_the_schema(text, tmp_path):
     (tmp_path / "policy.yaml").write_text(text)

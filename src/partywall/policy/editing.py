@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +16,39 @@ from ruamel.yaml.util import load_yaml_guess_indent
 
 from partywall.errors import UserError
 from partywall.policy.loading import parse_policy
+from partywall.policy.plan import Plan
 from partywall.textfile import read_text
 
 
+@dataclass
+class Draft:
+    text: str
+    plan: Plan
+    """Of the text as it was."""
+
+
 @contextlib.contextmanager
-def editing(path: Path) -> Iterator[Any]:
-    """Gives the document to change. One editor at a time."""
+def rewriting(path: Path) -> Iterator[Draft]:
+    """Gives the text to change. One editor at a time."""
     target = path.resolve()
     try:
         with _locked(target.parent):
             text = read_text(path)
-            parse_policy(path, text)
-            yaml = _in_the_style_of(text)
-            document = yaml.load(text)
-            yield document
-            yaml.dump(document, changed := io.StringIO())
-            parse_policy(path, changed.getvalue())
-            _replace(target, changed.getvalue())
+            yield (draft := Draft(text, parse_policy(path, text)))
+            parse_policy(path, draft.text)
+            _replace(target, draft.text)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def editing(path: Path) -> Iterator[Any]:
+    """Gives the document to change."""
+    with rewriting(path) as draft:
+        yaml = _in_the_style_of(draft.text)
+        yield (document := yaml.load(draft.text))
+        yaml.dump(document, changed := io.StringIO())
+        draft.text = changed.getvalue()
 
 
 def merge(section: Any, values: dict[str, Any]) -> None:

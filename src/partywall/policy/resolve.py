@@ -127,7 +127,8 @@ def _tenant_problems(tenant: TenantPlan, i: int, policy: Policy) -> Iterator[Pro
     for section in config.model_fields_set & Rules.model_fields.keys():
         for key in getattr(config, section).model_fields_set & SHARED_KEYS:
             yield at(section, key), f"concerns every tenant; set it in {_BLOCK}"
-    if not (config.keys or policy.identity.jwt or policy.identity.trusted_header):
+    # An empty list is what revoking a last key leaves.
+    if not ("keys" in config.model_fields_set or policy.identity.jwt or policy.identity.trusted_header):
         yield ("tenants", i), "has no keys, and there is no other way to identify it"
     if not tenant.backends:
         yield ("tenants", i), "has no eligible backend: each is kept for others, or speculates in a way it must avoid"

@@ -1,10 +1,8 @@
 """A first policy for an engine that is already running."""
 
-import hashlib
 import json
 import os
 import re
-import secrets
 from pathlib import Path
 
 from partywall.errors import UserError
@@ -15,6 +13,7 @@ from partywall.net.response import NetworkError
 from partywall.policy.engines import ABILITIES
 from partywall.policy.schema import Backend
 from partywall.policy.values import NAME_PATTERN
+from partywall.tools.keys import digest_of, new_key
 from partywall.wire.dialect import objects
 from partywall.wire.engine_names import SIMULATED, engine_of
 from partywall.wire.shape import object_or_empty
@@ -111,7 +110,7 @@ async def write_starter(
         isolation = (
             f"sensitive_tenants: shares\n    share: {percent:.2g}%  # each sensitive tenant's; the rest is the pool"
         )
-    keys = {name: f"pw-{secrets.token_urlsafe(32)}" for name in tenants}
+    keys = {name: new_key() for name in tenants}
     text = _TEMPLATE.format(
         isolation=isolation,
         backend="\n".join(f"    {name}: {json.dumps(value)}" for name, value in backend.items()),
@@ -120,7 +119,7 @@ async def write_starter(
                 name=json.dumps(name),
                 sensitive=json.dumps(name in sensitive),
                 place="share" if shares else "window",
-                digest=hashlib.sha256(key.encode()).hexdigest(),
+                digest=digest_of(key),
             )
             for name, key in keys.items()
         ),

@@ -1,0 +1,38 @@
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from partywall.cli.options import PolicyFile
+
+keys = typer.Typer(help="Add and revoke tenants' keys. The policy keeps its comments.", no_args_is_help=True)
+Tenant = Annotated[str, Argument(metavar="TENANT")]
+_RELOAD = "It takes effect when the gateway gets SIGHUP."
+
+
+@keys.command()
+def add(
+    policy: PolicyFile,
+    tenant: Tenant,
+    user: Annotated[str | None, Option(help="For a cache per user.")] = None,
+    sensitive: Annotated[bool, Option("--sensitive", help="For a new tenant: protect it from the rest.")] = False,
+) -> None:
+    """Print a new key, alone on standard output. The tenant is added if it is new."""
+    from partywall.tools.keys import add_key, digest_of
+
+    key, is_new = add_key(policy, tenant, user, sensitive)
+    typer.echo(key)
+    whose = f"the new tenant {tenant}" if is_new else tenant
+    typer.echo(f"Added the key with digest {digest_of(key)[:12]} to {whose}. {_RELOAD}", err=True)
+
+
+@keys.command()
+def revoke(
+    policy: PolicyFile,
+    tenant: Tenant,
+    prefix: Annotated[str, Argument(metavar="DIGEST_PREFIX", help="The start of the key's `sha256`.")],
+) -> None:
+    """Take a key out of the policy. A tenant whose last key goes keeps its settings and its share."""
+    from partywall.tools.keys import revoke_key
+
+    typer.echo(f"Revoked; {tenant} has {revoke_key(policy, tenant, prefix)} left. {_RELOAD}", err=True)
