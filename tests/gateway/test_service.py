@@ -1,6 +1,7 @@
 """`partywall serve` as an operator runs it."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -18,7 +20,7 @@ from devtools.servers import PARTYWALL, free_port, gateway, valkey
 from partywall.net.exchange import EVENT_STREAM
 from tests.support.processes import eventually, partywall, post, serving, write_policy
 from tests.support.scripted import Scripted, frame
-from tests.support.world import chat, policy, tenant
+from tests.support.world import WINDOWS, chat, merged, policy, tenant
 
 
 def test_init_check_serve_and_budget(sim_url, tmp_path):
@@ -118,3 +120,28 @@ def test_tls(sim_url, tmp_path):
     with gateway(path, ready_path=None) as server:
         eventually(lambda: post(server.url.replace("http", "https"), "victim", chat(), context=trust)[0] == 200)
         assert post(server.url, "victim", chat())[0] == 0
+
+
+@pytest.mark.parametrize("store", ["sqlite", "valkey"])
+def test_budget_shows_what_was_used_apart_from_what_was_drawn_ahead(store, sim_url, tmp_path, request):
+    document, env = policy(WINDOWS, sensitive=True), {}
+    with contextlib.ExitStack() as stack:
+        if store == "valkey":
+            request.getfixturevalue("needs_valkey")
+            env = {"PARTYWALL_STORE_PASSWORD": "a/b@c#d"}
+            document["store"] = (
+                f"redis://127.0.0.1:{stack.enter_context(valkey(tmp_path, '--requirepass', 'a/b@c#d')).port}"
+            )
+        document["serving_isolation_policy"] = merged(WINDOWS, scheduling={"window": "2s", "shared_window": "2s"})
+        path = write_policy(tmp_path, document, sim_url)
+
+        def budget():
+            entries = json.loads(partywall("budget", path, "--json", env=env).stdout)
+            return {(each["holder"], each["kind"]): (each["used"], each["drawn_ahead"]) for each in entries}
+
+        with gateway(path, env=env, patience=200) as server:
+            assert post(server.url, "prober", chat())[0] == 200
+            eventually(lambda: budget()["prober", "requests"] == (1, 1000))
+            overruns = server.output().count("window_overrun")
+            assert overruns or (budget()["main", "overruns"][0] == 0 and next(iter(budget())) == ("prober", "requests"))
+        assert budget()["prober", "requests"] == (1, 0)

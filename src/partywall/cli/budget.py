@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
 from partywall.cli.options import PolicyFile
 from partywall.errors import UserError
@@ -12,8 +12,10 @@ def budget(
     reset: Annotated[
         bool, Option("--reset", help="Start a new period for NAME. What it learned stays learned.")
     ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print a list of objects.")] = False,
 ) -> None:
-    """Show quotas and leakage budgets as the store has them."""
+    """Show quotas and leakage budgets as the store has them, nearest to the limit first."""
+    import msgspec
     import uvloop
     from rich.console import Console
 
@@ -23,4 +25,8 @@ def budget(
 
     if reset and not name:
         raise UserError("--reset needs the name of a tenant or a backend")
-    print_statement(Console(), uvloop.run(statement(load_policy(policy), name, reset)))
+    entries = uvloop.run(statement(load_policy(policy), name, reset))
+    if as_json:
+        echo(msgspec.json.encode(entries))
+    else:
+        print_statement(Console(), entries)

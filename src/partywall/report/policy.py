@@ -70,14 +70,22 @@ def print_restart_advice(console: Console, plan: Plan, running: Plan | None) -> 
 
 
 def print_statement(console: Console, entries: list["Entry"]) -> None:
-    rows = table("name", "account", "used", "limit", "", "new period in")
+    rows = table("name", "account", "used", "of limit", "", "drawn ahead", "new period in")
     for entry in entries:
-        figures = (f"{figure:,.3f}" if entry.basis else f"{figure:,.0f}" for figure in (entry.used, entry.limit))
+        used, limit, ahead = (
+            f"{figure:,.{3 if entry.basis else 0}f}" for figure in (entry.used, entry.limit, entry.drawn_ahead)
+        )
         rows.add_row(
-            Text(entry.holder), entry.kind, *figures, _BASES[entry.basis], duration(entry.seconds_left or None)
+            Text(entry.holder),
+            entry.kind,
+            used,
+            limit,
+            _BASES[entry.basis],
+            ahead,
+            duration(entry.seconds_left or None),
         )
     console.print(rows)
-    say(console, "Used includes what running gateways have drawn ahead.", "dim")
+    say(console, "Nearest to its limit first. What a gateway has drawn ahead is given back when it stops.", "dim")
 
 
 def print_proposals(

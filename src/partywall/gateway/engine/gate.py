@@ -72,6 +72,7 @@ class WindowGate:
             self.overruns += 1
             warn("window_overrun", backend=self.name)
         self._held, told = None, False
+        self.allowance.set_aside(0)
         with contextlib.suppress(StoreError):
             await self._leases.raise_flag(self._flag(following), following.end - now() + 1)
             told = True
@@ -101,6 +102,7 @@ class WindowGate:
         if self._held is None or not self.allowance.is_current(self._held):
             self._held = None
             self._held = await self.allowance.take(self.price)
+            self.allowance.set_aside(self.price)
         self.exhausted = False
 
     def _flag(self, turn: Turn) -> str:

@@ -28,8 +28,19 @@ class Receipt(Struct, frozen=True):
 
 
 class Account:
-    def __init__(self, store: Store, name: str, limit: int, period: float, clock: Callable[[], float]) -> None:
-        self._store, self._name, self._clock = store, name, clock
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        limit: int,
+        period: float,
+        clock: Callable[[], float],
+        changed: "dict[str, Account] | None" = None,
+    ) -> None:
+        """It enters itself in `changed` whenever its credit does."""
+        self._store, self.name, self._clock = store, name, clock
+        self._changed = {} if changed is None else changed
+        self._set_aside = 0
         self.limit, self.period = limit, period
         self._credit = 0
         self._seen = Balance()
@@ -42,6 +53,15 @@ class Account:
     def remaining(self) -> int:
         """Exact for one process. With replicas, it leaves out what the others hold."""
         return max(0, self.limit - self._seen.used + self._credit) if self.seconds_left else self.limit
+
+    @property
+    def unused(self) -> Balance:
+        """What the store counts as used, and is not."""
+        return Balance(self._credit + self._set_aside, self._seen.ends_at)
+
+    def set_aside(self, amount: int) -> None:
+        """So much of what was taken is only held in case."""
+        self._set_aside, self._changed[self.name] = amount, self
 
     @property
     def seconds_left(self) -> float:
@@ -65,6 +85,7 @@ class Account:
             if error := await asyncio.shield(self._drawing or self._start_drawing(amount)):
                 raise StoreError(str(error))
         self._credit -= amount
+        self._changed[self.name] = self
         if self._credit <= self._block // 2 and self._drawing is None and self._seen.used < self.limit:
             self._start_drawing(0)
         return Receipt(amount, self._seen.ends_at)
@@ -73,6 +94,7 @@ class Account:
         """A negative amount is a debt, which the next draw pays."""
         if receipt.ends_at == self._seen.ends_at:
             self._credit += amount
+            self._changed[self.name] = self
 
     def set_terms(self, limit: int, period: float) -> None:
         if limit < self.limit:
@@ -84,9 +106,10 @@ class Account:
         if self._drawing:
             await self._drawing
         credit, self._credit = self._credit, 0
+        self.set_aside(0)
         if credit:
             with contextlib.suppress(StoreError):
-                await self._store.give_back(self._name, credit, self._seen.ends_at)
+                await self._store.give_back(self.name, credit, self._seen.ends_at)
 
     @property
     def _block(self) -> int:
@@ -109,7 +132,7 @@ class Account:
         time = self._clock()
         in_hand = self._credit if time < self._seen.ends_at else 0
         wanted = 0 if needed > self.limit else max(0, needed - in_hand) + self._block
-        granted, balance = await self._store.draw(Draw(self._name, wanted, self.limit, self.period, time, self._seen))
+        granted, balance = await self._store.draw(Draw(self.name, wanted, self.limit, self.period, time, self._seen))
         if balance.ends_at != self._seen.ends_at:
             self._credit = 0
         # The limit may have been lowered while the store was answering.
@@ -118,7 +141,8 @@ class Account:
             # Too little for this request. Holding it would keep it from smaller ones on other replicas.
             self._refused, self._dry_until, usable = needed, self._clock() + _ASK_AGAIN_SECONDS, 0
         self._credit += usable
+        self._changed[self.name] = self
         self._seen = Balance(balance.used - granted + usable, balance.ends_at)
         self.highest = self._seen if self._seen.ends_at != self.highest.ends_at else max(self._seen, self.highest)
         if granted > usable:
-            await self._store.give_back(self._name, granted - usable, balance.ends_at)
+            await self._store.give_back(self.name, granted - usable, balance.ends_at)

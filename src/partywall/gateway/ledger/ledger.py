@@ -1,25 +1,41 @@
 """The accounts of this process. They outlive reloads."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
+from itertools import islice
 
 from partywall.gateway.ledger.account import Account
 from partywall.gateway.ledger.terms import Terms
-from partywall.gateway.store.interface import Store
+from partywall.gateway.store.interface import Store, StoreError
 
 _BATCH = 64
+_REPORT_SECONDS, _LAST_REPORT_SECONDS = 0.5, 5.0
 
 
 class Ledger:
     def __init__(self, store: Store, clock: Callable[[], float]) -> None:
         self._store, self._clock = store, clock
         self._accounts: dict[str, Account] = {}
+        self._changed: dict[str, Account] = {}
 
     def account(self, terms: Terms) -> Account:
         if account := self._accounts.get(terms.name):
             account.set_terms(terms.limit, terms.period)
             return account
-        return self._accounts.setdefault(terms.name, Account(self._store, *terms, self._clock))
+        return self._accounts.setdefault(terms.name, Account(self._store, *terms, self._clock, self._changed))
+
+    async def keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_SECONDS)
+            await self._report_credit()
+
+    async def _report_credit(self) -> None:
+        """For `partywall budget`. A few accounts at a time, longest unreported first."""
+        batch = [self._changed.pop(name) for name in list(islice(self._changed, _BATCH))]
+        if batch:
+            with contextlib.suppress(StoreError):
+                await self._store.report_credit({account.name: account.unused for account in batch})
 
     async def restore(self) -> None:
         current = {name: account.highest for name, account in self._accounts.items() if account.seconds_left}
@@ -29,3 +45,7 @@ class Ledger:
         accounts = list(self._accounts.values())
         for start in range(0, len(accounts), _BATCH):
             await asyncio.gather(*(account.close() for account in accounts[start : start + _BATCH]))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_REPORT_SECONDS):
+                while self._changed:
+                    await self._report_credit()

@@ -14,14 +14,15 @@ class Entry:
     holder: str
     kind: str
     used: float
-    """Includes what running gateways have drawn ahead."""
+    drawn_ahead: float
+    """By gateways, and not used. It counts against the limit until they give it back."""
     limit: float
     basis: str
     seconds_left: float
 
 
 async def statement(plan: Plan, holder: str | None, reset: bool) -> list[Entry]:
-    """`holder` is a tenant, or a backend with windows."""
+    """Nearest to its limit first. `holder` is a tenant, or a backend with windows."""
     rows = [
         (name, kind, terms, leakage_basis(tenant) if kind == "leakage" else "")
         for name, tenant in plan.tenants.items()
@@ -37,11 +38,14 @@ async def statement(plan: Plan, holder: str | None, reset: bool) -> list[Entry]:
         await store.open(serving=False)
         for _, _, terms, _ in rows if reset else ():
             await store.reset(terms.name, now)
-        balances = await store.balances([terms.name for _, _, terms, _ in rows])
+        names = [terms.name for _, _, terms, _ in rows]
+        balances, credit = await store.balances(names), await store.credit(names)
     finally:
         await store.close()
-    return [
-        Entry(name, kind, balance.used / scale * (left > 0), terms.limit / scale, basis, left)
-        for (name, kind, terms, basis), balance in zip(rows, balances, strict=True)
-        for scale, left in [(1000 if basis else 1, max(0.0, balance.ends_at - now))]
-    ]
+    entries = []
+    for (name, kind, terms, basis), balance, reports in zip(rows, balances, credit, strict=True):
+        scale, left = 1000 if basis else 1, max(0.0, balance.ends_at - now)
+        drawn = balance.used if left else 0
+        ahead = min(drawn, max(0, sum(report.used for report in reports if report.ends_at == balance.ends_at)))
+        entries.append(Entry(name, kind, (drawn - ahead) / scale, ahead / scale, terms.limit / scale, basis, left))
+    return sorted(entries, key=lambda entry: -entry.used / max(entry.limit, 1e-9))

@@ -55,6 +55,7 @@ def _of_process(runtime: Runtime) -> Iterator[Metric]:
     yield GaugeMetricFamily("partywall_ready", "Whether /ready answers 200.", runtime.unready is None)
     yield GaugeMetricFamily("partywall_store_up", "Whether the store is usable.", context.store_health.healthy)
     yield GaugeMetricFamily("partywall_reload_failed", "Whether the last reload failed.", runtime.reload_failed)
+    yield CounterMetricFamily("partywall_reload_failures", "Reloads that failed.", runtime.failed_reloads)
     buckets = list(zip([*map(str, BOUNDS), "+Inf"], accumulate(lateness.counts), strict=True))
     about = "From a frame's deadline until it had been written."
     yield HistogramMetricFamily("partywall_frame_lateness_seconds", about, buckets, lateness.total)
@@ -64,6 +65,7 @@ def _of_tenants(tenants: list[Tenant]) -> list[Metric]:
     replies = CounterMetricFamily("partywall_requests", "By ok or the refusal's code.", labels=["tenant", "outcome"])
     flying = GaugeMetricFamily("partywall_requests_in_flight", "Running or waiting.", labels=["tenant"])
     quota = GaugeMetricFamily("partywall_quota_remaining", "As this process last saw.", labels=["tenant", "kind"])
+    quota_limit = GaugeMetricFamily("partywall_quota_limit", "For a whole period.", labels=["tenant", "kind"])
     budget = GaugeMetricFamily(
         "partywall_budget_remaining_bits", "As this process last saw.", labels=["tenant", "basis"]
     )
@@ -86,7 +88,8 @@ def _of_tenants(tenants: list[Tenant]) -> list[Metric]:
                 limit.add_metric([name, basis], account.limit / 1000)
             else:
                 quota.add_metric([name, kind], account.remaining)
-    return [replies, flying, quota, budget, limit, dropped, *events.values()]
+                quota_limit.add_metric([name, kind], account.limit)
+    return [replies, flying, quota, quota_limit, budget, limit, dropped, *events.values()]
 
 
 def _of_backends(runtime: Runtime) -> Iterator[Metric]:

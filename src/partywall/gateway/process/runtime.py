@@ -69,6 +69,7 @@ class Runtime:
         self.backends = Backends(connect, connect_control, self.leases, self._offloader, self._ledger, self._epoch)
         self.draining = False
         self.reload_failed = False
+        self.failed_reloads = 0
 
     def _clock(self) -> float:
         return self._epoch + now()
@@ -86,6 +87,7 @@ class Runtime:
         health = StoreHealth(self._store, self._ledger, self._clock, fingerprint, skew)
         await health.check()
         self._tasks["store"] = spawn(health.watch())
+        self._tasks["credit"] = spawn(self._ledger.keep_reporting())
         lanes = Lanes(self.leases, self._epoch)
         self.context = Context(
             secret, self._epoch, lanes, self._timer, self._offloader, health, self._rng_for, plan, {}, identifier

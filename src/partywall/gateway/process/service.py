@@ -103,6 +103,7 @@ class _Service:
             await self._reload()
         except UserError as error:
             self._runtime.reload_failed = True
+            self._runtime.failed_reloads += 1
             warn(
                 "reload_failed",
                 cause=str(error),

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import json
 import os
 import secrets
 import sqlite3
@@ -66,6 +67,14 @@ class SqliteStore:
 
     async def balances(self, accounts: list[str]) -> list[Balance]:
         return await self._transact(lambda db: [_read(db, account) or Balance() for account in accounts])
+
+    async def report_credit(self, credit: dict[str, Balance]) -> None:
+        rows = [(f"credit:{account}", json.dumps(balance)) for account, balance in credit.items()]
+        await self._transact(lambda db: db.executemany("INSERT OR REPLACE INTO meta VALUES (?, ?)", rows).rowcount)
+
+    async def credit(self, accounts: list[str]) -> list[list[Balance]]:
+        rows = dict(await self._transact(lambda db: db.execute("SELECT name, value FROM meta").fetchall()))
+        return [[Balance(*json.loads(rows.get(f"credit:{account}", "[]")))] for account in accounts]
 
     async def reset(self, account: str, now: float) -> None:
         await self._transact(lambda db: _write(db, account, Balance(0, now)))

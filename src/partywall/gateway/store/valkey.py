@@ -6,6 +6,7 @@ Invariant: a grant counts only if the store was in one epoch, past its recovery,
 import contextlib
 import secrets
 from itertools import islice
+from typing import Any
 
 from partywall.gateway.store.interface import FORMAT, Balance, Draw, Heartbeat, StoreError
 from partywall.gateway.store.leases import Leases
@@ -38,6 +39,8 @@ if tonumber(ARGV[2]) > tonumber(ends_at) then
 end
 used = math.max(used, tonumber(ARGV[1])) {_WRITE}"""
 _RESET = f"local used, ends_at = 0, ARGV[1] {_WRITE}"
+_REPORT_CREDIT = """redis.call('HSET', KEYS[1], ARGV[1], ARGV[2] .. ' ' .. ARGV[3])
+redis.call('EXPIREAT', KEYS[1], math.ceil(ARGV[3]))"""
 _META = "return redis.call('HMGET', KEYS[1], 'format', 'secret')"
 _CREATE = f"""redis.call('HSETNX', KEYS[1], 'format', {FORMAT})
 if redis.call('HGET', KEYS[1], 'format') == '{FORMAT}' then redis.call('HSETNX', KEYS[1], 'secret', ARGV[1]) end
@@ -109,11 +112,23 @@ class ValkeyStore:
         self._restored_epoch = epoch
 
     async def balances(self, accounts: list[str]) -> list[Balance]:
+        rows = await self._for_each(f"{_READ} return row", "account", accounts)
+        return [Balance(int(used or 0), float(ends_at or 0)) for used, ends_at in rows]
+
+    async def report_credit(self, credit: dict[str, Balance]) -> None:
+        reports = ((name, (self._replica, used, repr(ends_at))) for name, (used, ends_at) in credit.items())
+        await self._link.pipeline(*(Call(_REPORT_CREDIT, f"credit:{name}", arguments) for name, arguments in reports))
+
+    async def credit(self, accounts: list[str]) -> list[list[Balance]]:
+        rows = await self._for_each("return redis.call('HVALS', KEYS[1])", "credit", accounts)
+        return [[Balance(int(used), float(ends_at)) for used, ends_at in map(bytes.split, row)] for row in rows]
+
+    async def _for_each(self, script: str, kind: str, accounts: list[str]) -> list[Any]:
         rows = []
-        calls = (Call(f"{_READ} return row", f"account:{account}") for account in accounts)
+        calls = (Call(script, f"{kind}:{account}") for account in accounts)
         while batch := list(islice(calls, _BATCH)):
             rows += await self._link.pipeline(*batch)
-        return [Balance(int(used or 0), float(ends_at or 0)) for used, ends_at in rows]
+        return rows
 
     async def reset(self, account: str, now: float) -> None:
         await self._link.run(_RESET, f"account:{account}", repr(now))

@@ -6,6 +6,7 @@ not have run.
 
 import asyncio
 import contextlib
+import os
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from partywall.gateway.background import spawn
 from partywall.gateway.store.interface import TIMEOUT_SECONDS, StoreError
 from partywall.net.clock import now
 
+PASSWORD_VARIABLE = "PARTYWALL_STORE_PASSWORD"
 SERVER_MILLISECONDS = "local t = redis.call('TIME'); local now = t[1] * 1000 + math.floor(t[2] / 1000)\n"
 Argument = str | int | bytes
 
@@ -39,9 +41,14 @@ class Link:
             self._settings = ConnectionPool.from_url(url)
             # The session keeps the time itself, and reads while it is idle.
             self._settings.connection_kwargs["socket_timeout"] = None
+            # Apart from the URL, in which a password's `/`, `@` or `#` would have to be escaped.
+            if password := os.environ.get(PASSWORD_VARIABLE):
+                self._settings.connection_kwargs["password"] = password
             self._settings.make_connection()  # type: ignore[no-untyped-call]
         except (ValueError, TypeError, ValkeyError):
-            raise StoreError("the store's URL is malformed; write it as redis://host:port") from None
+            raise StoreError(
+                f"the store's URL is malformed; write it as redis://host:port, with any password in {PASSWORD_VARIABLE}"
+            ) from None
         self._session: _Session | None = None
         self._closed = False
 
