@@ -11,6 +11,7 @@ ENV PATH=/opt/partywall/bin:$PATH
 USER 10001
 WORKDIR /var/lib/partywall
 EXPOSE 8400
-HEALTHCHECK CMD ["python", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:8400/health', timeout=3)"]
+# The admin port has no TLS, whatever the policy says. Keep it if you change the command.
+HEALTHCHECK CMD ["python", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:9400/health', timeout=3)"]
 ENTRYPOINT ["partywall"]
-CMD ["serve", "/etc/partywall/policy.yaml", "--host", "0.0.0.0"]
+CMD ["serve", "/etc/partywall/policy.yaml", "--host", "0.0.0.0", "--admin-port", "9400"]

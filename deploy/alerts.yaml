@@ -1,6 +1,10 @@
 groups:
   - name: partywall
     rules:
+      - alert: PartywallDown
+        expr: absent(partywall_ready) or (up == 0 and on (job, instance) last_over_time(partywall_ready[1h]))
+        for: 2m
+        annotations: {summary: A gateway does not answer scrapes.}
       - alert: PartywallNotReady
         expr: partywall_ready == 0 or partywall_store_up == 0
         for: 2m
@@ -15,6 +19,16 @@ groups:
       - alert: PartywallReloadFailed
         expr: partywall_reload_failed == 1
         annotations: {summary: The policy on disk is not the one in force. The log says why.}
+      - alert: PartywallShareStopped
+        expr: partywall_share_in_force == 0
+        for: 2m
+        annotations: {summary: "{{ $labels.share }} is refused on {{ $labels.backend }}. The log's shares_stopped says why."}
+      - alert: PartywallEngineLags
+        expr: min_over_time(partywall_engine_lag_seconds[2m]) > 1
+        annotations: {summary: "{{ $labels.backend }} is slower than it was calibrated. Run partywall calibrate."}
+      - alert: PartywallQuotaLow
+        expr: partywall_quota_remaining{kind!="rate"} < 0.2 * partywall_quota_limit
+        annotations: {summary: "{{ $labels.tenant }} has used 80% of its quota of {{ $labels.kind }}."}
       - alert: PartywallDeadlinesTooTight
         expr: sum(rate(partywall_slips_total[30m])) > 0.01 * sum(rate(partywall_requests_total[30m]))
         for: 15m

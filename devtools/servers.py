@@ -79,25 +79,30 @@ def valkey(folder, *flags, port=None):
     )
 
 
-@contextlib.contextmanager
 def balancer(engines, method="", core=None):
     """nginx in front of `engines`. `method` is one of its upstream directives; without one it goes in turn."""
-    port = free_port()
+    port, servers = free_port(), " ".join(f"server 127.0.0.1:{engine.port};" for engine in engines)
+    directives = f"""
+        upstream engines {{ {method and method + ";"} {servers} }}
+        server {{
+          listen 127.0.0.1:{port};
+          location / {{ proxy_pass http://engines; proxy_http_version 1.1; proxy_buffering off; }}
+        }}"""
+    return nginx(directives, port, core)
+
+
+@contextlib.contextmanager
+def nginx(directives, port, core=None):
+    """`directives` are those of its `http` block, and listen on `port`."""
     user = "user root;" if os.geteuid() == 0 else ""
-    servers = " ".join(f"server 127.0.0.1:{engine.port};" for engine in engines)
     with tempfile.TemporaryDirectory() as folder:
         temporary = " ".join(
             f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         )
         (config := Path(folder) / "nginx.conf").write_text(f"""
             {user} daemon off; master_process off; pid {folder}/pid; events {{}}
-            http {{
-              access_log off; {temporary}
-              upstream engines {{ {method and method + ";"} {servers} }}
-              server {{
-                listen 127.0.0.1:{port};
-                location / {{ proxy_pass http://engines; proxy_http_version 1.1; proxy_buffering off; }}
-              }}
+            http {{ access_log off; {temporary}
+              {directives}
             }}""")
         with running([NGINX, "-e", "stderr", "-c", config], port, None, core) as server:
             yield server

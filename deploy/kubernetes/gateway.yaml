@@ -4,6 +4,8 @@ metadata:
   name: partywall
 spec:
   replicas: 2
+  # Replicas with different windows or pacing refuse to run together, which would stall a rolling update.
+  strategy: {type: Recreate}
   selector:
     matchLabels: {app: partywall}
   template:
@@ -12,7 +14,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 70
+      terminationGracePeriodSeconds: 75
       containers:
         - name: gateway
           image: partywall:0.1.0  # Built from the Dockerfile, and pushed to your own registry.
@@ -22,6 +24,8 @@ spec:
           ports:
             - {name: tenants, containerPort: 8400}
             - {name: admin, containerPort: 9400}
+          lifecycle:
+            preStop: {sleep: {seconds: 5}}  # Until the Service has stopped sending it new connections.
           readinessProbe:
             httpGet: {path: /ready, port: admin}
             periodSeconds: 2

@@ -10,6 +10,8 @@ from partywall.isolation.padding import Frame, Padder
 from partywall.net.exchange import EVENT_STREAM, JSON, Outlet
 
 Write = Callable[[], None]
+# nginx ignores `no-transform`, but leaves alone a reply that already names an encoding.
+_AS_IT_IS = {"content-encoding": "identity", "x-accel-buffering": "no"}
 
 
 class Framer:
@@ -46,7 +48,7 @@ class Framer:
         padded = padder.next_frame()
         self.ended = padded.last
         if padded.first:
-            return partial(self._open, {**EVENT_STREAM, **self._headers}, padded)
+            return partial(self._open, {**EVENT_STREAM, **_AS_IT_IS, **self._headers}, padded)
         return partial(self._outlet.end if padded.last else self._outlet.write, padded.data)
 
     def _open(self, headers: Mapping[str, str], frame: Frame) -> None:
@@ -56,7 +58,7 @@ class Framer:
 
     def _whole_reply(self) -> Write:
         status, body, tokens = 200, self._buffer.body, self._buffer.tokens
-        headers = {**JSON, "cache-control": "no-transform", **self._headers}
+        headers = {**JSON, "cache-control": "no-transform", **_AS_IT_IS, **self._headers}
         if error := self.error:
             status, body, tokens = error.status, error.body(self._buffer.dialect), 0
             headers |= error.headers

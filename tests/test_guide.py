@@ -1,0 +1,50 @@
+"""The guide's commands, in its order, on the simulated engine. Settings are added only to keep the runs short."""
+
+import re
+import shlex
+from pathlib import Path
+
+from devtools.servers import PARTYWALL, free_port, running
+from partywall.isolation.prices import ON_TIME_BITS, millibits, share_slip_bits
+from tests.support.processes import partywall
+
+GUIDE = (Path(__file__).parent.parent / "docs/guide.md").read_text()
+SHORTER = {
+    "audit": ["--max-trials", 3, "--max-replicas", 1],
+    "calibrate": ["--max-seconds", 3],
+    "cost": ["--seconds", 5],
+}
+INCONCLUSIVE = 3
+
+
+def test_the_guides_commands_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("PARTYWALL_SECRET", "a secret of sixteen characters")
+    monkeypatch.chdir(tmp_path)
+    engine, front, keys = free_port(), free_port(), {}
+    text = GUIDE.replace("8000", str(engine)).replace("8400", str(front)).replace("9400", str(free_port()))
+    commands = [shlex.split(line)[1:] for line in re.findall(r"^partywall .*", text, re.MULTILINE)]
+    rows = (f"{n / 100},{name},900,40\n" for n, name in enumerate(["agent", "rag", "chat", *["web"] * 17] * 25))
+    Path("traffic.csv").write_text(re.search("columns `(.*?)`", GUIDE)[1] + "\n" + "".join(rows))
+
+    def run(command):
+        env = {"PARTYWALL_VICTIM_KEY": keys["agent"], "PARTYWALL_PROBER_KEY": keys["web"]} if keys else {}
+        done = partywall(*command, *SHORTER.get(command[0], ()), env=env)
+        assert done.returncode == (INCONCLUSIVE if command[0] in ("audit", "compare") else 0), done.stderr
+        if command[0] == "init":
+            keys.update(re.findall(r"(\w+): (pw-\S+)", done.stdout))
+            # The simulated engine has its control connection on its one port.
+            written = Path("policy.yaml").read_text().replace(f":{engine + 1}", f":{engine}")
+            Path("policy.yaml").write_text(written.replace("    control:", "    canary_kb: 1\n    control:"))
+
+    serving = [command[0] for command in commands].index("serve")
+    with running([PARTYWALL[0], "-m", "partywall.sim", "--shares", "--port", engine], engine, "/health"):
+        for command in commands[:serving]:
+            run(command)
+        with running([*PARTYWALL, *commands[serving]], front, "/ready", patience=200):
+            for command in commands[serving + 1 :]:
+                run(command)
+
+
+def test_the_worked_budget_has_the_real_prices():
+    slip = millibits(share_slip_bits(131_072)) / 1000
+    assert f"| {millibits(ON_TIME_BITS) / 1000} |" in GUIDE and f"| {slip:.1f} |" in GUIDE
