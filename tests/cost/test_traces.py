@@ -25,6 +25,7 @@ def saved(tmp_path, text, encoding="utf-8", name="trace.csv"):
     ("text", "encoding"),
     [
         (PLAIN, "utf-8"),
+        ("Requests,,,\nMarch, by team\n" + PLAIN.replace("1200", "1.2E+03") + "# End", "utf-8"),
         (PLAIN.replace("\n", "\r\n"), "utf-8-sig"),
         (PLAIN.replace(",", "\t"), "utf-16"),
         ("sep=;\n" + PLAIN.replace(",", ";").replace("11.5", "11,5"), "cp1252"),
@@ -72,6 +73,7 @@ async def test_the_access_log_is_a_trace_and_holds_no_text(tmp_path, caplog):
         (PLAIN + "12,a,-5,3", "line 4: prompt tokens is '-5'"),
         (PLAIN + "12,a,1.200,3", "line 4: prompt tokens is '1.200'"),
         (PLAIN + "12,a,1,200,3", "line 4: it has 5 cells"),
+        (PLAIN + "#DIV/0!,a,5,3", "line 4: the time is '#DIV/0!'"),
         (PLAIN + "12,a,5", "line 4: it has 3 cells"),
         (PLAIN + "01/02/2026,a,5,3", "line 4: the time is '01/02/2026'"),
         (PLAIN + "1e12,a,5,3", "400 days"),

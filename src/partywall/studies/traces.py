@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, product
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ _COLUMNS = {
     "prompt tokens": ("prompttokens", "contexttokens", "inputtokens", "inputlength", "prompt"),
     "output tokens": ("outputtokens", "generatedtokens", "completiontokens", "outputlength", "output"),
 }
+_TOP_LINES = 20
 _MOST_TOKENS = 10**9
 _LONGEST_SECONDS = 400 * 86400
 _COUNT = re.compile(r"(\d{1,3}(?:[, '\u00a0\u202f]\d{3})+|\d+)(?:\.0+)?")
@@ -46,7 +47,7 @@ class Trace(NamedTuple):
 
 def read_trace(path: Path) -> Trace:
     lines = {number: line for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()}
-    is_json = any(line.lstrip().startswith("{") for line in list(lines.values())[:20])
+    is_json = any(line.lstrip().startswith("{") for line in list(lines.values())[:_TOP_LINES])
     try:
         found = list(_json_lines(lines) if is_json else _rows(lines))
     except ValueError as error:
@@ -89,21 +90,14 @@ def _from_json(line: dict[str, Any]) -> Request | None:
 
 
 def _rows(lines: dict[int, str]) -> Iterator[Request]:
-    rows = ((number, line) for number, line in lines.items() if not line.lstrip().startswith(("#", "sep=", "```")))
-    top, heading = next(rows, (1, ""))
-    delimiter = max(",;\t|", key=heading.count)
-
-    def cells(number: int, line: str) -> list[str]:
-        try:
-            row = next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True), [])
-        except csv.Error as error:
-            raise ValueError(f"line {number}: {error}") from None
-        return [cell.strip().strip("\ufeff\u200b") for cell in row]
-
-    header = cells(top, heading)
+    top, delimiter = _heading(lines)
+    header = _cells(top, lines.get(top, ""), delimiter)
     places = _places(header, top)
-    for number, line in rows:
-        if (row := cells(number, line)) == header or not any(row):
+    for number, line in lines.items():
+        # With the space, since a spreadsheet's errors start with # too.
+        if number <= top or line.lstrip().startswith(("# ", "```")):
+            continue
+        if (row := _cells(number, line, delimiter)) == header or not any(row):
             continue
         if len(row) <= max(places.values()) or any(row[len(header) :]):
             raise ValueError(f"line {number}: it has {len(row)} cells, and the header has {len(header)}")
@@ -115,8 +109,30 @@ def _rows(lines: dict[int, str]) -> Iterator[Request]:
             raise ValueError(f"line {number}: {error}") from None
 
 
+def _heading(lines: dict[int, str]) -> tuple[int, str]:
+    """The line near the top that names most columns, and its delimiter. What is above it is a title."""
+
+    def named(candidate: tuple[int, str]) -> int:
+        cells = _cells(candidate[0], lines[candidate[0]], candidate[1])
+        return sum(_name(cell) in spellings for cell in cells for spellings in _COLUMNS.values())
+
+    return max(product(list(lines)[:_TOP_LINES], ",;\t|"), key=named, default=(1, ","))
+
+
+def _cells(number: int, line: str, delimiter: str) -> list[str]:
+    try:
+        row = next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error as error:
+        raise ValueError(f"line {number}: {error}") from None
+    return [cell.strip().strip("\ufeff\u200b") for cell in row]
+
+
+def _name(cell: str) -> str:
+    return re.sub(r"[^a-z]", "", cell.lower())
+
+
 def _places(header: list[str], line: int) -> dict[str, int]:
-    names, places = [re.sub(r"[^a-z]", "", name.lower()) for name in header], {}
+    names, places = list(map(_name, header)), {}
     for column, spellings in _COLUMNS.items():
         found = [place for place, name in enumerate(names) if name in spellings]
         if len(found) > 1:
@@ -129,7 +145,10 @@ def _places(header: list[str], line: int) -> dict[str, int]:
 
 
 def _count(value: object, name: str) -> int:
-    match = _COUNT.fullmatch(str(value))
+    text = str(value)
+    if re.fullmatch(r"\d(\.\d+)?E\+?0?\d", text, re.IGNORECASE):
+        text = f"{float(text):.6f}"
+    match = _COUNT.fullmatch(text)
     if not match or (count := int(re.sub(r"\D", "", match[1]))) > _MOST_TOKENS:
         raise ValueError(f"{name} is {str(value)[:40]!r}; it must be a whole number")
     return max(1, count)
