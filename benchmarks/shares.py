@@ -180,20 +180,20 @@ def audit_pair(label, server, channel, victim, prober, *flags):
 
 
 LONG = ("--routes", "completions", "--prompt-tokens", 1000, "--output-tokens", 3)
-TIGHT = ("--resolution", 0.05, "--max-seconds", os.environ.get("AUDIT_SECONDS", 3600))
+TIGHT = ("--resolution", os.environ.get("AUDIT_BITS", 0.05), "--max-seconds", os.environ.get("AUDIT_SECONDS", 3600))
 PAIRS = [
     ("arrival", "victim-1", "pool-1", *LONG, "--load", 1),
     ("batching", "victim-2", "sensitive-1", *LONG),
     ("ordering/batching", "victim-3", "pool-2", *LONG),
-    ("grammar/schema", "victim-4", "sensitive-2"),
+    ("grammar/schema", "victim-4", "sensitive-2", "--prompt-tokens", 200),
 ]
 
 
 def contention():
     """Four audits side by side on one engine, each with a share for its victim. Each is load for the others."""
-    sizes = {"victim-1": "22%", "victim-2": "22%", "victim-3": "22%", "victim-4": "4%"}
-    sizes |= {"sensitive-1": "4%", "sensitive-2": "4%"}
-    calibration = ("--max-seconds", 60, "--tick-ms", 50)
+    sizes = {"victim-1": "21%", "victim-2": "21%", "victim-3": "18%", "victim-4": "5%"}
+    sizes |= {"sensitive-1": "10%", "sensitive-2": "5%"}
+    calibration = ("--max-seconds", 30, "--tick-ms", 50)
     with (
         with_shares(sizes, ["pool-1", "pool-2"], layers=1, rules=UNPADDED, calibration=calibration) as server,
         ThreadPoolExecutor(len(PAIRS)) as threads,

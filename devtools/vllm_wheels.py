@@ -1,6 +1,7 @@
 """Run `tests/in_vllm` against the official vLLM wheels: the oldest that is supported, and the newest.
 
-Their scheduler needs no GPU, so one environment with PyTorch and the wheels' other requirements serves both.
+Their scheduler needs no GPU, so one environment with PyTorch and the wheels' other requirements serves both. Any
+arguments are given to its Python in place of the tests.
 """
 
 import email
@@ -18,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 HOME = TOOLS / "vllm"
 PYTHON = HOME / "env/bin/python"
 WHEELS = {"oldest": "vllm==0.32.0", "newest": "vllm"}
+TESTS = ["-m", "pytest", "--disable-warnings", "--confcutdir", "tests/in_vllm", "tests/in_vllm/test_scheduler.py"]
 TORCH = "torch==2.13.0"
 FOR_A_GPU = re.compile(
     r"torch|nvidia|nvtx|cuda|triton|flashinfer|tilelang|kernels|tokenspeed|pynv|fastsafetensors|instanttensor",
@@ -51,16 +53,7 @@ def main():
         pip("install", "--no-compile", TORCH, "pytest", "pytest-timeout", *needs)
         print(folder.name, flush=True)
         env = os.environ | {"PYTHONPATH": f"{folder}:{ROOT / 'src'}", "CHECKPOINT": str(checkpoint())}
-        command = [
-            PYTHON,
-            "-m",
-            "pytest",
-            "--disable-warnings",
-            "--confcutdir",
-            "tests/in_vllm",
-            "tests/in_vllm/test_scheduler.py",
-        ]
-        failed |= subprocess.run([*command, *sys.argv[1:]], cwd=ROOT, env=env).returncode != 0
+        failed |= subprocess.run([PYTHON, *(sys.argv[1:] or TESTS)], cwd=ROOT, env=env).returncode != 0
     sys.exit(failed)
 
 

@@ -46,7 +46,7 @@ def test_full_shares_fill_the_ticks_and_never_outrun_them(busy, prompt, output):
     for _ in range(150):
         times.append(COST.of(step(dispatcher)[0]))
         lag = max(0.0, lag + times[-1] - TICK / 1000)
-        assert lag <= DEPTH_TICKS * TICK / 1000 + 3 * COST.beside_weights(work_of([(1, prompt)]))
+        assert lag <= DEPTH_TICKS * TICK / 1000 + 3 * 4 * COST.beside_weights(work_of([(1, prompt)]))
     if len(busy) > 1 and prompt > 50:
         assert sum(times) / len(times) > 0.8 * TICK / 1000
 
@@ -71,6 +71,15 @@ def test_a_token_that_costs_more_than_a_tick_gives_is_made_and_paid_off():
         step(dispatcher)
         steps += 1
     assert steps == pytest.approx(99 * COST.beside_weights(work_of([(1, 20_050)])) / (0.05 * 7.1), rel=0.03)
+
+
+def test_a_small_share_reads_a_long_prompt_without_spending_itself_on_chunks():
+    dispatcher = dispatcher_with(lending=False)
+    add(dispatcher, "long", "a", 20_000, 1)
+    while dispatcher.entries:
+        step(dispatcher)
+    in_one_piece = COST.of(work_of([(20_000, 0)]))
+    assert in_one_piece * 0.99 < dispatcher.spent["a"] < in_one_piece * 1.4
 
 
 def test_late_requests_hang_ups_and_closed_connections_wait_for_a_rung():

@@ -4,7 +4,7 @@ Invariants:
 - The pool's budget is a function of the table, the time and the pool's own earlier steps.
 - A sensitive share's is a function of those, of its own earlier steps, and of what the pool left in this step.
 - Nothing that a sensitive share leaves goes to anyone.
-- Over any n steps, all shares together spend at most n + `DEPTH_TICKS` ticks, and one token each.
+- Over any n steps, all shares together spend at most n + `DEPTH_TICKS` ticks, and one smallest chunk each.
 
 Times are whole microseconds of the time of day, and costs are milliseconds.
 """
@@ -20,6 +20,7 @@ DEPTH_TICKS = 1.5
 """How much credit an idle share builds up."""
 FEWEST_TOKENS = 16
 FEWEST_BLOCKS = 2
+_CHUNK_TO_FIXED_COST = 3
 Want = tuple[int, int, int]
 """Tokens to compute, tokens before them, and how many requests in a row are alike in both."""
 
@@ -98,7 +99,7 @@ NO_LOAN = Loan()
 
 
 class Credit:
-    """One share's time. A share with any credit gets a token, whatever that costs, and then pays off the debt."""
+    """One share's time. A share with any credit gets a token or a small chunk, whatever that costs, and then pays off the debt."""
 
     def __init__(self) -> None:
         self._time = 0
@@ -121,7 +122,10 @@ class Credit:
             fixed = cost.sequence + cost.context * before
             tokens = min(wanted, room)
             if tokens > least:
-                tokens = max(least, self._affordable(tokens, before, total - fixed, beside - fixed))
+                # A small share would otherwise pay a chunk's fixed cost for every token of a prompt.
+                worthwhile = math.ceil(_CHUNK_TO_FIXED_COST * fixed / (cost.token + cost.attention * before))
+                affordable = self._affordable(tokens, before, total - fixed, beside - fixed)
+                tokens = max(least, min(tokens, worthwhile), affordable)
             reading = fixed + cost.attention * tokens * (before + tokens // 2)
             each, served = reading + cost.token * tokens, alike
             if alike > 1:
