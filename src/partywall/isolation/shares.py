@@ -99,7 +99,7 @@ NO_LOAN = Loan()
 
 
 class Credit:
-    """One share's time. A share with any credit gets a token or a small chunk, whatever that costs, and then pays off the debt."""
+    """One share's time. With any credit it gets a token or a small chunk, and then pays off the debt."""
 
     def __init__(self) -> None:
         self._time = 0
