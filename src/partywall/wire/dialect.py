@@ -1,7 +1,7 @@
 """What the API dialects have in common."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
@@ -19,7 +19,7 @@ class Usage(Struct, frozen=True):
     cached: int | None
 
 
-class Piece(NamedTuple):
+class Piece(Struct, frozen=True, gc=False):
     """Text for the stream named by `channel`, or with no channel a whole event that carries none."""
 
     channel: Hashable

@@ -5,6 +5,7 @@ engine event is one token, or the text is cut anew by bytes.
 """
 
 from collections import deque
+from collections.abc import Hashable
 from itertools import groupby
 
 from partywall.gateway.engine.ticket import Ticket
@@ -25,7 +26,10 @@ class ReplyBuffer:
         self.tokens = 0
         self.body = b""
         """The whole reply, where it is not streamed."""
-        self._ready: deque[list[Piece]] = deque()
+        self._ready: deque[Piece] = deque()
+        """Each unit is one piece of text, after any events that lead up to it."""
+        self._taken = 0
+        self._channel: Hashable = None
         self._lead: list[Piece] = []
         self._short: Piece | None = None
         self._opening: Piece | None = None
@@ -46,8 +50,11 @@ class ReplyBuffer:
 
     def take(self, up_to: int) -> bytes:
         """The events for the units not yet taken, up to that count from the start."""
-        count = min(len(self._ready), up_to - (self.units - len(self._ready)))
-        return b"".join(self._encode([piece for _ in range(count) for piece in self._ready.popleft()]))
+        pieces = []
+        while self._ready and self._taken < up_to:
+            pieces.append(piece := self._ready.popleft())
+            self._taken += piece.channel is not None
+        return b"".join(self._encode(pieces))
 
     def take_ending(self) -> tuple[bytes, bytes]:
         """The events after the last text, and apart from them the one at which a client stops reading."""
@@ -77,7 +84,10 @@ class ReplyBuffer:
             self._short = None
 
     def _push(self, piece: Piece) -> None:
-        self._ready.append([*self._lead, piece])
+        # A unit must leave nothing that the collector tracks, so equal channels are one object. A young collection
+        # starts by allocations less frees, and buffers that free as fast as they fill would let it grow without bound.
+        self._channel = self._channel if piece.channel == self._channel else piece.channel
+        self._ready += [*self._lead, Piece(self._channel, piece.text)]
         self._lead = []
         self.units += 1
 
