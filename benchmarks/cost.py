@@ -74,7 +74,7 @@ def best_masks():
     grid = [
         (simulate_windows, {"window": f"{own}ms", "shared_window": f"{shared}ms"}, {"per_token": f"{token}ms"})
         for own, shared in ((300, 500), (400, 700), (500, 1000))
-        for token in (8, 12)
+        for token in (8, 12, 16, 24)
     ]
     paced = {"pad_to_quantum": "all_requests", "first_token": "1s", "per_prompt_kb": "50ms", "bytes_per_token": 4}
     grid += [
