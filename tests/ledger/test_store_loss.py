@@ -198,6 +198,8 @@ def test_the_accounts_of_ten_thousand_tenants_are_back_before_anything_is_grante
     async def work(restoring, other):
         known = {f"account {i}": Balance(10, time.time() + DAY) for i in range(40_000)}
         monkeypatch.setattr(valkey_epoch, "RECOVERY_SECONDS", 0.6)
+        # It must have seen the latest count, or the other's first check could start a second epoch.
+        await restoring.heartbeat("same")
         node.command("FLUSHALL")
         assert (await restoring.heartbeat("same")).data_lost
         _, (granted, _) = await asyncio.gather(
