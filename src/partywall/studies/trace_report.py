@@ -90,18 +90,18 @@ def _in_words(study: Study, priced: Priced) -> str:
         return f"{text}. It closes the cache, and leaves batching open."
     run, before = _shown(study, priced)[0], _shown(study, unprotected)[0]
     costs = [_cost_to(name, figures, before.parties[name]) for name, figures in run.parties.items()]
-    return f"{text}. At {run.load:.3g} times the trace, {'; '.join(costs)}."
+    return f"{text}. At {run.load:.3g} times the trace, a median reply takes: {'; '.join(costs)}."
 
 
 def _cost_to(name: str, now: Figures, before: Figures) -> str:
     if not (now.reply and before.reply):
-        return f"{name} is not served"
+        return f"for {name}, for ever"
     lost = (
         f", and {part:.0%} are refused or never end"
         if (part := (now.refused + now.unfinished) / now.requests) >= 0.005
         else ""
     )
-    return f"a median reply to {name} takes {now.reply[0] / before.reply[0]:.1f} times as long{lost}"
+    return f"for {name}, {now.reply[0] / before.reply[0]:,.1f} times as long{lost}"
 
 
 def _advice(study: Study) -> list[str]:
