@@ -15,7 +15,8 @@ from devtools.fetch import TOOLS, checkpoint
 from devtools.servers import PARTYWALL, free_port, gateway, running
 
 OUT = Path(os.environ.get("BENCHMARK_OUT", Path(__file__).parent / "out"))
-ENGINE_CORE, OTHER_CORE = 0, 1
+ENGINE_CORE = int(os.environ.get("ENGINE_CORE", 0))
+OTHER_CORE = 1 - ENGINE_CORE
 
 
 def key_of(name):

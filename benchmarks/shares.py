@@ -110,9 +110,10 @@ async def light_load(server, name):
 def throughput():
     """30 tenants. 84 clients keep every share busy; without the sensitive tenants' 30, their shares are idle."""
     busy, rates = [*SENSITIVE * 10, *POOL * 2], []
+    tick = ("--tick-ms", os.environ["TICK_MS"]) if "TICK_MS" in os.environ else ()
     servers = {
         "stock": stock([*SENSITIVE, *POOL]),
-        "shares": with_shares(dict.fromkeys(SENSITIVE, "10%"), POOL, calibration=("--max-seconds", 90)),
+        "shares": with_shares(dict.fromkeys(SENSITIVE, "10%"), POOL, calibration=("--max-seconds", 90, *tick)),
     }
     for label, started in servers.items():
         with started as server:
@@ -213,8 +214,8 @@ def contention_twins():
 
 
 def eviction():
-    """A cache of 32 blocks, so that one trial can fill it."""
-    small = ("--num-gpu-blocks-override", 33, "--max-model-len", 2048)
+    """A cache of 20 blocks, so that a flood which fills one share would also fill the whole."""
+    small = ("--num-gpu-blocks-override", 21, "--max-model-len", 1280)
     probes = ("--routes", "completions", "--prompt-tokens", 1000, "--flood-tokens", 4000)
     with stock(["victim", "pool"], *small, layers=1) as server:
         audit_pair("vLLM 1L, partition", server, "eviction", "victim", "pool", *probes, "--max-seconds", 300)
