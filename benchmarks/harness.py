@@ -90,19 +90,27 @@ def total(metrics, prefix):
     return sum(value for name, value in metrics.items() if name.startswith(prefix))
 
 
+_CUT = """
+import sys
+from safetensors.torch import load_file, save_file
+path, layers, parts, vocabulary = sys.argv[1], *map(int, sys.argv[2:])
+kept = {name: t for name, t in load_file(path).items() if "layers." not in name or int(name.split(".")[2]) < layers}
+narrow = lambda t: t[tuple(slice(size if size == vocabulary else size // parts) for size in t.shape)].contiguous()
+save_file({name: narrow(t).clone() for name, t in kept.items()}, path)
+"""
+_WIDTHS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+
+
 def first_layers(source, layers):
-    """A copy of the checkpoint with only its first layers, for vLLM. It runs under vLLM's own Python."""
-    target = TOOLS / f"smollm2-{layers}-layers"
+    """A copy of the checkpoint with only its first layers, for vLLM. A single layer also keeps a third of its width."""
+    target, parts = TOOLS / f"smollm2-first-{layers}", 3 if layers == 1 else 1
     if not target.exists():
         shutil.copytree(source, target)
         config = json.loads((target / "config.json").read_text())
-        (target / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
-        cut = (
-            "import sys; from safetensors.torch import load_file, save_file; path = sys.argv[1];"
-            "kept = lambda name: 'layers.' not in name or int(name.split('.')[2]) < int(sys.argv[2]);"
-            "save_file({k: v.clone() for k, v in load_file(path).items() if kept(k)}, path)"
-        )
-        subprocess.run([program("VLLM", "python"), "-c", cut, target / "model.safetensors", str(layers)], check=True)
+        config |= {"num_hidden_layers": layers} | {name: config[name] // parts for name in _WIDTHS}
+        (target / "config.json").write_text(json.dumps(config))
+        sizes = map(str, (layers, parts, config["vocab_size"]))
+        subprocess.run([program("VLLM", "python"), "-c", _CUT, target / "model.safetensors", *sizes], check=True)
     return target
 
 

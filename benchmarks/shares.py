@@ -181,9 +181,10 @@ def audit_pair(label, server, channel, victim, prober, *flags):
 
 
 LONG = ("--routes", "completions", "--prompt-tokens", 1000, "--output-tokens", 3)
-TIGHT = ("--resolution", os.environ.get("AUDIT_BITS", 0.05), "--max-seconds", os.environ.get("AUDIT_SECONDS", 3600))
+CAP = ("--max-seconds", os.environ.get("AUDIT_SECONDS", 7200))
+TIGHT = ("--resolution", 0.05, *CAP)
 PAIRS = [
-    ("arrival", "victim-1", "pool-1", *LONG, "--load", 1),
+    ("arrival", "victim-1", "pool-1", *LONG, "--load", 1, "--resolution", 0.01),
     ("batching", "victim-2", "sensitive-1", *LONG),
     ("ordering/batching", "victim-3", "pool-2", *LONG),
     ("grammar/schema", "victim-4", "sensitive-2", "--prompt-tokens", 200),
@@ -192,15 +193,17 @@ PAIRS = [
 
 def contention():
     """Four audits side by side on one engine, each with a share for its victim. Each is load for the others."""
-    sizes = {"victim-1": "21%", "victim-2": "21%", "victim-3": "18%", "victim-4": "5%"}
+    sizes = {"victim-1": "27%", "victim-2": "18%", "victim-3": "18%", "victim-4": "5%"}
     sizes |= {"sensitive-1": "10%", "sensitive-2": "5%"}
-    calibration = ("--max-seconds", 30, "--tick-ms", 50)
+    calibration = ("--max-seconds", 30, "--tick-ms", 40)
     with (
         with_shares(sizes, ["pool-1", "pool-2"], layers=1, rules=UNPADDED, calibration=calibration) as server,
         ThreadPoolExecutor(len(PAIRS)) as threads,
     ):
         masked = ("--expect-no-reuse", *TIGHT)
-        audits = [threads.submit(audit_pair, "vLLM 1L, shares", server, *pair, *masked) for pair in PAIRS]
+        audits = [
+            threads.submit(audit_pair, "vLLM 1L, shares", server, *each[:3], *masked, *each[3:]) for each in PAIRS
+        ]
         while wait(audits, timeout=300).not_done:
             sizes = resident_megabytes(server.engine.process.pid) | resident_megabytes(server.process.pid)
             print(f"  {slips(server)}; MB: {sizes}", flush=True)
@@ -210,7 +213,7 @@ def contention():
 def contention_twins():
     with stock([name for pair in PAIRS for name in pair[1:3]], layers=1) as server:
         for pair in PAIRS:
-            audit_pair("vLLM 1L, partition", server, *pair, "--max-seconds", 300)
+            audit_pair("vLLM 1L, partition", server, *pair, "--resolution", 0.15, "--max-seconds", 300)
 
 
 def eviction():
@@ -219,7 +222,7 @@ def eviction():
     probes = ("--routes", "completions", "--prompt-tokens", 1000, "--flood-tokens", 4000)
     with stock(["victim", "pool"], *small, layers=1) as server:
         audit_pair("vLLM 1L, partition", server, "eviction", "victim", "pool", *probes, "--max-seconds", 300)
-    calibration = ("--max-seconds", 30, "--tick-ms", 50)
+    calibration = ("--max-seconds", 30, "--tick-ms", 40)
     with with_shares({"victim": "50%"}, ["pool"], *small, layers=1, rules=UNPADDED, calibration=calibration) as server:
         audit_pair("vLLM 1L, shares", server, "eviction", "victim", "pool", *probes, *TIGHT)
         print(f"  {slips(server)}")
@@ -228,7 +231,7 @@ def eviction():
 def speculation():
     """The whole model, with drafts for the pool alone. No stream is padded, and the pool is the leaky twin."""
     drafts = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}
-    flags, calibration = ("--speculative-config", json.dumps(drafts)), ("--max-seconds", 30, "--tick-ms", 250)
+    flags, calibration = ("--speculative-config", json.dumps(drafts)), ("--max-seconds", 30, "--tick-ms", 400)
     options = {"layers": None, "rules": UNPADDED, "calibration": calibration, "speculation": "private"}
     with with_shares({"sensitive": "50%"}, ["pool"], *flags, **options) as server:
         for victim, other in (("pool", "sensitive"), ("sensitive", "pool")):
