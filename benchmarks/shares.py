@@ -184,7 +184,7 @@ LONG = ("--routes", "completions", "--prompt-tokens", 1000, "--output-tokens", 3
 CAP = ("--max-seconds", os.environ.get("AUDIT_SECONDS", 7200))
 TIGHT = ("--resolution", 0.05, *CAP)
 PAIRS = [
-    ("arrival", "victim-1", "pool-1", *LONG, "--load", 1, "--resolution", 0.01),
+    ("arrival", "victim-1", "pool-1", *LONG, "--load", 1),
     ("batching", "victim-2", "sensitive-1", *LONG),
     ("ordering/batching", "victim-3", "pool-2", *LONG),
     ("grammar/schema", "victim-4", "sensitive-2", "--prompt-tokens", 200),
@@ -193,27 +193,37 @@ PAIRS = [
 
 def contention():
     """Four audits side by side on one engine, each with a share for its victim. Each is load for the others."""
-    sizes = {"victim-1": "27%", "victim-2": "18%", "victim-3": "18%", "victim-4": "5%"}
+    sizes = {"victim-1": "20%", "victim-2": "20%", "victim-3": "23%", "victim-4": "5%"}
     sizes |= {"sensitive-1": "10%", "sensitive-2": "5%"}
-    calibration = ("--max-seconds", 30, "--tick-ms", 40)
+    calibration = ("--max-seconds", 30, "--tick-ms", 70)
     with (
         with_shares(sizes, ["pool-1", "pool-2"], layers=1, rules=UNPADDED, calibration=calibration) as server,
         ThreadPoolExecutor(len(PAIRS)) as threads,
     ):
         masked = ("--expect-no-reuse", *TIGHT)
-        audits = [
-            threads.submit(audit_pair, "vLLM 1L, shares", server, *each[:3], *masked, *each[3:]) for each in PAIRS
-        ]
+        audits = [threads.submit(audit_pair, "vLLM 1L, shares", server, *pair, *masked) for pair in PAIRS]
         while wait(audits, timeout=300).not_done:
             sizes = resident_megabytes(server.engine.process.pid) | resident_megabytes(server.process.pid)
             print(f"  {slips(server)}; MB: {sizes}", flush=True)
         print(f"  {slips(server)}")
 
 
+def long_arrival():
+    """Prompts of 256 tokens and replies of 2, so that the trials for 0.01 bit take about an hour."""
+    probes = ("--routes", "completions", "--prompt-tokens", 256, "--output-tokens", 2)
+    calibration = ("--max-seconds", 30, "--tick-ms", 50)
+    with stock(["victim", "pool"], layers=1) as server:
+        audit_pair("vLLM 1L, partition, long", server, "arrival", "victim", "pool", *probes, "--max-seconds", 120)
+    with with_shares({"victim": "70%"}, ["pool"], layers=1, rules=UNPADDED, calibration=calibration) as server:
+        flags = ("--expect-no-reuse", "--resolution", 0.01, *CAP)
+        audit_pair("vLLM 1L, shares, long", server, "arrival", "victim", "pool", *probes, *flags)
+        print(f"  {slips(server)}")
+
+
 def contention_twins():
     with stock([name for pair in PAIRS for name in pair[1:3]], layers=1) as server:
         for pair in PAIRS:
-            audit_pair("vLLM 1L, partition", server, *pair, "--resolution", 0.15, "--max-seconds", 300)
+            audit_pair("vLLM 1L, partition", server, *pair, "--max-seconds", 300)
 
 
 def eviction():
@@ -222,7 +232,7 @@ def eviction():
     probes = ("--routes", "completions", "--prompt-tokens", 1000, "--flood-tokens", 4000)
     with stock(["victim", "pool"], *small, layers=1) as server:
         audit_pair("vLLM 1L, partition", server, "eviction", "victim", "pool", *probes, "--max-seconds", 300)
-    calibration = ("--max-seconds", 30, "--tick-ms", 40)
+    calibration = ("--max-seconds", 30, "--tick-ms", 70)
     with with_shares({"victim": "50%"}, ["pool"], *small, layers=1, rules=UNPADDED, calibration=calibration) as server:
         audit_pair("vLLM 1L, shares", server, "eviction", "victim", "pool", *probes, *TIGHT)
         print(f"  {slips(server)}")
@@ -252,4 +262,4 @@ def resident_megabytes(pid):
 if __name__ == "__main__":
     os.sched_setaffinity(0, {OTHER_CORE})
     os.environ["PARTYWALL_SECRET"] = os.urandom(16).hex()
-    main([throughput, agent, contention_twins, contention, eviction, speculation])
+    main([throughput, agent, contention_twins, contention, long_arrival, eviction, speculation])
