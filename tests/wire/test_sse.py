@@ -23,6 +23,12 @@ def test_any_split_gives_the_same_events(data, cuts):
     assert parse(data[a:b] for a, b in pairwise(edges)) == parse([data]) == parse(bytes([byte]) for byte in data)
 
 
+@given(st.lists(st.lists(fragments, max_size=3).map(b"".join), max_size=8), st.data())
+def test_writes_of_one_whole_event_are_read_like_any_other(parts, data):
+    writes = [b"data: %b\n\n" % part if data.draw(st.booleans()) else part for part in parts]
+    assert parse(writes) == parse(bytes([byte]) for byte in b"".join(writes))
+
+
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
 def test_every_legal_framing(newline):
     data = b"\xef\xbb\xbfdata: a\n\n: ping\n\nevent: x\ndata:b\ndata:  c\n\ndata: unfinished\n".replace(b"\n", newline)

@@ -47,6 +47,7 @@ class Response:
         self._wants_all = False
         self._error: NetworkError | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self._take: Callable[[bytes], None] | None = None
 
     @property
     def is_full(self) -> bool:
@@ -69,6 +70,17 @@ class Response:
         if before > _BUFFER_BYTES >= self._buffered and self.on_room:
             self.on_room()
         return piece
+
+    async def deliver(self, take: Callable[[bytes], None]) -> None:
+        """Hand each write to `take` as it arrives, waking no task until the end. Raises what `take` raises."""
+        while self._pieces and (piece := await self.read()):
+            take(piece[1])
+        self._take = take
+        try:
+            while self._error or not self.finished:
+                await self._wait()
+        finally:
+            self._take = None
 
     async def size(self) -> int:
         """An upper bound on the body. Without a content-length, waits for its end or for a full buffer."""
@@ -102,6 +114,13 @@ class Response:
         self._size += len(data)
         if self._size > MAX_REPLY_BYTES:
             self.fail(NetworkError(f"the reply is larger than {MAX_REPLY_BYTES >> 20} MB"))
+        elif self._take and self._waiter and not self._waiter.done():
+            self.active_at = at
+            try:
+                self._take(data)
+            except Exception as error:
+                if self._waiter and not self._waiter.done():
+                    self._waiter.set_exception(error)
         elif not self.finished:
             self._pieces.append((at, data))
             self._buffered += len(data)

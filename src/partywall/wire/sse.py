@@ -6,6 +6,7 @@ an event is whole, so a character split across reads is safe. Comments are never
 
 MAX_EVENT_BYTES = 16 << 20
 DONE = b"[DONE]"
+_CR = ord("\r")
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -26,6 +27,10 @@ class EventParser:
     def feed(self, chunk: bytes) -> list[bytes]:
         if not chunk:
             return []
+        is_one_event = chunk[:6] == b"data: " and chunk[-2:] == b"\n\n" and chunk.count(b"\n") == 2
+        if is_one_event and not (self._size or self._first_line or _CR in chunk) and len(chunk) <= MAX_EVENT_BYTES:
+            self._after_cr = False
+            return [chunk[6:-2]]
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk[-1:] == b"\r"

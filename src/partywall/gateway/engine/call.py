@@ -1,21 +1,19 @@
 """One HTTP request to an engine, and the rebuilding of what comes back."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
 
 from partywall.gateway.engine.adapters.adapter import Pin
 from partywall.gateway.engine.errors import refusal_for, refusal_inside
+from partywall.gateway.engine.stream import Add, Forward, StreamReader, pass_on_marks
 from partywall.gateway.engine.ticket import CallState, Progress, Ticket
 from partywall.gateway.offload import is_light
-from partywall.isolation.control import FIELD, MARKS_HEADER, mark_from
+from partywall.isolation.control import FIELD, MARKS_HEADER
 from partywall.net.clock import now
 from partywall.net.response import ConnectError, Response
 from partywall.wire.dialect import Dialect, Stamp, Usage, is_error
 from partywall.wire.shape import Json, decode_object, encode
-from partywall.wire.sse import DONE, EventParser, WireError
+from partywall.wire.sse import WireError
 
-Add = Callable[[Json], None]
 # A proxy's word that it gave up, which says nothing of the engine behind it.
 _FROM_A_PROXY = (502, 504)
 _SMALL_REPLY_BYTES = 256 << 10
@@ -24,10 +22,16 @@ _RANK_HEADER = "x-data-parallel-rank"
 
 class Call:
     def __init__(
-        self, ticket: Ticket, progress: Progress, add: Add | None, leave: "Callable[[Call], None] | None" = None
+        self,
+        ticket: Ticket,
+        progress: Progress,
+        add: Add | None,
+        forward: Forward | None = None,
+        leave: "Callable[[Call], None] | None" = None,
     ) -> None:
         """With `add`, the reply is fetched as a stream and goes there. `leave` gives up its place in the engine."""
         self._ticket, self._progress, self._add, self._leave = ticket, progress, add, leave
+        self._forward = forward
         self.produced = False
         self.may_be_working = False
         """The request may have reached the engine, and the engine has not said that it is over."""
@@ -58,7 +62,7 @@ class Call:
             raise
         try:
             if ticket.share_stamp and (marks := response.headers.get(MARKS_HEADER)):
-                self._pass_on_marks(decode_object(b'{"marks":%b}' % marks.encode())["marks"])
+                pass_on_marks(decode_object(b'{"marks":%b}' % marks.encode())["marks"], self._progress)
             if response.status != 200:
                 self.may_be_working = response.status in _FROM_A_PROXY
                 raise refusal_for(response.status, await _error_body(response))
@@ -104,14 +108,6 @@ class Call:
             self.usage, self.body = await run(ticket.tenant or "", _rebuilt, data, ticket.dialect, ticket.stamp)
         self.produced, self.first_seconds = True, seconds
 
-    def _pass_on_marks(self, written: Any) -> None:
-        try:
-            marks = [mark_from(fields) for fields in written]
-        except (ValueError, TypeError):
-            raise WireError("a mark is malformed") from None
-        for mark in marks:
-            self._progress.marked(mark)
-
     def _leave_early(self) -> None:
         """The engine has finished. A wait in the gateway must not hold its slot, or overrun its turn."""
         self.may_be_working = False
@@ -119,31 +115,16 @@ class Call:
             self._leave(self)
 
     async def _read_stream(self, response: Response, add: Add) -> None:
-        ticket, dialect, parser, ended = self._ticket, self._ticket.dialect, EventParser(), False
-        while piece := await response.read():
-            for data in parser.feed(piece[1]):
-                if data[:1] != b"{" and data.strip() in (DONE, b""):
-                    ended = ended or bool(data.strip() and dialect.terminator and self.produced)
-                    continue
-                event = decode_object(data)
-                if ticket.share_stamp and FIELD in event:
-                    self._pass_on_marks([event[FIELD]])
-                    continue
-                if is_error(event):
-                    self.may_be_working = False
-                    if not self.produced:
-                        raise refusal_inside(data)
-                    raise replace(refusal_inside(data), did_no_work=False)
-                if not self.produced:
-                    self.produced, self.first_seconds = True, now() - response.sent_at
-                    self._progress.enter(self._generating)
-                if usage := dialect.usage(event):
-                    self.usage = _merged(self.usage, usage)
-                if (rebuilt := dialect.rebuild_event(event, ticket.stamp)) and _is_wanted(ticket, rebuilt):
-                    add(rebuilt)
-                    ended = ended or dialect.is_last(rebuilt)
-            self._progress.received(len(piece[1]), not ticket.streamed)
-        if not ended:
+        def on_first() -> None:
+            self.produced, self.first_seconds = True, now() - response.sent_at
+            self._progress.enter(self._generating)
+
+        reader = StreamReader(self._ticket, self._progress, add, self._forward, on_first)
+        try:
+            await response.deliver(reader.feed)
+        finally:
+            self.usage, self.may_be_working = reader.usage, not reader.failed
+        if not reader.ended:
             raise WireError("the stream stopped before its end")
         self.may_be_working = False
 
@@ -159,22 +140,6 @@ def _rebuilt(data: bytes, dialect: Dialect, stamp: Stamp) -> tuple[Usage | None,
     if is_error(reply):
         raise refusal_inside(data)
     return dialect.usage(reply), encode(dialect.rebuild_reply(reply, stamp))
-
-
-def _merged(earlier: Usage | None, later: Usage) -> Usage:
-    if earlier is None:
-        return later
-    return Usage(
-        max(earlier.prompt, later.prompt), later.output, earlier.cached if later.cached is None else later.cached
-    )
-
-
-def _is_wanted(ticket: Ticket, event: Json) -> bool:
-    """Usage is always asked of the engine, and passed on in a stream only if the client asked too."""
-    if ticket.wants_usage or not ticket.streamed or "choices" not in event:
-        return True
-    event.pop("usage", None)
-    return bool(event["choices"])
 
 
 async def _error_body(response: Response) -> bytes:

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from partywall.gateway.engine.call import Add, Call
+from partywall.gateway.engine.call import Call
 from partywall.gateway.engine.continuation import Continuation
 from partywall.gateway.engine.slots import Slot
+from partywall.gateway.engine.stream import Add, Forward
 from partywall.gateway.engine.ticket import Answer, Progress, Sink, Ticket
 from partywall.gateway.offload import OffloadError
 from partywall.gateway.refusal import Refusal, store_unavailable, unreachable
@@ -14,16 +15,16 @@ from partywall.wire.shape import Json, encode
 from partywall.wire.sse import WireError
 
 
-async def fetch(ticket: Ticket, sink: Sink, progress: Progress) -> Answer:
-    """A streamed reply goes to `sink` as events. Every failure is a `Refusal`."""
+async def fetch(ticket: Ticket, sink: Sink, progress: Progress, forward: Forward | None = None) -> Answer:
+    """A streamed reply goes to `sink` as events, or in part to `forward` as frames. Every failure is a `Refusal`."""
     backend = ticket.backend
     try:
         if ticket.streamed:
-            return await _stream(ticket, sink.add, progress)
+            return await _stream(ticket, sink.add, forward, progress)
         if not (ticket.demand.resumable or ticket.dialect.name in backend.adapter.streams_upstream):
-            return await _run_segment(ticket, None, progress, None)
+            return await _run_segment(ticket, None, None, progress, None)
         events: list[Json] = []
-        answer = await _stream(ticket, events.append, progress)
+        answer = await _stream(ticket, events.append, None, progress)
         body = encode(ticket.dialect.assemble(events, ticket.stamp))
         return Answer(body, answer.usage, answer.first_seconds, answer.slot_was_warm)
     except ConnectError as error:
@@ -37,13 +38,13 @@ async def fetch(ticket: Ticket, sink: Sink, progress: Progress) -> Answer:
         raise Refusal(502, "engine_failed", "the engine's reply broke off or was malformed") from None
 
 
-async def _stream(ticket: Ticket, add: Add, progress: Progress) -> Answer:
+async def _stream(ticket: Ticket, add: Add, forward: Forward | None, progress: Progress) -> Answer:
     if not ticket.demand.resumable:
-        return await _run_segment(ticket, add, progress, None)
+        return await _run_segment(ticket, add, forward, progress, None)
     continuation = Continuation(ticket, add)
     while not continuation.finished:
         try:
-            answer = await _run_segment(ticket, continuation.add, progress, continuation)
+            answer = await _run_segment(ticket, continuation.add, None, progress, continuation)
         except Refusal as refusal:
             if not continuation.done:
                 raise
@@ -55,16 +56,16 @@ async def _stream(ticket: Ticket, add: Add, progress: Progress) -> Answer:
 
 
 async def _run_segment(
-    ticket: Ticket, add: Add | None, progress: Progress, continuation: Continuation | None
+    ticket: Ticket, add: Add | None, forward: Forward | None, progress: Progress, continuation: Continuation | None
 ) -> Answer:
     if not (ticket.slots or ticket.backend.gate):
-        call = Call(ticket, progress, add)
+        call = Call(ticket, progress, add, forward)
         await call.run(dict(ticket.request), None, in_turn=False)
         return Answer(call.body, call.usage, call.first_seconds)
     progress.enter("waiting")
     slot = Slot(ticket)
     await slot.take(continuation.done if continuation else 0, progress.overran)
-    call, warm = Call(ticket, progress, add, slot.leave), slot.warm
+    call, warm = Call(ticket, progress, add, forward, slot.leave), slot.warm
     try:
         request = continuation.request(slot.segment.tokens) if continuation and slot.segment else dict(ticket.request)
         await call.run(request, slot.pin(), in_turn=slot.segment is not None)

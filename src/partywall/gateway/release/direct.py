@@ -25,10 +25,15 @@ class DirectRelease:
 
     def add(self, event: Json) -> None:
         frame = self._dialect.frame(event, self._events)
-        self._events += 1
         if not self._last and self._dialect.is_last(event):
+            self._events += 1
             self._last = frame
-        elif self._started and self._to:
+        else:
+            self.forward(frame)
+
+    def forward(self, frame: bytes) -> None:
+        self._events += 1
+        if self._started and self._to:
             self._to.outlet.write(frame)
         else:
             self._held.append(frame)

@@ -173,9 +173,10 @@ class Request:
         return ticket, self._release
 
     async def _fetch(self, ticket: Ticket, release: Release) -> None:
+        forward = release.forward if isinstance(release, DirectRelease) else None
         try:
             with self._lifecycle:
-                answer = await fetch(ticket, release, self)
+                answer = await fetch(ticket, release, self, forward)
         except Refusal as refusal:
             if refusal.code == "client_closed" and self._lifecycle.is_aborted_by("hang_up"):
                 raise
