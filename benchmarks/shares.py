@@ -209,15 +209,15 @@ def contention():
 
 
 def long_arrival():
-    """Prompts of 256 tokens and replies of 2, so that the trials for 0.01 bit take about an hour."""
-    probes = ("--routes", "completions", "--prompt-tokens", 256, "--output-tokens", 2)
-    calibration = ("--max-seconds", 30, "--tick-ms", 50)
-    with stock(["victim", "pool"], layers=1) as server:
-        audit_pair("vLLM 1L, partition, long", server, "arrival", "victim", "pool", *probes, "--max-seconds", 120)
-    with with_shares({"victim": "70%"}, ["pool"], layers=1, rules=UNPADDED, calibration=calibration) as server:
+    """Short prompts and replies, and times that suit two requests at once, so that 0.01 bit takes about an hour."""
+    probes = ("--routes", "completions", "--prompt-tokens", 200, "--output-tokens", 2)
+    options = {"calibration": ("--max-seconds", 20, "--tick-ms", 40), "ticks": {"hold": "120ms", "allowance": "40ms"}}
+    with with_shares({"victim": "70%"}, ["pool"], layers=1, rules=UNPADDED, **options) as server:
         flags = ("--expect-no-reuse", "--resolution", 0.01, *CAP)
         audit_pair("vLLM 1L, shares, long", server, "arrival", "victim", "pool", *probes, *flags)
         print(f"  {slips(server)}")
+    with stock(["victim", "pool"], layers=1) as server:
+        audit_pair("vLLM 1L, partition, long", server, "arrival", "victim", "pool", *probes, "--max-seconds", 120)
 
 
 def contention_twins():
@@ -244,8 +244,9 @@ def speculation():
     flags, calibration = ("--speculative-config", json.dumps(drafts)), ("--max-seconds", 30, "--tick-ms", 400)
     options = {"layers": None, "rules": UNPADDED, "calibration": calibration, "speculation": "private"}
     with with_shares({"sensitive": "50%"}, ["pool"], *flags, **options) as server:
-        for victim, other in (("pool", "sensitive"), ("sensitive", "pool")):
-            audit_pair("vLLM, ngram, shares", server, "speculation", victim, other, "--output-tokens", 5, *TIGHT)
+        label, short = "vLLM, ngram, shares", ("--output-tokens", 5)
+        audit_pair(label, server, "speculation", "pool", "sensitive", *short, "--max-trials", 50)
+        audit_pair(label, server, "speculation", "sensitive", "pool", *short, *TIGHT)
         print(f"  {slips(server)}")
 
 
