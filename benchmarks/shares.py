@@ -241,10 +241,10 @@ def eviction():
 def speculation():
     """The whole model, with drafts for the pool alone. No stream is padded, and the pool is the leaky twin."""
     drafts = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}
-    flags, calibration = ("--speculative-config", json.dumps(drafts)), ("--max-seconds", 30, "--tick-ms", 400)
+    flags, calibration = ("--speculative-config", json.dumps(drafts)), ("--max-seconds", 30, "--tick-ms", 280)
     options = {"layers": None, "rules": UNPADDED, "calibration": calibration, "speculation": "private"}
     with with_shares({"sensitive": "50%"}, ["pool"], *flags, **options) as server:
-        label, short = "vLLM, ngram, shares", ("--output-tokens", 5)
+        label, short = "vLLM, ngram, shares", ("--output-tokens", 4)
         audit_pair(label, server, "speculation", "pool", "sensitive", *short, "--max-trials", 50)
         audit_pair(label, server, "speculation", "sensitive", "pool", *short, *TIGHT)
         print(f"  {slips(server)}")
