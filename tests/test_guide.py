@@ -10,7 +10,7 @@ from tests.support.processes import partywall
 
 GUIDE = (Path(__file__).parent.parent / "docs/guide.md").read_text()
 SHORTER = {
-    "audit": ["--max-trials", 3, "--max-replicas", 1],
+    "audit": ["--max-trials", 3],
     "calibrate": ["--max-seconds", 3],
     "cost": ["--seconds", 5],
 }

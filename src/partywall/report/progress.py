@@ -33,6 +33,11 @@ class TerminalProgress:
                 self._console,
                 f"Plan: {', '.join(run.experiments)}; alpha {run.settings.alpha:g}; each capped at {caps}.",
             )
+            if (most := run.settings.max_replicas) > 1:
+                search = (
+                    f"It first looks for up to {most} replicas, outside those caps; fewer --max-replicas are quicker."
+                )
+                say(self._console, search, "dim")
 
     def prepared(self, setup: Setup, cost: Cost) -> None:
         if not self._brief:
