@@ -61,7 +61,7 @@ def with_shares(shares, pool, *flags, layers=3, rules=None, calibration=(), tick
         measured = YAML(typ="safe").load(proposal)["backends"][0]["ticks"]
         print(f"  {proposal.splitlines()[0]} {json.dumps(measured)}", flush=True)
         with guarded(engine, "vllm", rules, ticks=measured | (ticks or {}), **options) as server:
-            server.engine = engine
+            server.engine, server.ticks = engine, measured
             yield server
 
 
@@ -109,19 +109,25 @@ async def light_load(server, name):
 
 def throughput():
     """30 tenants. 84 clients keep every share busy; without the sensitive tenants' 30, their shares are idle."""
-    busy, rates = [*SENSITIVE * 10, *POOL * 2], []
-    tick = ("--tick-ms", os.environ["TICK_MS"]) if "TICK_MS" in os.environ else ()
-    servers = {
-        "stock": stock([*SENSITIVE, *POOL]),
-        "shares": with_shares(dict.fromkeys(SENSITIVE, "10%"), POOL, calibration=("--max-seconds", 90, *tick)),
-    }
-    for label, started in servers.items():
-        with started as server:
-            print(f"{label}, one client: {uvloop.run(light_load(server, POOL[0]))}", flush=True)
-            for load, names, seconds in (("every share busy", busy, 90), ("only the pool busy", POOL * 2, 20)):
-                rates.append(uvloop.run(tokens_a_second(server, names, seconds)))
-                print(f"{label}, {load}: {rates[-1]:.1f} tokens/s; {slips(server)}", flush=True)
-    print(f"kept: {rates[2] / rates[0]:.1%} with every share busy, {rates[3] / rates[1]:.1%} with three idle shares")
+    loads = {"every share busy": ([*SENSITIVE * 10, *POOL * 2], 90), "only the pool busy": (POOL * 2, 20)}
+
+    def measure(label, server, stock_rates=None):
+        print(f"{label}, one client: {uvloop.run(light_load(server, POOL[0]))}", flush=True)
+        rates = {}
+        for load, (names, seconds) in loads.items():
+            rates[load] = uvloop.run(tokens_a_second(server, names, seconds))
+            kept = rates[load] / (stock_rates or rates)[load]
+            print(f"{label}, {load}: {rates[load]:.1f} tokens/s, {kept:.1%}; {slips(server)}", flush=True)
+        return rates
+
+    sizes, calibration = dict.fromkeys(SENSITIVE, "10%"), ("--max-seconds", 90)
+    with stock([*SENSITIVE, *POOL]) as server:
+        stock_rates = measure("stock", server)
+    with with_shares(sizes, POOL, calibration=calibration) as server:
+        measure("shares", server, stock_rates)
+    doubled = ("--tick-ms", 2 * int(server.ticks["tick"].removesuffix("ms")))
+    with with_shares(sizes, POOL, calibration=(*calibration, *doubled)) as server:
+        measure("shares, twice the tick", server, stock_rates)
 
 
 def conversation(server, name):
