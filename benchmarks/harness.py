@@ -73,7 +73,7 @@ def guarded(engine, kind, rules, **options):
     admin = free_port()
     with (
         policy_file(engine, kind, rules, **options) as path,
-        gateway(path, "--admin-port", admin, core=OTHER_CORE, patience=400) as server,
+        gateway(path, "--admin-port", admin, core=OTHER_CORE, patience=1200) as server,
     ):
         server.admin_port = admin
         server.metrics = lambda: read_metrics(admin)
