@@ -25,7 +25,7 @@ def test_audit_analyze_and_compare(sim_url, tmp_path):
     report = (tmp_path / "report.json").read_text()
     assert partywall("analyze", tmp_path / "trials.jsonl", "--out", tmp_path).returncode == 1
     assert (tmp_path / "report.json").read_text() == (tmp_path / "earlier-1/report.json").read_text() == report
-    assert "(x1.0)" in partywall("compare", tmp_path / "earlier-1", tmp_path).stdout
+    assert "ms x1.0" in partywall("compare", tmp_path / "earlier-1", tmp_path).stdout
 
 
 def test_ctrl_c_still_gives_a_report(sim_url, tmp_path):
