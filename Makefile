@@ -9,8 +9,9 @@ demo: .venv/installed
 demo-llama: tools
 	$(BIN)/partywall demo --llama-cpp .tools/smollm2-3-layers.gguf --llama-server .tools/env/bin/llama-server
 
+# More workers than cores, since the tests on real servers mostly wait.
 test: tools
-	$(BIN)/pytest
+	$(BIN)/pytest -n 4 --dist worksteal
 
 test-vllm: tools
 	$(BIN)/python -m devtools.vllm_wheels

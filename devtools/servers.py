@@ -1,6 +1,7 @@
 """Start real servers on loopback, and stop them by their own process ids."""
 
 import contextlib
+import itertools
 import os
 import socket
 import subprocess
@@ -15,12 +16,17 @@ from devtools.fetch import FAST_MODEL, LLAMA_SERVER, NGINX, VALKEY_SERVER
 ISOLATING = ["--cache-ram", "0", "--no-kv-unified", "--no-cache-idle-slots"]
 NGRAM_SIMPLE = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "8"]
 PARTYWALL = [sys.executable, "-m", "partywall"]
+# Each process has its own ports, below those that the kernel hands out, so none is taken before its server starts.
+_FIRST_PORT = 10_000 + 100 * (os.getpid() % 200)
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 100))
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("all of this process's ports are in use")
 
 
 def answers(port, path):
@@ -66,9 +72,9 @@ def running(command, port, ready_path, core=None, env=None, patience=60):
                 process.wait()
 
 
-def llama(*flags, model=FAST_MODEL, core=None, threads=1, context=8192):
+def llama(*flags, model=FAST_MODEL, core=None, context=8192):
     port = free_port()
-    command = [LLAMA_SERVER, "-m", model, "--host", "127.0.0.1", "--port", port, "-c", context, "-t", threads]
+    command = [LLAMA_SERVER, "-m", model, "--host", "127.0.0.1", "--port", port, "-c", context, "-t", 1]
     return running([*command, *flags], port, "/health", core)
 
 

@@ -13,7 +13,6 @@ from tests.support.virtual import run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-_missing = set()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -26,8 +25,10 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 def pytest_terminal_summary(terminalreporter):
-    if _missing:
-        terminalreporter.write_sep("!", f"TESTS WERE SKIPPED for lack of {', '.join(sorted(_missing))}", red=True)
+    # From the reports, since the tests may have run in other processes.
+    reasons = {report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ())}
+    if reasons:
+        terminalreporter.write_sep("!", f"TESTS WERE SKIPPED: {', '.join(sorted(reasons))}", red=True)
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +40,6 @@ def nothing_crashes_in_the_background(caplog, monkeypatch):
 
 def _require(what, present):
     if not present:
-        _missing.add(what)
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is missing")
 
 

@@ -95,7 +95,7 @@ def test_more_tenants_than_slots(isolating, tmp_path):
 
 @pytest.fixture(scope="module")
 def whole_model():
-    with llama("-np", 2, *ISOLATING, model=WHOLE_MODEL, threads=2) as engine:
+    with llama("-np", 2, *ISOLATING, model=WHOLE_MODEL) as engine:
         yield engine
 
 
