@@ -61,6 +61,18 @@ def test_a_failure_is_a_slip_and_lets_no_more_text_out(streamed):
     assert (steps[-1], slip.ending) == (Step(0, final=True, failure="failed"), "failed")
 
 
+def test_a_plain_reply_that_fails_misses_there_and_not_at_its_horizon():
+    assert paced([], 3, streamed=False, failure="failed")[1] == Slip(3, 0, "failed")
+
+
+def test_a_reply_that_is_only_padded_and_ends_late_is_a_slip():
+    assert [paced([0, 0], end_at, strict=False)[1] for end_at in (2, 5)] == [None, Slip(5, 0, "late")]
+
+
+def test_an_engine_that_counts_more_tokens_than_were_allowed_does_not_lengthen_the_reply():
+    assert paced([0] * 40, 0, streamed=False) == paced([0] * 15, 0, streamed=False)
+
+
 @pytest.mark.parametrize("streamed", [True, False])
 def test_a_reply_that_never_ends_misses_at_its_horizon_and_is_aborted_at_the_last_rung(streamed):
     steps, slip = paced([0] * 100, NEVER, streamed=streamed)

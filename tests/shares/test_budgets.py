@@ -5,36 +5,12 @@ from itertools import product
 
 import pytest
 
-from partywall.isolation.control import Seal, ShareStamp
-from partywall.isolation.dispatch import Dispatcher
+from partywall.isolation.control import Seal, ShareStamp, mark_from
 from partywall.isolation.holding import Holding
 from partywall.isolation.prices import DISPATCH_RUNGS, HOLD_RUNGS, ON_TIME_BITS, share_positions, share_slip_bits
-from partywall.isolation.shares import DEPTH_TICKS, POOL, Capacity, Share, Table, divide
-from partywall.isolation.step_cost import StepCost, work_of
-from partywall.sim.batcher import Batchers, Sequence
-
-COST = StepCost(1.1, 5.8, 0.0175, 0.01, 4.15e-5, 8e-7)
-TICK, WHOLE, NOON = 14_000, Capacity(28_000, 256, 8192), 14_000 * 10**11
-SHARES = {"a": Share(0.05), "b": Share(0.2)}
-
-
-def dispatcher_with(lending=True):
-    dispatcher = Dispatcher(Batchers(WHOLE, 16), "x")
-    dispatcher.set_table(Table(TICK, COST, lending, SHARES), 0)
-    dispatcher.step(NOON)
-    return dispatcher
-
-
-def add(dispatcher, name, share, prompt, output, not_before=NOON + 1):
-    dispatcher.add(name, Sequence(name, prompt, output), ShareStamp(name, share, not_before), dispatcher.time)
-
-
-def step(dispatcher):
-    work, ended = dispatcher.step(dispatcher.next_time(0))
-    for batcher in dispatcher.engine.shares.values():
-        for sequence in batcher.settle()[1]:
-            dispatcher.forget(sequence.id)
-    return work, ended
+from partywall.isolation.shares import DEPTH_TICKS, FEWEST_TOKENS, POOL, Capacity, Table, divide
+from partywall.isolation.step_cost import work_of
+from tests.support.dispatching import COST, SHARES, TICK, WHOLE, add, dispatcher_with, step
 
 
 @pytest.mark.parametrize("busy", [(POOL, "a", "b"), ("a", "b"), ("a",)])
@@ -82,44 +58,6 @@ def test_a_small_share_reads_a_long_prompt_without_spending_itself_on_chunks():
     assert in_one_piece * 0.99 < dispatcher.spent["a"] < in_one_piece * 1.4
 
 
-def test_late_requests_hang_ups_and_closed_connections_wait_for_a_rung():
-    seen = {"admitted": set(), "hang_up": set(), "abort": set()}
-    for kind, delay in product(seen, range(40)):
-        dispatcher = dispatcher_with()
-        add(dispatcher, "other", "b", 10, 1000)
-        if kind != "admitted":
-            add(dispatcher, "r", POOL, 10, 1000)
-        for _ in range(delay):
-            step(dispatcher)
-        if kind == "admitted":
-            add(dispatcher, "r", POOL, 10, 1000)
-        else:
-            dispatcher.hang_up("r", NOON + 1) if kind == "hang_up" else dispatcher.abort("r")
-        entry, marks = dispatcher.entries["r"], []
-        while not marks and (kind != "admitted" or entry.admitted is None):
-            marks = [mark for _, mark in step(dispatcher)[1]]
-        seen[kind].add((dispatcher.time - NOON) // TICK - 1)
-        assert (marks[0].late if marks else entry.late) == (delay > 0 or kind == "abort")
-    assert list(seen.values()) == [{0, 1, 3, 7, 15, 31, 63}] * 3
-
-
-def test_a_hang_up_that_overtakes_its_request_still_ends_it():
-    dispatcher = dispatcher_with()
-    add(dispatcher, "other", "b", 10, 1000)
-    dispatcher.hang_up("r", NOON + 1)
-    step(dispatcher)
-    add(dispatcher, "r", POOL, 10, 1000)
-    ((_, mark),) = step(dispatcher)[1]
-    assert (mark.ending, mark.late, mark.admitted) == ("hung_up", True, None)
-
-
-def test_a_stamp_for_no_share_never_reaches_the_pool():
-    dispatcher = dispatcher_with()
-    add(dispatcher, "r", "gone", 10, 10)
-    work, ((_, mark),) = step(dispatcher)
-    assert (work.tokens, mark.ending) == (0, "no_share")
-
-
 def test_every_outcome_of_a_release_is_priced():
     """A part every 20 ms, of which any can be late by any time."""
     outcomes = set()
@@ -136,6 +74,12 @@ def test_every_outcome_of_a_release_is_priced():
     assert 2**-ON_TIME_BITS + slips * 2 ** -share_slip_bits(4) <= 1
 
 
+def test_a_mark_from_the_past_does_not_bring_a_release_forward():
+    holding = Holding(10.0, 1.0, tokens=1)
+    holding.mark(5.0)
+    assert holding.part(0.0) == 11.0
+
+
 def test_a_reply_with_more_parts_than_its_price_allows_slips():
     holding = Holding(0.0, 1.0, tokens=1)
     assert sum(holding.part(0.0) is not None for _ in range(1000)) < share_positions(1)
@@ -148,6 +92,17 @@ def test_an_engine_is_divided_whole_and_too_small_a_part_is_named():
     for whole, cause in [((20, 256, 8192), "share of a"), ((999, 2, 8192), "max-num-seqs"), ((999, 9, 40), "batched")]:
         with pytest.raises(ValueError, match=cause):
             divide(Table(TICK, COST, True, SHARES), Capacity(*whole))
+
+
+def test_the_smallest_share_can_still_move():
+    part = divide(Table(TICK, COST, True, SHARES), Capacity(999, 9, 100))["a"]
+    assert (part.sequences, part.tokens) == (1, FEWEST_TOKENS)
+
+
+@pytest.mark.parametrize("fields", [None, [1], {}, {"time": "1"}, {"time": True}, {"time": 1, "other": 2}], ids=str)
+def test_a_mark_that_no_scheduler_writes_is_refused(fields):
+    with pytest.raises(ValueError, match="malformed mark"):
+        mark_from(fields)
 
 
 def test_a_stamp_needs_the_secret_and_cannot_be_changed():
