@@ -1,45 +1,22 @@
-"""What is reserved, what is owed, and the credit that both go through."""
+"""What is reserved, and what is owed."""
 
 import asyncio
 
 import pytest
 
-from partywall.gateway.ledger.account import Account, Exhausted
 from partywall.gateway.ledger.ledger import Ledger
 from partywall.gateway.ledger.meter import Meter
 from partywall.gateway.ledger.settlement import Outcome, owed
 from partywall.gateway.refusal import Refusal, abandoned, unreachable
-from partywall.gateway.store.interface import Balance
 from partywall.isolation.calendar import Demand
 from partywall.isolation.costs import Costs
 from partywall.isolation.prices import millibits, slip_bits
 from partywall.net.clock import now
 from partywall.wire.dialect import Usage
+from tests.support.books import Books
 from tests.support.world import PACED, merged, plan_of, policy
 
 USAGE = Usage(10, 5, 8)
-
-
-class Books:
-    """The part of a store that accounts use."""
-
-    def __init__(self):
-        self.balances = {}
-
-    async def draw(self, draw):
-        await asyncio.sleep(0.001)
-        used, ends_at = self.balances.get(draw.account, Balance())
-        if draw.now >= ends_at:
-            used, ends_at = 0, draw.now + draw.period
-        granted = max(0, min(draw.wanted, draw.limit - used))
-        self.balances[draw.account] = balance = Balance(used + granted, ends_at)
-        return granted, balance
-
-    async def give_back(self, account, amount, ends_at):
-        self.balances[account] = Balance(self.balances[account].used - amount, ends_at)
-
-    async def restore(self, known):
-        self.balances |= known
 
 
 @pytest.mark.parametrize(
@@ -99,35 +76,3 @@ async def test_a_store_that_forgot_is_told_what_was_spent():
     books.balances.clear()
     await ledger.restore()
     assert books.balances["tokens:prober"].used >= 184
-
-
-async def test_nothing_is_spent_before_the_store_has_it_and_replicas_share_one_limit():
-    books, taken = Books(), 0
-    accounts = [Account(books, "a", 300, 60, now) for _ in range(2)]
-    for account in accounts * 200:
-        try:
-            taken += (await account.take(1)).amount
-        except Exhausted:
-            continue
-        assert books.balances["a"].used >= taken
-    assert taken == 300
-
-
-async def test_neither_credit_nor_a_refund_crosses_into_the_next_period():
-    account = Account(Books(), "a", 1000, 60, now)
-    receipt = await account.take(500)
-    await asyncio.sleep(61)
-    assert not account.is_current(receipt)
-    await account.take(1000)
-    account.refund(receipt, 500)
-    with pytest.raises(Exhausted):
-        await account.take(1)
-
-
-async def test_credit_left_from_one_period_is_not_spent_in_the_next():
-    account = Account(Books(), "a", 1000, 60, now)
-    account.refund(await account.take(500), 500)
-    await asyncio.sleep(61)
-    await account.take(1000)
-    with pytest.raises(Exhausted):
-        await account.take(1)

@@ -39,6 +39,11 @@ def test_a_request_runs_whole_in_its_own_turn_and_ends_before_the_guard(turn, to
     assert (segment.turn.owner, segment.start, segment.tokens) == (turn, start, tokens)
 
 
+@pytest.mark.parametrize(("tokens", "time", "start"), [(12, 4, 4), (12, 5, 16), (2, 6, 6)])
+def test_a_segment_is_at_least_four_tokens_or_the_rest_of_the_reply(tokens, time, start):
+    assert CALENDAR.next_segment(Demand(COSTS, tokens, "a", resumable=True), time).start == start
+
+
 def test_a_request_that_fits_no_turn_gets_none():
     assert CALENDAR.usable("b") == 4
     with pytest.raises(ValueError, match="fits no turn"):
