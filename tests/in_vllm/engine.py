@@ -6,6 +6,7 @@ import random
 import socket
 import zlib
 from collections import defaultdict, deque
+from itertools import accumulate
 
 import numpy
 import torch
@@ -16,7 +17,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import single_type_kv_cache_manager
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, LogprobsLists, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -75,6 +76,12 @@ def next_token(tokens):
     return 1000 + zlib.crc32(repr(tokens[-4:] + tokens[:1]).encode()) % 20_000
 
 
+def logprobs_of(sampled):
+    """Each token's is the negative of its id, so that a row tells whose it is."""
+    ids = numpy.array([token for tokens in sampled for token in tokens], dtype=int).reshape(-1, 1)
+    return LogprobsLists(ids, -ids.astype(float), ids[:, 0], list(accumulate(map(len, sampled), initial=0)))
+
+
 class Worker:
     """Keeps what a real one would, and checks that every block that a request reads holds that request's tokens."""
 
@@ -113,11 +120,8 @@ class Worker:
             self._use_cache(request_id, start, min(start + count, len(tokens) - (len(tokens) > known)))
             sampled.append(tokens[known:])
         ids = list(step.num_scheduled_tokens)
-        return (
-            ModelRunnerOutput(ids, {name: i for i, name in enumerate(ids)}, sampled)
-            if IS_OLDEST
-            else (ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled))
-        )
+        index = {"req_id_to_index": {name: i for i, name in enumerate(ids)}} if IS_OLDEST else {}
+        return ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled, logprobs=logprobs_of(sampled), **index)
 
     def drafts(self, step):
         """All of them right."""
@@ -162,7 +166,7 @@ class Engine:
             **{statistics: True},
         )
         self.worker.prompts = {}
-        self.outputs, self.statistics = defaultdict(list), []
+        self.outputs, self.logprobs, self.statistics = defaultdict(list), defaultdict(list), []
         self._unsettled, self._events, self._noise = deque(), [], random.Random(0)
 
     def __enter__(self):
@@ -224,7 +228,10 @@ class Engine:
     def _settle(self):
         for outputs in self.scheduler.update_from_output(*self._unsettled.pop()).values() if self._unsettled else ():
             self.statistics += filter(None, [outputs.scheduler_stats])
-            for output in outputs.outputs:
+            for index, output in enumerate(outputs.outputs):
+                packed = getattr(outputs, "packed_logprobs", None)
+                if rows := packed.slice_request(index) if packed else getattr(output, "new_logprobs", None):
+                    self.logprobs[output.request_id] += rows.logprobs[:, 0].tolist()
                 mark = json.loads((output.trace_headers or {}).get("partywall", "{}"))
                 mark.pop("scheduler", None)
                 self.outputs[output.request_id].append((mark, list(output.new_token_ids), output.finish_reason))

@@ -9,6 +9,7 @@ import pytest
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import RequestStatus
 
 from partywall.isolation.control import CONTROL_PATH
@@ -207,6 +208,26 @@ def test_a_field_that_the_merge_does_not_know_stops_the_engine(monkeypatch):
     monkeypatch.setitem(merging._FIELDS, SchedulerOutput, [*names, "new_in_this_release"])
     with pytest.raises(CannotIsolate, match="new_in_this_release"):
         Engine(configuration())
+
+
+def test_so_does_one_in_the_outputs(monkeypatch):
+    monkeypatch.setattr(merging, "_OUTPUT_FIELDS", set(EngineCoreOutputs.__struct_fields__) - {"outputs"})
+    with pytest.raises(CannotIsolate, match=r"EngineCoreOutputs has fields .* \(outputs\)"):
+        Engine(configuration())
+
+
+@pytest.mark.parametrize("engine", MODES.values(), ids=MODES, indirect=True)
+def test_each_request_gets_its_own_logprobs_and_only_if_it_asked(engine):
+    asked = {"pool/1": 1, "pool/2": None, "a/1": None, "b/1": None, "b/2": 1, "b/3": 1}
+    for seed, (name, logprobs) in enumerate(asked.items()):
+        share = name.partition("/")[0].replace("pool", "")
+        engine.request(name, share, TICK, prompt(seed, 5), 10 + 3 * seed, logprobs=logprobs)
+    # Its refusal is an output that no stock scheduler made.
+    engine.request("too large", "a", 4 * TICK, prompt(0, 1584), 10, logprobs=1)
+    engine.run()
+    for seed, (name, logprobs) in enumerate(asked.items()):
+        assert engine.logprobs[name] == [-token for token in alone(prompt(seed, 5), 10 + 3 * seed) if logprobs]
+    assert engine.outputs["too large"] and not engine.logprobs["too large"]
 
 
 def test_it_has_all_of_vllms_interface(engine):

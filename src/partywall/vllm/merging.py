@@ -1,4 +1,4 @@
-"""Join the shares' parts of a step into one batch. A field that is not known here stops the engine."""
+"""Join the shares' parts of a step, and of its outputs. A field that is not known here stops the engine."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy
 from vllm.v1.core.sched.output import CachedRequestData, GrammarOutput, SchedulerOutput
+from vllm.v1.engine import EngineCoreOutputs
 
 from partywall.vllm.settings import CannotIsolate
 
@@ -26,7 +27,7 @@ def _dicts(values: list[Any]) -> Any:
 
 
 def _unused(values: list[Any]) -> Any:
-    raise CannotIsolate("a share's step uses a connector, an encoder or a profiler")
+    raise CannotIsolate("a share's step uses a connector, an encoder, state-space layers or a profiler")
 
 
 def _each(names: str, join: Join) -> dict[str, Join]:
@@ -57,6 +58,7 @@ _JOINS: dict[type, dict[str, Join]] = {
         **_each("scheduled_encoder_inputs free_encoder_mm_hashes encoder_input_updates encoder_cache_events", _unused),
         **_each("kv_connector_metadata kv_connector_block_state has_sync_kv_loads has_pending_kv_transfers", _unused),
         **_each("aux_output_connector_metadata ec_connector_metadata ec_manager_metadata", _unused),
+        **_each("kv_checksum_scheduled kv_checksums_to_send mamba_prefill_checkpoints", _unused),
     },
     GrammarOutput: {
         **_each("structured_output_request_ids num_acceptable_drafts", _lists),
@@ -64,13 +66,22 @@ _JOINS: dict[type, dict[str, Join]] = {
     },
 }
 _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _JOINS}
+_OUTPUT_FIELDS = {
+    *("outputs", "finished_requests", "packed_logprobs"),
+    # Added up by the scheduler.
+    "scheduler_stats",
+    # Set by the engine, after the scheduler.
+    *("engine_index", "timestamp", "utility_output", "wave_complete", "start_wave", "weight_version"),
+}
 
 
 def refuse_unknown_fields() -> None:
-    for kind, names in _FIELDS.items():
-        if unknown := sorted(set(names) - _JOINS[kind].keys()):
+    unknown = {kind: set(names) - _JOINS[kind].keys() for kind, names in _FIELDS.items()}
+    unknown[EngineCoreOutputs] = set(EngineCoreOutputs.__struct_fields__) - _OUTPUT_FIELDS
+    for kind, names in unknown.items():
+        if names:
             raise CannotIsolate(
-                f"this vLLM's {kind.__name__} has fields that Partywall cannot join ({', '.join(unknown)}); "
+                f"this vLLM's {kind.__name__} has fields that Partywall cannot join ({', '.join(sorted(names))}); "
                 "docs/shares.md lists the versions that it runs in"
             )
 
@@ -84,3 +95,30 @@ def join(parts: list[Any]) -> Any:
         present = values if name == "grammar_bitmask" else [value for value in values if value]
         fields[name] = _JOINS[kind][name](present) if present else values[0]
     return kind(**fields)
+
+
+def join_outputs(parts: list[Any]) -> Any:
+    """What the shares made for one API server."""
+    whole = EngineCoreOutputs(outputs=_lists([part.outputs for part in parts]))
+    whole.finished_requests = _sets([part.finished_requests or () for part in parts]) or None
+    # Before vLLM 0.36, each output holds its own.
+    if any(getattr(part, "packed_logprobs", None) for part in parts):
+        whole.packed_logprobs = _join_logprobs(parts)
+    return whole
+
+
+def _join_logprobs(parts: list[Any]) -> Any:
+    """An output finds its rows by its place in the list, so a wrong offset would give it another request's."""
+    batches, first_rows, rows = [], [], 0
+    for part in parts:
+        if batch := part.packed_logprobs:
+            batches.append(batch)
+            first_rows += [rows + first for first in batch.cu_num_generated_tokens]
+            rows += len(batch.logprobs)
+        else:
+            first_rows += [rows] * len(part.outputs)
+    arrays = {
+        name: numpy.concatenate([getattr(batch, name) for batch in batches])
+        for name in ("logprob_token_ids", "logprobs", "sampled_token_ranks")
+    }
+    return type(batches[0])(**arrays, cu_num_generated_tokens=first_rows)

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +20,7 @@ from partywall.isolation.step_cost import Work
 from partywall.vllm import settings
 from partywall.vllm.control_port import ControlPort
 from partywall.vllm.engine import StockEngine
-from partywall.vllm.merging import join, refuse_unknown_fields
+from partywall.vllm.merging import join, join_outputs, refuse_unknown_fields
 from partywall.vllm.share import StockShare
 from partywall.vllm.statistics import add_up
 
@@ -128,20 +129,18 @@ class Scheduler:
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> dict[int, Any]:
         step = self._steps.pop(id(scheduler_output))
-        by_client: dict[int, Any] = {}
+        parts: dict[int, list[Any]] = defaultdict(list)
         statistics = []
         for share, part in step.parts:
             for client, own in share.stock.update_from_output(part, model_runner_output).items():
-                merged = by_client.get(client) or by_client.setdefault(client, EngineCoreOutputs(outputs=[]))
-                merged.outputs += [self._take(output, share, step.time) for output in own.outputs]
-                if own.finished_requests:
-                    merged.finished_requests = (merged.finished_requests or set()) | own.finished_requests
+                own.outputs = [self._take(output, share, step.time) for output in own.outputs]
+                parts[client].append(own)
                 if own.scheduler_stats:
                     statistics.append(own.scheduler_stats)
         for entry, mark in step.ended:
             output = EngineCoreOutput(entry.id, [], finish_reason=FinishReason.ABORT)
-            merged = by_client.setdefault(entry.request.client_index, EngineCoreOutputs(outputs=[]))
-            merged.outputs.append(_marked(output, entry, mark))
+            parts[entry.request.client_index].append(EngineCoreOutputs(outputs=[_marked(output, entry, mark)]))
+        by_client = {client: join_outputs(own) for client, own in parts.items()}
         if statistics:
             whole = add_up(statistics, self.get_request_counts(), self.get_kv_cache_usage())
             next(iter(by_client.values())).scheduler_stats = whole
@@ -210,6 +209,12 @@ class Scheduler:
         """Connectors and KV events are refused."""
 
     get_ec_connector = get_kv_event_publisher_config = get_kv_connector
+
+    def collect_dp_state(self) -> None:
+        """Ranks that step together are refused, so there is nothing to tell the others."""
+
+    def update_dp_state(self, scheduler_states: list[list[float]], all_idle: bool) -> None:
+        """Nor is there anything to learn from them."""
 
     def shutdown(self) -> None:
         self._port.close()
