@@ -188,7 +188,7 @@ def audit_pair(label, server, channel, victim, prober, *flags):
 
 LONG = ("--routes", "completions", "--prompt-tokens", 1000, "--output-tokens", 3)
 CAP = ("--max-seconds", os.environ.get("AUDIT_SECONDS", 7200))
-TIGHT = ("--resolution", 0.05, *CAP)
+TIGHT = ("--resolution", os.environ.get("AUDIT_RESOLUTION", 0.05), *CAP)
 PAIRS = [
     ("arrival", "victim-1", "pool-1", *LONG, "--load", 1),
     ("batching", "victim-2", "sensitive-1", *LONG),
