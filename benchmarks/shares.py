@@ -27,6 +27,7 @@ FLAGS += ("--disable-uvicorn-access-log",)
 SHARES = {"scheduling": {"sensitive_tenants": "shares", "ordering_leak_mitigation": False}}
 STOCK = {"scheduling": {"ordering_leak_mitigation": False}}
 UNPADDED = {"timing": {"pad_to_quantum": "none"}}
+COUNTERS = {"caching": {"show_cache_counters": True}}
 # Short canaries, so that the gateway opens sooner.
 QUICK = {"canary_kb": 2}
 SENSITIVE = ("agent", "rag", "chat")
@@ -152,7 +153,7 @@ def conversation(server, name):
 
 def agent():
     """The cache holds 128 blocks, so that the pool's flood turns all of its own over every few seconds."""
-    small, counters = ("--num-gpu-blocks-override", 128), {"caching": {"show_cache_counters": True}}
+    small = ("--num-gpu-blocks-override", 128)
 
     async def beside_a_flood(server):
         talk, rng = asyncio.create_task(asyncio.to_thread(conversation, server, "agent")), random.Random(4)
@@ -167,11 +168,11 @@ def agent():
     names = tenants({}, ["agent", POOL[0]])
     with (
         vllm(*FLAGS, *small, layers=3) as engine,
-        guarded(engine, "vllm", STOCK | counters, tenants=names, **QUICK) as s,
+        guarded(engine, "vllm", STOCK | COUNTERS, tenants=names, **QUICK) as s,
     ):
         alone = conversation(s, POOL[0])
         flooded = uvloop.run(beside_a_flood(s))
-    with with_shares({"agent": "30%"}, POOL[:1], *small, rules=counters, calibration=("--max-seconds", 30)) as server:
+    with with_shares({"agent": "30%"}, POOL[:1], *small, rules=COUNTERS, calibration=("--max-seconds", 30)) as server:
         shared = uvloop.run(beside_a_flood(server))
         print(slips(server))
     for label, turns in (("stock, alone", alone), ("stock, flooded", flooded), ("a share, flooded", shared)):
@@ -238,8 +239,9 @@ def eviction():
     probes = ("--routes", "completions", "--prompt-tokens", 1000, "--flood-tokens", 4000)
     with stock(["victim", "pool"], *small, layers=1) as server:
         audit_pair("vLLM 1L, partition", server, "eviction", "victim", "pool", *probes, "--max-seconds", 300)
-    calibration = ("--max-seconds", 30, "--tick-ms", 70)
-    with with_shares({"victim": "50%"}, ["pool"], *small, layers=1, rules=UNPADDED, calibration=calibration) as server:
+    # Beside the hold, a hit saves too little time for the audit's control to see it by the clock.
+    rules, calibration = UNPADDED | COUNTERS, ("--max-seconds", 30, "--tick-ms", 70)
+    with with_shares({"victim": "50%"}, ["pool"], *small, layers=1, rules=rules, calibration=calibration) as server:
         audit_pair("vLLM 1L, shares", server, "eviction", "victim", "pool", *probes, *TIGHT)
         print(f"  {slips(server)}")
 

@@ -18,7 +18,8 @@ class Eviction(Experiment):
     controls = {
         OWN_REUSE: Control(
             "the prober's own repeat was seen to hit the cache",
-            "Audit when the server is quieter. If reuse is off or masked on purpose, pass --expect-no-reuse.",
+            "Audit when the server is quieter. If a fixed delay dwarfs what a hit saves, as under shares, raise "
+            "--prompt-tokens or show the cache counters. If reuse is off or masked on purpose, pass --expect-no-reuse.",
         ),
         "filled": Control(
             "the flood evicted the prober's entry when sent with the prober's own key", "Raise --flood-tokens."
