@@ -10,12 +10,11 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from benchmarks.harness import ENGINE_CORE, OTHER_CORE, guarded, key_of, main, sglang, tenant, vllm
+from benchmarks.harness import COUNTERS, ENGINE_CORE, OTHER_CORE, guarded, key_of, main, sglang, tenant, vllm
 from devtools.servers import ISOLATING, llama
 from partywall.wire.routes import DIALECTS
 from partywall.wire.sse import DONE, EventParser
 
-COUNTERS = {"caching": {"show_cache_counters": True}}
 TENANTS = [tenant(name) for name in "abc"]
 PADDED = {"x-partywall-sensitive": "true"}
 OTHER_BODIES = {

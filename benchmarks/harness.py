@@ -17,6 +17,7 @@ from devtools.servers import PARTYWALL, free_port, gateway, running
 OUT = Path(os.environ.get("BENCHMARK_OUT", Path(__file__).parent / "out"))
 ENGINE_CORE = int(os.environ.get("ENGINE_CORE", 0))
 OTHER_CORE = 1 - ENGINE_CORE
+COUNTERS = {"caching": {"show_cache_counters": True}}
 
 
 def key_of(name):

@@ -14,7 +14,19 @@ import openai
 import uvloop
 from ruamel.yaml import YAML
 
-from benchmarks.harness import OTHER_CORE, audit, guarded, key_of, main, policy_file, read_metrics, tenant, total, vllm
+from benchmarks.harness import (
+    COUNTERS,
+    OTHER_CORE,
+    audit,
+    guarded,
+    key_of,
+    main,
+    policy_file,
+    read_metrics,
+    tenant,
+    total,
+    vllm,
+)
 from devtools.servers import PARTYWALL, free_port
 from partywall.audit.caller import Call, Caller, connect
 from partywall.audit.settings import Identity
@@ -27,7 +39,6 @@ FLAGS += ("--disable-uvicorn-access-log",)
 SHARES = {"scheduling": {"sensitive_tenants": "shares", "ordering_leak_mitigation": False}}
 STOCK = {"scheduling": {"ordering_leak_mitigation": False}}
 UNPADDED = {"timing": {"pad_to_quantum": "none"}}
-COUNTERS = {"caching": {"show_cache_counters": True}}
 # Short canaries, so that the gateway opens sooner.
 QUICK = {"canary_kb": 2}
 SENSITIVE = ("agent", "rag", "chat")
