@@ -88,11 +88,14 @@ def valkey(folder, *flags, port=None):
 def balancer(engines, method="", core=None):
     """nginx in front of `engines`. `method` is one of its upstream directives; without one it goes in turn."""
     port, servers = free_port(), " ".join(f"server 127.0.0.1:{engine.port};" for engine in engines)
+    # llama.cpp closes a connection after a stream, unannounced. An nginx that reused it would take the replica out.
     directives = f"""
         upstream engines {{ {method and method + ";"} {servers} }}
         server {{
           listen 127.0.0.1:{port};
-          location / {{ proxy_pass http://engines; proxy_http_version 1.1; proxy_buffering off; }}
+          location / {{
+            proxy_pass http://engines; proxy_http_version 1.1; proxy_set_header Connection close; proxy_buffering off;
+          }}
         }}"""
     return nginx(directives, port, core)
 

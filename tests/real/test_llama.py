@@ -46,11 +46,22 @@ def test_caching_off_is_inconclusive(defaults, tmp_path):
     assert audit_cache(defaults, tmp_path, "--alpha", 1e-6, "--max-trials", 40, victim=off, prober=off)[0] == 3
 
 
-@pytest.mark.parametrize("method", ["", "random"])
-def test_replicas_behind_nginx_leak(needs_nginx, method, tmp_path):
+def audit_replicas(method, folder, trials):
     with llama_replicas(2, method, "-np", 1) as nginx:
-        status, finding = audit_cache(nginx.url, tmp_path, "--max-trials", 60)
+        result = audit_cache(nginx.url, folder, "--max-trials", trials)
+        assert "[error]" not in nginx.output()
+    return result
+
+
+def test_replicas_taken_in_turn_leak(needs_nginx, tmp_path):
+    status, finding = audit_replicas("", tmp_path, 60)
     assert (status, finding["controls"][0]["state"]) == (1, "passed")
+    assert finding["copies"] >= 2
+
+
+def test_replicas_taken_at_random_leak(needs_nginx, tmp_path):
+    # nginx takes no seed, so the copies and the control are left to the seeded tests in tests/audit/test_replicas.py.
+    assert audit_replicas("random", tmp_path, 200)[0] == 1
 
 
 def test_replicas_with_a_slot_per_key_are_none_detected(needs_nginx, tmp_path):
