@@ -1,16 +1,18 @@
 """Behind a balancer, and behind a proxy that hides hits."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from partywall.audit import replicas
 from partywall.audit.channels import CHANNELS
+from partywall.audit.settings import Settings
 from partywall.net.clock import now, sleep_until
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from tests.audit.test_channels import COARSE, TRIALS, TWINS
-from tests.support.auditing import audit_app, identities, verdicts
+from tests.support.auditing import Quiet, audit_app, identities, verdicts
 from tests.support.fleet import ROUTINGS, Fleet, peek
 from tests.support.virtual import MemoryTransport
 
@@ -34,6 +36,30 @@ async def test_more_replicas_than_stated_is_never_a_pass():
     (finding,) = (await audit_app(Fleet(7, "in turn"), "cache", max_replicas=2)).channels
     assert finding.verdict == "inconclusive"
     assert "--max-replicas" in finding.remedy
+
+
+@pytest.mark.parametrize(("at_one_copy", "copies"), [([False, False], 2), ([False, False, False, True], 4)])
+async def test_a_lucky_run_at_random_is_told_from_routing_in_turn(at_one_copy, copies):
+    answers = iter(at_one_copy)
+
+    async def meeting(count):
+        return count > 1 or next(answers, False)
+
+    async def patiently(action):
+        return await action()
+
+    survey = replicas.Survey(SimpleNamespace(settings=Settings(("cache",)), patiently=patiently))
+    assert await survey.fewest_copies(meeting) == copies
+
+
+@pytest.mark.parametrize("routing", ["in turn", "at random"])
+async def test_a_replica_that_returns_after_the_survey_is_never_a_pass(routing):
+    fleet, progress = Fleet(2, routing), Quiet()
+    absent = fleet.replicas.pop()
+    progress.prepared = lambda *_: fleet.replicas.append(absent)
+    (finding,) = (await audit_app(fleet, "cache", who=SALTED, progress=progress, max_trials=200, **COARSE)).channels
+    assert (finding.verdict, finding.copies, finding.controls[0].state) == ("inconclusive", 1, "failed")
+    assert "out of service" in finding.remedy
 
 
 @pytest.mark.parametrize("channel", ["cache", "arrival", "grammar/schema"])

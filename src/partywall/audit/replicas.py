@@ -20,6 +20,8 @@ Meeting = Callable[[int], Awaitable[bool]]
 
 _CLEAN_ROUNDS = 12
 _ROUNDS_WITH_ONE_MISS = 20
+# Two replicas at random give two misses running one time in four, and would pass for two in turn.
+_ROUNDS_TO_RULE_OUT_CHANCE = 6
 # At random, four copies a replica miss a given one 2% of the time.
 _MOST_COPIES_PER_REPLICA = 4
 _SLOWED_RATIO = 1.05
@@ -99,6 +101,8 @@ class Survey:
         while True:
             try:
                 met, reliably = await self._rounds(meeting, copies)
+                if reliably and copies > 1 and not by_chance:
+                    by_chance = await self._ever_meets(meeting, copies // 2)
             except UnavailableError:
                 raise
             except RejectedError:
@@ -120,6 +124,12 @@ class Survey:
             else:
                 misses += 1
         return hits > 0, misses < 2
+
+    async def _ever_meets(self, meeting: Meeting, copies: int) -> bool:
+        for _ in range(_ROUNDS_TO_RULE_OUT_CHANCE):
+            if await self.target.patiently(partial(meeting, copies)):
+                return True
+        return False
 
     async def _is_served(self, meeting: Meeting, copies: int) -> bool:
         try:

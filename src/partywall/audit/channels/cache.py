@@ -20,7 +20,8 @@ class Cache(Experiment):
     controls = {
         OWN_REUSE: Control(
             "the probe hit the cache when sent with the victim's own key",
-            "Raise --prompt-tokens or --max-replicas. If reuse is off or masked on purpose, pass --expect-no-reuse.",
+            "Raise --prompt-tokens or --max-replicas, and check that no replica was out of service when the audit "
+            "began. If reuse is off or masked on purpose, pass --expect-no-reuse.",
         ),
         "victim_first": VICTIM_FIRST,
     }
