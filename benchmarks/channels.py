@@ -33,8 +33,7 @@ def llama_behind_nginx():
         with llama_replicas(count, method, "-np", 2, *ISOLATING, core=ENGINE_CORE) as nginx:
             label = f"{count} llama.cpp 3L, {routing}"
             audit(f"{label}, one slot for both", nginx.url, "cache", *SHORTER, env=bodies("id_slot", 0, 0))
-            if (count, routing) in ((2, "in turn"), (4, "at random")):
-                audit(f"{label}, a slot per key", nginx.url, "cache", "--prompt-tokens", 48, env=PINNED)
+            audit(f"{label}, a slot per key", nginx.url, "cache", "--prompt-tokens", 48, env=PINNED)
 
 
 def sglang_ranks():
