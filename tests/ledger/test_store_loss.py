@@ -292,3 +292,19 @@ def test_waiters_are_served_in_order_across_replicas(node):
         assert served == [0, 1, 2, 3, 4]
 
     on_replicas(node.url, work)
+
+
+def test_a_waiter_for_one_place_keeps_its_turn_among_another_replicas_waiters_for_any(node):
+    async def work(busy, joining):
+        held = [await busy.leases().take("slots", range(2)) for _ in range(2)]
+        one = asyncio.create_task(joining.leases().take("slots", range(1, 2)))
+        while not any(field.startswith(b"waits:") for field in node.command("HKEYS", "partywall:{seats:slots}")):
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.01)
+        later = asyncio.create_task(busy.leases().take("slots", range(2)))
+        await asyncio.sleep(0)
+        for lease in reversed(held):
+            busy.leases().leave(lease)
+        assert ((await later).index, (await one).index) == (0, 1)
+
+    on_replicas(node.url, work)

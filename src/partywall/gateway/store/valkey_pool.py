@@ -36,7 +36,13 @@ for i = 1, #all, 2 do
     latest = math.max(latest, tonumber(string.match(all[i + 1], '^|(%d+)') or 0))
   elseif who == replica then claims[range] = {{tonumber(since), tonumber(ends)}}
   elseif tonumber(ends) < now then redis.call('HDEL', KEYS[1], all[i])
-  else ahead[range] = math.min(ahead[range] or math.huge, tonumber(since)) end
+  else
+    -- By place, since ranges overlap: a canary asks for one of the slots that tenants share.
+    local start, stop = string.match(range, '^(%d+)%-(%d+)$')
+    for index = tonumber(start), tonumber(stop) - 1 do
+      ahead[index] = math.min(ahead[index] or math.huge, tonumber(since))
+    end
+  end
 end
 local function write(index, value)
   fields[tostring(index)] = value
@@ -45,11 +51,11 @@ end
 
 local granted, waiting, full = {{}}, {{}}, {{}}
 local function take(step)
-  if full[step.range] or (ahead[step.range] or math.huge) < step.since then return false end
+  if full[step.range] then return false end
   local best, rank, found
   for index = step.start, step.stop - 1 do
     local holder, time, tag = parse(fields[tostring(index)])
-    if holder == '' or time < now then
+    if (holder == '' or time < now) and step.since <= (ahead[index] or math.huge) then
       if holder ~= '' or string.sub(tag, 1, #step.prefix) ~= step.prefix then tag = '' end
       tag = string.sub(tag, #step.prefix + 1)
       local own = tag == step.tag and -1 or tag == '' and 0 or time
