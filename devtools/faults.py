@@ -230,7 +230,7 @@ class Run:
                 for job in [job for job in jobs if job.done()]:
                     job.result()
                 # One quota is spent from the start, so that every loss has one to refill.
-                self.requests += [ask(self._ready[i % replicas], "d") for i in range(QUOTA + 2)]
+                self._spend_quota("d")
                 weights = dict.fromkeys(BUSY, faults) | METERED
                 jobs += [pool.submit(self._send, sender, weights) for sender in range(SENDERS)]
                 jobs.append(pool.submit(self._press_spent_quotas))
@@ -258,6 +258,13 @@ class Run:
                 # A gateway does not start while the store is away.
                 if (failures := failures + 1) == 4:
                     raise
+
+    def _spend_quota(self, tenant):
+        def is_spent():
+            self.requests += (asked := [ask(life, tenant) for life in self._ready])
+            return all(request.status == 429 for request in asked)
+
+        wait_for(is_spent, "a quota to run out")
 
     def _send(self, sender, weights):
         rng = random.Random(f"{self._seed} {sender}")
