@@ -158,7 +158,7 @@ async def test_a_leak_that_was_seen_outlasts_a_rejected_canary():
 
 
 async def test_slots_do_not_open_if_tenants_took_the_slot_before_every_repeat(monkeypatch):
-    async def displaced(*_):
+    async def displaced(*_, **__):
         return sender.Reading(0.1, counted=False, slot_was_warm=False, usage=None)
 
     async with world(policy(backends=[backend(engine="llama.cpp")]), main=Slots(1)) as w:

@@ -24,7 +24,7 @@ async def test_a_slots_tag_is_never_taken_from_a_store_that_may_have_forgotten(m
     monkeypatch.setattr(DistantStore, "take", recording)
     async with replicas(LLAMA, 1, main=Slots(1)) as (w,):
         await w.send("victim", BODY, COMPLETIONS)
-    assert asked == {("lanes", False), ("engine", True)}
+    assert asked == {("lanes", False), ("check", False), ("engine", True)}
 
 
 async def test_a_request_that_never_landed_does_not_make_the_slot_its_tenants():

@@ -26,6 +26,7 @@ class Slot:
     def __init__(self, ticket: Ticket) -> None:
         self._ticket, self._backend = ticket, ticket.backend
         self._tag = tag_of(ticket.salt) if self._backend.pins_slots else ""
+        self._leases = ticket.reservation or self._backend.leases
         self._lease: Lease | None = None
         self.segment: Segment | None = None
 
@@ -35,7 +36,7 @@ class Slot:
             if gate:
                 await gate.wait(ticket.demand, tokens_done)
             if ticket.slots:
-                self._lease = await backend.leases.take(
+                self._lease = await self._leases.take(
                     backend.pool, ticket.slots, self._tag, verified=backend.pins_slots
                 )
             if not gate:
@@ -58,7 +59,7 @@ class Slot:
             self._lease and backend.pins_slots and ticket.dialect.name in backend.plan.abilities.partitioned_routes
         ):
             return None
-        if not backend.leases.still_held(self._lease):
+        if not self._leases.still_held(self._lease):
             raise store_unavailable()
         return Pin(self._lease.index, self.warm or ticket.force_reuse)
 
@@ -74,7 +75,7 @@ class Slot:
 
     def _give_up(self, tag: str) -> None:
         if self._lease:
-            self._backend.leases.leave(self._lease, tag)
+            self._leases.leave(self._lease, tag)
         if self._backend.gate:
             self._backend.gate.leave(self)
         self._lease = None

@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from partywall.gateway.engine.backend import Backend
+from partywall.gateway.store.reservation import Reservation
 from partywall.isolation.calendar import Demand
 from partywall.isolation.control import Mark
 from partywall.wire.dialect import Dialect, Stamp, Usage
@@ -44,6 +45,8 @@ class Ticket(Struct, frozen=True, eq=False):
     rank: int | None = None
     force_reuse: bool = False
     """For canaries only: ask for reuse even in a slot that is someone else's."""
+    reservation: Reservation | None = None
+    """For canaries only: the slot, which their check already holds."""
     imposed_cap: int | None = None
     """The cap on output tokens, where the gateway and not the client set it."""
     share: ShareTerms | None = None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from partywall.gateway.engine.backend import Backend
 from partywall.gateway.engine.fetching import fetch
 from partywall.gateway.engine.ticket import Ticket, Unattended
+from partywall.gateway.store.reservation import Reservation
 from partywall.isolation.calendar import Demand
 from partywall.isolation.costs import Costs
 from partywall.wire.dialect import Dialect, Stamp, Usage
@@ -75,7 +76,13 @@ class Sender:
         return request
 
     async def send(
-        self, canary: Canary, salt: str, slot: int | None = None, force_reuse: bool = False, request: Json | None = None
+        self,
+        canary: Canary,
+        salt: str,
+        slot: int | None = None,
+        force_reuse: bool = False,
+        request: Json | None = None,
+        reservation: Reservation | None = None,
     ) -> Reading:
         request = request or self.request(canary.text)
         size = len(encode(request))
@@ -91,6 +98,7 @@ class Sender:
             bulk=b" " * max(0, canary.padding - size - 2 * _ENVELOPE_BYTES) + b"}" if canary.padding else b"",
             rank=self._rank,
             force_reuse=force_reuse and self.expects_reuse,
+            reservation=reservation,
         )
         answer = await fetch(ticket, Unattended(), Unattended())
         usage, self.was_answered = answer.usage, True

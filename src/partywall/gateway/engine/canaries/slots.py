@@ -1,11 +1,16 @@
 """Check llama.cpp's slots. It always counts reused tokens, so the clock plays no part."""
 
+import contextlib
 import math
+from collections.abc import AsyncIterator
 from typing import Literal, NamedTuple
 
 from partywall.gateway.engine.canaries.sender import BYTES_PER_WORD, Sender, new_canary
 from partywall.gateway.engine.health import Finding
-from partywall.gateway.refusal import Refusal
+from partywall.gateway.refusal import Refusal, store_unavailable
+from partywall.gateway.store.interface import StoreError
+from partywall.gateway.store.leases import Lease
+from partywall.gateway.store.reservation import Reservation
 from partywall.isolation.evidence import RISK
 from partywall.isolation.partition import single_use_salt
 
@@ -43,20 +48,45 @@ def _steps(slots: int, one_slot: bool = False) -> list[_Step]:
 
 class SlotCheck:
     def __init__(self, sender: Sender, opening: bool) -> None:
-        self._sender, self._opening = sender, opening
+        self._sender, self._backend, self._opening = sender, sender.backend, opening
         self._saw_a_hit = False
         self.words = min(_WORDS, sender.most_words)
 
     async def run(self) -> Finding:
-        slots = self._sender.backend.total_slots
+        # Replicas that check at once would take the slots in turn, and each would overwrite the others' canaries.
+        lease = await self._take(f"check:{self._backend.plan.engine_id}", 0, verified=False)
+        try:
+            return await self._check()
+        finally:
+            self._backend.leases.leave(lease)
+
+    async def _take(self, pool: str, index: int, verified: bool) -> Lease:
+        try:
+            return await self._backend.leases.take(pool, range(index, index + 1), verified=verified)
+        except StoreError:
+            raise store_unavailable() from None
+
+    @contextlib.asynccontextmanager
+    async def _reserved(self, slot: int) -> AsyncIterator[Reservation | None]:
+        """Keep tenants from overwriting a canary. Under windows that would keep them out of their own turns."""
+        backend = self._backend
+        if backend.gate or not self._opening:
+            yield None
+            return
+        lease = await self._take(backend.pool, slot, verified=True)
+        with contextlib.closing(Reservation(backend.leases, lease)) as reservation:
+            yield reservation
+
+    async def _check(self) -> Finding:
+        slots = self._backend.total_slots
         if (finding := await self._play(_steps(slots), 0)) is not Finding.PASSED:
             return finding
         if self._opening and self._sender.expects_reuse:
+            if not self._saw_a_hit:
+                return Finding.UNCLEAR
             repeats = [_Step(0, 0, slots - 1), *[_Step(0, 0, slots - 1, "hit")] * _REPEATS_FOR_ONE_ENGINE]
             if (finding := await self._play(repeats, 0)) is not Finding.PASSED:
                 return finding
-            if not self._saw_a_hit:
-                return Finding.UNCLEAR
         return await self._try_larger(slots)
 
     async def _try_larger(self, slots: int) -> Finding:
@@ -76,13 +106,21 @@ class SlotCheck:
         canaries = {step.text: new_canary(self.words, padding) for step in steps}
         salts = {step.partition: single_use_salt() for step in steps}
         finding = Finding.PASSED
-        for step in steps:
-            reading = await self._sender.send(canaries[step.text], salts[step.partition], step.slot, step.force_reuse)
-            if step.expect == "hit" and self._sender.expects_reuse:
-                self._saw_a_hit |= reading.counted
-                # A slot that is no longer warm was taken by a tenant between two steps.
-                if reading.slot_was_warm and not reading.counted:
-                    finding = Finding.NO_REUSE
-            elif step.expect and reading.counted:
-                return Finding.LEAKS
+        own = steps[0].slot
+        async with self._reserved(own) as reservation:
+            for step in steps:
+                reading = await self._sender.send(
+                    canaries[step.text],
+                    salts[step.partition],
+                    step.slot,
+                    step.force_reuse,
+                    reservation=reservation if step.slot == own else None,
+                )
+                if step.expect == "hit" and self._sender.expects_reuse:
+                    self._saw_a_hit |= reading.counted
+                    # A slot that is no longer warm was taken by a tenant between two steps.
+                    if reading.slot_was_warm and not reading.counted:
+                        finding = Finding.NO_REUSE
+                elif step.expect and reading.counted:
+                    return Finding.LEAKS
         return finding
