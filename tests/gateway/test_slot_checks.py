@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 
 import pytest
 
@@ -62,6 +63,31 @@ async def test_tenants_traffic_does_not_hide_a_slot_that_is_handed_over_warm():
         complete = engine._complete
         engine._complete = lambda exchange, body: complete(exchange, body | {"cache_prompt": True})
         assert await opening_check(joining) is Finding.LEAKS
+
+
+async def test_a_check_does_not_make_a_tenant_with_its_own_slot_wait_for_another_tenant():
+    document = policy(backends=[backend(engine="llama.cpp", check_every="100d")])
+    async with replicas(document, 2, main=Slots(2)) as (busy, joining):
+        assert busy.backend().plan.allot_slots(2) == {"prober": range(1), "victim": range(1, 2)}
+        slow = asyncio.create_task(busy.send("prober", BODY | {"temperature": 60}, COMPLETIONS))
+        await asyncio.sleep(0.1)
+        check = asyncio.create_task(opening_check(joining))
+        await asyncio.sleep(0.5)
+        reply = await busy.send("victim", BODY, COMPLETIONS)
+        assert (reply.status, reply.ended - reply.sent < 0.1) == (200, True)
+        assert ((await slow).status, await check) == (200, Finding.PASSED)
+
+
+@pytest.mark.parametrize(("overwritten", "finding"), [(3, Finding.PASSED), (1000, Finding.UNCLEAR)])
+async def test_a_route_opens_only_once_a_canary_has_outlasted_the_look_from_another_slot(overwritten, finding):
+    async def overwriting(exchange, body):
+        if body["id_slot"] == 0 and next(looks) < overwritten:
+            await w.send("victim", BODY, COMPLETIONS)
+        await complete(exchange, body)
+
+    async with world(policy(backends=LLAMA), main=(engine := Slots(2))) as w:
+        complete, engine._complete, looks = engine._complete, overwriting, itertools.count()
+        assert await opening_check(w) is finding
 
 
 async def test_a_canary_that_was_given_up_on_cannot_land_after_the_next_owners():

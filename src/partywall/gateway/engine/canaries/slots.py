@@ -18,6 +18,7 @@ from partywall.isolation.partition import single_use_salt
 _WORDS = 48
 # Behind a balancer a repeat finds its prompt half the time at best, until every replica has it.
 _REPEATS_FOR_ONE_ENGINE = math.ceil(-math.log2(RISK))
+_MOST_PLAYS = 20
 
 
 class _Step(NamedTuple):
@@ -66,28 +67,41 @@ class SlotCheck:
         except StoreError:
             raise store_unavailable() from None
 
-    @contextlib.asynccontextmanager
-    async def _reserved(self, slot: int) -> AsyncIterator[Reservation | None]:
-        """Keep tenants from overwriting a canary. Under windows that would keep them out of their own turns."""
-        backend = self._backend
+    def _may_reserve(self, steps: list[_Step]) -> bool:
+        backend, own = self._backend, steps[0].slot
+        # Under windows, it would keep tenants out of their own turns.
         if backend.gate or not self._opening:
+            return False
+        # The slot is idle while a canary waits for another. Nobody may thereby wait on a slot that they cannot use.
+        allotments = backend.plan.allot_slots(backend.total_slots).values()
+        return all(step.slot in allotment for allotment in allotments if own in allotment for step in steps)
+
+    @contextlib.asynccontextmanager
+    async def _reserved(self, steps: list[_Step]) -> AsyncIterator[Reservation | None]:
+        """Keep tenants from overwriting the canary that the first step plants."""
+        if not self._may_reserve(steps):
             yield None
             return
-        lease = await self._take(backend.pool, slot, verified=True)
-        with contextlib.closing(Reservation(backend.leases, lease)) as reservation:
+        lease = await self._take(self._backend.pool, steps[0].slot, verified=True)
+        with contextlib.closing(Reservation(self._backend.leases, lease)) as reservation:
             yield reservation
 
     async def _check(self) -> Finding:
         slots = self._backend.total_slots
-        if (finding := await self._play(_steps(slots), 0)) is not Finding.PASSED:
-            return finding
-        if self._opening and self._sender.expects_reuse:
-            if not self._saw_a_hit:
-                return Finding.UNCLEAR
+        needs_a_hit = self._opening and self._sender.expects_reuse
+        # A miss from another slot proves nothing unless the canary was still there.
+        for _ in range(_MOST_PLAYS if needs_a_hit else 1):
+            if (finding := await self._play(_steps(slots), 0)) is not Finding.PASSED:
+                return finding
+            if self._saw_a_hit:
+                break
+        is_unclear = needs_a_hit and not self._saw_a_hit
+        if needs_a_hit:
             repeats = [_Step(0, 0, slots - 1), *[_Step(0, 0, slots - 1, "hit")] * _REPEATS_FOR_ONE_ENGINE]
             if (finding := await self._play(repeats, 0)) is not Finding.PASSED:
                 return finding
-        return await self._try_larger(slots)
+        finding = await self._try_larger(slots)
+        return Finding.UNCLEAR if is_unclear and finding is Finding.PASSED else finding
 
     async def _try_larger(self, slots: int) -> Finding:
         """A proxy may lose the slot only on large bodies."""
@@ -107,7 +121,7 @@ class SlotCheck:
         salts = {step.partition: single_use_salt() for step in steps}
         finding = Finding.PASSED
         own = steps[0].slot
-        async with self._reserved(own) as reservation:
+        async with self._reserved(steps) as reservation:
             for step in steps:
                 reading = await self._sender.send(
                     canaries[step.text],
