@@ -167,3 +167,20 @@ async def test_an_unread_response_pauses_its_peer_and_that_is_not_silence():
     assert not body.done()
     with pytest.raises(NetworkTimeout):
         await body
+
+
+@pytest.mark.parametrize("room", [0, 1 << 60], ids=["stalled", "reading"])
+@pytest.mark.parametrize("size", [10, 3 * PIECE_BYTES], ids=["small", "large"])
+async def test_corked_writes_arrive_whole_and_in_order(room, size):
+    held, flushed = Held(), []
+    wire, exchange = await held.ask(room=room)
+    exchange.outlet.start(JSON, b"a")
+    with exchange.outlet.corked():
+        exchange.outlet.write(b"b" * size)
+        exchange.outlet.end(b"c")
+        exchange.outlet.when_flushed(lambda: flushed.append(bytes(wire.taken)))
+        assert len(wire.writes) == 1 and not flushed
+    wire.take(1 << 60)
+    await sweep(held.server, 1)
+    assert flushed[0].endswith(b"1\r\na\r\n%x\r\n%b\r\n1\r\nc\r\n0\r\n\r\n" % (size, b"b" * size))
+    assert max(wire.writes) <= PIECE_BYTES

@@ -1,6 +1,7 @@
 """Virtual time and an in-memory network, so that logic is tested exactly and without waiting."""
 
 import asyncio
+import contextlib
 import selectors
 import time
 from unittest import mock
@@ -84,6 +85,9 @@ class _Outlet:
         self.write(data)
         self.response.finish(now())
         self._rearm()
+
+    def corked(self):
+        return contextlib.nullcontext()
 
     def when_flushed(self, callback):
         callback()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from partywall.net.joining import LARGE_BYTES, join
@@ -31,6 +32,9 @@ class Outlet(Protocol):
     def start(self, headers: Mapping[str, str], data: bytes = b"") -> None: ...
     def write(self, data: bytes) -> None: ...
     def end(self, data: bytes = b"") -> None: ...
+
+    def corked(self) -> AbstractContextManager[None]:
+        """Make one write of all that is written inside, which must not wait."""
 
     @property
     def unread(self) -> int:

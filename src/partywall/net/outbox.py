@@ -5,8 +5,9 @@ is never copied whole, and leaves one piece a loop iteration; the transport hold
 """
 
 import asyncio
+import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from partywall.net.clock import now
 
@@ -25,7 +26,7 @@ class Outbox:
         self._queue: deque[bytes | memoryview] = deque()
         self._queued = 0
         self._marks: deque[tuple[int, Callable[[], object]]] = deque()
-        self._scheduled = self._lost = False
+        self._scheduled = self._lost = self._corked = False
 
     def watch(self, tls: bool) -> None:
         """Have the transport pause on any byte that the kernel leaves. It may do so at once."""
@@ -42,7 +43,7 @@ class Outbox:
         if self._lost or not data or self._transport.is_closing():
             return
         self.written += len(data)
-        if self._queue or self.stalled_since is not None or len(data) > PIECE_BYTES:
+        if self._corked or self._queue or self.stalled_since is not None or len(data) > PIECE_BYTES:
             self._queue.append(data)
             self._queued += len(data)
             self._schedule()
@@ -57,6 +58,17 @@ class Outbox:
             for part in parts:
                 self._enqueue(part)
             self._schedule()
+
+    @contextlib.contextmanager
+    def corked(self) -> Iterator[None]:
+        """What is sent inside leaves at the end, as one write if it is small."""
+        self._corked = True
+        try:
+            yield
+        finally:
+            self._corked = False
+            if not self._scheduled:
+                self._step()
 
     def has_left(self, mark: int) -> bool:
         """Whether the first `mark` bytes have."""
@@ -88,7 +100,7 @@ class Outbox:
             self.written += len(part)
 
     def _schedule(self) -> None:
-        if not self._scheduled and self.stalled_since is None:
+        if not (self._scheduled or self._corked) and self.stalled_since is None:
             self._scheduled = True
             asyncio.get_running_loop().call_soon(self._step)
 

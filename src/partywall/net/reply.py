@@ -1,6 +1,7 @@
 """The framing of one reply. Invariant: once it has ended, it can never write into the next one."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from http.client import responses
 from typing import Protocol
 
@@ -76,6 +77,9 @@ class Reply:
         if self._ended_at is None:
             self._stream(b"", data, b"" if self._is_old else b"0\r\n\r\n")
             self._finish()
+
+    def corked(self) -> AbstractContextManager[None]:
+        return self._outbox.corked()
 
     def send_continue(self) -> None:
         if not (self.started or self._is_old):

@@ -52,9 +52,10 @@ class Framer:
         return partial(self._outlet.end if padded.last else self._outlet.write, padded.data)
 
     def _open(self, headers: Mapping[str, str], frame: Frame) -> None:
-        self._outlet.start(headers, frame.data)
-        if frame.last:
-            self._outlet.end()
+        with self._outlet.corked():
+            self._outlet.start(headers, frame.data)
+            if frame.last:
+                self._outlet.end()
 
     def _whole_reply(self) -> Write:
         status, body, tokens = 200, self._buffer.body, self._buffer.tokens

@@ -166,7 +166,9 @@ class TickedRelease:
         if not (to := self._to):
             return
         try:
-            self._hand_over(self._groups.popleft())
+            # The gap between two writes would show whether another tenant has kept this core warm.
+            with to.outlet.corked():
+                self._hand_over(self._groups.popleft())
         except Exception:
             log.exception("release_crashed")
             self.stop()
