@@ -91,9 +91,9 @@ async def run_demo(out: Path, model: Path | None, llama_server: str) -> None:
                 other["sensitive"] = True
             story = f"3. With a share of the engine for each of {_SENSITIVE} sensitive tenants among {_TENANTS}."
             async with servers.gateway(_SHARES, backend, True, others) as shared:
-                await audit(
-                    "shares", story, shared, msgspec.structs.replace(batching, prompt_tokens=800, max_replicas=1)
-                )
+                # On shared cores it may find a faint leak, which takes many minutes to size.
+                capped = msgspec.structs.replace(batching, prompt_tokens=800, max_replicas=1, max_seconds=90)
+                await audit("shares", story, shared, capped)
     console.print()
     print_comparison(console, reports)
     say(console, f"Reports: {out}/{{{','.join(reports)}}}/report.html")
