@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from partywall.gateway.release.direct import DirectRelease
 from partywall.net.clock import now
 from partywall.net.limits import Limits
 from partywall.net.reply import Reply
@@ -31,30 +32,42 @@ def secret(nothing_crashes_in_the_background, monkeypatch):
     monkeypatch.setenv("PARTYWALL_SECRET", SECRET.decode())
 
 
-async def write_times(case, connection="keep-alive"):
-    document, who, tokens = CASES[case]
-    async with world(document, **({} if "padded" in case else {"main": engine()})) as w:
-        wire, times = attach(Server(w.app, Limits())), []
-        write = wire.write
-        wire.write = lambda data: (times.append(now()), write(data))
-        body = json.dumps(chat(stream=True, max_tokens=tokens))
-        head = f"authorization: Bearer {who}-key\r\nconnection: {connection}\r\ncontent-length: {len(body)}"
-        await wire.deliver(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
-        await asyncio.sleep(5)
+async def ask(server, who, tokens, connection):
+    """Returns when each write was made."""
+    wire, times = attach(server), []
+    write = wire.write
+    wire.write = lambda data: (times.append(now()), write(data))
+    body = json.dumps(chat(stream=True, max_tokens=tokens))
+    head = f"authorization: Bearer {who}-key\r\nconnection: {connection}\r\ncontent-length: {len(body)}"
+    await wire.deliver(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+    await asyncio.sleep(5)
     assert b"data: [DONE]" in wire.taken and wire.taken.endswith(b"0\r\n\r\n")
     assert wire.closed == (connection == "close")
     return times
 
 
+async def split_replies(case, connection="keep-alive"):
+    """In pairs, so that some replies are held behind their tenant's earlier one."""
+    document, who, tokens = CASES[case]
+    async with world(document, **({} if "padded" in case else {"main": engine()})) as w:
+        server, replies = Server(w.app, Limits()), []
+        for _ in range(4):
+            replies += await asyncio.gather(*(ask(server, who, tokens, connection) for _ in range(2)))
+    return sum(len(set(times)) < len(times) for times in replies)
+
+
 @pytest.mark.parametrize("connection", ["keep-alive", "close"])
 @pytest.mark.parametrize("case", CASES)
 async def test_no_two_writes_of_a_reply_have_the_same_deadline(case, connection):
-    times = await write_times(case, connection)
-    assert len(set(times)) == len(times)
+    assert await split_replies(case, connection) == 0
 
 
 @pytest.mark.parametrize("case", CASES)
 async def test_the_leaky_twin_that_writes_each_part_by_itself(monkeypatch, case):
     monkeypatch.setattr(Reply, "corked", lambda _: contextlib.nullcontext())
-    times = await write_times(case)
-    assert len(set(times)) < len(times)
+    assert await split_replies(case) > 0
+
+
+async def test_the_leaky_twin_that_splits_a_reply_that_was_held(monkeypatch):
+    monkeypatch.setattr(DirectRelease, "_catch_up", DirectRelease._advance)
+    assert await split_replies("pool, one tick") > 0

@@ -177,9 +177,10 @@ async def test_corked_writes_arrive_whole_and_in_order(room, size):
     exchange.outlet.start(JSON, b"a")
     with exchange.outlet.corked():
         exchange.outlet.write(b"b" * size)
+        assert len(wire.writes) == 1
         exchange.outlet.end(b"c")
+        assert len(wire.writes) == (2 if room else 1)
         exchange.outlet.when_flushed(lambda: flushed.append(bytes(wire.taken)))
-        assert len(wire.writes) == 1 and not flushed
     wire.take(1 << 60)
     await sweep(held.server, 1)
     assert flushed[0].endswith(b"1\r\na\r\n%x\r\n%b\r\n1\r\nc\r\n0\r\n\r\n" % (size, b"b" * size))

@@ -34,7 +34,7 @@ class Outlet(Protocol):
     def end(self, data: bytes = b"") -> None: ...
 
     def corked(self) -> AbstractContextManager[None]:
-        """Make one write of all that is written inside, which must not wait."""
+        """Make one write of all that is written inside, which must not wait. The reply's end makes it at once."""
 
     @property
     def unread(self) -> int:

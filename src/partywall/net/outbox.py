@@ -61,11 +61,15 @@ class Outbox:
 
     @contextlib.contextmanager
     def corked(self) -> Iterator[None]:
-        """What is sent inside leaves at the end, as one write if it is small."""
+        """What is sent inside leaves at the end, as one write if it is small. It does not nest."""
         self._corked = True
         try:
             yield
         finally:
+            self.uncork()
+
+    def uncork(self) -> None:
+        if self._corked:
             self._corked = False
             if not self._scheduled:
                 self._step()

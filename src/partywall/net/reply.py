@@ -115,4 +115,6 @@ class Reply:
 
     def _finish(self) -> None:
         self._ended_at = self._outbox.written
+        # The work that follows a reply's end must not delay its last write.
+        self._outbox.uncork()
         self._carrier.reply_ended()

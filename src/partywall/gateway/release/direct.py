@@ -63,7 +63,12 @@ class DirectRelease:
             to.place.on_change = self._advance_soon
 
     def _advance_soon(self) -> None:
-        asyncio.get_running_loop().call_soon(self._advance)
+        asyncio.get_running_loop().call_soon(self._catch_up)
+
+    def _catch_up(self) -> None:
+        if self._to:
+            with self._to.outlet.corked():
+                self._advance()
 
     def _end(self, to: Recipient, result: Answer | Refusal) -> None:
         dialect, outlet = self._dialect, to.outlet
