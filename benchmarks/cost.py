@@ -12,13 +12,13 @@ from pathlib import Path
 from benchmarks.harness import OTHER_CORE, OUT, main, policy_file, vllm
 from benchmarks.shares import FLAGS, POOL, QUICK, SENSITIVE, SHARES, UNPADDED, tenants
 from devtools.servers import PARTYWALL, free_port
+from partywall.cost.engine_model import engine_model
+from partywall.cost.simulate_free import simulate_pacing
+from partywall.cost.simulate_windows import simulate_windows
+from partywall.cost.timeliness import LatencyGoals, sum_up
+from partywall.cost.traces import read_trace
+from partywall.cost.traffic import traffic_from
 from partywall.policy.loading import load_policy
-from partywall.studies.engine_model import engine_model
-from partywall.studies.simulate_free import simulate_pacing
-from partywall.studies.simulate_windows import simulate_windows
-from partywall.studies.timeliness import Limits, sum_up
-from partywall.studies.traces import read_trace
-from partywall.studies.traffic import traffic_from
 
 NO_ENGINE = types.SimpleNamespace(url="http://127.0.0.1:1")
 CAPS = {"max_prompt_kb": 64, "max_tokens": 1024, "lanes": 64}
@@ -88,7 +88,9 @@ def best_masks():
         model, cells = engine_model("h100-8b", plan.backends[0], None), []
         for load in (0.44, 1.3, 2.63, 3.5) if simulator is simulate_windows else (2.63, 3.5, 3.94):
             requests = traffic.at(load)
-            run = sum_up(load, requests, simulator(model, plan, requests), list(SENSITIVE), Limits(2, 0.00025, 0.05))
+            run = sum_up(
+                load, requests, simulator(model, plan, requests), list(SENSITIVE), LatencyGoals(2, 0.00025, 0.05)
+            )
             pool = run.parties["the pool"]
             cells.append(f"{load}: {run.timely:.0%}, {pool.reply[:1]}, {pool.slips} slips, {run.overruns} overruns")
         print(scheduling, timing["per_token"], "; ".join(cells), flush=True)

@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks.harness import main
 from devtools.servers import PARTYWALL
-from partywall.audit.recordings import open_recording
+from partywall.audit.record.recordings import open_recording
 from partywall.audit.settings import Settings
-from partywall.audit.verdict import judge
+from partywall.audit.verdict.judging import judge
 from partywall.leakage import SequentialTest, measure
 from partywall.sim.shapes import SHAPES, restless_noise, shift
 

@@ -22,7 +22,7 @@ from benchmarks.harness import (
 from devtools.fetch import FAST_MODEL, WHOLE_MODEL
 from devtools.servers import ISOLATING, NGRAM_SIMPLE, PARTYWALL, free_port, llama, running, valkey
 from partywall.audit.settings import Identity
-from partywall.studies.workload import run_workload
+from partywall.cost.workload import run_workload
 
 LLAMA = "llama.cpp"
 # Small requests, so that thousands of trials fit in minutes. Completion order needs a larger one to leak at all.

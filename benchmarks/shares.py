@@ -28,8 +28,8 @@ from benchmarks.harness import (
     vllm,
 )
 from devtools.servers import PARTYWALL, free_port
-from partywall.audit.caller import Call, Caller, connect
 from partywall.audit.settings import Identity
+from partywall.audit.target.caller import Caller, TimedCall, connect
 from partywall.net.clock import now
 from partywall.wire.routes import CHAT
 from partywall.wire.words import random_text
@@ -89,7 +89,7 @@ async def client(server, name, rng, until, outcomes, prompt=(128, 384), reply=(3
     await asyncio.sleep(rng.uniform(0, min(5, until - now())))
     while now() < until:
         body = CHAT.simple_request(random_text(rng, rng.randint(*prompt)), rng.randint(*reply))
-        outcomes.append(await caller.call(Call("chat", body | {"stream": True, "ignore_eos": True})))
+        outcomes.append(await caller.call(TimedCall("chat", body | {"stream": True, "ignore_eos": True})))
 
 
 async def tokens_a_second(server, names, seconds, warm_up=20):

@@ -12,8 +12,8 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["partywall"]):
-    from partywall.audit.recordings import open_recording
-    from partywall.audit.verdict import judge
+    from partywall.audit.record.recordings import open_recording
+    from partywall.audit.verdict.judging import judge
     from partywall.errors import UserError
     from partywall.gateway.engine.continuation import is_plain_text
     from partywall.gateway.refusal import Refusal

@@ -13,8 +13,8 @@ from ruamel.yaml import YAML
 from valkey import Valkey
 
 from devtools.servers import valkey
-from partywall.audit.recordings import open_recording
-from partywall.audit.verdict import judge
+from partywall.audit.record.recordings import open_recording
+from partywall.audit.verdict.judging import judge
 from partywall.gateway.ledger.statement import statement
 from partywall.policy.loading import load_policy
 from partywall.report.files import read_report

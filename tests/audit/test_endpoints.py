@@ -8,11 +8,11 @@ from collections import Counter, deque
 
 import pytest
 
-from partywall.audit.caller import Caller
-from partywall.audit.discovery import discover
-from partywall.audit.identities import identities_from_environment, proxy_notes
 from partywall.audit.settings import Settings
-from partywall.audit.target import Target
+from partywall.audit.target.caller import Caller
+from partywall.audit.target.discovery import discover
+from partywall.audit.target.endpoint import Target
+from partywall.audit.target.identities import identities_from_environment, proxy_notes
 from partywall.errors import UserError
 from partywall.net.address import Address
 from partywall.net.clock import now

@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from partywall.audit.caller import Call, Caller
 from partywall.audit.settings import Identity
+from partywall.audit.target.caller import Caller, TimedCall
 from partywall.errors import UserError
 from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import EVENT_STREAM, JSON
@@ -117,7 +117,7 @@ async def test_headers_first_event_first_token_and_end_are_timed_apart():
         await sleep_until(start + 6)
         exchange.outlet.end(b"data: [DONE]\n\n")
 
-    seen = await Caller(Identity("http://x"), MemoryTransport(app), 60).call(Call("chat", {}))
+    seen = await Caller(Identity("http://x"), MemoryTransport(app), 60).call(TimedCall("chat", {}))
     times = [seen.headers_at, seen.first_event_at, *seen.token_times, seen.ended]
     assert [round(time - seen.sent) for time in times] == [1, 3, 4, 5, 6]
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from partywall.audit.findings import EXIT_STATUS
-from partywall.audit.recordings import open_recording
-from partywall.audit.verdict import judge
+from partywall.audit.record.recordings import open_recording
+from partywall.audit.verdict.findings import EXIT_STATUS
+from partywall.audit.verdict.judging import judge
 from partywall.errors import UserError
 from partywall.sim.app import SimApp
 from tests.support.auditing import record_audit

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from partywall.audit import replicas
 from partywall.audit.channels import CHANNELS
 from partywall.audit.settings import Settings
+from partywall.audit.target import replicas
 from partywall.net.clock import now, sleep_until
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings

@@ -8,22 +8,22 @@ from statistics import median
 import pytest
 
 from devtools.servers import PARTYWALL, free_port, running
+from partywall.cost.engine_model import EngineModel
+from partywall.cost.simulate_free import simulate_pacing, simulate_partition
+from partywall.cost.simulate_shares import simulate_shares
+from partywall.cost.simulate_windows import simulate_windows
+from partywall.cost.sizing import propose
+from partywall.cost.timeliness import REFUSED, LatencyGoals, Replay, Served, sum_up
+from partywall.cost.traces import Request
 from partywall.isolation.step_cost import StepCost
 from partywall.net.clock import now, sleep_until
-from partywall.studies.engine_model import EngineModel
-from partywall.studies.simulate_free import simulate_pacing, simulate_partition
-from partywall.studies.simulate_shares import simulate_shares
-from partywall.studies.simulate_windows import simulate_windows
-from partywall.studies.sizing import propose
-from partywall.studies.timeliness import REFUSED, Limits, Replay, Served, sum_up
-from partywall.studies.traces import Request
 from partywall.wire.words import random_text
 from tests.support.processes import partywall
 from tests.support.shares import SECRET, TICKS, engine, shares_policy
 from tests.support.world import PACED, WINDOWS, chat, merged, plan_of, policy, world
 
 MODEL = EngineModel("the simulated engine's", StepCost(2.16, 0, 0.05, 0.3, 0, 0), 65_536, 8192, 64, 2048)
-LIMITS = Limits(2, 0.00025, 0.05)
+LIMITS = LatencyGoals(2, 0.00025, 0.05)
 UNORDERED = {"scheduling": {"ordering_leak_mitigation": False}}
 ONE_FRAME = {"timing": {"round_frames": 1, "bytes_per_token": 4}}
 

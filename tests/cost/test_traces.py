@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
+from partywall.cost.traces import Request, read_trace
+from partywall.cost.traffic import traffic_from
 from partywall.errors import UserError
 from partywall.gateway.process.logs import JsonFormatter
-from partywall.studies.traces import Request, read_trace
-from partywall.studies.traffic import traffic_from
 from tests.support.world import chat, policy, world
 
 PLAIN = "time,tenant,prompt tokens,output tokens\n10,a,1200,30\n11.5,b,7,1\n"

@@ -4,11 +4,11 @@ from itertools import pairwise
 
 import pytest
 
+from partywall.calibrate.deadlines import Calibration
 from partywall.gateway.release.buffer import ReplyBuffer
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
-from partywall.tools.calibration import Calibration
 from partywall.wire.dialect import Stamp
 from partywall.wire.routes import DIALECTS
 from tests.support.scripted import Scripted, chat_events, message_events

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from partywall.errors import UserError
+from partywall.policy.keys import add_key, digest_of, revoke_key
 from partywall.policy.loading import load_policy
-from partywall.tools.keys import add_key, digest_of, revoke_key
 from tests.support.processes import partywall
 from tests.support.world import policy, tenant
 

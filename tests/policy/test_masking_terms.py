@@ -4,12 +4,12 @@ import random
 
 import pytest
 
+from partywall.calibrate.deadlines import Calibration
 from partywall.errors import UserError
 from partywall.policy.assessment import assess
 from partywall.policy.resolve import PolicyProblems
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
-from partywall.tools.calibration import Calibration
 from partywall.wire.words import random_text
 from tests.support.virtual import MemoryTransport
 from tests.support.world import backend, chat, merged, plan_of, policy, tenant, world

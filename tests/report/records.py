@@ -5,7 +5,7 @@ import random
 
 from rich.console import Console
 
-from partywall.audit.record import FORMAT, OpenRoute, Record, Run, Setup, Stop, Surface, Trial
+from partywall.audit.record.trials import FORMAT, OpenRoute, Record, Run, Setup, Stop, Surface, Trial
 from partywall.audit.settings import Settings
 from partywall.report.html import render_html
 from partywall.report.terminal import print_report

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from partywall.audit.verdict import judge
+from partywall.audit.verdict.judging import judge
 from partywall.report import publishing
 from partywall.report.files import open_trials, write_report
 from partywall.report.junit import render_junit

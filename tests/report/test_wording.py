@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from partywall.audit.channels import CHANNELS
-from partywall.audit.phrases import TOPICS
 from partywall.audit.settings import trials_to_rule_out
-from partywall.audit.verdict import judge
+from partywall.audit.verdict.judging import judge
+from partywall.audit.verdict.phrases import TOPICS
 from partywall.leakage import Bits
 from partywall.report import wording
 from partywall.report.files import read_report, write_report

@@ -7,15 +7,15 @@ import subprocess
 import pytest
 
 from devtools.servers import PARTYWALL, free_port, gateway, running
+from partywall.calibrate.deadlines import write_into
+from partywall.calibrate.shares import ShareCalibration
+from partywall.calibrate.step_fit import fit
 from partywall.errors import UserError
 from partywall.isolation.control import Seal
 from partywall.isolation.step_cost import StepCost, work_of
 from partywall.policy.assessment import assess
 from partywall.policy.editing import editing
 from partywall.policy.loading import load_policy
-from partywall.tools.calibration import write_into
-from partywall.tools.share_calibration import ShareCalibration
-from partywall.tools.step_fit import fit
 from partywall.wire.words import random_text
 from tests.support.shares import SECRET, TICKS, engine, shares_policy
 from tests.support.virtual import MemoryTransport

@@ -2,11 +2,11 @@
 
 import random
 
-from partywall.audit.caller import Caller
 from partywall.audit.session import Audit
 from partywall.audit.settings import Identity, Settings
-from partywall.audit.verdict import judge
-from partywall.audit.victim import LocalVictim
+from partywall.audit.target.caller import Caller
+from partywall.audit.trial.victim import LocalVictim
+from partywall.audit.verdict.judging import judge
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from tests.support.virtual import MemoryTransport, run

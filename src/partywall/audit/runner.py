@@ -9,15 +9,15 @@ import contextlib
 from functools import partial
 from typing import Protocol
 
-from partywall.audit.caller import Outcome
-from partywall.audit.controls import Tally
-from partywall.audit.experiment import Experiment, Plan
-from partywall.audit.forecast import Cost, too_little_time
-from partywall.audit.record import Record, Setup, Stop, Trial
+from partywall.audit.channels.surface import echoes
+from partywall.audit.record.trials import Record, Setup, Stop, Trial
 from partywall.audit.settings import Settings
-from partywall.audit.surface import echoes
-from partywall.audit.target import RateLimitedError, RejectedError, UnavailableError, Unserved, require_served
-from partywall.audit.victim import Act, Script, Victim
+from partywall.audit.target.caller import Transcript
+from partywall.audit.target.endpoint import RateLimitedError, RejectedError, UnavailableError, Unserved, require_served
+from partywall.audit.trial.experiment import Experiment, Plan
+from partywall.audit.trial.victim import Act, Script, Victim
+from partywall.audit.verdict.controls import Tally
+from partywall.audit.verdict.forecast import Cost, too_little_time
 from partywall.leakage import SequentialTest
 from partywall.net.clock import now
 
@@ -93,7 +93,7 @@ class Runner:
     async def _rehearse(self) -> tuple[list[str], Cost]:
         """Play each arm once, to learn the observables and what a trial costs."""
         observables: dict[str, float | None] = {}
-        calls: list[Outcome] = []
+        calls: list[Transcript] = []
         seconds = 0.0
         for arm in (0, 1):
             plan, act, seen, took = await self._target.patiently(partial(self._rehearse_arm, arm))
@@ -105,7 +105,7 @@ class Runner:
         tokens = sum(call.figures.get(name, 0) for call in calls for name in ("prompt_tokens", "output_tokens"))
         return list(observables), Cost(*(_WITH_CONTROLS * total / 2 for total in (len(calls), tokens, seconds)))
 
-    async def _rehearse_arm(self, arm: int) -> tuple[Plan, Act, list[Outcome], float]:
+    async def _rehearse_arm(self, arm: int) -> tuple[Plan, Act, list[Transcript], float]:
         """It must be served in full, to show the observables of a served reply and that a trial can be."""
         await self._target.throttle.wait()
         plan, started = self._experiment.plan(), now()
@@ -115,7 +115,7 @@ class Runner:
             require_served(self._experiment.prober, plan.probes, seen)
         return plan, act, seen, now() - started
 
-    async def _perform(self, plan: Plan, rehearsed_arm: int | None = None) -> tuple[Act, list[Outcome]]:
+    async def _perform(self, plan: Plan, rehearsed_arm: int | None = None) -> tuple[Act, list[Transcript]]:
         prober = self._target.callers[self._experiment.prober]
         bodies = [prober.prepare(call) for call in plan.probes]
         start = now() + self._target.rng.uniform(*_LEAD_SECONDS)
@@ -164,7 +164,7 @@ class Runner:
             return not isinstance(error, UnavailableError)
         return True
 
-    async def _record_trial(self, setup: Setup, plan: Plan, act: Act, seen: list[Outcome], index: int) -> Trial:
+    async def _record_trial(self, setup: Setup, plan: Plan, act: Act, seen: list[Transcript], index: int) -> Trial:
         observed = self._experiment.observe(seen)
         served = all(outcome.served for outcome in act.outcomes + seen)
         checks = self._experiment.check(plan, act, seen) if served else {}

@@ -10,20 +10,20 @@ from datetime import UTC, datetime
 from typing import BinaryIO
 
 from partywall import __version__
-from partywall.audit.caller import Caller, Connect, connect
 from partywall.audit.channels import CHANNELS
-from partywall.audit.discovery import discover
-from partywall.audit.experiment import Experiment
-from partywall.audit.forecast import too_few_trials
-from partywall.audit.identities import proxy_notes
-from partywall.audit.record import FORMAT, Record, Run
-from partywall.audit.replicas import Survey
+from partywall.audit.channels.surface import check_surface
+from partywall.audit.record.trials import FORMAT, Record, Run
 from partywall.audit.runner import Progress, Runner
 from partywall.audit.settings import Identity, Settings
-from partywall.audit.surface import check_surface
-from partywall.audit.target import Target
-from partywall.audit.victim import LocalVictim, Victim
-from partywall.audit.worker import Brief, spawn
+from partywall.audit.target.caller import Caller, Connect, connect
+from partywall.audit.target.discovery import discover
+from partywall.audit.target.endpoint import Target
+from partywall.audit.target.identities import proxy_notes
+from partywall.audit.target.replicas import Survey
+from partywall.audit.trial.experiment import Experiment
+from partywall.audit.trial.victim import LocalVictim, Victim
+from partywall.audit.trial.worker import Brief, spawn
+from partywall.audit.verdict.forecast import too_few_trials
 from partywall.errors import UserError
 from partywall.wire.engine_names import SIMULATED
 from partywall.wire.routes import MODEL_ROUTES

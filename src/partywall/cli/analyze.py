@@ -18,7 +18,7 @@ def analyze(
     ] = None,
 ) -> None:
     """Judge recorded trials. Exits as audit does."""
-    from partywall.audit.recordings import open_recording
+    from partywall.audit.record.recordings import open_recording
     from partywall.report.publishing import publish_recording
 
     record = open_recording(file, ignore or [])

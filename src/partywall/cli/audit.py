@@ -64,8 +64,8 @@ def audit(
     Keys come from PARTYWALL_VICTIM_KEY and PARTYWALL_PROBER_KEY. Exits with 0 (none detected), 1 (leak),
     2 (could not run) or 3 (inconclusive).
     """
-    from partywall.audit.identities import identities_from_environment
     from partywall.audit.settings import Settings, trials_to_rule_out
+    from partywall.audit.target.identities import identities_from_environment
     from partywall.report.running import audit_and_report
 
     settings = Settings(

@@ -27,9 +27,9 @@ def calibrate(
     import uvloop
     from rich.console import Console
 
+    from partywall.calibrate.deadlines import as_policy, calibrate_plan, write_into
     from partywall.policy.loading import load_policy
     from partywall.report.policy import print_proposals
-    from partywall.tools.calibration import as_policy, calibrate_plan, write_into
 
     plan, tick = load_policy(policy), tick_ms / 1000 if tick_ms else None
     proposals = uvloop.run(calibrate_plan(plan, requests, max_seconds, miss_rate, dense, authorized, tick))

@@ -10,7 +10,7 @@ def compare(before: Run, after: Run) -> None:
     """Show two runs side by side: leak and latency. Exits as the second run did."""
     from rich.console import Console
 
-    from partywall.audit.findings import EXIT_STATUS
+    from partywall.audit.verdict.findings import EXIT_STATUS
     from partywall.report.compare import print_comparison
     from partywall.report.files import read_report
 

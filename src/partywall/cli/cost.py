@@ -46,7 +46,7 @@ def cost(
     if not trace:
         import uvloop
 
-        from partywall.studies.cost import USUAL_CONTROLS, CostSettings, study_costs
+        from partywall.cost.study import USUAL_CONTROLS, CostSettings, study_costs
 
         if simulate or load:
             raise UserError("--simulate and --load need a --trace")
@@ -57,12 +57,15 @@ def cost(
 
     from rich.console import Console
 
+    from partywall.cost.timeliness import LatencyGoals
+    from partywall.cost.trace_cost import TraceSettings, study_traces
+    from partywall.cost.trace_report import publish
     from partywall.report.terminal import say
-    from partywall.studies.timeliness import Limits
-    from partywall.studies.trace_cost import TraceSettings, study_traces
-    from partywall.studies.trace_report import publish
 
-    console, limits = Console(), Limits(timely_first_ms / 1000, timely_prompt_token_ms / 1000, timely_token_ms / 1000)
+    console, limits = (
+        Console(),
+        LatencyGoals(timely_first_ms / 1000, timely_prompt_token_ms / 1000, timely_token_ms / 1000),
+    )
     asked = TraceSettings(tuple(trace), names, simulate, limits, tuple(load or [1.0]), seconds)
     out.mkdir(parents=True, exist_ok=True)
     publish(console, study_traces(policy, asked, authorized, lambda text: say(console, text, "dim")), out)

@@ -14,6 +14,6 @@ def demo(
     """Audit a bare engine, then behind a partition, then behind masking, and compare."""
     import uvloop
 
-    from partywall.studies.demo import run_demo
+    from partywall.demo.story import run_demo
 
     uvloop.run(run_demo(out, llama_cpp, llama_server))

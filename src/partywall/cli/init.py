@@ -20,8 +20,8 @@ def init(
     """Detect the engine, and write a starter policy with a key for each tenant."""
     import uvloop
 
+    from partywall.calibrate.starter import engine_command, usual_control, write_starter
     from partywall.gateway.engine.adapters import ADAPTERS
-    from partywall.tools.starter import engine_command, usual_control, write_starter
 
     tenants = tenant or ["alpha", "beta"]
     engine, keys = uvloop.run(write_starter(url, out, tenants, sensitive or [], secret_prefix, shares))

@@ -18,7 +18,7 @@ def add(
     sensitive: Annotated[bool, Option("--sensitive", help="For a new tenant: protect it from the rest.")] = False,
 ) -> None:
     """Print a new key, alone on standard output. The tenant is added if it is new."""
-    from partywall.tools.keys import add_key, digest_of
+    from partywall.policy.keys import add_key, digest_of
 
     key, is_new = add_key(policy, tenant, user, sensitive)
     typer.echo(key)
@@ -33,6 +33,6 @@ def revoke(
     prefix: Annotated[str, Argument(metavar="DIGEST_PREFIX", help="The start of the key's `sha256`.")],
 ) -> None:
     """Take a key out of the policy. A tenant whose last key goes keeps its settings and its share."""
-    from partywall.tools.keys import revoke_key
+    from partywall.policy.keys import revoke_key
 
     typer.echo(f"Revoked; {tenant} has {revoke_key(policy, tenant, prefix)} left. {_RELOAD}", err=True)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from partywall.audit.findings import ChannelFinding, Histogram
+from partywall.audit.verdict.findings import ChannelFinding, Histogram
 
 WIDTH, HEIGHT = 400, 120
 

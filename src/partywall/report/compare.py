@@ -3,8 +3,8 @@
 from rich.console import Console
 from rich.text import Text
 
-from partywall.audit import phrases
-from partywall.audit.findings import ChannelFinding, Report
+from partywall.audit.verdict import phrases
+from partywall.audit.verdict.findings import ChannelFinding, Report
 from partywall.report import wording
 from partywall.report.terminal import say, table, verdict_text
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from partywall.audit.findings import Report
+from partywall.audit.verdict.findings import Report
 from partywall.wire.shape import Json
 
 _INDENT = "  "

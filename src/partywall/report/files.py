@@ -8,9 +8,9 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from partywall.audit.conclusion import conclude, with_credentials_noted
-from partywall.audit.findings import Report
-from partywall.audit.record import FORMAT
+from partywall.audit.record.trials import FORMAT
+from partywall.audit.verdict.conclusion import conclude, with_credentials_noted
+from partywall.audit.verdict.findings import Report
 from partywall.errors import UserError
 from partywall.report.document import render_json
 from partywall.report.html import render_html

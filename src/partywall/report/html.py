@@ -3,8 +3,8 @@
 import jinja2
 import msgspec
 
-from partywall.audit import phrases, severity
-from partywall.audit.findings import Report
+from partywall.audit.verdict import phrases, severity
+from partywall.audit.verdict.findings import Report
 from partywall.report import charts, glossary, wording
 
 TEMPLATES = jinja2.Environment(

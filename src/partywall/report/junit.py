@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-from partywall.audit import phrases
-from partywall.audit.findings import Report
+from partywall.audit.verdict import phrases
+from partywall.audit.verdict.findings import Report
 from partywall.report import wording
 
 # An open route is a skip: it stands out from the passes, and like the exit status it fails nothing.

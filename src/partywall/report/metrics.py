@@ -5,8 +5,8 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Gauge, write_to_textfile
 
-from partywall.audit.findings import Report
-from partywall.audit.severity import SCALE
+from partywall.audit.verdict.findings import Report
+from partywall.audit.verdict.severity import SCALE
 from partywall.report import wording
 
 

@@ -15,9 +15,9 @@ from partywall.report.terminal import say, table
 from partywall.report.wording import duration
 
 if TYPE_CHECKING:
+    from partywall.calibrate.deadlines import Proposal
+    from partywall.calibrate.shares import ShareProposal
     from partywall.gateway.ledger.statement import Entry
-    from partywall.tools.calibration import Proposal
-    from partywall.tools.share_calibration import ShareProposal
 
 _STATES = {"closed": ("closed", "green"), "bounded": ("bounded", "cyan"), "open": ("OPEN", "bold red")}
 _BASES = {"proved": "bits, a proved bound", "estimate": "bits, an ESTIMATE", "uncharged": "bits, never charged", "": ""}

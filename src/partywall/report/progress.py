@@ -4,9 +4,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from partywall.audit.forecast import Cost
-from partywall.audit.record import Record, Setup
+from partywall.audit.record.trials import Record, Setup
 from partywall.audit.settings import trials_to_rule_out
+from partywall.audit.verdict.forecast import Cost
 from partywall.leakage import SequentialTest
 from partywall.report import wording
 from partywall.report.terminal import say

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from partywall.audit.findings import EXIT_STATUS
-from partywall.audit.record import Record
-from partywall.audit.verdict import judge
+from partywall.audit.record.trials import Record
+from partywall.audit.verdict.findings import EXIT_STATUS
+from partywall.audit.verdict.judging import judge
 from partywall.report.files import open_trials, write_report
 from partywall.report.terminal import print_report, say
 

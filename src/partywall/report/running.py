@@ -8,7 +8,7 @@ from pathlib import Path
 import uvloop
 from rich.console import Console
 
-from partywall.audit.record import Record
+from partywall.audit.record.trials import Record
 from partywall.audit.session import Audit
 from partywall.audit.settings import Identity, Settings
 from partywall.errors import UserError

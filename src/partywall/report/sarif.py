@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from partywall.audit import phrases, severity
-from partywall.audit.findings import Report, Severity
-from partywall.audit.fixes import route_remedy
+from partywall.audit.verdict import phrases, severity
+from partywall.audit.verdict.findings import Report, Severity
+from partywall.audit.verdict.fixes import route_remedy
 from partywall.report import wording
 from partywall.report.document import regions, render_json
 from partywall.wire.shape import Json

@@ -7,8 +7,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from partywall.audit import phrases
-from partywall.audit.findings import ChannelFinding, Report, Verdict
+from partywall.audit.verdict import phrases
+from partywall.audit.verdict.findings import ChannelFinding, Report, Verdict
 from partywall.report import glossary, wording
 
 _STYLES: dict[Verdict, str] = {"leak": "bold red", "none_detected": "bold green", "inconclusive": "bold yellow"}

@@ -1,7 +1,7 @@
 """The words and number formats that every form of the report shares."""
 
-from partywall.audit import phrases
-from partywall.audit.findings import ChannelFinding, Report, RouteFinding, Verdict
+from partywall.audit.verdict import phrases
+from partywall.audit.verdict.findings import ChannelFinding, Report, RouteFinding, Verdict
 from partywall.leakage import Bits
 
 VERDICTS: dict[Verdict, str] = {"leak": "LEAK", "none_detected": "none detected", "inconclusive": "inconclusive"}

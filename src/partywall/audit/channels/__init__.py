@@ -10,7 +10,7 @@ from partywall.audit.channels.ordering import Ordering
 from partywall.audit.channels.priority import Priority
 from partywall.audit.channels.speculation import Speculation
 from partywall.audit.channels.token_length import TokenLength
-from partywall.audit.experiment import Experiment
+from partywall.audit.trial.experiment import Experiment
 
 _ALL: list[type[Experiment]] = [
     Cache,

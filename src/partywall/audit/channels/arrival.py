@@ -1,7 +1,7 @@
 """Can a co-tenant tell when another tenant is active?"""
 
-from partywall.audit.caller import Call
 from partywall.audit.channels.batching import Batching
+from partywall.audit.target.caller import TimedCall
 
 
 class Arrival(Batching):
@@ -9,5 +9,5 @@ class Arrival(Batching):
     question = "whether another tenant is active"
     arms = ("victim idle", "victim active")
 
-    def other_arm(self, offset: float) -> list[Call]:
+    def other_arm(self, offset: float) -> list[TimedCall]:
         return []

@@ -1,11 +1,11 @@
 """Can a co-tenant tell the size of a request that runs beside its own?"""
 
-from partywall.audit.caller import Call, Outcome
-from partywall.audit.contention import MASKING, Contention
-from partywall.audit.experiment import Checks, Plan, overlap
-from partywall.audit.record import Control
-from partywall.audit.replicas import SHORT_WORDS
-from partywall.audit.victim import Act
+from partywall.audit.channels.contention import MASKING, Contention
+from partywall.audit.record.trials import Control
+from partywall.audit.target.caller import TimedCall, Transcript
+from partywall.audit.target.replicas import SHORT_WORDS
+from partywall.audit.trial.experiment import Checks, Plan, overlap
+from partywall.audit.trial.victim import Act
 
 _PROBER_FIRST_SHARE = 0.25
 
@@ -30,16 +30,16 @@ class Batching(Contention):
         # A proxy may delay the long reply past the engine's work on it.
         self.long_seconds = min(self.long_seconds, 2 * self.probe_seconds)
 
-    def long_call(self, offset: float) -> Call:
+    def long_call(self, offset: float) -> TimedCall:
         return self.target.call(self.route, self.target.text(self.prompt_tokens), offset=offset)
 
-    def other_arm(self, offset: float) -> list[Call]:
+    def other_arm(self, offset: float) -> list[TimedCall]:
         return [self.target.call(self.route, self.target.text(SHORT_WORDS), offset=offset) for _ in range(self.copies)]
 
-    def probe(self, offset: float) -> Call:
+    def probe(self, offset: float) -> TimedCall:
         return self.target.call(self.route, self.target.text(SHORT_WORDS), self.target.settings.output_tokens, offset)
 
-    def probes(self, offset: float) -> list[Call]:
+    def probes(self, offset: float) -> list[TimedCall]:
         return [self.probe(offset)]
 
     def plan(self) -> Plan:
@@ -51,5 +51,5 @@ class Batching(Contention):
         long_arm = [self.long_call(victim_at) for _ in range(self.copies)]
         return Plan((self.other_arm(victim_at), long_arm), self.probes(probe_at))
 
-    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
         return {"together": any(overlap(outcome, seen[0]) for outcome in act.outcomes)} if act.secret else {}

@@ -2,13 +2,13 @@
 
 from itertools import product
 
-from partywall.audit.bystanders import WithBystanders
-from partywall.audit.caller import Call, Outcome
-from partywall.audit.canary import looks_cached
-from partywall.audit.experiment import VICTIM_FIRST, Checks, Experiment, Plan, victim_was_first
-from partywall.audit.record import OWN_REUSE, Control
-from partywall.audit.replicas import Survey
-from partywall.audit.victim import Act
+from partywall.audit.channels.bystanders import WithBystanders
+from partywall.audit.record.trials import OWN_REUSE, Control
+from partywall.audit.target.caller import TimedCall, Transcript
+from partywall.audit.target.canary import looks_cached
+from partywall.audit.target.replicas import Survey
+from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan, victim_was_first
+from partywall.audit.trial.victim import Act
 
 _SALT = "Give each tenant a secret `cache_salt` that it cannot set itself, as `partywall serve` does."
 
@@ -52,17 +52,17 @@ class Cache(Experiment):
         self.copies = await self.settle_copies(copies)
         await self.time_victim(lambda: self._plants(self.target.text(self.prompt_tokens)))
 
-    def _plants(self, text: str) -> list[Call]:
+    def _plants(self, text: str) -> list[TimedCall]:
         return self.target.repeated(self.target.call(self.route, text), self.copies)
 
     def plan(self) -> Plan:
         decoy, canary = self.target.text(self.prompt_tokens), self.target.text(self.prompt_tokens)
         return Plan((self._plants(decoy), self._plants(canary)), self.probes(canary, self.after_victim()))
 
-    def probes(self, canary: str, offset: float) -> list[Call]:
+    def probes(self, canary: str, offset: float) -> list[TimedCall]:
         return [self.target.call(self.probe_route, canary, offset=offset)]
 
-    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
         self.note_victim(act.outcomes)
         return {"victim_first": victim_was_first(act, seen[0])}
 

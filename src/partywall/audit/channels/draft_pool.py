@@ -2,13 +2,13 @@
 
 from itertools import takewhile
 
-from partywall.audit.caller import Call, Outcome
-from partywall.audit.canary import fitting_size
-from partywall.audit.experiment import VICTIM_FIRST, Checks, Experiment, Plan, victim_was_first
-from partywall.audit.observables import Observation, decoding
-from partywall.audit.record import Control
-from partywall.audit.replicas import Survey
-from partywall.audit.victim import Act
+from partywall.audit.record.trials import Control
+from partywall.audit.target.caller import TimedCall, Transcript
+from partywall.audit.target.canary import fitting_size
+from partywall.audit.target.replicas import Survey
+from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan, victim_was_first
+from partywall.audit.trial.observables import Observation, decoding
+from partywall.audit.trial.victim import Act
 from partywall.wire.shape import Json
 
 _PROMPT_WORDS = 12
@@ -54,18 +54,18 @@ class DraftPool(Experiment):
         self.prompt_tokens = _PROMPT_WORDS
         await self.time_victim(lambda: self.target.repeated(self._generation(), self.copies))
 
-    def _generation(self) -> Call:
+    def _generation(self) -> TimedCall:
         return self.target.call(self.route, self.target.text(_PROMPT_WORDS), _OUTPUT_TOKENS, stream=True, **_SAMPLING)
 
     def plan(self) -> Plan:
         decoy, canary = self._generation(), self._generation()
         arms = self.target.repeated(decoy, self.copies), self.target.repeated(canary, self.copies)
-        return Plan(arms, [Call(self.route, canary.body, self.after_victim())])
+        return Plan(arms, [TimedCall(self.route, canary.body, self.after_victim())])
 
-    def observe(self, seen: list[Outcome]) -> Observation:
+    def observe(self, seen: list[Transcript]) -> Observation:
         return decoding(seen[0])
 
-    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
         self.note_victim(act.outcomes)
         probe = seen[0]
         checks = {"victim_first": victim_was_first(act, probe)}

@@ -1,12 +1,12 @@
 """Can a co-tenant tell from losing its own cache entry that the victim filled the cache? Flushes caches."""
 
-from partywall.audit.bystanders import WithBystanders
-from partywall.audit.caller import Call, Outcome
-from partywall.audit.canary import looks_cached
-from partywall.audit.experiment import VICTIM_FIRST, Checks, Experiment, Plan, generating_route, victim_was_first
-from partywall.audit.record import OWN_REUSE, Control
-from partywall.audit.replicas import Survey
-from partywall.audit.victim import Act
+from partywall.audit.channels.bystanders import WithBystanders
+from partywall.audit.record.trials import OWN_REUSE, Control
+from partywall.audit.target.caller import TimedCall, Transcript
+from partywall.audit.target.canary import looks_cached
+from partywall.audit.target.replicas import Survey
+from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan, generating_route, victim_was_first
+from partywall.audit.trial.victim import Act
 
 _SIZING_ROUNDS = 12
 
@@ -53,10 +53,10 @@ class Eviction(Experiment):
             self.controls = {name: control for name, control in self.controls.items() if name != "filled"}
             self.notes.append("No cache hit was seen, so nothing shows that the flood was large enough.")
 
-    def _fresh(self, offset: float) -> Call:
+    def _fresh(self, offset: float) -> TimedCall:
         return self.target.call(self.route, self.target.text(self.prompt_tokens), offset=offset)
 
-    def _flood(self, offset: float = 0.0) -> list[Call]:
+    def _flood(self, offset: float = 0.0) -> list[TimedCall]:
         return [self._fresh(offset) for _ in range(self._requests)]
 
     async def _time_plants(self) -> float:
@@ -81,10 +81,10 @@ class Eviction(Experiment):
 
     def _plan(self) -> Plan:
         own, flood_at = self._fresh(0), 1.2 * self._plant_seconds + 0.005
-        repeat = Call(self.route, own.body, flood_at + self.after_victim())
+        repeat = TimedCall(self.route, own.body, flood_at + self.after_victim())
         return Plan(([], self._flood(flood_at)), [*self.target.repeated(own, self.copies), repeat])
 
-    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
         self.note_victim(act.outcomes)
         return {"victim_first": victim_was_first(act, seen[-1])} if act.secret else {}
 

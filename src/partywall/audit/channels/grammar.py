@@ -5,12 +5,12 @@ Engines compile each into a grammar, and keep the result in a cache that no salt
 
 from functools import partial
 
-from partywall.audit.caller import Call, Outcome
-from partywall.audit.canary import fitting_size, is_quicker
-from partywall.audit.experiment import VICTIM_FIRST, Checks, Experiment, Plan, victim_was_first
-from partywall.audit.record import OWN_REUSE, Control
-from partywall.audit.replicas import SHORT_WORDS, Survey
-from partywall.audit.victim import Act
+from partywall.audit.record.trials import OWN_REUSE, Control
+from partywall.audit.target.caller import TimedCall, Transcript
+from partywall.audit.target.canary import fitting_size, is_quicker
+from partywall.audit.target.replicas import SHORT_WORDS, Survey
+from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan, victim_was_first
+from partywall.audit.trial.victim import Act
 from partywall.wire.shape import Json
 from partywall.wire.words import WORDS
 
@@ -66,7 +66,7 @@ class Grammar(Experiment):
         await send(self.target.repeated(canary, copies))
         return is_quicker((await send([canary]))[0], (await send([self._call(prompt)]))[0])
 
-    def _call(self, prompt: str) -> Call:
+    def _call(self, prompt: str) -> TimedCall:
         """With a schema that has never been sent."""
         rng = self.target.rng
         names = ["_".join(rng.sample(WORDS, 3)) for _ in range(self._properties)]
@@ -79,9 +79,9 @@ class Grammar(Experiment):
         prompt = self.target.text(SHORT_WORDS)
         decoy, canary = self._call(prompt), self._call(prompt)
         arms = self.target.repeated(decoy, self.copies), self.target.repeated(canary, self.copies)
-        return Plan(arms, [Call(self.route, canary.body, self.after_victim())])
+        return Plan(arms, [TimedCall(self.route, canary.body, self.after_victim())])
 
-    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
         self.note_victim(act.outcomes)
         return {"victim_first": victim_was_first(act, seen[0])}
 

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from itertools import combinations
 from statistics import median
 
-from partywall.audit.caller import Call, Outcome
 from partywall.audit.channels.batching import Batching
 from partywall.audit.channels.cache import Cache
-from partywall.audit.contention import MASKING
-from partywall.audit.experiment import Checks, Experiment, Plan, generating_route, overlap
-from partywall.audit.observables import Observation, completion_order
-from partywall.audit.record import Control
-from partywall.audit.replicas import SHORT_WORDS, Survey
-from partywall.audit.victim import Act
+from partywall.audit.channels.contention import MASKING
+from partywall.audit.record.trials import Control
+from partywall.audit.target.caller import TimedCall, Transcript
+from partywall.audit.target.replicas import SHORT_WORDS, Survey
+from partywall.audit.trial.experiment import Checks, Experiment, Plan, generating_route, overlap
+from partywall.audit.trial.observables import Observation, completion_order
+from partywall.audit.trial.victim import Act
 
 _BURST = Control("the burst's requests overlapped", "The burst ends too soon. Raise --output-tokens.")
 
@@ -28,7 +28,7 @@ class Ordering(Experiment):
         route = generating_route(survey.target)
         return [_ByBatching(survey, route, "batching"), _ByCache(survey, route, "cache")]
 
-    async def time_burst(self, opening: Callable[[], Call], company: int) -> None:
+    async def time_burst(self, opening: Callable[[], TimedCall], company: int) -> None:
         """Learn how long the opening request takes with only `company` short ones beside it."""
 
         async def burst() -> float:
@@ -37,17 +37,17 @@ class Ordering(Experiment):
 
         self._unhindered = median([await self.target.patiently(burst) for _ in range(5)])
 
-    def burst(self, opening: Call) -> list[Call]:
+    def burst(self, opening: TimedCall) -> list[TimedCall]:
         delays = (0.05, self.target.rng.uniform(1.0, 1.1))
         return [opening, *(self._short(opening.offset + delay * self._unhindered) for delay in delays)]
 
-    def _short(self, offset: float) -> Call:
+    def _short(self, offset: float) -> TimedCall:
         return self.target.call(self.route, self.target.text(SHORT_WORDS), 1, offset)
 
-    def observe(self, seen: list[Outcome]) -> Observation:
+    def observe(self, seen: list[Transcript]) -> Observation:
         return completion_order(seen)
 
-    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
         overlapped = any(overlap(*pair) for pair in combinations(seen, 2))
         return super().check(plan, act, seen) | {"burst": overlapped}
 
@@ -60,7 +60,7 @@ class _ByBatching(Ordering, Batching):
         await super().prepare()
         await self.time_burst(lambda: self.probe(0), company=1 + self.copies)
 
-    def probes(self, offset: float) -> list[Call]:
+    def probes(self, offset: float) -> list[TimedCall]:
         return self.burst(self.probe(offset))
 
 
@@ -75,8 +75,8 @@ class _ByCache(Ordering, Cache):
         await self.target.patiently(lambda: self.target.send("prober", self.target.repeated(own, self.copies)))
         await self.time_burst(lambda: own, company=1)
 
-    def _opening(self, canary: str, offset: float) -> Call:
+    def _opening(self, canary: str, offset: float) -> TimedCall:
         return self.target.call(self.route, canary, self.target.settings.output_tokens, offset)
 
-    def probes(self, canary: str, offset: float) -> list[Call]:
+    def probes(self, canary: str, offset: float) -> list[TimedCall]:
         return self.burst(self._opening(canary, offset))

@@ -2,12 +2,12 @@
 
 import asyncio
 
-from partywall.audit.caller import Call, Outcome
-from partywall.audit.contention import MASKING, Contention
-from partywall.audit.experiment import Checks, Plan
-from partywall.audit.record import Control
-from partywall.audit.replicas import SHORT_WORDS
-from partywall.audit.victim import Act
+from partywall.audit.channels.contention import MASKING, Contention
+from partywall.audit.record.trials import Control
+from partywall.audit.target.caller import TimedCall, Transcript
+from partywall.audit.target.replicas import SHORT_WORDS
+from partywall.audit.trial.experiment import Checks, Plan
+from partywall.audit.trial.victim import Act
 
 _LEVEL = 10
 _EFFECT_ROUNDS = 3
@@ -28,12 +28,12 @@ class Priority(Contention):
         if not await self._field_has_effect():
             self.notes.append("The `priority` field made no difference to the victim's own queue.")
 
-    def _call(self, offset: float, level: int | None) -> Call:
+    def _call(self, offset: float, level: int | None) -> TimedCall:
         fields = {} if level is None else {"priority": level}
         tokens = self.target.settings.output_tokens
         return self.target.call(self.route, self.target.text(SHORT_WORDS), tokens, offset, **fields)
 
-    def _burst(self, level: int) -> list[Call]:
+    def _burst(self, level: int) -> list[TimedCall]:
         return [self._call(0, level) for _ in range(self.target.settings.burst * self.copies)]
 
     async def _field_has_effect(self) -> bool:
@@ -49,6 +49,6 @@ class Priority(Contention):
         probe = self._call(self.target.rng.uniform(0.3, 0.8) * self._solo, None)
         return Plan((self._burst(_LEVEL), self._burst(-_LEVEL)), [probe])
 
-    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
         last_start = max(outcome.sent + outcome.first_token_seconds for outcome in act.outcomes)
         return {"queueing": last_start > max(seen[0].sent, min(outcome.ended for outcome in act.outcomes))}

@@ -1,10 +1,10 @@
 """Can a watcher tell from a stream's rhythm how predictable its text is?"""
 
-from partywall.audit.caller import Outcome
-from partywall.audit.experiment import Checks, Plan
-from partywall.audit.observables import Observation, write_rhythm
-from partywall.audit.victim import Act
-from partywall.audit.watching import PATTERN_WORDS, PROMPT_WORDS, Watching, repeated, share_foreseen
+from partywall.audit.channels.watching import PATTERN_WORDS, PROMPT_WORDS, Watching, repeated, share_foreseen
+from partywall.audit.target.caller import Transcript
+from partywall.audit.trial.experiment import Checks, Plan
+from partywall.audit.trial.observables import Observation, write_rhythm
+from partywall.audit.trial.victim import Act
 from partywall.wire.words import WORDS
 
 # After random words alone, a small model repeats the last one. This makes it write a new sentence.
@@ -27,9 +27,9 @@ class Speculation(Watching):
         prose[-1] += _SENTENCE.format(*sample(WORDS, 2))
         return Plan((self.continue_words(prose), self.continue_words(repeated(sample(WORDS, PATTERN_WORDS)))), [])
 
-    def observe(self, seen: list[Outcome]) -> Observation:
+    def observe(self, seen: list[Transcript]) -> Observation:
         return write_rhythm(seen[0])
 
-    def check(self, plan: Plan, act: Act, seen: list[Outcome]) -> Checks:
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
         share = share_foreseen(plan.arms[act.secret][0].body["prompt"], seen[0].text)
         return {"intended": self.is_full_length(seen[0]) and (share >= 0.6 if act.secret else share <= 0.3)}

@@ -1,0 +1,31 @@
+"""What the experiments share in which the victim's requests and the probe are in the engine together."""
+
+from partywall.audit.record.trials import Control
+from partywall.audit.target.replicas import OwnLoad
+from partywall.audit.trial.experiment import Checks, Experiment
+
+MASKING = (
+    "No engine setting closes this. Give sensitive tenants a backend of their own, or use `partywall serve` "
+    "with `sensitive_tenants: shares` on vLLM, and `isolated_batches` or `pad_to_quantum: all_requests` elsewhere."
+)
+_MET = Control(
+    "the victim's requests slowed the probe when sent with the prober's own key",
+    "They may reach other replicas than the probe. Raise --prompt-tokens or --max-replicas.",
+)
+
+
+class Contention(Experiment):
+    async def prepare(self) -> None:
+        await super().prepare()
+        self._own_load = OwnLoad(self.target)
+        self.copies = await self.copies_by_either(self.prompt_tokens)
+        if await self.survey.by_load(self.route, self.prompt_tokens):
+            self.controls = self.controls | {"met": _MET}
+
+    async def control_round(self) -> Checks:
+        if "met" not in self.controls:
+            return {}
+        # A probe that goes first holds its key's place in any queue, and need not be slowed.
+        while (plan := self.plan()).probes[0].offset < plan.arms[1][0].offset:
+            continue
+        return {"met": await self._own_load.slows(plan.arms[1], plan.probes, self.plan().probes)}

@@ -1,0 +1,1 @@
+"""Trials on disk: what an audit writes, and what `analyze` reads."""

@@ -1,0 +1,1 @@
+"""The server under audit: finding it, calling it, and timing its replies."""

@@ -1,0 +1,49 @@
+"""Size the canary, and tell a cache hit from a miss."""
+
+from partywall.audit.target.caller import Transcript
+from partywall.audit.target.endpoint import RateLimitedError, RejectedError, Target, UnavailableError
+
+# Two of vLLM's 128-token CPU blocks, and more than one of LMCache's 256-token chunks.
+USUAL_TOKENS = 320
+_SMALLEST_TOKENS = 32
+_LARGEST_TOKENS = 5200
+_HIT_RATIO = 0.85
+
+
+def is_quicker(repeat: Transcript, fresh: Transcript) -> bool:
+    return repeat.first_token_seconds < _HIT_RATIO * fresh.first_token_seconds
+
+
+def looks_cached(repeat: Transcript, fresh: Transcript, tokens: int) -> bool:
+    """Compare a repeated prompt with a new one of its length: by the server's count, or else by the clock."""
+    counted = repeat.figures.get("cached_tokens", 0) - fresh.figures.get("cached_tokens", 0)
+    return counted >= tokens / 3 or is_quicker(repeat, fresh)
+
+
+async def fitting_size(target: Target, route: str) -> int:
+    """The requested or usual size, halved until the server takes it."""
+    if asked := target.settings.prompt_tokens:
+        await target.must_serve("victim", target.call(route, target.text(asked)))
+        return asked
+    tokens = USUAL_TOKENS
+    while True:
+        try:
+            # With room to spare: other canaries of this length have more bytes, and replies follow them.
+            await target.must_serve("victim", target.call(route, target.text(tokens * 9 // 8)))
+        except (RateLimitedError, UnavailableError):
+            raise
+        except RejectedError:
+            if (tokens := tokens // 2) < _SMALLEST_TOKENS:
+                raise
+        else:
+            return tokens
+
+
+def sizes_to_try(target: Target, first: int) -> list[int]:
+    """A cache with large blocks shows only to a longer canary."""
+    sizes = [first]
+    if not (target.settings.prompt_tokens or target.settings.expect_no_reuse):
+        largest = min(_LARGEST_TOKENS, (target.context_tokens or _LARGEST_TOKENS) * 0.85)
+        while 2 * sizes[-1] <= largest:
+            sizes.append(2 * sizes[-1])
+    return sizes

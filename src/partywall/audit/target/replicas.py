@@ -1,0 +1,158 @@
+"""How many copies of a request reach the replica that serves the next one?
+
+One URL can hide several engines. The audit assumes nothing about the balancer. It plays both parts with
+one key, which no isolation keeps apart, and doubles the copies until the second part reliably notices the
+first: by a cache hit, or by being slowed down. Nothing done here counts as evidence of a leak.
+"""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+from statistics import median
+
+from partywall.audit.target.caller import TimedCall
+from partywall.audit.target.canary import fitting_size, looks_cached, sizes_to_try
+from partywall.audit.target.endpoint import RejectedError, Target, UnavailableError
+
+SHORT_WORDS = 8
+Meeting = Callable[[int], Awaitable[bool]]
+"""One round with this many copies: did the second part notice the first?"""
+
+_CLEAN_ROUNDS = 12
+_ROUNDS_WITH_ONE_MISS = 20
+# Two replicas at random give two misses running one time in four, and would pass for two in turn.
+_ROUNDS_TO_RULE_OUT_CHANCE = 6
+# At random, four copies a replica miss a given one 2% of the time.
+_MOST_COPIES_PER_REPLICA = 4
+_SLOWED_RATIO = 1.05
+_SOLO_SAMPLES = 5
+
+
+class OwnLoad:
+    """Does the prober's own load slow its probe?"""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._solo: deque[float] = deque(maxlen=_SOLO_SAMPLES)
+
+    async def slows(self, load: list[TimedCall], probes: list[TimedCall], other_probes: list[TimedCall]) -> bool:
+        beside = (await self._target.send("prober", load + probes))[len(load)]
+        self._solo.append((await self._target.send("prober", other_probes))[0].seconds)
+        return beside.seconds > _SLOWED_RATIO * median(self._solo)
+
+
+class Survey:
+    """Each answer is a number of copies, or None if no number was noticed. Answers are kept for the whole audit."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._answers: dict[tuple[object, ...], int | None] = {}
+
+    async def hitting_size(self, role: str, route: str, repeat_route: str) -> tuple[int, int | None]:
+        """The smallest canary whose repeat hits, and its copies. If none hits, the usual size."""
+        first = await fitting_size(self.target, route)
+        for tokens in sizes_to_try(self.target, first):
+            try:
+                if copies := await self.by_reuse(role, route, repeat_route, tokens):
+                    return tokens, copies
+            except UnavailableError:
+                raise
+            except RejectedError:
+                break
+        return first, None
+
+    async def by_reuse(self, role: str, route: str, repeat_route: str, tokens: int) -> int | None:
+        key = role, route, repeat_route, tokens
+        if key not in self._answers and not self.target.settings.sham:
+            reused = await self._any_repeat_hits(role, repeat_route, tokens)
+            self._answers[key] = await self.fewest_copies(partial(self.repeat_hits, *key)) if reused else None
+        return self._answers.get(key)
+
+    async def by_load(self, route: str, tokens: int) -> int | None:
+        key, target = (route, tokens), self.target
+        if key not in self._answers and not target.settings.sham:
+            seconds = await self.working_seconds(route, tokens)
+            meeting = partial(self._load_slows, OwnLoad(target), route, tokens, seconds)
+            self._answers[key] = await self.fewest_copies(meeting)
+        return self._answers.get(key)
+
+    async def working_seconds(self, route: str, tokens: int) -> float:
+        """At most how long the engine works on a long prompt. Its reply may be delayed, so a short one caps it."""
+
+        async def quickest(words: int) -> float:
+            return min([(await self.target.must_serve("prober", self._fresh(route, words))).seconds for _ in range(3)])
+
+        return min(await quickest(tokens), 2 * await quickest(SHORT_WORDS))
+
+    async def by_either(self, route: str, tokens: int) -> int | None:
+        """Each sign alone can mislead: routing by prefix keeps repeats together, and a key may have its own queue."""
+        answers = await self.by_reuse("prober", route, route, tokens), await self.by_load(route, tokens)
+        return max(filter(None, answers), default=None)
+
+    async def repeat_hits(self, role: str, route: str, repeat_route: str, tokens: int, copies: int) -> bool:
+        target, canary = self.target, self.target.text(tokens)
+        await target.send(role, target.repeated(target.call(route, canary), copies))
+        (repeat,) = await target.send(role, [target.call(repeat_route, canary)])
+        (fresh,) = await target.send(role, [self._fresh(repeat_route, tokens)])
+        return looks_cached(repeat, fresh, tokens)
+
+    async def fewest_copies(self, meeting: Meeting) -> int | None:
+        replicas, copies, by_chance = self.target.settings.max_replicas, 1, False
+        while True:
+            try:
+                met, reliably = await self._rounds(meeting, copies)
+                if reliably and copies > 1 and not by_chance:
+                    by_chance = await self._ever_meets(meeting, copies // 2)
+            except UnavailableError:
+                raise
+            except RejectedError:
+                return None  # The server takes no more at once.
+            if reliably:
+                # Where fewer sometimes did, routing is random, and this many may have been lucky.
+                return 2 * copies if by_chance and await self._is_served(meeting, 2 * copies) else copies
+            by_chance = by_chance or met
+            if copies >= replicas * (_MOST_COPIES_PER_REPLICA if by_chance else 1):
+                return None
+            copies *= 2
+
+    async def _rounds(self, meeting: Meeting, copies: int) -> tuple[bool, bool]:
+        """Whether the two parts ever met, and whether they nearly always did."""
+        hits = misses = 0
+        while misses < 2 and hits + misses < (_ROUNDS_WITH_ONE_MISS if misses else _CLEAN_ROUNDS):
+            if await self.target.patiently(partial(meeting, copies)):
+                hits += 1
+            else:
+                misses += 1
+        return hits > 0, misses < 2
+
+    async def _ever_meets(self, meeting: Meeting, copies: int) -> bool:
+        for _ in range(_ROUNDS_TO_RULE_OUT_CHANCE):
+            if await self.target.patiently(partial(meeting, copies)):
+                return True
+        return False
+
+    async def _is_served(self, meeting: Meeting, copies: int) -> bool:
+        try:
+            await self.target.patiently(partial(meeting, copies))
+        except RejectedError:
+            return False
+        return True
+
+    async def _any_repeat_hits(self, role: str, route: str, tokens: int) -> bool:
+        """Of one more request than there are replicas, two share a replica."""
+        serve, call = self.target.must_serve, self._fresh(route, tokens)
+        await serve(role, call)
+        fresh = await serve(role, self._fresh(route, tokens))
+        for _ in range(self.target.settings.max_replicas):
+            if looks_cached(await serve(role, call), fresh, tokens):
+                return True
+        return False
+
+    async def _load_slows(self, own: OwnLoad, route: str, tokens: int, working: float, copies: int) -> bool:
+        target = self.target
+        offset = target.rng.uniform(0.1, 0.3) * working
+        probe, other = (target.call(route, target.text(SHORT_WORDS), 1, offset) for _ in range(2))
+        return await own.slows([self._fresh(route, tokens) for _ in range(copies)], [probe], [other])
+
+    def _fresh(self, route: str, tokens: int) -> TimedCall:
+        return self.target.call(route, self.target.text(tokens))

@@ -1,0 +1,134 @@
+"""What every channel's experiment provides to the runner."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from partywall.audit.record.trials import Control
+from partywall.audit.target.caller import TimedCall, Transcript
+from partywall.audit.target.canary import fitting_size
+from partywall.audit.target.endpoint import Target
+from partywall.audit.target.replicas import Survey
+from partywall.audit.trial.observables import CoTenantView, Observation
+from partywall.audit.trial.victim import Act
+from partywall.wire.routes import DIALECTS
+
+Checks = dict[str, bool]
+_REPLICAS_UNSEEN = (
+    "A key noticed neither its own cache hits nor its own load, so nothing shows that the victim and the prober "
+    "reached one replica. The victim sent a copy of each request for every replica that --max-replicas allows."
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One trial, fixed before its secret is drawn."""
+
+    arms: tuple[list[TimedCall], list[TimedCall]]
+    probes: list[TimedCall]
+
+    @property
+    def requests(self) -> int:
+        """At most, whatever the secret."""
+        return max(map(len, self.arms)) + len(self.probes)
+
+
+class Experiment:
+    channel: ClassVar[str]
+    question: ClassVar[str]
+    arms: ClassVar[tuple[str, str]]
+    controls: dict[str, Control]
+    remedies: ClassVar[dict[str, str]]
+    """By engine, with "" for any other."""
+    observer: ClassVar[str] = "co-tenant"
+    """A watcher has no probes of its own: it observes the victim's stream."""
+
+    def __init__(self, survey: Survey, route: str, variant: str = "") -> None:
+        self.survey, self.target, self.route, self.variant = survey, survey.target, route, variant
+        self.probe_route = route
+        self.prober = "prober"
+        self.prompt_tokens = 0
+        self.copies = 1
+        """How many times the victim sends each request, so that one reaches the probe's replica."""
+        self.notes: list[str] = []
+        self._view = CoTenantView()
+        self._victim_seconds: deque[float] = deque(maxlen=12)
+
+    @classmethod
+    def variants(cls, survey: Survey) -> list["Experiment"]:
+        return [cls(survey, generating_route(survey.target))]
+
+    @property
+    def is_default(self) -> bool:
+        """Whether naming its channel is enough to run it."""
+        return True
+
+    @property
+    def name(self) -> str:
+        return f"{self.channel}/{self.variant}" if self.variant else self.channel
+
+    async def prepare(self) -> None:
+        """Size and time things. Nothing done here counts as evidence."""
+        self.prompt_tokens = await fitting_size(self.target, self.route)
+
+    def plan(self) -> Plan:
+        raise NotImplementedError
+
+    def observe(self, seen: list[Transcript]) -> Observation:
+        return self._view.observe(seen[-1])
+
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
+        """Which controls held in this trial. Asked only if every call was served."""
+        raise NotImplementedError
+
+    async def control_round(self) -> Checks:
+        """Between trials, play one with a single key in both parts. Only the key differs from a real trial."""
+        return {}
+
+    async def settle_copies(self, by_reuse: int | None) -> int:
+        """For an experiment on reuse. Where hits are hidden on purpose, load may still show the replicas."""
+        if by_reuse or not self.target.settings.expect_no_reuse:
+            return by_reuse or 1  # If no hit was seen, the control will say so.
+        return await self.copies_by_either(self.prompt_tokens)
+
+    async def copies_by_either(self, tokens: int) -> int:
+        if self.target.settings.sham:
+            return 1
+        if copies := await self.survey.by_either(self.route, tokens):
+            return copies
+        # Noise or a limit may have hidden the replicas, and in turn one copy never meets the probe.
+        self.notes.append(_REPLICAS_UNSEEN)
+        return self.target.settings.max_replicas
+
+    def note_victim(self, outcomes: list[Transcript]) -> None:
+        if outcomes and all(outcome.served for outcome in outcomes):
+            self._victim_seconds.append(max(o.ended for o in outcomes) - min(o.sent for o in outcomes))
+
+    async def time_victim(self, arm: Callable[[], list[TimedCall]]) -> None:
+        for _ in range(3):
+            self.note_victim(await self.target.patiently(lambda: self.target.send("victim", arm())))
+
+    def after_victim(self) -> float:
+        """An offset by which the victim should have finished, judged from earlier trials alone."""
+        margin = 0.005 + self.target.throttle.interval
+        return max(self._victim_seconds) * self.target.rng.uniform(1.1, 1.2) + margin
+
+
+def generating_route(target: Target) -> str:
+    routes = (route.partition(":")[0] for route in target.settings.routes)
+    return next((route for route in routes if DIALECTS[route].limit_field), "chat")
+
+
+def overlap(first: Transcript, second: Transcript) -> bool:
+    return first.sent < second.ended and second.sent < first.ended
+
+
+VICTIM_FIRST = Control(
+    "the victim had finished before the probe",
+    "The server's latency varies too much. Audit when it is quieter.",
+)
+
+
+def victim_was_first(act: Act, probe: Transcript) -> bool:
+    return all(outcome.ended <= probe.sent for outcome in act.outcomes)

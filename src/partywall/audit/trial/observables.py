@@ -1,0 +1,129 @@
+"""Turn what one party saw into named numbers. Nothing here ever sees a secret."""
+
+import re
+import zlib
+from itertools import pairwise
+from statistics import fmean
+
+from partywall.audit.target.caller import FIGURES, Transcript
+
+Observation = dict[str, float | None]
+
+_BURST_SECONDS = 0.001
+_ROUTINE_HEADERS = {
+    "date",
+    "server",
+    "content-type",
+    "connection",
+    "keep-alive",
+    "transfer-encoding",
+    "cache-control",
+}
+_NUMBER = re.compile(r"\d{1,15}(?:\.\d{1,9})?", re.ASCII)
+_FIELDS = {*FIGURES, "status", "header_names", "id_step", "reply_age"}
+
+
+def kind_of(name: str) -> str:
+    """Tells "the clock leaks" from "a field leaks"."""
+    if name in _FIELDS or name.startswith("header:"):
+        return "field"
+    if name.startswith("order_"):
+        return "order"
+    return "size" if name.startswith("write_bytes") else "clock"
+
+
+def _spread(prefix: str, values: list[float]) -> Observation:
+    names = [f"{prefix}_{name}" for name in ("mean", "low", "median", "high", "max")]
+    if not values:
+        return dict.fromkeys(names)
+    ordered = sorted(values)
+    quantiles = [ordered[int(share * (len(ordered) - 1))] for share in (0.15, 0.5, 0.85, 1)]
+    return dict(zip(names, [fmean(values), *quantiles], strict=True))
+
+
+def _rhythm(times: list[float]) -> Observation:
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    bursts = sum(gap < _BURST_SECONDS for gap in gaps)
+    return _spread("gap", gaps) | {"gap_count": len(gaps), "bursts": bursts}
+
+
+def _when_served(outcome: Transcript, observation: Observation) -> Observation:
+    """An error is an outcome, never a latency sample."""
+    return (observation if outcome.served else dict.fromkeys(observation)) | {
+        "status": outcome.status * (1 if outcome.served else -1)
+    }
+
+
+def decoding(outcome: Transcript) -> Observation:
+    return _when_served(outcome, _rhythm(outcome.token_times))
+
+
+def _later_writes(outcome: Transcript) -> list[tuple[float, int]]:
+    first_token = outcome.token_times[0] if outcome.token_times else outcome.ended
+    return [write for write in outcome.writes if write[0] >= first_token]
+
+
+def write_rhythm(outcome: Transcript) -> Observation:
+    """What a watcher of the encrypted stream sees from the first token on."""
+    return _when_served(outcome, _rhythm([at for at, _ in _later_writes(outcome)]))
+
+
+def write_sizes(outcome: Transcript) -> Observation:
+    sizes = [float(size) for _, size in outcome.writes]
+    return _when_served(outcome, _spread("write_bytes", sizes) | {"write_bytes_total": sum(sizes)})
+
+
+def completion_order(outcomes: list[Transcript]) -> Observation:
+    places: Observation = {
+        f"order_{i + 1}": sum(other.ended < outcome.ended for other in outcomes) for i, outcome in enumerate(outcomes)
+    }
+    return places if all(outcome.served for outcome in outcomes) else dict.fromkeys(places)
+
+
+class CoTenantView:
+    """Everything in a co-tenant's own reply. It remembers counters, whose steps count others' requests."""
+
+    def __init__(self) -> None:
+        self._previous: dict[str, float] = {}
+
+    def observe(self, outcome: Transcript) -> Observation:
+        def since_sent(at: float | None) -> float | None:
+            return None if at is None else at - outcome.sent
+
+        times = outcome.token_times
+        timing: Observation = {
+            "headers": since_sent(outcome.headers_at),
+            "first_event": since_sent(outcome.first_event_at),
+            "first_token": since_sent(times[0] if times else None),
+            "end": outcome.seconds,
+            "queueing": times[0] - outcome.headers_at if times and outcome.headers_at is not None else None,
+            "tokens_per_second": outcome.figures.get("output_tokens", len(times)) / max(outcome.seconds, 1e-9),
+            **_rhythm(times),
+            "write_bytes_total": sum(size for _, size in outcome.writes),
+        }
+        return _when_served(outcome, timing) | self._fields(outcome)
+
+    def _fields(self, outcome: Transcript) -> Observation:
+        fields: Observation = {name: outcome.figures.get(name) for name in FIGURES}
+        fields["reply_age"] = outcome.age
+        fields["id_step"] = self._step("id", outcome.id)
+        fields["header_names"] = _digest(",".join(sorted(outcome.headers)))
+        for name in sorted(outcome.headers.keys() - _ROUTINE_HEADERS):
+            value = outcome.headers[name]
+            if _NUMBER.match(value):
+                fields[f"header:{name}:step"] = self._step(f"header:{name}", value)
+            number = _NUMBER.fullmatch(value.removesuffix("ms").removesuffix("s"))
+            fields[f"header:{name}"] = float(number[0]) if number else _digest(value)
+        return fields
+
+    def _step(self, name: str, text: str) -> float | None:
+        if not (numbers := _NUMBER.findall(text)):
+            return None
+        value = float(numbers[-1])
+        previous, self._previous[name] = self._previous.get(name, value), value
+        return value - previous
+
+
+def _digest(text: str) -> int:
+    """Too short to give away a value, such as a cookie, that it was made from."""
+    return zlib.crc32(text.encode()) & 0xFFF

@@ -1,0 +1,52 @@
+"""The victim: draws each trial's secret and acts on it.
+
+In a real audit it is a process of its own, so neither the secret nor the work that follows from it is
+in the prober's process until the probes are over.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+import msgspec
+
+from partywall.audit.target.caller import Caller, TimedCall, Transcript
+
+
+class Script(msgspec.Struct, frozen=True):
+    start: float
+    arms: tuple[list[TimedCall], list[TimedCall]]
+    rehearsed_arm: int | None = None
+    """Set only in rehearsals, which are never recorded."""
+
+
+class Act(msgspec.Struct, frozen=True):
+    secret: int
+    outcomes: list[Transcript]
+
+
+class Victim(Protocol):
+    async def begin(self, script: Script) -> None:
+        """Returns before the secret is drawn."""
+
+    async def reveal(self) -> Act: ...
+
+
+class LocalVictim:
+    def __init__(self, caller: Caller, coin: Callable[[], int]) -> None:
+        self._caller, self._coin = caller, coin
+
+    async def begin(self, script: Script) -> None:
+        bodies = [[self._caller.prepare(call) for call in arm] for arm in script.arms]
+        self._acting = asyncio.create_task(self._act(script, bodies))
+
+    async def reveal(self) -> Act:
+        return await self._acting
+
+    async def _act(self, script: Script, bodies: list[list[bytes]]) -> Act:
+        secret = self._coin() if script.rehearsed_arm is None else script.rehearsed_arm
+        calls = zip(script.arms[secret], bodies[secret], strict=True)
+        return Act(
+            secret,
+            await asyncio.gather(*(self._caller.call(call, script.start, body) for call, body in calls)),
+        )

@@ -1,0 +1,1 @@
+"""From recorded trials to findings. Nothing here sends a request."""

@@ -1,0 +1,1 @@
+"""What each control costs, on a real engine or a simulated one."""

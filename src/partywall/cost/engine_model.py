@@ -1,0 +1,75 @@
+"""An engine as `cost --simulate` sees it: a formula for a step's time, and its sizes."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from partywall.cost.traces import PREFIX_TOKENS, Request
+from partywall.errors import UserError
+from partywall.isolation.shares import Capacity
+from partywall.isolation.step_cost import StepCost
+from partywall.policy.plan import BackendPlan, step_cost
+from partywall.sim.batcher import Batcher, Sequence
+from partywall.wire.shape import Json
+
+BYTES_PER_TOKEN = 4
+PATIENCE_SECONDS = 300.0
+"""A request that has not finished so long after the trace's end never does."""
+_ENVELOPE_BYTES = 100
+_SPARE = 1.02
+_HOLD_TICKS = 3
+
+
+@dataclass(frozen=True)
+class EngineModel:
+    name: str
+    cost: StepCost
+    kv_tokens: int
+    context: int
+    sequences: int
+    step_tokens: int
+    ticks: Json | None = None
+    """As calibrated, in the policy's own form."""
+
+    @property
+    def whole(self) -> Capacity:
+        return Capacity(self.kv_tokens // PREFIX_TOKENS, self.sequences, self.step_tokens)
+
+    def batcher(self) -> Batcher:
+        batcher = Batcher(PREFIX_TOKENS)
+        batcher.resize(self.whole)
+        return batcher
+
+    def ticks_at(self, tick: float) -> Json:
+        """The calibrated ones, or else what suits this tick."""
+        step = {f"{name}_ms": value * _SPARE for name, value in self.cost._asdict().items()}
+        times = {"tick": f"{1000 * tick:.0f}ms", "hold": f"{1000 * _HOLD_TICKS * tick:.0f}ms"}
+        return self.ticks or times | {"allowance": "10ms", "allowance_per_kb": "0.5ms", "step": step}
+
+
+# Llama-3-8B in BF16 on one H100, summed from the vLLM kernel times in NVIDIA's aiconfigurator. No host time.
+_PRESETS = {
+    "h100-8b": EngineModel("h100-8b", StepCost(1.1, 5.8, 0.0175, 0, 4.15e-5, 8e-7), 450_000, 131_072, 1024, 8192)
+}
+
+
+def engine_model(name: str, backend: BackendPlan, ticks: Json | None) -> EngineModel:
+    """`ticks` are the backend's, as the policy has them."""
+    if name in _PRESETS:
+        return _PRESETS[name]
+    if name != "calibrated":
+        raise UserError(f"--simulate takes {', '.join(_PRESETS)} or calibrated")
+    if not ((fitted := backend.config.ticks) and fitted.kv_tokens):
+        raise UserError(f"the backend {backend.name} has no `ticks` to model it by; run `partywall calibrate --write`")
+    cost = StepCost(*(term / fitted.margin for term in step_cost(fitted.step)))
+    context = fitted.context_tokens or fitted.kv_tokens
+    return EngineModel(name, cost, fitted.kv_tokens, context, fitted.sequences, fitted.step_tokens, ticks)
+
+
+def size_of(request: Request) -> int:
+    return _ENVELOPE_BYTES + BYTES_PER_TOKEN * request.prompt
+
+
+def sequence_of(number: int, request: Request, owner: Hashable) -> Sequence:
+    """`owner` is its cache partition; None has none."""
+    whole = request.prefix[: request.prompt // PREFIX_TOKENS] if owner else ()
+    return Sequence(str(number), request.prompt, request.output, [(owner, block) for block in whole])

@@ -1,0 +1,84 @@
+"""Send a trace through a throw-away gateway to the real engine, with prompts of random words."""
+
+import asyncio
+import contextlib
+import random
+import re
+import secrets
+import time
+
+from partywall import throwaway
+from partywall.audit.settings import Identity
+from partywall.audit.target.caller import Caller, TimedCall, Transcript, connect
+from partywall.cost.engine_model import PATIENCE_SECONDS
+from partywall.cost.timeliness import REFUSED, Replay, Served
+from partywall.cost.traces import PREFIX_TOKENS, Request
+from partywall.cost.variants import BUDGET_BITS, Variants
+from partywall.cost.workload import fields_for
+from partywall.errors import UserError
+from partywall.gateway.engine.control import Control, ControlError, control_over_network, share_seal
+from partywall.isolation.control import microseconds
+from partywall.net.address import Address
+from partywall.net.client import Client
+from partywall.net.clock import now, sleep_until
+from partywall.policy.plan import BackendPlan
+from partywall.wire.routes import CHAT
+from partywall.wire.shape import Json
+from partywall.wire.words import random_text
+
+_TEMPLATE_TOKENS = 30
+_SAMPLE = re.compile(r'^partywall_(slips_total|budget_remaining_bits|overruns_total){.*"([^"]*)"} (\S+)$', re.MULTILINE)
+
+
+async def replay_for_real(variants: Variants, backend: BackendPlan, control: str, requests: list[Request]) -> Replay:
+    keys = {name: secrets.token_urlsafe(24) for name in variants.tenants}
+    if backend.has_shares and control != "shares":
+        await _turn_shares_off(backend)
+    # New text and new salts, so that no run finds an earlier one's prompts.
+    seed, fields = secrets.token_hex(8), fields_for(backend.config)
+    async with throwaway.gateway_with(variants.document(control, keys)) as (url, admin_url):
+        callers = {
+            name: Caller(who := Identity(url, key), connect(who), PATIENCE_SECONDS) for name, key in keys.items()
+        }
+        start, sent = now(), []
+        for number, request in enumerate(requests):
+            body = _body(request, f"{seed} {number}", seed) | fields
+            await sleep_until(start + request.time)
+            sent.append(asyncio.create_task(callers[request.tenant].call(TimedCall("chat", body))))
+        served = list(map(_served, await asyncio.gather(*sent)))
+        page = await (await Client(Address.parse(admin_url)).request("GET", "/metrics", {}, silence=30)).body()
+    return _with_charges(served, requests, page.decode(), charges_slips=control in ("shares", "pacing"))
+
+
+async def _turn_shares_off(backend: BackendPlan) -> None:
+    """With no table, the scheduler is one stock scheduler."""
+    epoch = time.time() - now()
+    for rank in range(backend.config.ranks or 1):
+        with contextlib.closing(Control(control_over_network(backend, rank), share_seal(), epoch)) as control:
+            try:
+                await control.ask({"table": None, "since": microseconds(epoch + now())})
+            except ControlError as error:
+                raise UserError(f"the backend {backend.name}: {error}") from None
+
+
+def _body(request: Request, own_seed: str, seed: str) -> Json:
+    words = max(1, request.prompt - _TEMPLATE_TOKENS)
+    shared = request.prefix[: words // PREFIX_TOKENS]
+    parts = [random_text(random.Random(f"{seed}/{block}"), PREFIX_TOKENS) for block in shared]
+    parts.append(random_text(random.Random(own_seed), words - PREFIX_TOKENS * len(shared)))
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    return CHAT.simple_request(" ".join(parts), request.output) | streamed
+
+
+def _served(outcome: Transcript) -> Served:
+    return Served(outcome.first_token_seconds, outcome.seconds) if outcome.served else REFUSED
+
+
+def _with_charges(served: list[Served], requests: list[Request], metrics: str, charges_slips: bool) -> Replay:
+    """The gateway counts by tenant, so each tenant's slips and bits are put on its first requests."""
+    figures = {(name, holder): float(value) for name, holder, value in _SAMPLE.findall(metrics)}
+    for number, request in enumerate(requests if charges_slips else ()):
+        slips = figures["slips_total", request.tenant] = figures.get(("slips_total", request.tenant), 0) - 1
+        bits = BUDGET_BITS - figures.pop(("budget_remaining_bits", request.tenant), BUDGET_BITS)
+        served[number] = served[number]._replace(slipped=slips >= 0, bits=bits)
+    return Replay(served, int(sum(value for (name, _), value in figures.items() if name == "overruns_total")))

@@ -1,0 +1,66 @@
+"""Simulate an engine that steps as fast as it can: with a partition alone, or with pacing in front."""
+
+import heapq
+import math
+from collections import defaultdict, deque
+
+from partywall.cost.engine_model import BYTES_PER_TOKEN, PATIENCE_SECONDS, EngineModel, sequence_of, size_of
+from partywall.cost.timeliness import REFUSED, Replay, Served
+from partywall.cost.traces import Request
+from partywall.isolation.calendar import Demand
+from partywall.isolation.costs import Costs
+from partywall.isolation.prices import LADDER, ON_TIME_BITS, slip_bits
+from partywall.isolation.shares import Budget
+from partywall.isolation.timetable import Timetable
+from partywall.policy.plan import Plan
+
+
+def simulate_partition(model: EngineModel, plan: Plan, requests: list[Request]) -> Replay:
+    batcher, budget = model.batcher(), Budget(model.step_tokens, model.sequences)
+    scopes = {name: tenant.scope() for name, tenant in plan.tenants.items()}
+    first, last = [math.inf] * len(requests), [math.inf] * len(requests)
+    time, arrived = 0.0, 0
+    while (arrived < len(requests) or not batcher.is_idle) and time < requests[-1].time + PATIENCE_SECONDS:
+        if batcher.is_idle:
+            time = max(time, requests[arrived].time)
+        while arrived < len(requests) and (request := requests[arrived]).time <= time:
+            batcher.add(sequence_of(arrived, request, scopes[request.tenant]))
+            arrived += 1
+        time += model.cost.of(batcher.schedule(budget)) / 1000
+        begun, finished = batcher.settle()
+        for sequence in begun:
+            first[int(sequence.id)] = time
+        for sequence in finished:
+            last[int(sequence.id)] = time
+    return Replay([Served(f - r.time, e - r.time) for r, f, e in zip(requests, first, last, strict=True)])
+
+
+def simulate_pacing(model: EngineModel, plan: Plan, requests: list[Request]) -> Replay:
+    """A reply slips if its first or last token is late. Its lane is taken to be freed on schedule even so."""
+    served, started = [REFUSED] * len(requests), list[tuple[Request, int, Timetable]]()
+    lanes, queues = defaultdict[str, list[float]](list), defaultdict[str, deque[float]](deque)
+    for number, request in enumerate(requests):
+        tenant, busy, queue = plan.tenants[request.tenant], lanes[request.tenant], queues[request.tenant]
+        while queue and queue[0] <= request.time:
+            queue.popleft()
+        is_too_large = size_of(request) > tenant.max_bytes or request.output > (tenant.max_tokens or math.inf)
+        if is_too_large or len(queue) >= max(1, tenant.rules.scheduling.max_queued):
+            continue
+        start = max(request.time, heapq.heappop(busy)) if len(busy) == tenant.lanes else request.time
+        units = math.ceil(request.output * BYTES_PER_TOKEN / tenant.rules.timing.bytes_per_token)
+        timetable = Timetable(Demand(Costs(tenant.rules.timing, size_of(request)), units, ""), start)
+        heapq.heappush(busy, timetable.last)
+        queue.append(start)
+        started.append((request._replace(time=start), number, timetable))
+    started.sort(key=lambda each: each[:2])
+    made = simulate_partition(model, plan, [request for request, *_ in started]).served if started else []
+    for (request, number, timetable), engine in zip(started, made, strict=True):
+        tenant, first, last = plan.tenants[request.tenant], timetable.first, timetable.last
+        slipped = request.time + engine.first > first or request.time + engine.last > last
+        if slipped:
+            rungs = (first + rung * (last - request.time) for rung in LADDER)
+            first = last = next((rung for rung in rungs if rung >= request.time + engine.last), math.inf)
+        price = slip_bits(tenant.rules.timing, tenant.max_tokens or request.output) if slipped else ON_TIME_BITS
+        arrived, is_charged = requests[number].time, plan.backends[0].charge(tenant) == "slips"
+        served[number] = Served(first - arrived, last - arrived, slipped=slipped, bits=price * is_charged)
+    return Replay(served)

@@ -1,0 +1,83 @@
+"""From traces to the requests of a policy's own tenants, at any load."""
+
+import math
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from partywall.cost.traces import Request, read_trace
+from partywall.errors import UserError
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_NAMES_SHOWN = 8
+
+
+@dataclass
+class Traffic:
+    requests: list[Request] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What was left out."""
+
+    def at(self, load: float) -> list[Request]:
+        """Shifted copies make more, which keeps the bursts' length. A part of a copy is a sample of conversations."""
+        span, scaled = self.requests[-1].time or 1.0, []
+        for copy in range(math.ceil(load)):
+            rng, kept, shift = random.Random(copy), dict[object, bool](), span * (copy * _GOLDEN % 1)
+            for number, (time, tenant, prompt, output, prefix) in enumerate(self.requests):
+                if kept.setdefault(_conversation(prefix) or number, rng.random() < load - copy):
+                    ids = tuple(hash((copy, each)) for each in prefix)
+                    scaled.append(Request((time + shift) % span if copy else time, tenant, prompt, output, ids))
+        return sorted(scaled)
+
+
+def traffic_from(arguments: list[str], tenants: list[str], context: int | None, seconds: float | None) -> Traffic:
+    """Each argument is FILE or TENANT=FILE."""
+    traffic, requests = Traffic(), list[Request]()
+    for number, argument in enumerate(arguments):
+        tenant, _, name = ("", "", argument) if Path(argument).exists() else argument.partition("=")
+        if name and tenant and tenant not in tenants:
+            raise UserError(f"--trace {argument}: the policy's first backend has no tenant named {tenant}")
+        tenant, path = (tenant, Path(name)) if name else ("", Path(argument))
+        trace = read_trace(path)
+        if trace.uncounted:
+            traffic.notes.append(f"{path.name}: {trace.uncounted:,} requests have no token counts, and were left out.")
+        requests += [
+            each._replace(tenant=tenant or each.tenant, prefix=tuple(hash((number, i)) for i in each.prefix))
+            for each in trace.requests
+            if seconds is None or each.time <= seconds
+        ]
+    known = set(tenants)
+    if unknown := Counter(each.tenant for each in requests if each.tenant and each.tenant not in known):
+        traffic.notes.append(f"Left out, as of no tenant of this backend: {_counts(unknown)}.")
+    requests = _deal([each for each in requests if each.tenant not in unknown], tenants)
+    if long := Counter(each.tenant for each in requests if context and each.prompt + each.output > context):
+        traffic.notes.append(f"Left out, as longer than the model's {context:,} tokens: {_counts(long)}.")
+    traffic.requests = sorted(each for each in requests if not context or each.prompt + each.output <= context)
+    if not traffic.requests:
+        raise UserError(" ".join(["no request is left.", *traffic.notes]))
+    return traffic
+
+
+def _deal(requests: list[Request], tenants: list[str]) -> list[Request]:
+    """Requests with no tenant go to the tenants that have none, a conversation at a time."""
+    named, rng, owners = {each.tenant for each in requests}, random.Random(0), dict[object, str]()
+    if "" not in named:
+        return requests
+    if not (free := [name for name in tenants if name not in named]):
+        raise UserError("some requests name no tenant, and every tenant already has a trace; give it as TENANT=FILE")
+    return [
+        each._replace(tenant=each.tenant or owners.setdefault(_conversation(each.prefix) or number, rng.choice(free)))
+        for number, each in enumerate(requests)
+    ]
+
+
+def _conversation(prefix: tuple[int, ...]) -> tuple[int, ...] | None:
+    # The first block is often a system prompt that all have.
+    return prefix[:2] if len(prefix) > 1 else None
+
+
+def _counts(counts: Counter[str]) -> str:
+    shown = ", ".join(f"{count:,} of {name[:40]}" for name, count in counts.most_common(_NAMES_SHOWN))
+    more = f", and {len(counts) - _NAMES_SHOWN} more tenants" if len(counts) > _NAMES_SHOWN else ""
+    return f"{counts.total():,} requests ({shown}{more})"

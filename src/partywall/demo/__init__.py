@@ -1,0 +1,1 @@
+"""The demo: audit an engine by itself, and then behind each control."""

@@ -1,0 +1,99 @@
+"""The whole story: a bare engine leaks, a partition closes the cache, and shares or pacing close batching."""
+
+import contextlib
+import os
+import random
+import secrets
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+from rich.console import Console
+
+from partywall import throwaway
+from partywall.audit.settings import Settings
+from partywall.calibrate.deadlines import Calibration
+from partywall.errors import UserError
+from partywall.gateway.engine.backend import network
+from partywall.isolation.control import SECRET_VARIABLE
+from partywall.policy.resolve import resolve
+from partywall.policy.schema import Policy
+from partywall.report.compare import print_comparison
+from partywall.report.terminal import say
+from partywall.wire.shape import Json
+
+_ISOLATING = ["-np", "2", "--cache-ram", "0", "--no-kv-unified", "--no-cache-idle-slots"]
+# Coarser than the default, to keep the demo short.
+_RESOLUTION = 0.45
+_CAPS = {"lanes": 1, "max_prompt_kb": 1, "max_tokens": 4, "sensitive_tenants": "shared"}
+_TIMES = ("first_token", "per_prompt_kb", "per_token")
+_TENANTS, _SENSITIVE = 30, 3
+_SHARES = {"scheduling": {"sensitive_tenants": "shares", "share": "10%"}, "timing": {"pad_to_quantum": "none"}}
+_SIMULATED_TICKS = {
+    "tick": "8ms",
+    "hold": "30ms",
+    "allowance": "10ms",
+    "step": {"base_ms": 2.5, "token_ms": 0.055, "sequence_ms": 0.33},
+}
+
+
+async def _measured_times(rules: Json, backend: Json) -> Json:
+    tenants = [{"name": role, "keys": [{"env": "UNUSED"}]} for role in throwaway.KEYS]
+    policy = Policy.model_validate({"serving_isolation_policy": rules, "backends": [backend], "tenants": tenants})
+    plan = resolve(policy, Path(tempfile.gettempdir()))
+    calibration = Calibration(plan.backends[0], network(plan)(plan.backends[0]), random.Random(), dense=False)
+    proposal = await calibration.run(requests=60, seconds=60, miss_rate=0.001)
+    return {name: f"{getattr(proposal, name) * 1000:.0f}ms" for name in _TIMES}
+
+
+async def run_demo(out: Path, model: Path | None, llama_server: str) -> None:
+    console, reports = Console(), {}
+    if model and not model.is_file():
+        raise UserError(f"there is no model at {model}")
+    engine = (
+        [llama_server, "-m", str(model), "--host", "127.0.0.1", "-c", "4096"]
+        if model
+        else [sys.executable, "-P", "-m", "partywall.sim"]
+    )
+    settings = Settings(("cache", "batching"), resolution=_RESOLUTION, prompt_tokens=160, output_tokens=2)
+
+    async def audit(label: str, story: str, url: str, settings: Settings) -> None:
+        say(console, story, "bold")
+        reports[label] = await throwaway.audit(console, url, settings, out / label, simulated=not model)
+        for finding in reports[label].channels:
+            say(console, f"{finding.name}: {finding.summary}", indent=3)
+
+    say(console, "Engine: llama.cpp." if model else "Engine: SIMULATED. For a real one, pass --llama-cpp MODEL.gguf.")
+    async with contextlib.AsyncExitStack() as stack:
+        url = await stack.enter_async_context(throwaway.server(engine, "/health"))
+        await audit("bare", "1. The engine by itself.", url, settings)
+        if model:
+            await stack.aclose()
+            url = await stack.enter_async_context(throwaway.server([*engine, *_ISOLATING], "/health"))
+        backend: Json = {"name": "engine", "url": url, "engine": "llama.cpp" if model else "vllm", "canary_kb": 2}
+        others = [throwaway.tenant(f"team-{n}", secrets.token_urlsafe(24), False) for n in range(_TENANTS - 2)]
+        async with throwaway.gateway({}, backend, False, () if model else others) as partitioned:
+            await audit(
+                "partitioned", "2. Behind the gateway, with a cache partition per tenant.", partitioned, settings
+            )
+        batching = msgspec.structs.replace(settings, channels=("batching",))
+        if model:
+            timing: Json = {"pad_to_quantum": "all_requests", "quantum": "4ms", "round_frames": 1, "bytes_per_token": 5}
+            timing |= await _measured_times({"scheduling": _CAPS, "timing": timing}, backend)
+            async with throwaway.gateway({"scheduling": _CAPS, "timing": timing}, backend, sensitive=True) as paced:
+                await audit("paced", "3. With every tenant paced as well.", paced, batching)
+        else:
+            os.environ[SECRET_VARIABLE] = secrets.token_hex(16)
+            url = await stack.enter_async_context(throwaway.server([*engine, "--shares"], "/health"))
+            backend |= {"url": url, "control": url.removeprefix("http://"), "ticks": _SIMULATED_TICKS}
+            for other in others[: _SENSITIVE - 1]:
+                other["sensitive"] = True
+            story = f"3. With a share of the engine for each of {_SENSITIVE} sensitive tenants among {_TENANTS}."
+            async with throwaway.gateway(_SHARES, backend, True, others) as shared:
+                # On shared cores it may find a faint leak, which takes many minutes to size.
+                capped = msgspec.structs.replace(batching, prompt_tokens=800, max_replicas=1, max_seconds=90)
+                await audit("shares", story, shared, capped)
+    console.print()
+    print_comparison(console, reports)
+    say(console, f"Reports: {out}/{{{','.join(reports)}}}/report.html")

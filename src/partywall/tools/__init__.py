@@ -1,1 +1,0 @@
-"""An operator's tools that use the gateway's parts, and that no request passes through."""
