@@ -1,4 +1,4 @@
-"""Read a text file however it was saved."""
+"""Read a text file however it was saved, and save it in the same way."""
 
 import math
 from pathlib import Path
@@ -11,6 +11,7 @@ _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 _USUAL = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # Nearly any bytes pass for UTF-16 with no byte-order mark, so it is a candidate only where the first letter has a zero.
 _BY_PLACE_OF_ZERO = {0: ["utf_32", "utf_16_be"], 1: ["utf_16_le"]}
+_ENCODINGS = ("utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be", "cp1252")
 
 
 def read_text(path: Path) -> str:
@@ -32,4 +33,17 @@ def read_text(path: Path) -> str:
     ).best()
     if match is None or "\0" in (text := str(match)):
         raise UserError(f"{path} is not a text file; save it as UTF-8")
+    return _plain(text)
+
+
+def saved_like(path: Path, text: str) -> bytes:
+    """`text` in the encoding of the file at `path`, with that file's byte-order mark and line endings."""
+    raw, plain = path.read_bytes(), read_text(path)
+    encoding = next(name for name in _ENCODINGS if _plain(raw.decode(name, "replace")) == plain)
+    saved = raw.decode(encoding)
+    mark, newline = "\ufeff" if saved.startswith("\ufeff") else "", "\r\n" if "\r\n" in saved else "\n"
+    return (mark + text.replace("\n", newline)).encode(encoding, "backslashreplace")
+
+
+def _plain(text: str) -> str:
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")

@@ -3,6 +3,7 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 
@@ -47,6 +48,32 @@ store: x.db
     ]
   - {{name: two, keys: [{{env: TWO}}]}}
 """,
+    "folded scalars": f"""tenants:
+  - name: one
+    keys:
+      - sha256: >-
+          {A}
+      # Bob's.
+      - sha256: |-
+          {B}
+
+  - keys: [{{env: TWO}}]
+    name: >-
+      two
+  # The end.
+store: x.db
+""",
+    "anchors with dashes, and an alias at the end": f"""tenants: &all-of-them
+  - name: one
+    scheduling: &few-lanes {{lanes: 2}}
+    keys: &ones-keys  # Note: two - so far.
+      - &anns-key {{sha256: {A}}}
+      - &bobs-key
+        sha256: {B}
+  - name: two
+    keys: [{{env: TWO}}]
+    scheduling: *few-lanes
+""",
 }
 
 
@@ -68,6 +95,27 @@ def test_keys_come_and_go_and_every_comment_stays_in_its_order(tmp_path, layout,
     assert re.findall("#.*", path.read_text()) == re.findall("#.*", text)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_digest_that_is_listed_twice_is_revoked_whole(tmp_path, layout):
+    (path := tmp_path / "policy.yaml").write_text(HEAD + LAYOUTS[layout].replace(B, A.upper()))
+    assert revoke_key(path, "one", "aaaa") == 0
+    assert digests(path) == {"one": [], "two": [None]}
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [*product(["", "\ufeff"], ["utf-8", "utf-16-le", "utf-16-be"]), ("\ufeff", "utf-32-le"), ("", "cp1252")],
+)
+def test_a_policy_is_saved_as_it_was_found(tmp_path, mark, encoding, newline):
+    saved = f"{mark}# Café.\n{HEAD}{LAYOUTS['block']}".replace("\n", newline).encode(encoding)
+    (path := tmp_path / "policy.yaml").write_bytes(saved)
+    key, _ = add_key(path, "one", "Иван", False)
+    assert load_policy(path).tenants["one"].config.keys[-1].user == "Иван"
+    revoke_key(path, "one", digest_of(key))
+    assert path.read_bytes() == saved
+
+
 def test_a_policy_in_json_stays_json_and_a_tenant_with_no_list_gets_one(tmp_path):
     identity = {"trusted_header": {"proof": {"env": "PROOF"}}}
     document = policy(tenants=[tenant("one"), {"name": "two"}], identity=identity)
@@ -87,6 +135,7 @@ def test_a_policy_in_json_stays_json_and_a_tenant_with_no_list_gets_one(tmp_path
         (lambda path: add_key(path, "a: b", None, False), "only letters"),
         (lambda path: add_key(path, "one", None, True), "already a tenant"),
         (lambda path: add_key(path, "alias", None, False), "YAML alias"),
+        (lambda path: add_key(path, "two", None, False), "YAML alias"),
     ],
 )
 def test_what_cannot_be_done_is_named_and_changes_nothing(tmp_path, change, cause):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import subprocess
 
 import pytest
@@ -72,15 +73,34 @@ def test_writing_keeps_every_line_of_the_policy(tmp_path, encoding, newline):
     (link := tmp_path / "link.yaml").symlink_to(path)
     for tick in ("30ms", "20ms"):
         write_into(link, {"backends": [{"name": "main", "ticks": TICKS | {"tick": tick}}]})
-    lines = path.read_bytes().decode().split(newline)
+    lines = path.read_bytes().decode(encoding).split(newline)
     assert [line for line in lines if line in POLICY.split("\n")] == POLICY.split("\n")
+    assert path.read_bytes().startswith("# Ours".encode(encoding))
     assert load_policy(link).backends[0].table.tick == 20_000
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
 
 
+@pytest.mark.parametrize(
+    "ticks",
+    ["ticks:  # Later.", "ticks: null", "ticks: {tick: 1s, hold: 1s, allowance: 1s, step: {base_ms: 1, token_ms: 1}}"],
+)
+def test_writing_adds_to_what_is_there_and_follows_an_alias(tmp_path, ticks):
+    text = POLICY.replace("    engine:", f"    {ticks}\n    engine:") + "    timing: *times\n"
+    text = text.replace("backends:", "  timing: &times\n    per_token: 9ms  # A guess.\nbackends:")
+    (path := tmp_path / "policy.yaml").write_text(text)
+    rules = {"timing": {"per_token": "7ms", "first_token": "1.5s"}, "scheduling": {"window": "2s"}}
+    write_into(path, {"serving_isolation_policy": rules, "backends": [{"name": "main", "ticks": TICKS}]})
+    plan = load_policy(path)
+    own = plan.tenants["a"].rules
+    assert (own.timing.per_token, own.timing.first_token, own.scheduling.window) == (0.007, 1.5, 2)
+    assert plan.backends[0].config.ticks == plan_of(shares_policy()).backends[0].config.ticks
+    assert "    per_token: 7ms  # A guess.\n" in path.read_text()
+    assert re.findall("#.*", path.read_text()) == re.findall("#.*", text)
+
+
 def test_a_change_that_would_break_the_policy_leaves_it_as_it_was(tmp_path):
     (path := tmp_path / "policy.yaml").write_text(POLICY)
-    with pytest.raises(UserError, match="engine"), editing(path) as document:
+    with pytest.raises(UserError, match="engine"), editing(path) as (document, _):
         document["backends"][0]["engine"] = "none"
     assert path.read_text() == POLICY and list(tmp_path.iterdir()) == [path]
 

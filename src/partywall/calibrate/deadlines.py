@@ -215,7 +215,7 @@ def as_policy(proposals: dict[str, Proposal | ShareProposal]) -> dict[str, Any]:
 
 
 def write_into(path: Path, keys: dict[str, Any]) -> None:
-    with editing(path) as document:
+    with editing(path) as (document, _):
         merge(document, {name: values for name, values in keys.items() if name != "backends"})
         for measured in keys.get("backends", ()):
             for backend in document["backends"]:

@@ -1,73 +1,48 @@
 """Change a policy file, keeping its comments. It is never left half written, or invalid."""
 
 import contextlib
+import copy
 import fcntl
-import io
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.util import load_yaml_guess_indent
 
 from partywall.errors import UserError
 from partywall.policy.loading import parse_policy
 from partywall.policy.plan import Plan
-from partywall.textfile import read_text
-
-
-@dataclass
-class Draft:
-    text: str
-    plan: Plan
-    """Of the text as it was."""
+from partywall.policy.splicing import splice
+from partywall.textfile import read_text, saved_like
 
 
 @contextlib.contextmanager
-def rewriting(path: Path) -> Iterator[Draft]:
-    """Gives the text to change. One editor at a time."""
-    target = path.resolve()
+def editing(path: Path) -> Iterator[tuple[Any, Plan]]:
+    """Gives the document to change, and its plan as it was. One editor at a time."""
+    target, yaml = path.resolve(), YAML(typ="safe", pure=True)
     try:
         with _locked(target.parent):
             text = read_text(path)
-            yield (draft := Draft(text, parse_policy(path, text)))
-            parse_policy(path, draft.text)
-            _replace(target, draft.text)
+            plan, old = parse_policy(path, text), yaml.load(text)
+            yield (new := copy.deepcopy(old)), plan
+            parse_policy(path, text := splice(text, old, new))
+            if yaml.load(text) != new:
+                raise UserError(f"what must change comes from a YAML alias, or is shared by one; edit {path} by hand")
+            _replace(target, saved_like(target, text))
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
-@contextlib.contextmanager
-def editing(path: Path) -> Iterator[Any]:
-    """Gives the document to change."""
-    with rewriting(path) as draft:
-        yaml = _in_the_style_of(draft.text)
-        yield (document := yaml.load(draft.text))
-        yaml.dump(document, changed := io.StringIO())
-        draft.text = changed.getvalue()
-
-
 def merge(section: Any, values: dict[str, Any]) -> None:
-    """Set `values` at any depth, leaving the other keys and every comment where they are."""
+    """Set `values` at any depth, leaving the other keys where they are."""
     for key, value in values.items():
         if isinstance(value, dict) and isinstance(section.get(key), dict):
             merge(section[key], value)
         else:
             section[key] = value
-
-
-def _in_the_style_of(text: str) -> YAML:
-    yaml = YAML()
-    yaml.preserve_quotes = yaml.brace_single_entry_mapping_in_flow_sequence = True
-    yaml.width = 1 << 20
-    _, indent, offset = load_yaml_guess_indent(text)
-    indent, offset = indent or 2, offset or 0
-    yaml.indent(mapping=offset or 2, sequence=max(indent, offset + 2), offset=offset)
-    return yaml
 
 
 @contextlib.contextmanager
@@ -81,12 +56,11 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _replace(target: Path, text: str) -> None:
-    newline = "\r\n" if b"\r\n" in target.read_bytes() else "\n"
+def _replace(target: Path, content: bytes) -> None:
     descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     try:
-        with open(descriptor, "w", encoding="utf-8", newline=newline) as file:
-            file.write(text)
+        with open(descriptor, "wb") as file:
+            file.write(content)
             file.flush()
             os.fsync(descriptor)
         shutil.copymode(target, draft)

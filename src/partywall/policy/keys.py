@@ -5,12 +5,9 @@ import os
 import re
 import secrets
 from pathlib import Path
-from typing import Any
 
 from partywall.errors import UserError
-from partywall.policy import splicing
-from partywall.policy.editing import Draft, rewriting
-from partywall.policy.loading import parse_policy
+from partywall.policy.editing import editing
 from partywall.policy.schema import Key
 from partywall.policy.values import NAME_PATTERN
 
@@ -32,55 +29,39 @@ def add_key(path: Path, tenant: str, user: str | None, sensitive: bool) -> tuple
         raise UserError("a name may hold only letters, digits and . _ @ -")
     key = new_key()
     entry = {"sha256": digest_of(key)} | ({"user": user} if user else {})
-    with rewriting(path) as draft:
-        known = draft.plan.tenants.get(tenant)
+    with editing(path) as (document, plan):
+        known = plan.tenants.get(tenant)
         if known and sensitive and not known.sensitive:
             raise UserError(f"{tenant} is already a tenant; set `sensitive: true` on it in the policy")
-        tenants, own = _nodes(draft, tenant)
-        if not known:
-            settings = {"name": tenant, **({"sensitive": True} if sensitive else {}), "keys": [entry]}
-            draft.text = splicing.append(draft.text, tenants, settings)
-        elif keys := splicing.child(own, "keys"):
-            draft.text = splicing.append(draft.text, keys, entry)
+        if known:
+            own = document["tenants"][list(plan.tenants).index(tenant)]
+            # A new list, since other tenants may have the old one by an alias.
+            own["keys"] = [*own.get("keys", ()), entry]
         else:
-            draft.text = splicing.add_key(draft.text, own, "keys", [entry])
-        _confirm(path, draft, tenant, [*(known.config.keys if known else ()), Key.model_validate(entry)])
+            document["tenants"].append({"name": tenant, **({"sensitive": True} if sensitive else {}), "keys": [entry]})
     return key, not known
 
 
 def revoke_key(path: Path, tenant: str, prefix: str) -> int:
-    """Returns how many keys the tenant has left."""
+    """Takes out every entry with that digest, and returns how many keys the tenant has left."""
     if not re.fullmatch(rf"[0-9a-fA-F]{{{_SHORTEST_PREFIX},64}}", prefix):
         # It is not repeated, since it may be the key itself.
         raise UserError(
             f"give the first {_SHORTEST_PREFIX} or more hex digits of the key's SHA-256 digest, not the key"
         )
-    with rewriting(path) as draft:
-        if tenant not in draft.plan.tenants:
+    with editing(path) as (document, plan):
+        if tenant not in plan.tenants:
             raise UserError(f"the policy has no tenant named {tenant}")
-        keys = draft.plan.tenants[tenant].config.keys
-        found = [position for position, key in enumerate(keys) if _digest(key).startswith(prefix.lower())]
+        keys = plan.tenants[tenant].config.keys
+        found = {digest for digest in map(_digest, keys) if digest.startswith(prefix.lower())}
         if len(found) != 1:
             names = ", ".join(_digest(key)[:_SHOWN] or f"one in {key.env}, which is not set here" for key in keys)
             raise UserError(f"{len(found)} keys of {tenant} start with {prefix}; it has {names or 'none'}")
-        if splicing.child(own := _nodes(draft, tenant)[1], "keys"):
-            draft.text = splicing.remove(draft.text, own, "keys", found[0])
-        _confirm(path, draft, tenant, [key for position, key in enumerate(keys) if position != found[0]])
-    return len(keys) - 1
+        own = document["tenants"][list(plan.tenants).index(tenant)]
+        own["keys"] = [entry for entry, key in zip(own["keys"], keys, strict=True) if _digest(key) not in found]
+    return len(own["keys"])
 
 
 def _digest(key: Key) -> str:
     secret = os.environ.get(key.env or "", "").strip()
     return key.sha256.lower() if key.sha256 else secret and digest_of(secret)
-
-
-def _nodes(draft: Draft, tenant: str) -> tuple[Any, Any]:
-    tenants = splicing.child(splicing.compose(draft.text), "tenants")
-    return tenants, dict(zip(draft.plan.tenants, tenants.value, strict=True)).get(tenant)
-
-
-def _confirm(path: Path, draft: Draft, tenant: str, keys: list[Key]) -> None:
-    """With anchors and aliases, a change to the text can reach other tenants, or none."""
-    expected = {name: each.config.keys for name, each in draft.plan.tenants.items()} | {tenant: keys}
-    if {name: each.config.keys for name, each in parse_policy(path, draft.text).tenants.items()} != expected:
-        raise UserError(f"the keys of {tenant} come from a YAML alias, or are shared by one; edit {path} by hand")
