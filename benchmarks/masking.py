@@ -22,7 +22,7 @@ from benchmarks.harness import (
 from devtools.fetch import FAST_MODEL, WHOLE_MODEL
 from devtools.servers import ISOLATING, NGRAM_SIMPLE, PARTYWALL, free_port, llama, running, valkey
 from partywall.audit.settings import Identity
-from partywall.cost.workload import run_workload
+from partywall.cost.generated import run_workload
 
 LLAMA = "llama.cpp"
 # Small requests, so that thousands of trials fit in minutes. Completion order needs a larger one to leak at all.
@@ -159,7 +159,7 @@ def throughput(miss_rate="0.005"):
         }
         for label, rules in controls.items():
             with guarded(llama_cpp, LLAMA, rules) as server:
-                tenants = [Identity(server.url, key) for key in KEYS.values()]
+                tenants = {name: Identity(server.url, key) for name, key in KEYS.items()}
                 seconds = 180 if label == "pacing" else 45
                 print(label, uvloop.run(run_workload(tenants, 2, seconds, 64, 48, {"ignore_eos": True})))
                 misses(server)

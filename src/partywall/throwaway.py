@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import json
 import secrets
 import socket
@@ -22,6 +21,7 @@ from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.net.clock import now
 from partywall.net.response import NetworkError
+from partywall.policy.keys import digest_of
 from partywall.report.files import write_report
 from partywall.report.progress import TerminalProgress
 from partywall.report.running import run_into
@@ -83,7 +83,7 @@ async def gateway_with(document: Json) -> AsyncIterator[tuple[str, str]]:
 
 
 def tenant(name: str, key: str, sensitive: bool) -> Json:
-    return {"name": name, "sensitive": sensitive, "keys": [{"sha256": hashlib.sha256(key.encode()).hexdigest()}]}
+    return {"name": name, "sensitive": sensitive, "keys": [{"sha256": digest_of(key)}]}
 
 
 @contextlib.asynccontextmanager
@@ -95,13 +95,9 @@ async def gateway(rules: Json, backend: Json, sensitive: bool, others: Sequence[
         yield url
 
 
-def identities(url: str) -> dict[str, Identity]:
-    return {role: Identity(url, key) for role, key in KEYS.items()}
-
-
 async def audit(console: Console, url: str, settings: Settings, folder: Path, simulated: bool = False) -> Report:
-    record = await run_into(
-        folder, Audit(identities(url), settings, simulated=simulated), TerminalProgress(console, brief=True)
-    )
+    identities = {role: Identity(url, key) for role, key in KEYS.items()}
+    progress = TerminalProgress(console, brief=True)
+    record = await run_into(folder, Audit(identities, settings, simulated=simulated), progress)
     write_report(folder, report := judge(record))
     return report

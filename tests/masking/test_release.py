@@ -4,7 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from partywall.calibrate.deadlines import Calibration
+from partywall.calibrate.deadlines import DeadlineCalibration
+from partywall.calibrate.driver import driving
 from partywall.gateway.release.buffer import ReplyBuffer
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
@@ -129,7 +130,8 @@ async def test_a_paced_reply_is_never_resumed_since_its_seams_would_show_load():
 @pytest.mark.parametrize(("scale", "slips"), [(1, False), (0.4, True)])
 async def test_calibrated_times_hold_under_full_load(scale, slips):
     sim, plan, rng = SimSettings(prefill=0.0002, cache="per_key"), plan_of(policy(PACED)), random.Random(0)
-    proposal = await Calibration(plan.backends[0], MemoryTransport(SimApp(sim)), rng, dense=False).run(300, 600, 0.001)
+    async with driving(plan.backends[0], MemoryTransport(SimApp(sim)), rng, dense=False) as driver:
+        proposal = await DeadlineCalibration(driver).run(300, 600, 0.001)
     times = {
         name: f"{getattr(proposal, name) * scale * 1000:.1f}ms"
         for name in ("first_token", "per_prompt_kb", "per_token")

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from partywall.calibrate.deadlines import Calibration
+from partywall.calibrate.deadlines import DeadlineCalibration
+from partywall.calibrate.driver import driving
 from partywall.errors import UserError
 from partywall.policy.assessment import assess
 from partywall.policy.resolve import PolicyProblems
@@ -65,7 +66,8 @@ def test_padding_until_the_reply_is_refused_where_a_deadline_is_the_protection(t
 async def test_calibrate_names_caps_that_fit_the_engines_context():
     async def calibrate(rules):
         plan = plan_of(policy(rules, sensitive=True)).backends[0]
-        return await Calibration(plan, MemoryTransport(app), random.Random(0), dense=False).run(4, 60, 0.1)
+        async with driving(plan, MemoryTransport(app), random.Random(0), dense=False) as driver:
+            return await DeadlineCalibration(driver).run(4, 60, 0.1)
 
     app = SimApp(SimSettings(context=2048))
     with pytest.raises(UserError, match=r"2,048 tokens fits `max_prompt_kb: 3\.7` and `max_tokens: 1024`"):

@@ -8,7 +8,8 @@ import subprocess
 import pytest
 
 from devtools.servers import PARTYWALL, free_port, gateway, running
-from partywall.calibrate.deadlines import write_into
+from partywall.calibrate.driver import driving
+from partywall.calibrate.proposals import write_into
 from partywall.calibrate.shares import ShareCalibration
 from partywall.calibrate.step_fit import fit
 from partywall.errors import UserError
@@ -51,8 +52,9 @@ def test_the_fit_finds_a_known_cost_with_its_floor():
 
 async def test_what_is_calibrated_serves_a_flood_of_every_share_without_slips():
     app, plan = engine(), plan_of(shares_policy(ticks=None)).backends[0]
-    calibration = ShareCalibration(plan, *[MemoryTransport(app)] * 2, Seal(SECRET), EPOCH, random.Random(0))
-    proposal = await calibration.run(requests=300, seconds=30, miss_rate=0.005, dense=False, tick=None)
+    async with driving(plan, MemoryTransport(app), random.Random(0), dense=False) as driver:
+        calibration = ShareCalibration(driver, MemoryTransport(app), Seal(SECRET), EPOCH)
+        proposal = await calibration.run(requests=300, seconds=30, miss_rate=0.005, tick=None)
     assert proposal.step.token == pytest.approx(0.05, rel=0.15) and proposal.engine["kv_tokens"] == 8192
     async with world(shares_policy(ticks=proposal.as_policy()), main=app) as w:
         rng, names = random.Random(1), ["victim", "other", "prober", "mate"]

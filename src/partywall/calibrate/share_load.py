@@ -1,21 +1,18 @@
 """Load an engine with shares, and note when each request reached its scheduler and each token came back."""
 
 import asyncio
-import random
-import string
 from typing import NamedTuple
 
-from partywall.gateway.engine.backend import Backend
+from partywall.calibrate.driver import TEMPLATE_TOKENS, Driver
 from partywall.gateway.engine.marked import Addressee, Marks, send_marked
 from partywall.gateway.refusal import Refusal
 from partywall.isolation.control import Seal
 from partywall.net.clock import now
 from partywall.wire.routes import CHAT
 from partywall.wire.shape import Json, encode
-from partywall.wire.words import WORDS, random_text
+from partywall.wire.words import WORDS
 
 _SCHEMA_PROPERTIES = 20
-_TEMPLATE_TOKENS = 64
 _TOKENS_PER_WORD = 1.25
 _SHORT_PROMPT, _SHORT_REPLY, _LONG_REPLY = 32, 8, 96
 _SCHEMAS = 0.02
@@ -31,14 +28,13 @@ class MarkedReply(NamedTuple):
 
 
 class Load:
-    def __init__(self, backend: Backend, seal: Seal, epoch: float, rng: random.Random, dense: bool) -> None:
-        self._backend, self._seal, self._epoch, self._rng, self._dense = backend, seal, epoch, rng, dense
+    def __init__(self, driver: Driver, seal: Seal, epoch: float) -> None:
+        self._driver, self._backend, self._rng = driver, driver.backend, driver.rng
+        self._seal, self._epoch = seal, epoch
         self.samples: list[MarkedReply] = []
 
     def text(self, tokens: int) -> str:
-        if self._dense:
-            return "".join(self._rng.choices(string.digits, k=tokens))
-        return random_text(self._rng, max(1, int(tokens / _TOKENS_PER_WORD)))
+        return self._driver.text(tokens, _TOKENS_PER_WORD)
 
     async def send(self, share: str, text: str, tokens: int, has_schema: bool = False) -> None:
         body = {"model": self._backend.first_model, **CHAT.simple_request(text, tokens)}
@@ -54,7 +50,7 @@ class Load:
 
     async def keep_busy(self, share: str, clients: int, longest: int, until: float, spell: float) -> None:
         """Every `spell` seconds all shares change together: to long prompts, long replies, or both, and so on."""
-        longest = max(_SHORT_PROMPT, longest - _TEMPLATE_TOKENS - _LONG_REPLY)
+        longest = max(_SHORT_PROMPT, longest - TEMPLATE_TOKENS - _LONG_REPLY)
         rng, cached = self._rng, self.text(longest)
 
         async def client() -> None:

@@ -1,27 +1,22 @@
 """Measure an engine with shares: what a step costs, and the tick, hold and allowances that it can keep."""
 
 import asyncio
+import contextlib
 import math
-import random
 import statistics
 from dataclasses import dataclass
 from typing import Any
 
+from partywall.calibrate.driver import Driver
 from partywall.calibrate.share_load import Load, MarkedReply
 from partywall.calibrate.step_fit import Timed, fit, with_margin
 from partywall.errors import UserError
-from partywall.gateway.engine.backend import Backend
 from partywall.gateway.engine.control import Control, ControlError
-from partywall.gateway.engine.supervisor import Supervisor
-from partywall.gateway.offload import InProcess
-from partywall.gateway.refusal import Refusal
-from partywall.gateway.store.leases import LocalLeases
 from partywall.isolation.control import Message, Seal, microseconds
 from partywall.isolation.shares import POOL, Table
 from partywall.isolation.step_cost import StepCost, Work
 from partywall.net.clock import now
 from partywall.net.response import Transport
-from partywall.policy.plan import BackendPlan
 from partywall.policy.values import whole_ms
 
 # A tick is so many times the part of a step that every step has, and so many times an empty step.
@@ -56,34 +51,22 @@ class ShareProposal:
 
 
 class ShareCalibration:
-    def __init__(
-        self, plan: BackendPlan, engine: Transport, control: Transport, seal: Seal, epoch: float, rng: random.Random
-    ) -> None:
-        self._plan, self._seal, self._epoch, self._rng = plan, seal, epoch, rng
-        self._backend = Backend(plan, engine, LocalLeases(), InProcess(), None)
+    def __init__(self, driver: Driver, control: Transport, seal: Seal, epoch: float) -> None:
+        self._driver, self._plan, self._epoch = driver, driver.plan, epoch
+        self._load = Load(driver, seal, epoch)
         self._control = Control(control, seal, epoch)
         self._table: Table | None = None
         self._steps: list[Timed] = []
 
-    async def run(
-        self, requests: int, seconds: float, miss_rate: float, dense: bool, tick: float | None
-    ) -> ShareProposal:
+    async def run(self, requests: int, seconds: float, miss_rate: float, tick: float | None) -> ShareProposal:
         """A fifth of the time runs without ticks, a fifth tries the first fit, and the rest counts misses."""
-        name = self._plan.name
-        if problem := await Supervisor(self._backend).describe():
-            raise UserError(f"the backend {name}: {problem}")
-        self._load = Load(self._backend, self._seal, self._epoch, self._rng, dense)
-        try:
+        with contextlib.closing(self._control):
             return await self._measure(requests, seconds, miss_rate, tick)
-        except (ControlError, Refusal) as error:
-            raise UserError(f"the backend {name}: {error}") from None
-        finally:
-            self._control.close()
 
     async def _measure(self, requests: int, seconds: float, miss_rate: float, tick: float | None) -> ShareProposal:
         deadline, a_round = now() + seconds, min(_ROUND_SECONDS, seconds / 5)
         status = await self._set(None)
-        context = self._backend.context_tokens.get(self._backend.first_model) or int(status["kv_tokens"])
+        context = self._driver.context or int(status["kv_tokens"])
         per_kb, grammar = await self._time_when_idle(min(context, status["kv_tokens"]) * 3 // 4)
         cost = fit(free := await self._run_freely(status["whole"][1], context, a_round))
 

@@ -27,7 +27,7 @@ def calibrate(
     import uvloop
     from rich.console import Console
 
-    from partywall.calibrate.deadlines import as_policy, calibrate_plan, write_into
+    from partywall.calibrate.proposals import as_policy, calibrate_plan, write_into
     from partywall.policy.loading import load_policy
     from partywall.report.policy import print_proposals
 

@@ -46,7 +46,7 @@ def cost(
     if not trace:
         import uvloop
 
-        from partywall.cost.study import USUAL_CONTROLS, CostSettings, study_costs
+        from partywall.cost.generated import USUAL_CONTROLS, CostSettings, study_costs
 
         if simulate or load:
             raise UserError("--simulate and --load need a --trace")
@@ -62,10 +62,8 @@ def cost(
     from partywall.cost.trace_report import publish
     from partywall.report.terminal import say
 
-    console, limits = (
-        Console(),
-        LatencyGoals(timely_first_ms / 1000, timely_prompt_token_ms / 1000, timely_token_ms / 1000),
-    )
+    console = Console()
+    limits = LatencyGoals(timely_first_ms / 1000, timely_prompt_token_ms / 1000, timely_token_ms / 1000)
     asked = TraceSettings(tuple(trace), names, simulate, limits, tuple(load or [1.0]), seconds)
     out.mkdir(parents=True, exist_ok=True)
     publish(console, study_traces(policy, asked, authorized, lambda text: say(console, text, "dim")), out)

@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
+import math
 import random
 import re
 import secrets
 import time
+from collections.abc import Iterable
 
 from partywall import throwaway
 from partywall.audit.settings import Identity
 from partywall.audit.target.caller import Caller, TimedCall, Transcript, connect
+from partywall.calibrate.driver import to_the_cap
 from partywall.cost.engine_model import PATIENCE_SECONDS
 from partywall.cost.timeliness import REFUSED, Replay, Served
 from partywall.cost.traces import PREFIX_TOKENS, Request
 from partywall.cost.variants import BUDGET_BITS, Variants
-from partywall.cost.workload import fields_for
 from partywall.errors import UserError
 from partywall.gateway.engine.control import Control, ControlError, control_over_network, share_seal
 from partywall.isolation.control import microseconds
@@ -26,26 +28,46 @@ from partywall.wire.routes import CHAT
 from partywall.wire.shape import Json
 from partywall.wire.words import random_text
 
-_TEMPLATE_TOKENS = 30
+TEMPLATE_TOKENS = 30
+Lane = Iterable[Request]
+"""Requests that are sent one after another, each no earlier than its time."""
+_PAUSE_AFTER_REFUSAL = 0.5
 _SAMPLE = re.compile(r'^partywall_(slips_total|budget_remaining_bits|overruns_total){.*"([^"]*)"} (\S+)$', re.MULTILINE)
 
 
+async def play(
+    tenants: dict[str, Identity], lanes: list[Lane], fields: Json, seconds: float = math.inf
+) -> list[list[Transcript]]:
+    """What each lane saw. A lane starts no further request after `seconds`."""
+    callers = {name: Caller(who, connect(who), PATIENCE_SECONDS) for name, who in tenants.items()}
+    # New text, so that no run finds an earlier one's prompts.
+    seed, start = secrets.token_hex(8), now()
+
+    async def send(lane: Lane) -> list[Transcript]:
+        seen = []
+        for request in lane:
+            await sleep_until(start + request.time)
+            seen.append(await callers[request.tenant].call(TimedCall("chat", _body(request, seed) | fields)))
+            if not seen[-1].served:
+                await asyncio.sleep(_PAUSE_AFTER_REFUSAL)
+            if now() >= start + seconds:
+                break
+        return seen
+
+    return await asyncio.gather(*map(send, lanes))
+
+
+def fields_for(backend: BackendPlan) -> Json:
+    """What a request needs to name its model, and to run to its cap."""
+    return {"model": next(iter(backend.config.models or ()), None), **to_the_cap(backend)}
+
+
 async def replay_for_real(variants: Variants, backend: BackendPlan, control: str, requests: list[Request]) -> Replay:
-    keys = {name: secrets.token_urlsafe(24) for name in variants.tenants}
     if backend.has_shares and control != "shares":
         await _turn_shares_off(backend)
-    # New text and new salts, so that no run finds an earlier one's prompts.
-    seed, fields = secrets.token_hex(8), fields_for(backend.config)
-    async with throwaway.gateway_with(variants.document(control, keys)) as (url, admin_url):
-        callers = {
-            name: Caller(who := Identity(url, key), connect(who), PATIENCE_SECONDS) for name, key in keys.items()
-        }
-        start, sent = now(), []
-        for number, request in enumerate(requests):
-            body = _body(request, f"{seed} {number}", seed) | fields
-            await sleep_until(start + request.time)
-            sent.append(asyncio.create_task(callers[request.tenant].call(TimedCall("chat", body))))
-        served = list(map(_served, await asyncio.gather(*sent)))
+    async with throwaway.gateway_with(variants.document(control)) as (url, admin_url):
+        seen = await play(variants.identities(url), [[request] for request in requests], fields_for(backend))
+        served = [_served(transcript) for (transcript,) in seen]
         page = await (await Client(Address.parse(admin_url)).request("GET", "/metrics", {}, silence=30)).body()
     return _with_charges(served, requests, page.decode(), charges_slips=control in ("shares", "pacing"))
 
@@ -61,11 +83,11 @@ async def _turn_shares_off(backend: BackendPlan) -> None:
                 raise UserError(f"the backend {backend.name}: {error}") from None
 
 
-def _body(request: Request, own_seed: str, seed: str) -> Json:
-    words = max(1, request.prompt - _TEMPLATE_TOKENS)
+def _body(request: Request, seed: str) -> Json:
+    words = max(1, request.prompt - TEMPLATE_TOKENS)
     shared = request.prefix[: words // PREFIX_TOKENS]
     parts = [random_text(random.Random(f"{seed}/{block}"), PREFIX_TOKENS) for block in shared]
-    parts.append(random_text(random.Random(own_seed), words - PREFIX_TOKENS * len(shared)))
+    parts.append(random_text(random.Random(), words - PREFIX_TOKENS * len(shared)))
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     return CHAT.simple_request(" ".join(parts), request.output) | streamed
 

@@ -97,12 +97,12 @@ def _figures(pairs: list[tuple[Request, Served]], limits: LatencyGoals) -> Figur
         len(pairs) - len(done) - refused,
         sum(served.slipped for _, served in pairs),
         sum(served.bits for _, served in pairs),
-        _quantiles([served.first for _, served in done]),
-        _quantiles([gap for gap, (request, _) in zip(gaps, done, strict=True) if request.output > 1]),
-        _quantiles([served.last for _, served in done]),
+        quantiles([served.first for _, served in done]),
+        quantiles([gap for gap, (request, _) in zip(gaps, done, strict=True) if request.output > 1]),
+        quantiles([served.last for _, served in done]),
     )
 
 
-def _quantiles(values: list[float]) -> list[float]:
+def quantiles(values: list[float]) -> list[float]:
     values = sorted(values)
     return [round(values[math.ceil(part * len(values)) - 1], 5) for part in (0.5, 0.9, 0.99) if values]

@@ -1,6 +1,7 @@
 """What each control costs on the operator's own traffic: the load that it leaves, and who waits."""
 
 import os
+import random
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import uvloop
 
+from partywall.calibrate.driver import driving, require_permission
 from partywall.cost.engine_model import EngineModel, engine_model
 from partywall.cost.replay import replay_for_real
 from partywall.cost.simulate_free import simulate_pacing, simulate_partition
@@ -20,12 +22,7 @@ from partywall.cost.traces import Request
 from partywall.cost.traffic import Traffic, traffic_from
 from partywall.cost.variants import Variants
 from partywall.errors import UserError
-from partywall.gateway.engine.backend import Backend, network
-from partywall.gateway.engine.control import control_address
-from partywall.gateway.engine.supervisor import Supervisor
-from partywall.gateway.offload import InProcess
-from partywall.gateway.store.leases import LocalLeases
-from partywall.net.address import Address
+from partywall.gateway.engine.backend import network
 from partywall.policy.loading import load_policy
 from partywall.policy.plan import Plan
 
@@ -214,10 +211,9 @@ def _run_for_real(
 
 async def _context_of(plan: Plan, authorized: bool) -> int | None:
     first = plan.backends[0]
-    Address.parse(first.config.url).require_permission(authorized)
-    if first.has_shares:
-        control_address(first, 0).require_permission(authorized)
-    backend = Backend(first, network(plan)(first), LocalLeases(), InProcess(), None)
-    if problem := await Supervisor(backend).describe():
-        raise UserError(f"the backend {first.name}: {problem}; to use no engine, pass --simulate")
-    return backend.context_tokens.get(backend.first_model)
+    require_permission(first, authorized)
+    try:
+        async with driving(first, network(plan)(first), random.Random(), dense=False) as driver:
+            return driver.context
+    except UserError as error:
+        raise UserError(f"{error}; to use no engine, pass --simulate") from None

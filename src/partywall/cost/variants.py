@@ -1,19 +1,23 @@
 """The operator's own policy with one control on, on its first backend, and with no quota in the way."""
 
 import copy
-import hashlib
 from pathlib import Path
 
 from ruamel.yaml import YAML
 
+from partywall.audit.settings import Identity
 from partywall.errors import UserError
-from partywall.policy.plan import Plan
+from partywall.policy.keys import digest_of, new_key
+from partywall.policy.plan import MASKED_MAX_TOKENS, Plan
 from partywall.policy.resolve import PolicyProblems, resolve
 from partywall.policy.schema import Policy
+from partywall.policy.values import format_duration
 from partywall.textfile import read_text
+from partywall.throwaway import KEYS
 from partywall.wire.shape import Json
 
 BUDGET_BITS = 10**9
+_LANES = 4
 _ISOLATION = {"shares": "shares", "windows": "isolated_batches"}
 _METERING = {
     "per_tenant_query_quota": {"requests": 10**12},
@@ -23,13 +27,31 @@ _METERING = {
 
 
 class Variants:
-    def __init__(self, path: Path, plan: Plan) -> None:
+    def __init__(self, path: Path, plan: Plan, stand_ins: bool = False) -> None:
+        """With `stand_ins`, the tenants have no settings of their own, and the audit's two are among them."""
         self._document, self._folder = YAML(typ="safe", pure=True).load(read_text(path)), plan.folder
-        members = plan.backends[0].members
-        self.tenants = [member.name for member in members]
-        self.sensitive = [member.name for member in members if member.sensitive]
+        self._stand_ins, timing = stand_ins, plan.policy.serving_isolation_policy.timing
+        self._noise = format_duration(timing.first_token if timing.noise == "none" else timing.noise)
+        is_sensitive = {member.name: member.sensitive for member in plan.backends[0].members}
+        if stand_ins:
+            # The victim and the prober stand for one tenant of each kind.
+            others = sorted(is_sensitive.values(), reverse=True)[1:-1]
+            is_sensitive = {"victim": True, "prober": False} | {f"tenant-{i}": each for i, each in enumerate(others)}
+            rules = self._document.get("serving_isolation_policy", {})
+            caps = {key: value for key, value in rules.get("scheduling", {}).items() if value is not None}
+            self._document["tenants"] = [{"name": name, "sensitive": each} for name, each in is_sensitive.items()]
+            self._document["serving_isolation_policy"] = {
+                "scheduling": {"lanes": _LANES, "max_tokens": MASKED_MAX_TOKENS} | caps,
+                "timing": rules.get("timing", {}) | {"pad_to_quantum": "none"},
+            }
+        self.tenants = list(is_sensitive)
+        self.sensitive = [name for name in is_sensitive if is_sensitive[name]]
+        self._keys = {name: KEYS.get(name) or new_key() for name in self.tenants}
 
-    def document(self, control: str, keys: dict[str, str] | None = None, ticks: Json | None = None) -> Json:
+    def identities(self, url: str) -> dict[str, Identity]:
+        return {name: Identity(url, key) for name, key in self._keys.items()}
+
+    def document(self, control: str, ticks: Json | None = None) -> Json:
         """`ticks` are those of a simulated engine, which is taken to have the scheduler."""
         source = copy.deepcopy(self._document)
         backend, rules = source["backends"][0], source.get("serving_isolation_policy") or {}
@@ -44,13 +66,12 @@ class Variants:
         for section in (rules, *tenants):
             self._set_control(section, control, is_tenant=section is not rules)
         for tenant in tenants:
-            key = (keys or {}).get(str(tenant["name"]), str(tenant["name"]))
-            tenant["keys"] = [{"sha256": hashlib.sha256(key.encode()).hexdigest()}]
+            tenant["keys"] = [{"sha256": digest_of(self._keys[str(tenant["name"])])}]
         return {"serving_isolation_policy": rules | {"metering": _METERING}, "backends": [backend], "tenants": tenants}
 
     def plan(self, control: str, ticks: Json | None = None) -> Plan:
         try:
-            return resolve(Policy.model_validate(self.document(control, ticks=ticks)), self._folder)
+            return resolve(Policy.model_validate(self.document(control, ticks)), self._folder)
         except PolicyProblems as error:
             where, cause = error.problems[0]
             raise UserError(f"this policy cannot be tried with {control}: {where[-1]}: {cause}") from None
@@ -61,7 +82,7 @@ class Variants:
         scheduling |= {"sensitive_tenants": _ISOLATION.get(control, "shared"), "max_choices": 1}
         if is_tenant and not (control == "shares" and section.get("sensitive")):
             scheduling.pop("share", None)
-        timing.pop("noise", None)
+        timing["noise"] = self._noise if control == "noise" else "none"
         if control == "pacing":
             timing |= {"pad_to_quantum": "all_requests", "pad_until": "deadline"}
             section.get("caching", {}).pop("show_cache_counters", None)
@@ -70,7 +91,7 @@ class Variants:
             timing |= {"pad_to_quantum": "none"}
         if control != "shares":
             timing["speculative_decoding"] = "allowed"
-        if control not in ("windows", "pacing"):
+        if control not in ("windows", "pacing") and not self._stand_ins:
             # These are what masks need, and an engine without them would not have.
             for cap in ("lanes", "max_prompt_kb", "max_tokens"):
                 scheduling.pop(cap, None)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 import secrets
 import sys
 import tempfile
@@ -13,9 +12,8 @@ from rich.console import Console
 
 from partywall import throwaway
 from partywall.audit.settings import Settings
-from partywall.calibrate.deadlines import Calibration
+from partywall.calibrate.proposals import as_policy, calibrate_plan
 from partywall.errors import UserError
-from partywall.gateway.engine.backend import network
 from partywall.isolation.control import SECRET_VARIABLE
 from partywall.policy.resolve import resolve
 from partywall.policy.schema import Policy
@@ -27,7 +25,6 @@ _ISOLATING = ["-np", "2", "--cache-ram", "0", "--no-kv-unified", "--no-cache-idl
 # Coarser than the default, to keep the demo short.
 _RESOLUTION = 0.45
 _CAPS = {"lanes": 1, "max_prompt_kb": 1, "max_tokens": 4, "sensitive_tenants": "shared"}
-_TIMES = ("first_token", "per_prompt_kb", "per_token")
 _TENANTS, _SENSITIVE = 30, 3
 _SHARES = {"scheduling": {"sensitive_tenants": "shares", "share": "10%"}, "timing": {"pad_to_quantum": "none"}}
 _SIMULATED_TICKS = {
@@ -42,9 +39,8 @@ async def _measured_times(rules: Json, backend: Json) -> Json:
     tenants = [{"name": role, "keys": [{"env": "UNUSED"}]} for role in throwaway.KEYS]
     policy = Policy.model_validate({"serving_isolation_policy": rules, "backends": [backend], "tenants": tenants})
     plan = resolve(policy, Path(tempfile.gettempdir()))
-    calibration = Calibration(plan.backends[0], network(plan)(plan.backends[0]), random.Random(), dense=False)
-    proposal = await calibration.run(requests=60, seconds=60, miss_rate=0.001)
-    return {name: f"{getattr(proposal, name) * 1000:.0f}ms" for name in _TIMES}
+    proposals = await calibrate_plan(plan, requests=60, seconds=60, miss_rate=0.001, dense=False, authorized=False)
+    return dict(as_policy(proposals)["serving_isolation_policy"]["timing"])
 
 
 async def run_demo(out: Path, model: Path | None, llama_server: str) -> None:
