@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
 import json
-import secrets
 import socket
 import sys
 import tempfile
@@ -21,7 +21,7 @@ from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.net.clock import now
 from partywall.net.response import NetworkError
-from partywall.policy.keys import digest_of
+from partywall.policy.keys import new_key
 from partywall.report.files import write_report
 from partywall.report.progress import TerminalProgress
 from partywall.report.running import run_into
@@ -29,7 +29,11 @@ from partywall.wire.shape import Json
 
 _START_SECONDS = 300
 _CLOSED_FOR_GOOD = (b'"backend_closed"', b'"open_routes": []')
-KEYS = {role: secrets.token_urlsafe(24) for role in ("victim", "prober")}
+
+
+@functools.cache
+def key_of(tenant: str) -> str:
+    return new_key()
 
 
 async def _answers(url: str, path: str) -> bool:
@@ -72,7 +76,7 @@ async def server(command: list[str], ready_path: str) -> AsyncIterator[str]:
 
 
 @contextlib.asynccontextmanager
-async def gateway_with(document: Json) -> AsyncIterator[tuple[str, str]]:
+async def gateway(document: Json) -> AsyncIterator[tuple[str, str]]:
     """A gateway with this policy, and a store that is thrown away. Yields its URL, and its admin port's."""
     with tempfile.TemporaryDirectory() as folder:
         policy, admin = Path(folder) / "policy.yaml", _free_port()
@@ -82,22 +86,12 @@ async def gateway_with(document: Json) -> AsyncIterator[tuple[str, str]]:
             yield url, f"http://127.0.0.1:{admin}"
 
 
-def tenant(name: str, key: str, sensitive: bool) -> Json:
-    return {"name": name, "sensitive": sensitive, "keys": [{"sha256": digest_of(key)}]}
-
-
-@contextlib.asynccontextmanager
-async def gateway(rules: Json, backend: Json, sensitive: bool, others: Sequence[Json] = ()) -> AsyncIterator[str]:
-    """With the tenants victim and prober, and any others."""
-    tenants = [tenant(role, key, sensitive and role == "victim") for role, key in KEYS.items()]
-    document = {"serving_isolation_policy": rules, "backends": [backend], "tenants": [*tenants, *others]}
-    async with gateway_with(document) as (url, _):
-        yield url
+def identities(url: str, tenants: Sequence[str] = ("victim", "prober")) -> dict[str, Identity]:
+    return {name: Identity(url, key_of(name)) for name in tenants}
 
 
 async def audit(console: Console, url: str, settings: Settings, folder: Path, simulated: bool = False) -> Report:
-    identities = {role: Identity(url, key) for role, key in KEYS.items()}
     progress = TerminalProgress(console, brief=True)
-    record = await run_into(folder, Audit(identities, settings, simulated=simulated), progress)
+    record = await run_into(folder, Audit(identities(url), settings, simulated=simulated), progress)
     write_report(folder, report := judge(record))
     return report

@@ -1,5 +1,6 @@
 """`calibrate`: measure each protected backend of a policy, and turn the results into the policy's keys."""
 
+import contextlib
 import random
 import time
 from pathlib import Path
@@ -35,8 +36,9 @@ async def calibrate_plan(
     for backend in backends:
         async with driving(backend, network(plan)(backend), random.Random(), dense) as driver:
             if backend.has_shares:
-                shares = ShareCalibration(driver, control_over_network(backend, 0), share_seal(), time.time() - now())
-                proposals[backend.name] = await shares.run(requests, seconds, miss_rate, tick)
+                with contextlib.closing(control_over_network(backend, 0)) as control:
+                    shares = ShareCalibration(driver, control, share_seal(), time.time() - now())
+                    proposals[backend.name] = await shares.run(requests, seconds, miss_rate, tick)
             else:
                 proposals[backend.name] = await DeadlineCalibration(driver).run(requests, seconds, miss_rate)
     return proposals

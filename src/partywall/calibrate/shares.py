@@ -1,7 +1,6 @@
 """Measure an engine with shares: what a step costs, and the tick, hold and allowances that it can keep."""
 
 import asyncio
-import contextlib
 import math
 import statistics
 from dataclasses import dataclass
@@ -60,10 +59,6 @@ class ShareCalibration:
 
     async def run(self, requests: int, seconds: float, miss_rate: float, tick: float | None) -> ShareProposal:
         """A fifth of the time runs without ticks, a fifth tries the first fit, and the rest counts misses."""
-        with contextlib.closing(self._control):
-            return await self._measure(requests, seconds, miss_rate, tick)
-
-    async def _measure(self, requests: int, seconds: float, miss_rate: float, tick: float | None) -> ShareProposal:
         deadline, a_round = now() + seconds, min(_ROUND_SECONDS, seconds / 5)
         status = await self._set(None)
         context = self._driver.context or int(status["kv_tokens"])

@@ -42,26 +42,23 @@ def cost(
     Unless it simulates, it starts gateways of its own on the policy's first backend, and takes the whole engine: stop
     the real gateway first.
     """
+    import uvloop
+    from rich.console import Console
+
+    from partywall.cost.generated import USUAL_CONTROLS, CostSettings, study_costs
+    from partywall.cost.timeliness import LatencyGoals
+    from partywall.cost.trace_cost import TraceSettings, study_traces
+    from partywall.cost.trace_report import publish
+    from partywall.report.terminal import say
+
     names = None if controls is None else tuple(controls.replace(",", " ").split())
     if not trace:
-        import uvloop
-
-        from partywall.cost.generated import USUAL_CONTROLS, CostSettings, study_costs
-
         if simulate or load:
             raise UserError("--simulate and --load need a --trace")
         length, tried = seconds or _SECONDS_WITHOUT_A_TRACE, USUAL_CONTROLS if names is None else names
         settings = CostSettings(tried, length, prompt_tokens, output_tokens, max_trials, resolution)
         uvloop.run(study_costs(policy, settings, out, authorized))
         return
-
-    from rich.console import Console
-
-    from partywall.cost.timeliness import LatencyGoals
-    from partywall.cost.trace_cost import TraceSettings, study_traces
-    from partywall.cost.trace_report import publish
-    from partywall.report.terminal import say
-
     console = Console()
     limits = LatencyGoals(timely_first_ms / 1000, timely_prompt_token_ms / 1000, timely_token_ms / 1000)
     asked = TraceSettings(tuple(trace), names, simulate, limits, tuple(load or [1.0]), seconds)

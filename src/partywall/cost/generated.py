@@ -87,12 +87,13 @@ async def study_costs(policy: Path, settings: CostSettings, out: Path, authorize
         output_tokens=min(_AUDIT_OUTPUT_TOKENS, settings.output_tokens),
         surface=False,
     )
+    sizes = settings.seconds, settings.prompt_tokens, settings.output_tokens
     for control in settings.controls:
         say(console, f"Measuring {control}.", "dim")
         lanes = variants.plan(control).tenants["prober"].lanes
-        async with throwaway.gateway_with(variants.document(control)) as (url, _):
-            sizes = settings.prompt_tokens, settings.output_tokens
-            workload = await run_workload(variants.identities(url), lanes, settings.seconds, *sizes, fields)
+        async with throwaway.gateway(variants.document(control)) as (url, _):
+            senders = throwaway.identities(url, variants.tenants)
+            workload = await run_workload(senders, lanes, *sizes, fields)
             report = await throwaway.audit(console, url, audit, out / control)
         rows.append(Row(control, report.channels[0], workload))
     _publish(console, rows, settings, tenants, out)

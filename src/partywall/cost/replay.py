@@ -65,8 +65,9 @@ def fields_for(backend: BackendPlan) -> Json:
 async def replay_for_real(variants: Variants, backend: BackendPlan, control: str, requests: list[Request]) -> Replay:
     if backend.has_shares and control != "shares":
         await _turn_shares_off(backend)
-    async with throwaway.gateway_with(variants.document(control)) as (url, admin_url):
-        seen = await play(variants.identities(url), [[request] for request in requests], fields_for(backend))
+    async with throwaway.gateway(variants.document(control)) as (url, admin_url):
+        senders = throwaway.identities(url, variants.tenants)
+        seen = await play(senders, [[request] for request in requests], fields_for(backend))
         served = [_served(transcript) for (transcript,) in seen]
         page = await (await Client(Address.parse(admin_url)).request("GET", "/metrics", {}, silence=30)).body()
     return _with_charges(served, requests, page.decode(), charges_slips=control in ("shares", "pacing"))

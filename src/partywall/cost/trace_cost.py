@@ -177,13 +177,10 @@ def _simulate(
         plan = variants.plan(control, model.ticks_at(tick))
         return partial(_SIMULATORS.get(control, simulate_partition), model, plan)
 
-    def search_unprotected(is_timely: Callable[[float], bool], most: float) -> None:
-        _search(1.0, (), is_timely, most)
-
     for control in controls:
         replayer(control, 1.0)  # A policy that cannot be tried is refused before the wait.
     say("Simulating a partition alone.")
-    unprotected = bench.price("partition", replayer("partition", 1.0), search_unprotected)
+    unprotected = bench.price("partition", replayer("partition", 1.0), partial(_search, 1.0, ()))
     capacity = unprotected.capacity or 1.0
     loads = tuple(part * capacity for part in USUAL_LOADS)
     usual = bench.price_at(loads, replayer("partition", 1.0))

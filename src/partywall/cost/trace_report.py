@@ -16,7 +16,6 @@ _WIDTH, _HEIGHT = 400, 200
 
 
 def publish(console: Console, study: Study, out: Path) -> None:
-    out.mkdir(parents=True, exist_ok=True)
     document = {"format": 1, "simulated": study.settings.simulate, "capacity_kept": study.capacity_kept}
     (out / "cost.json").write_bytes(msgspec.json.encode(document | msgspec.to_builtins(study)))
     page = TEMPLATES.get_template("trace_cost.html").render(

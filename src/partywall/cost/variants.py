@@ -5,15 +5,14 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from partywall.audit.settings import Identity
 from partywall.errors import UserError
-from partywall.policy.keys import digest_of, new_key
+from partywall.policy.keys import digest_of
 from partywall.policy.plan import MASKED_MAX_TOKENS, Plan
 from partywall.policy.resolve import PolicyProblems, resolve
 from partywall.policy.schema import Policy
 from partywall.policy.values import format_duration
 from partywall.textfile import read_text
-from partywall.throwaway import KEYS
+from partywall.throwaway import key_of
 from partywall.wire.shape import Json
 
 BUDGET_BITS = 10**9
@@ -46,10 +45,6 @@ class Variants:
             }
         self.tenants = list(is_sensitive)
         self.sensitive = [name for name in is_sensitive if is_sensitive[name]]
-        self._keys = {name: KEYS.get(name) or new_key() for name in self.tenants}
-
-    def identities(self, url: str) -> dict[str, Identity]:
-        return {name: Identity(url, key) for name, key in self._keys.items()}
 
     def document(self, control: str, ticks: Json | None = None) -> Json:
         """`ticks` are those of a simulated engine, which is taken to have the scheduler."""
@@ -66,7 +61,7 @@ class Variants:
         for section in (rules, *tenants):
             self._set_control(section, control, is_tenant=section is not rules)
         for tenant in tenants:
-            tenant["keys"] = [{"sha256": digest_of(self._keys[str(tenant["name"])])}]
+            tenant["keys"] = [{"sha256": digest_of(key_of(str(tenant["name"])))}]
         return {"serving_isolation_policy": rules | {"metering": _METERING}, "backends": [backend], "tenants": tenants}
 
     def plan(self, control: str, ticks: Json | None = None) -> Plan:

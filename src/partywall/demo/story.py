@@ -4,7 +4,6 @@ import contextlib
 import os
 import secrets
 import sys
-import tempfile
 from pathlib import Path
 
 import msgspec
@@ -15,6 +14,7 @@ from partywall.audit.settings import Settings
 from partywall.calibrate.proposals import as_policy, calibrate_plan
 from partywall.errors import UserError
 from partywall.isolation.control import SECRET_VARIABLE
+from partywall.policy.keys import digest_of
 from partywall.policy.resolve import resolve
 from partywall.policy.schema import Policy
 from partywall.report.compare import print_comparison
@@ -35,10 +35,18 @@ _SIMULATED_TICKS = {
 }
 
 
+def _policy(rules: Json, backend: Json, tenants: int = 2, sensitive: int = 0) -> Json:
+    """The victim is the first of the sensitive tenants, and the prober is the last tenant."""
+    names = ["victim", *(f"team-{n}" for n in range(tenants - 2)), "prober"]
+    members = [
+        {"name": name, "sensitive": n < sensitive, "keys": [{"sha256": digest_of(throwaway.key_of(name))}]}
+        for n, name in enumerate(names)
+    ]
+    return {"serving_isolation_policy": rules, "backends": [backend], "tenants": members}
+
+
 async def _measured_times(rules: Json, backend: Json) -> Json:
-    tenants = [{"name": role, "keys": [{"env": "UNUSED"}]} for role in throwaway.KEYS]
-    policy = Policy.model_validate({"serving_isolation_policy": rules, "backends": [backend], "tenants": tenants})
-    plan = resolve(policy, Path(tempfile.gettempdir()))
+    plan = resolve(Policy.model_validate(_policy(rules, backend)), Path())
     proposals = await calibrate_plan(plan, requests=60, seconds=60, miss_rate=0.001, dense=False, authorized=False)
     return dict(as_policy(proposals)["serving_isolation_policy"]["timing"])
 
@@ -68,25 +76,21 @@ async def run_demo(out: Path, model: Path | None, llama_server: str) -> None:
             await stack.aclose()
             url = await stack.enter_async_context(throwaway.server([*engine, *_ISOLATING], "/health"))
         backend: Json = {"name": "engine", "url": url, "engine": "llama.cpp" if model else "vllm", "canary_kb": 2}
-        others = [throwaway.tenant(f"team-{n}", secrets.token_urlsafe(24), False) for n in range(_TENANTS - 2)]
-        async with throwaway.gateway({}, backend, False, () if model else others) as partitioned:
-            await audit(
-                "partitioned", "2. Behind the gateway, with a cache partition per tenant.", partitioned, settings
-            )
+        async with throwaway.gateway(_policy({}, backend, 2 if model else _TENANTS)) as (front, _):
+            await audit("partitioned", "2. Behind the gateway, with a cache partition per tenant.", front, settings)
         batching = msgspec.structs.replace(settings, channels=("batching",))
         if model:
             timing: Json = {"pad_to_quantum": "all_requests", "quantum": "4ms", "round_frames": 1, "bytes_per_token": 5}
-            timing |= await _measured_times({"scheduling": _CAPS, "timing": timing}, backend)
-            async with throwaway.gateway({"scheduling": _CAPS, "timing": timing}, backend, sensitive=True) as paced:
+            rules = {"scheduling": _CAPS, "timing": timing}
+            timing |= await _measured_times(rules, backend)
+            async with throwaway.gateway(_policy(rules, backend, sensitive=1)) as (paced, _):
                 await audit("paced", "3. With every tenant paced as well.", paced, batching)
         else:
             os.environ[SECRET_VARIABLE] = secrets.token_hex(16)
             url = await stack.enter_async_context(throwaway.server([*engine, "--shares"], "/health"))
             backend |= {"url": url, "control": url.removeprefix("http://"), "ticks": _SIMULATED_TICKS}
-            for other in others[: _SENSITIVE - 1]:
-                other["sensitive"] = True
             story = f"3. With a share of the engine for each of {_SENSITIVE} sensitive tenants among {_TENANTS}."
-            async with throwaway.gateway(_SHARES, backend, True, others) as shared:
+            async with throwaway.gateway(_policy(_SHARES, backend, _TENANTS, _SENSITIVE)) as (shared, _):
                 # On shared cores it may find a faint leak, which takes many minutes to size.
                 capped = msgspec.structs.replace(batching, prompt_tokens=800, max_replicas=1, max_seconds=90)
                 await audit("shares", story, shared, capped)

@@ -4,11 +4,10 @@ from itertools import product
 
 from partywall.audit.channels.bystanders import WithBystanders
 from partywall.audit.record.trials import OWN_REUSE, Control
-from partywall.audit.target.caller import TimedCall, Transcript
+from partywall.audit.target.caller import TimedCall
 from partywall.audit.target.canary import looks_cached
 from partywall.audit.target.replicas import Survey
-from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan, victim_was_first
-from partywall.audit.trial.victim import Act
+from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan
 
 _SALT = "Give each tenant a secret `cache_salt` that it cannot set itself, as `partywall serve` does."
 
@@ -61,10 +60,6 @@ class Cache(Experiment):
 
     def probes(self, canary: str, offset: float) -> list[TimedCall]:
         return [self.target.call(self.probe_route, canary, offset=offset)]
-
-    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
-        self.note_victim(act.outcomes)
-        return {"victim_first": victim_was_first(act, seen[0])}
 
     async def control_round(self) -> Checks:
         if self.target.settings.expect_no_reuse:

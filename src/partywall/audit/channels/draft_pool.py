@@ -6,7 +6,7 @@ from partywall.audit.record.trials import Control
 from partywall.audit.target.caller import TimedCall, Transcript
 from partywall.audit.target.canary import fitting_size
 from partywall.audit.target.replicas import Survey
-from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan, victim_was_first
+from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan
 from partywall.audit.trial.observables import Observation, decoding
 from partywall.audit.trial.victim import Act
 from partywall.wire.shape import Json
@@ -66,9 +66,7 @@ class DraftPool(Experiment):
         return decoding(seen[0])
 
     def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
-        self.note_victim(act.outcomes)
-        probe = seen[0]
-        checks = {"victim_first": victim_was_first(act, probe)}
+        probe, checks = seen[0], super().check(plan, act, seen)
         if act.secret:
             common = max(_common_length(probe.text, other.text) for other in act.outcomes)
             shared = common / max(1, len(probe.text))

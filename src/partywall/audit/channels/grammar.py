@@ -6,11 +6,10 @@ Engines compile each into a grammar, and keep the result in a cache that no salt
 from functools import partial
 
 from partywall.audit.record.trials import OWN_REUSE, Control
-from partywall.audit.target.caller import TimedCall, Transcript
+from partywall.audit.target.caller import TimedCall
 from partywall.audit.target.canary import fitting_size, is_quicker
 from partywall.audit.target.replicas import SHORT_WORDS, Survey
-from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan, victim_was_first
-from partywall.audit.trial.victim import Act
+from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan
 from partywall.wire.shape import Json
 from partywall.wire.words import WORDS
 
@@ -80,10 +79,6 @@ class Grammar(Experiment):
         decoy, canary = self._call(prompt), self._call(prompt)
         arms = self.target.repeated(decoy, self.copies), self.target.repeated(canary, self.copies)
         return Plan(arms, [TimedCall(self.route, canary.body, self.after_victim())])
-
-    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
-        self.note_victim(act.outcomes)
-        return {"victim_first": victim_was_first(act, seen[0])}
 
     async def control_round(self) -> Checks:
         if self.target.settings.expect_no_reuse:

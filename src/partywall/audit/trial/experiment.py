@@ -79,8 +79,9 @@ class Experiment:
         return self._view.observe(seen[-1])
 
     def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
-        """Which controls held in this trial. Asked only if every call was served."""
-        raise NotImplementedError
+        """Which controls held in this trial. Asked only if every call was served. By default, those of reuse."""
+        self.note_victim(act.outcomes)
+        return {"victim_first": victim_was_first(act, seen[0])}
 
     async def control_round(self) -> Checks:
         """Between trials, play one with a single key in both parts. Only the key differs from a real trial."""
