@@ -11,6 +11,7 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
+from devtools import vllm_wheels
 from devtools.fetch import TOOLS, checkpoint
 from devtools.servers import PARTYWALL, free_port, gateway, running
 
@@ -111,7 +112,7 @@ def first_layers(source, layers):
         config |= {"num_hidden_layers": layers} | {name: config[name] // parts for name in _WIDTHS}
         (target / "config.json").write_text(json.dumps(config))
         sizes = map(str, (layers, parts, config["vocab_size"]))
-        subprocess.run([program("VLLM", "python"), "-c", _CUT, target / "model.safetensors", *sizes], check=True)
+        subprocess.run([vllm_wheels.PYTHON, "-c", _CUT, target / "model.safetensors", *sizes], check=True)
     return target
 
 
@@ -123,8 +124,10 @@ def program(name, executable):
 
 @contextlib.contextmanager
 def vllm(*flags, layers=None, env=None):
+    vllm_wheels.unpacked("cpu")
     model, port = first_layers(checkpoint(), layers) if layers else checkpoint(), free_port()
     env = {
+        **vllm_wheels.environment("cpu"),
         **(env or {}),
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_CPU_KVCACHE_SPACE": "2",
@@ -135,7 +138,8 @@ def vllm(*flags, layers=None, env=None):
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    command = [program("VLLM", "vllm"), "serve", model, "--served-model-name", "smollm2", "--host", "127.0.0.1"]
+    command = [vllm_wheels.PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", model]
+    command += ["--served-model-name", "smollm2", "--host", "127.0.0.1"]
     command += ["--port", port, "--max-model-len", 4096, "--dtype", "float32", "--enforce-eager", *flags]
     with running(command, port, "/health", ENGINE_CORE, env, patience=400) as server:
         yield server

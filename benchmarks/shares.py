@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import random
+import re
 import statistics
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -27,6 +29,7 @@ from benchmarks.harness import (
     total,
     vllm,
 )
+from devtools.fetch import checkpoint
 from devtools.servers import PARTYWALL, free_port
 from partywall.audit.settings import Identity
 from partywall.audit.target.caller import Caller, TimedCall, connect
@@ -191,6 +194,36 @@ def agent():
         print(f"{label}: {same} of 10 texts as alone; {turns[-1][1]} tokens; cached {[turn[2] for turn in turns]}")
 
 
+def sampled_text():
+    """The pool repeats one sampled request. Between its replies a sensitive tenant makes 3, 0, 17 and 8 tokens."""
+
+    def shifts(url):
+        def words(name, tokens, prompt="Hi", **fields):
+            api = openai.OpenAI(base_url=f"{url}/v1", api_key=key_of(name), max_retries=0)
+            # So hot that each token is the sampler's draw, whatever came before it.
+            body = {"ignore_eos": True, "allowed_token_ids": ids, "logit_bias": dict.fromkeys(ids, 100)}
+            reply = api.completions.create(
+                model="smollm2", prompt=prompt, max_tokens=tokens, temperature=1e4, extra_body=body, **fields
+            )
+            return reply.choices[0].text.split()
+
+        stream, found = words("pool", 600, seed=0), []
+        for tokens in (3, 0, 17, 8, 0):
+            reply = words("pool", 12)
+            found.append(next((at for at in range(len(stream)) if stream[at : at + 12] == reply), None))
+            if tokens:
+                words("victim", tokens)
+        assert words("pool", 4, "word " * 3000, seed=1)  # Read in chunks.
+        return [None if None in pair else pair[1] - pair[0] - 12 for pair in itertools.pairwise(found)]
+
+    vocabulary = json.loads((checkpoint() / "vocab.json").read_text())
+    ids = [number for word, number in vocabulary.items() if re.fullmatch("Ġ[a-z]{4}", word)][:200]
+    with stock(["victim", "pool"], "--max-num-batched-tokens", 512) as server:
+        print(f"partition alone: the pool's replies are shifted by {shifts(server.url)}", flush=True)
+    with with_shares({"victim": "30%"}, ["pool"], calibration=("--max-seconds", 10)) as server:
+        print(f"shares: the pool's replies are shifted by {shifts(server.url)}; {slips(server)}", flush=True)
+
+
 def audit_pair(label, server, channel, victim, prober, *flags):
     keys = {"PARTYWALL_VICTIM_KEY": key_of(victim), "PARTYWALL_PROBER_KEY": key_of(prober)}
     return audit(
@@ -282,4 +315,4 @@ def resident_megabytes(pid):
 if __name__ == "__main__":
     os.sched_setaffinity(0, {OTHER_CORE})
     os.environ["PARTYWALL_SECRET"] = os.urandom(16).hex()
-    main([throughput, agent, contention_twins, contention, long_arrival, eviction, speculation])
+    main([throughput, agent, sampled_text, contention_twins, contention, long_arrival, eviction, speculation])

@@ -38,6 +38,7 @@ def decisions(shape, passed):
             yield path, "Passed", "needs the feature `media`, and `remote_media` unless it is inline"
         elif isinstance(decision, Using):
             also = f" and `{decision.shape.feature}`" if isinstance(decision.shape, Using) else ""
+            also += f" if longer than {decision.beyond:,}" if decision.beyond else ""
             yield path, "Passed", f"needs the feature `{decision.feature}`{also}"
         else:
             yield path, "Passed", passed

@@ -76,6 +76,17 @@ def next_token(tokens):
     return 1000 + zlib.crc32(repr(tokens[-4:] + tokens[:1]).encode()) % 20_000
 
 
+def prompt(seed, length):
+    return random.Random(seed).choices(range(1000, 20_000), k=length)
+
+
+def alone(tokens, count):
+    tokens = list(tokens)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[-count:]
+
+
 def logprobs_of(sampled):
     """Each token's is the negative of its id, so that a row tells whose it is."""
     ids = numpy.array([token for tokens in sampled for token in tokens], dtype=int).reshape(-1, 1)
@@ -182,8 +193,12 @@ class Engine:
     def at(self, time, action, *arguments, **keywords):
         self._events.append((START + time, lambda: action(*arguments, **keywords)))
 
-    def request(self, name, share, not_before, prompt, tokens, **parameters):
-        stamp = {} if share is None else {"partywall": SEAL.write_stamp(ShareStamp(name, share, START + not_before))}
+    def request(self, name, share, not_before, prompt, tokens, looks_up=False, **parameters):
+        stamp = (
+            {}
+            if share is None
+            else {"partywall": SEAL.write_stamp(ShareStamp(name, share, START + not_before, looks_up))}
+        )
         sampling = SamplingParams(max_tokens=tokens, extra_args=stamp, **parameters)
         sampling.update_from_generation_config({}, 2)
         request = Request(name, prompt, sampling, None, block_hasher=get_request_block_hasher(BLOCK, sha256))

@@ -6,6 +6,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -15,22 +16,10 @@ from vllm.v1.request import RequestStatus
 from partywall.isolation.control import CONTROL_PATH
 from partywall.vllm import Scheduler, merging
 from partywall.vllm.settings import CannotIsolate
-from partywall.vllm.share import StockShare
-from tests.in_vllm.engine import DRAFTS, IS_OLDEST, SEAL, START, TICK, Engine, configuration, next_token, table
+from tests.in_vllm.engine import DRAFTS, IS_OLDEST, SEAL, START, TICK, Engine, alone, configuration, prompt, table
 
 MODES = {"plain": {}, "asynchronous": {"asynchronous": True}, "drafts": {"drafts": True}}
 TABLE = table(a=0.25, b=0.25)
-
-
-def prompt(seed, length):
-    return random.Random(seed).choices(range(1000, 20_000), k=length)
-
-
-def alone(tokens, count):
-    tokens = list(tokens)
-    for _ in range(count):
-        tokens.append(next_token(tokens))
-    return tokens[-count:]
 
 
 def traffic(engine, share, seed, count=30):
@@ -151,7 +140,7 @@ def test_a_closed_connection_ends_its_request_at_a_rung_and_a_shutdown_at_once(e
 @pytest.mark.parametrize("is_twin", [False, True])
 def test_a_stop_string_ends_its_request_in_the_tick_that_completes_it(engine, is_twin, monkeypatch):
     if is_twin:
-        monkeypatch.setattr(StockShare, "reaches_stop_string", lambda self, output: False)
+        monkeypatch.setattr(Scheduler, "_reaches_stop_string", lambda *arguments: False)
     text = alone(prompt(0, 5), 50)
     stop = engine.grammars.tokenizer.decode(text[8:10])[1:]
     engine.request("r", "a", TICK, prompt(0, 5), 50, stop=[stop])
@@ -193,6 +182,9 @@ def test_the_control_port_answers_only_to_the_secret(engine):
         ("parallel_config", "enable_expert_parallel", True, "experts"),
         ("scheduler_config", "enable_chunked_prefill", False, "chunked-prefill"),
         ("speculative_config", "method", "suffix", "suffix"),
+        ("scheduler_config", "max_num_queued_reqs", 0, "--max-num-queued-reqs"),
+        ("scheduler_config", "max_num_queued_tokens", 1000, "--max-num-queued-tokens"),
+        (None, "quant_config", Fp8Config(True, "dynamic"), "one dynamic scale"),
         ("model_config", "runner_type", "pooling", "pooling"),
     ],
 )

@@ -228,7 +228,7 @@ async def test_every_rank_has_a_scheduler_and_a_tenant_stays_on_one():
 async def test_the_control_port_hears_only_fresh_messages_of_its_version_with_the_secret():
     control, message = MemoryTransport(engine()), {"time": int((EPOCH + now()) * 1e6), "nonce": "n"}
     good = Seal(SECRET).close("control", message)
-    bad = [b"", json.dumps(message).encode(), b"2" + good[1:], good + b" ", Seal(SECRET).close("stamp", message)]
+    bad = [b"", json.dumps(message).encode(), b"1" + good[1:], good + b" ", Seal(SECRET).close("stamp", message)]
     assert [(await send(control, None, body, CONTROL_PATH)).status for body in [good, *bad]] == [200] + [403] * 5
     await asyncio.sleep(31)
     assert (await send(control, None, good, CONTROL_PATH)).status == 403
@@ -312,3 +312,51 @@ async def test_a_late_admission_is_charged_even_if_the_reply_is_an_error():
 
         w.engines["main"].app = rejecting
         assert (await w.send("prober", chat())).status == 400 and w.state("prober").events["slips"] == 1
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_reply_that_waited_for_an_earlier_one_frees_its_lane_when_it_left(streamed):
+    async with world(shares_policy(scheduling={"lanes": 2, "ordering_leak_mitigation": True}), main=engine()) as w:
+        bodies = [chat(max_tokens=tokens, stream=streamed) for tokens in (100, 2, 2, 2)]
+        replies = await asyncio.gather(*(w.send("prober", body) for body in bodies))
+        assert [reply.status for reply in replies] == [200] * 4 and not w.state("prober").events["slips"]
+
+
+async def test_a_hang_up_is_sent_again_until_the_scheduler_has_it():
+    app, lost = engine(), []
+
+    async def lossy(exchange):
+        message = await exchange.body()
+        if b'"hang_ups": [[' in message and not lost:
+            lost.append(message)
+            exchange.outlet.respond(500, {}, b"")
+        else:
+            status, answer = app.shares.answer(message)
+            exchange.outlet.respond(status, {}, answer)
+
+    async with world(shares_policy(), main=app, controls={("main", 0): MemoryTransport(lossy)}) as w:
+        await w.send("victim", chat(max_tokens=2000, stream=True), hang_up_after=0.5)
+        await asyncio.sleep(2)
+        assert lost and not app.shares.dispatcher.entries
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_the_replies_of_a_tenant_that_is_no_longer_sensitive_finish(streamed):
+    async with world(shares_policy(), main=(app := engine())) as w:
+        body = chat(words(500), max_tokens=200, stream=streamed)
+        whole = await w.send("victim", body)
+        running = asyncio.gather(*(w.send("victim", body) for _ in range(5)))
+        await asyncio.sleep(1)
+        await w.reload(shares_policy(["other"], ["victim", "prober"]))
+        await asyncio.sleep(0.5)
+        assert "victim" not in app.shares.batchers.shares
+        assert [(reply.status, reply.text) for reply in await running] == [(200, whole.text)] * 5
+        assert not w.state("victim").events["slips"]
+
+
+async def test_a_grammar_that_is_too_slow_ends_its_own_request_and_its_sender_pays():
+    async with world(shares_policy(), main=engine(mask=0.455)) as w:
+        bodies = {"prober": chat(max_tokens=50, structured_outputs={"regex": "a+"}), "victim": chat(max_tokens=50)}
+        slow, beside = await asyncio.gather(*(w.send(name, body) for name, body in bodies.items()))
+        assert slow.status == 400 and "grammar" in slow.json["error"]["message"] and beside.status == 200
+        assert [w.state(name).events["slips"] for name in bodies] == [1, 0]

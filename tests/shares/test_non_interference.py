@@ -10,7 +10,7 @@ from partywall.isolation.dispatch import Dispatcher
 from partywall.isolation.prices import ON_TIME_BITS, millibits, share_slip_bits
 from partywall.isolation.shares import Loan
 from partywall.net.clock import now, sleep_until
-from partywall.sim.batcher import Batchers
+from partywall.sim.batcher import Batcher, Batchers
 from partywall.wire.routes import DIALECTS
 from partywall.wire.words import random_text
 from tests.support.auditing import audit_app, verdicts
@@ -127,9 +127,11 @@ def release_on_arrival(monkeypatch):
 @pytest.mark.parametrize("twin", [lend_what_any_share_leaves, one_queue_for_all, release_on_arrival])
 def test_leaky_twins_are_told_apart(twin, monkeypatch):
     twin(monkeypatch)
+    document = shares_policy()
     if twin is one_queue_for_all:
-        monkeypatch.setattr("partywall.gateway.engine.canaries.shares._WORDS", 1)  # Or the canaries would refuse it.
-    assert transcript("prober", ["victim", "other"], 0)[0] != transcript("prober", [], 0)[0]
+        monkeypatch.setattr(Batcher, "look_up", lambda self, request: 0)  # Or the canaries would refuse it.
+        document = shares_policy(main={"prefix_cache": False})
+    assert transcript("prober", ["victim", "other"], 0, document)[0] != transcript("prober", [], 0, document)[0]
 
 
 async def flood(w):

@@ -26,5 +26,5 @@ def shares_policy(sensitive=("victim", "other"), pool=("prober", "mate"), ticks=
     return policy(merged(RULES, **sections), tenants=[*tenants, *map(tenant, pool)], backends=[backend(**settings)])
 
 
-def engine(secret=SECRET, epoch=EPOCH, **settings):
-    return SimApp(SimSettings(**{"cache_blocks": 512} | settings), SchedulerSettings(secret, epoch))
+def engine(secret=SECRET, epoch=EPOCH, sequences=64, **settings):
+    return SimApp(SimSettings(**{"cache_blocks": 512} | settings), SchedulerSettings(secret, epoch, sequences))

@@ -135,5 +135,11 @@ class MemoryTransport:
         if not task.cancelled():
             task.result()
 
+    def kill(self):
+        """As when the application's process dies."""
+        self.down = True
+        for task in self._tasks:
+            task.cancel()
+
     def close(self):
         pass

@@ -149,7 +149,7 @@ class World:
 
 
 @contextlib.asynccontextmanager
-async def world(document, folder=None, epoch=EPOCH, store=None, controls=None, **apps):
+async def world(document, folder=None, epoch=EPOCH, store=None, controls=None, wait=True, **apps):
     """`apps` are the engines, by backend name; those left out are simulated. `controls` are by name and rank."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, engines, requests = Path(folder or scratch), {}, Counter()
@@ -177,7 +177,7 @@ async def world(document, folder=None, epoch=EPOCH, store=None, controls=None, *
         try:
             await runtime.start(plan_of(document, folder))
             for each in runtime.backends.current.values():
-                if not getattr(apps.get(each.name), "hangs", False):
+                if wait and not getattr(apps.get(each.name), "hangs", False):
                     await each.checked.wait()
             yield World(runtime, engines, folder)
         finally:

@@ -68,6 +68,9 @@ def share_ended(mark: Mark) -> Refusal:
         message = f"the request exceeds the context length of this tenant's share ({mark.limit} tokens)"
         details = {"code": CONTEXT_EXCEEDED, "reason": CONTEXT_EXCEEDED}
         return Refusal(400, "engine_rejected", message, details=details, did_no_work=mark.admitted is None)
+    if mark.ending == "slow_grammar":
+        message = "the request's grammar takes too long for each token; simplify its regex, or its schema's `pattern`"
+        return Refusal(400, "engine_rejected", message)
     return abandoned() if mark.ending == "hung_up" else shares_not_in_force()
 
 

@@ -7,14 +7,14 @@ from typing import Any, Literal, NamedTuple
 from partywall.isolation.shares import Share, Table
 from partywall.isolation.step_cost import StepCost
 
-VERSION = 1
+VERSION = 2
 FIELD = "partywall"
 """Holds the stamp in a request's `vllm_xargs`, and a mark in a stream's event."""
 MARKS_HEADER = "x-partywall-marks"
 CONTROL_PATH = "/partywall/control"
 SECRET_VARIABLE = "PARTYWALL_SECRET"
 SHORTEST_SECRET = 16
-Ending = Literal["hung_up", "too_large", "no_share"]
+Ending = Literal["hung_up", "too_large", "no_share", "slow_grammar", "looked_up"]
 Message = dict[str, Any]
 
 
@@ -26,6 +26,8 @@ class ShareStamp(NamedTuple):
     id: str
     share: str
     not_before: int
+    looks_up: bool = False
+    """For a canary: only say how much of its prompt the share has cached. It never joins the share."""
 
 
 class Mark(NamedTuple):

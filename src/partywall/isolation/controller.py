@@ -30,7 +30,7 @@ class Controller:
         self._dispatcher, self._seal, self._tokens_in = dispatcher, seal, tokens_in
         self._table: Table | None = None
         self._since = self._asserted_at = 0
-        self._tables: deque[Callable[[], None]] = deque(maxlen=_TABLES_KEPT)
+        self._tables: deque[Callable[[], None]] = deque()
         self._hang_ups: deque[Callable[[], None]] = deque(maxlen=_HANG_UPS_KEPT)
         self._steps: deque[tuple[int, ...]] = deque(maxlen=_STEPS_KEPT)
         self._measuring_until = 0
@@ -69,13 +69,16 @@ class Controller:
         if table != self._table:
             if since <= self._since and now - self._asserted_at < _LAPSE_MICROSECONDS:
                 return "it has the shares of a policy that was loaded later; reload this gateway with the same one"
+            if len(self._tables) >= _TABLES_KEPT:
+                return "too many tables have come since the engine's last request"
             try:
                 if table:
                     divide(table, self._dispatcher.engine.whole)
             except ValueError as error:
                 return str(error)
             self._table, self._since = table, since
-            self._tables.append(partial(self._dispatcher.set_table, table, since))
+            self._dispatcher.engine.prepare(table)
+            self._tables.append(partial(self._dispatcher.set_table, table, since, message.get("to_pool", ())))
         self._since, self._asserted_at = max(self._since, since), now
         return None
 
@@ -97,6 +100,7 @@ class Controller:
             "table": self._table,
             "whole": dispatcher.engine.whole,
             "kv_tokens": self._tokens_in(dispatcher.engine.whole),
+            "block": dispatcher.engine.block,
             "shares": shares,
             "lag": max(self._lag, now - dispatcher.time) if dispatcher.entries else 0,
             "misses": dispatcher.misses,

@@ -42,14 +42,25 @@ class Queue(Protocol[Taken]):
     def remove(self, request: Taken) -> None:
         """It may never have been added."""
 
+    def withdraw(self, request: Taken) -> None:
+        """Take it out unfinished, for another share to go on with."""
+
+    def look_up(self, request: Taken) -> int:
+        """How many of its tokens are cached. It changes nothing."""
+
     def wants(self) -> Iterable[Want]: ...
     def schedule(self, budget: Budget) -> Work: ...
 
 
 class Engine(Protocol[Taken]):
     whole: Capacity
+    block: int
+    """The most tokens that a prompt needs to be cached at all."""
 
     def queue(self, share: str) -> Queue[Taken]: ...
+
+    def prepare(self, table: Table | None) -> None:
+        """Do ahead, and on another thread, what `resize` would take long over."""
 
     def resize(self, table: Table | None, parts: dict[str, Capacity]) -> None:
         """Takes effect at once, by preempting if need be. A share that is left out has no requests."""
@@ -83,17 +94,22 @@ class Dispatcher(Generic[R]):
         self._early_hang_ups: dict[str, None] = {}
         self._agenda: list[tuple[int, int, int, str, int, Callable[[], None]]] = []
         self._serial = itertools.count()
-        self._next_tables: deque[tuple[Table | None, int]] = deque()
+        self._next_tables: deque[tuple[Table | None, int, frozenset[str]]] = deque()
+        self._to_pool = frozenset[str]()
         self._credits: dict[str, Credit] = {}
         self._ended: list[tuple[Entry[R], Mark]] = []
 
-    def set_table(self, table: Table | None, since: int) -> None:
-        """No table is skipped, or what it evicts would show whether anyone caused a step meanwhile."""
-        self._next_tables.append((table, since))
+    @property
+    def has_work(self) -> bool:
+        return bool(self.entries or self._ended)
+
+    def set_table(self, table: Table | None, since: int, to_pool: Iterable[str] = ()) -> None:
+        """The requests of the shares `to_pool` go on in the pool. Those of any other share that is gone are ended."""
+        self._next_tables.append((table, since, frozenset(to_pool)))
 
     def add(self, request_id: str, request: R, stamp: ShareStamp | None, now: int) -> None:
         if not self.entries:
-            self.time = max(self.time, now)
+            self._idle_until(now)
         share, not_before = (stamp.share, stamp.not_before) if stamp else (POOL, 0)
         if self._next_tables and stamp and not (self.table and (share == POOL or share in self.table.shares)):
             not_before = max(not_before, self._next_tables[-1][1])
@@ -110,7 +126,7 @@ class Dispatcher(Generic[R]):
         """For a connection that closed, which happened at no stated time."""
         if entry := self.entries.get(request_id):
             time = self._rung(entry.not_before) if entry.not_before else 0
-            self._plan(time, _END, entry.not_before, request_id, lambda: self._end(entry, "hung_up", late=True))
+            self._plan(time, _END, entry.not_before, request_id, lambda: self.end(entry, "hung_up", late=True))
 
     def forget(self, request_id: str) -> None:
         """Its share has finished it."""
@@ -133,7 +149,7 @@ class Dispatcher(Generic[R]):
         """Schedule the step of `next_time`. Also gives the requests that it ended, each with its last mark."""
         self.time = time
         while self._next_tables and self._next_tables[0][1] <= time:
-            self._adopt(self._next_tables.popleft()[0])
+            self._adopt_next()
         while self._agenda and self._agenda[0][0] <= time:
             heapq.heappop(self._agenda)[-1]()
         work = self._spend(self.table) if self.table else self._run_freely()
@@ -146,7 +162,18 @@ class Dispatcher(Generic[R]):
             return Mark(time)
         entry.has_mark = True
         name = self.name if self.table and entry.stamp else ""
-        return Mark(time, name, entry.share, entry.admitted, cached, entry.late)
+        return Mark(time, name, entry.stamp.share if entry.stamp else POOL, entry.admitted, cached, entry.late)
+
+    def _idle_until(self, now: int) -> None:
+        """Tables start at the steps at which they would have, had anyone caused those steps."""
+        while self._next_tables:
+            self.time = max(self.time, min(now, self._next_tables[0][1] - 1))
+            if (time := self.next_time(self.time)) > now:
+                break
+            self.time = time
+            while self._next_tables and self._next_tables[0][1] <= time:
+                self._adopt_next()
+        self.time = max(self.time, now)
 
     def _spend(self, table: Table) -> Work:
         works = [self._spend_on(POOL, NO_LOAN, table)]
@@ -173,20 +200,28 @@ class Dispatcher(Generic[R]):
         whole = self.engine.whole
         return self.engine.queue(POOL).schedule(Budget(whole.tokens, whole.sequences))
 
-    def _adopt(self, table: Table | None) -> None:
+    def _adopt_next(self) -> None:
+        table, _, self._to_pool = self._next_tables.popleft()
         self.table = table
         parts = divide(table, self.engine.whole) if table else {POOL: self.engine.whole}
-        for entry in [entry for entry in self.entries.values() if entry.admitted is not None]:
-            if entry.share not in parts:
-                self._end(entry, "no_share")
+        # In the order of their stamps, since that in which they reached the engine follows its load.
+        for entry in sorted((e for e in self.entries.values() if e.admitted is not None), key=lambda e: e.not_before):
+            if entry.share in self._to_pool:
+                self.engine.queue(entry.share).withdraw(entry.request)
+                self.admitted[entry.share] -= 1
+                self._join(entry, POOL)
+            elif entry.share not in parts:
+                self.end(entry, "no_share")
         self.engine.resize(table, parts)
+        self.admitted = +self.admitted
+        self.spent = {name: spent for name, spent in self.spent.items() if name in parts}
         self._credits = {name: self._credits.get(name) or Credit() for name in parts}
         for name, credit in self._credits.items() if table else ():
             assert table
             credit.set_terms(table, name, parts[name])
         for entry in [entry for entry in self.entries.values() if entry.admitted is not None]:
             if self._is_too_large(entry):
-                self._end(entry, "too_large")
+                self.end(entry, "too_large")
 
     def _await_admission(self, entry: Entry[R]) -> None:
         time = self.time + 1
@@ -200,18 +235,25 @@ class Dispatcher(Generic[R]):
     def _admit(self, entry: Entry[R]) -> None:
         if self.entries.get(entry.id) is not entry:
             return
+        entry.share = POOL if entry.share in self._to_pool else entry.share
         if entry.share != POOL and not (self.table and entry.share in self.table.shares):
-            self._end(entry, "no_share")
+            self.end(entry, "no_share")
+        elif entry.stamp and entry.stamp.looks_up:
+            self.end(entry, "looked_up")
         elif entry.stamp and entry.stamp.id in self._early_hang_ups:
-            self._end(entry, "hung_up", late=True)
+            self.end(entry, "hung_up", late=True)
         elif self._is_too_large(entry):
-            self._end(entry, "too_large")
+            self.end(entry, "too_large")
         elif not self.engine.queue(entry.share).is_ready(entry.request):
             self._await_admission(entry)
         else:
             entry.admitted = self.time
-            self.admitted[entry.share] += 1
-            self.engine.queue(entry.share).add(entry.request)
+            self._join(entry, entry.share)
+
+    def _join(self, entry: Entry[R], share: str) -> None:
+        entry.share = share
+        self.admitted[share] += 1
+        self.engine.queue(share).add(entry.request)
 
     def _is_too_large(self, entry: Entry[R]) -> bool:
         queue = self.engine.queue(entry.share)
@@ -219,23 +261,24 @@ class Dispatcher(Generic[R]):
 
     def _end_hung_up(self, stamp_id: str, late: bool) -> None:
         if entry := self._by_stamp.get(stamp_id):
-            self._end(entry, "hung_up", late)
+            self.end(entry, "hung_up", late)
             return
         self._early_hang_ups[stamp_id] = None
         if len(self._early_hang_ups) > _EARLY_HANG_UPS_KEPT:
             del self._early_hang_ups[next(iter(self._early_hang_ups))]
 
-    def _end(self, entry: Entry[R], ending: Ending, late: bool = False) -> None:
+    def end(self, entry: Entry[R], ending: Ending, late: bool = False) -> None:
         if self.entries.get(entry.id) is not entry:
             return
         has_queue = entry.admitted is not None or entry.share in self._credits
         queue = self.engine.queue(entry.share if has_queue else POOL)
+        cached = queue.look_up(entry.request) if ending == "looked_up" else None
         queue.remove(entry.request)
         self.forget(entry.id)
         self.misses += late and entry.stamp is not None
         entry.has_mark = False
         limit = queue.largest if ending == "too_large" else None
-        mark = self.mark(entry, self.time)._replace(late=late or entry.late, ending=ending, limit=limit)
+        mark = self.mark(entry, self.time, cached)._replace(late=late or entry.late, ending=ending, limit=limit)
         self._ended.append((entry, mark))
 
     def _rung(self, time: int) -> int:

@@ -18,6 +18,8 @@ from partywall.isolation.step_cost import StepCost, Work
 POOL = ""
 DEPTH_TICKS = 1.5
 """How much credit an idle share builds up."""
+GRAMMAR_BURST_SECONDS, GRAMMAR_SECONDS_PER_TOKEN = 0.02, 0.0005
+"""The CPU time that a request's grammar may take on the engine's thread: at once, and on average."""
 FEWEST_TOKENS = 16
 FEWEST_BLOCKS = 2
 _CHUNK_TO_FIXED_COST = 3

@@ -15,3 +15,8 @@ def now() -> float:
 async def sleep_until(deadline: float) -> None:
     while (left := deadline - now()) > 1e-9:
         await asyncio.sleep(left)
+
+
+def next_multiple(period: float, origin: float) -> float:
+    """The first time after now that is a whole number of periods from `origin`."""
+    return origin + period * ((now() - origin + 1e-6) // period + 1)

@@ -211,6 +211,11 @@ class BackendPlan:
         return bool(self.turns) or any(member.paced for member in self.members)
 
     @cached_property
+    def hides_load(self) -> bool:
+        """Whether any tenant is promised that the others cannot tell how much it does."""
+        return (self.masked or self.has_shares) and not self.dedicated
+
+    @cached_property
     def takes_marked(self) -> bool:
         return self.config.speculation == "none" and (self.partitioned or self.dedicated)
 

@@ -1,7 +1,10 @@
 """The simulated engine's HTTP routes."""
 
+import random
+
 from partywall.isolation.control import CONTROL_PATH, FIELD, MARKS_HEADER, Mark
 from partywall.isolation.padding import filler
+from partywall.isolation.plugin import PLUGIN_METRIC, SEED_ARGUMENT
 from partywall.net.exchange import EVENT_STREAM, JSON, Exchange
 from partywall.sim.engine import Engine, Job, SimSettings
 from partywall.sim.model import generate, tokenize
@@ -10,6 +13,7 @@ from partywall.sim.shares import SchedulerSettings, SharedEngine
 from partywall.wire.dialect import Dialect, dig
 from partywall.wire.routes import BY_PATH
 from partywall.wire.shape import Json, ShapeError, decode_object, encode
+from partywall.wire.words import WORDS
 
 MODEL = "simulated"
 _PADDED_EVENT_BYTES = 512
@@ -22,6 +26,7 @@ class SimApp:
         self.engine = Engine(self.settings)
         self.shares = SharedEngine(self.settings, scheduler) if scheduler else None
         self._previous_prompt: list[str] = []
+        self._sampler = random.Random(0)
 
     async def __call__(self, exchange: Exchange) -> None:
         dialect = BY_PATH.get(exchange.path)
@@ -43,6 +48,8 @@ class SimApp:
             exchange.outlet.respond(200, JSON, encode({"object": "list", "data": [model]}))
         elif exchange.path == "/metrics":
             series = f"vllm:num_requests_running {len(self.engine.active)}\n"
+            if self.settings.plugin:
+                series += f"{PLUGIN_METRIC} 1\n"
             if self.settings.speculation != "none":
                 series += "vllm:spec_decode_num_drafts_total 0\n"
             exchange.outlet.respond(200, {"content-type": "text/plain"}, series.encode())
@@ -78,7 +85,13 @@ class SimApp:
             marks.clear()
             return data + filler(-len(data) % _PADDED_EVENT_BYTES) if settings.padded_events else data
 
+        seed = dig(body, "vllm_xargs", SEED_ARGUMENT) if dialect.name == "messages" else body.get("seed")
+        sampler = self._sampler if seed in (None, -1) else random.Random(seed)
+
         def emit(tokens: list[str]) -> None:
+            if settings.samples and body.get("temperature") != 0:
+                tokens = [f" {sampler.choice(WORDS)}" for _ in tokens]
+                output[job.produced - len(tokens) : job.produced] = tokens
             if streamed:
                 opening = replies.opening(counts()) if job.produced == len(tokens) else []
                 outlet.write(framed([*opening, replies.delta("".join(tokens))]))
@@ -88,7 +101,7 @@ class SimApp:
         exchange.on_hang_up = job.done.set
         if streamed:
             outlet.start(EVENT_STREAM)
-        grammar = body.get("response_format") or body.get("tools")
+        grammar = body.get("response_format") or body.get("tools") or body.get("structured_outputs")
         if self.shares:
             await self.shares.run(job, stamp, settings.compile * len(encode(grammar)) if grammar else 0, marked)
         else:

@@ -22,6 +22,8 @@ class Sequence:
     """Tokens that are taken to be cached, whatever its blocks."""
     ready: bool = True
     """False while its grammar is compiled."""
+    mask: float = 0.0
+    """Seconds that its grammar takes for each token."""
     cached: int | None = None
     computed: int = 0
     produced: int = 0
@@ -95,6 +97,12 @@ class Batcher:
         self._held -= size
         self._keep_prefix(request)
 
+    withdraw = remove
+
+    def look_up(self, request: Sequence) -> int:
+        hits = next((i for i, key in enumerate(request.blocks) if key not in self._cache), len(request.blocks))
+        return hits * self._block
+
     def wants(self) -> Iterator[Want]:
         if decoding := len(self._decoding):
             yield 1, self._held_by_decoding // decoding, decoding
@@ -162,8 +170,7 @@ class Batcher:
         if not self._waiting or self._held + len(self._decoding) + self.size(self._waiting[0]) > self.largest:
             return False
         request = self._waiting.popleft()
-        hits = next((i for i, key in enumerate(request.blocks) if key not in self._cache), len(request.blocks))
-        request.computed = min(max(hits * self._block, request.known), self.size(request) - 1)
+        request.computed = min(max(self.look_up(request), request.known), self.size(request) - 1)
         request.cached = request.computed if request.cached is None else request.cached
         self._reading.append(request)
         self._held += self.size(request)
@@ -190,17 +197,20 @@ class Batchers:
     """Implements the dispatcher's `Engine`."""
 
     def __init__(self, whole: Capacity, block: int) -> None:
-        self.whole, self._block = whole, block
+        self.whole, self.block = whole, block
         self.shares: dict[str, Batcher] = {}
         self.resize(None, {POOL: whole})
 
     def queue(self, share: str) -> Batcher:
         return self.shares[share]
 
+    def prepare(self, table: Table | None) -> None:
+        """A simulated share takes no time to build."""
+
     def tokens_in(self, part: Capacity) -> int:
-        return part.blocks * self._block
+        return part.blocks * self.block
 
     def resize(self, table: Table | None, parts: dict[str, Capacity]) -> None:
-        self.shares = {name: self.shares.get(name) or Batcher(self._block) for name in parts}
+        self.shares = {name: self.shares.get(name) or Batcher(self.block) for name in parts}
         for name, part in parts.items():
             self.shares[name].resize(part)

@@ -39,6 +39,11 @@ class SimSettings:
     """The cache of compiled schemas and tools."""
     compile: float = 0.00001
     """For each byte of a schema."""
+    mask: float = 0.0
+    """For each token of a request with a grammar."""
+    samples: bool = False
+    """Draw each token at random: from the request's seed, or else from one stream for all."""
+    plugin: bool = True
     report_cache: bool = True
     padded_events: bool = False
     crosstalk: bool = False

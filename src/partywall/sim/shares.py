@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from partywall.isolation.control import Mark, Seal, microseconds
 from partywall.isolation.controller import Controller
 from partywall.isolation.dispatch import Dispatcher
-from partywall.isolation.shares import Capacity
+from partywall.isolation.shares import GRAMMAR_BURST_SECONDS, Capacity
 from partywall.isolation.step_cost import StepCost, Work
 from partywall.net.clock import now, sleep_until
 from partywall.sim.batcher import Batchers, Sequence
@@ -51,6 +51,7 @@ class SharedEngine:
         for end in range(block, len(job.prompt), block):
             blocks.append(chain := hash((chain, *job.prompt[end - block : end])))
         sequence = Sequence(str(next(self._ids)), len(job.prompt), len(job.output), blocks, ready=not compiling)
+        sequence.mask = self._engine.mask if compiling else 0.0
         async with self._api_server:
             await sleep_until(now() + self._settings.per_request)
         if compiling:
@@ -66,7 +67,7 @@ class SharedEngine:
 
     async def _serve(self) -> None:
         dispatcher = self.dispatcher
-        while dispatcher.entries:
+        while dispatcher.has_work:
             time = dispatcher.next_time(self._now())
             await sleep_until(time / 1e6 - self._settings.epoch)
             began = self._now()
@@ -77,6 +78,9 @@ class SharedEngine:
             for batcher in self.batchers.shares.values():
                 sampled, (_, finished) = batcher.sampled, batcher.settle()
                 for sequence in sampled:
+                    if sequence.mask > GRAMMAR_BURST_SECONDS and sequence not in finished:
+                        dispatcher.end(dispatcher.entries[sequence.id], "slow_grammar", late=True)
+                        continue
                     mark = dispatcher.mark(dispatcher.entries[sequence.id], time, sequence.cached)
                     if sequence in finished:
                         dispatcher.forget(sequence.id)

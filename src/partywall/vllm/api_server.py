@@ -15,6 +15,7 @@ from vllm.v1.engine import async_llm
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
 
 from partywall.isolation.control import FIELD, MARKS_HEADER
+from partywall.vllm import internals
 
 _unsent_marks: ContextVar[list[str]] = ContextVar("unsent_marks")
 
@@ -73,6 +74,9 @@ class _SendMarks:
 
 
 def install() -> None:
+    internals.check("output processor", OutputProcessor)
+    internals.check("output collector", RequestOutputCollector)
+    internals.check("async_llm module", async_llm)
     process_outputs, build_middleware_stack = OutputProcessor.process_outputs, FastAPI.build_middleware_stack
 
     def process_marked_outputs(self: Any, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,12 +1,15 @@
 """The engine as the dispatcher sees it: a stock scheduler for each share, and the blocks that they divide."""
 
 import threading
+from collections import deque
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from partywall.isolation.shares import POOL, Capacity, Table
+from partywall.vllm import internals
+from partywall.vllm.grammars import Compiler
 from partywall.vllm.share import StockShare
 
 
@@ -16,9 +19,13 @@ class StockEngine:
     def __init__(self, arguments: dict[str, Any]) -> None:
         """`arguments` are those that vLLM gives a scheduler."""
         self._arguments, self._config = arguments, arguments["vllm_config"]
-        self._grammars = {POOL: arguments["structured_output_manager"]}
-        self._grammars_lock = threading.Lock()
-        self.shares = {POOL: self._new_share(POOL)}
+        manager = arguments["structured_output_manager"]
+        self.tokenizer = internals.tokenizer_of(manager, self._config)
+        self._compilers = {POOL: Compiler(manager, self._config)}
+        self._prepared: deque[dict[str, StockShare]] = deque()
+        """For each table that is yet to start, the shares that it adds."""
+        self._promised, self._lock = {POOL}, threading.Lock()
+        self.shares = {POOL: self._new_share(self._compilers[POOL])}
         self.retired: list[StockShare] = []
         """Shares that are gone, and may still have ended requests to tell the workers of."""
         stock, drafts = self.shares[POOL].stock, self._config.speculative_config
@@ -30,8 +37,10 @@ class StockEngine:
         self._block_sizes = [group.block_size for group in stock.kv_cache_manager.coordinator.single_type_managers]
         self.drafts: int = stock.num_spec_tokens
         self._headroom = stock.num_lookahead_tokens + stock.num_spec_tokens
-        self._watermark = getattr(stock.kv_cache_manager, "watermark_blocks", 0)
+        self._watermark = stock.kv_cache_manager.watermark_blocks
+        self.block: int = stock.block_size
         self.shares[POOL].take_blocks(list(range(1, self.whole.blocks + 1)))
+        self.prepare(None)
         self.resize(None, {POOL: self.whole})
 
     def queue(self, share: str) -> StockShare:
@@ -43,22 +52,32 @@ class StockEngine:
         blocks_for_largest = sum(-(-largest // size) for size in self._block_sizes)
         return int(max(0, (part.blocks - self._watermark) // blocks_for_largest * largest - self._headroom))
 
-    def grammars(self, share: str) -> Any:
-        """Each share compiles on threads of its own, into a cache of its own. Called from vLLM's input thread too."""
-        with self._grammars_lock:
-            if share not in self._grammars:
-                self._grammars[share] = type(self._grammars[POOL])(self._config)
-            return self._grammars[share]
+    def compiler(self, share: str) -> Compiler:
+        """Called from vLLM's input thread. A share that does not exist gets one that nobody else will use."""
+        return self._compilers.get(share) or self._new_compiler()
+
+    def prepare(self, table: Table | None) -> None:
+        names = {POOL, *(table.shares if table else ())}
+        compilers = {name: self._new_compiler() for name in sorted(names - self._promised)}
+        added = {name: self._new_share(compiler) for name, compiler in compilers.items()}
+        with self._lock:
+            self._promised = names
+            self._compilers |= compilers
+            self._prepared.append(added)
 
     def resize(self, table: Table | None, parts: dict[str, Capacity]) -> None:
         spare: list[int] = []
+        with self._lock:
+            added = self._prepared.popleft()
+            needed = set(parts).union(*self._prepared)
+            self._compilers = {name: compiler for name, compiler in self._compilers.items() if name in needed}
         for name, share in list(self.shares.items()):
             kept = parts[name].blocks if name in parts else 0
             spare += share.give_blocks(max(0, share.blocks - kept))
             if name not in parts:
                 self.retired.append(self.shares.pop(name))
         for name, part in parts.items():
-            share = self.shares.get(name) or self.shares.setdefault(name, self._new_share(name))
+            share = self.shares.get(name) or self.shares.setdefault(name, added[name])
             missing = part.blocks - share.blocks
             share.take_blocks(spare[:missing])
             del spare[:missing]
@@ -67,6 +86,9 @@ class StockEngine:
             tokens = self.tokens_in(part) if part != self.whole else self._config.model_config.max_model_len + 1
             share.set_limits(part.sequences, tokens, speculates)
 
-    def _new_share(self, name: str) -> StockShare:
+    def _new_compiler(self) -> Compiler:
+        return Compiler(type(self._compilers[POOL].manager)(self._config), self._config)
+
+    def _new_share(self, compiler: Compiler) -> StockShare:
         kind = AsyncScheduler if self._config.scheduler_config.async_scheduling else Scheduler
-        return StockShare(kind(**self._arguments | {"structured_output_manager": self.grammars(name)}))
+        return StockShare(kind(**self._arguments | {"structured_output_manager": compiler.manager}))

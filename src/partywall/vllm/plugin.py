@@ -1,12 +1,22 @@
-"""The entry point that every vLLM process loads. It does nothing unless shares are in use."""
+"""The entry point that every vLLM process loads. Without shares it only makes a gateway's seeds work."""
 
 import os
+from functools import cache
 
+from partywall.isolation.plugin import PLUGIN_METRIC
 from partywall.vllm.settings import CONTROL_VARIABLE
 
 
+@cache
 def register() -> None:
-    if os.environ.get(CONTROL_VARIABLE):
-        from partywall.vllm.api_server import install
+    from prometheus_client import Gauge
 
-        install()
+    from partywall.vllm import seeds
+
+    has_shares = bool(os.environ.get(CONTROL_VARIABLE))
+    seeds.install(seeds_every_request=has_shares)
+    Gauge(PLUGIN_METRIC, "Partywall's plug-in is loaded.", multiprocess_mode="max").set(1)
+    if has_shares:
+        from partywall.vllm import api_server
+
+        api_server.install()

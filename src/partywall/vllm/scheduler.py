@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -17,10 +18,12 @@ from partywall.isolation.controller import Controller
 from partywall.isolation.dispatch import Dispatcher, Entry
 from partywall.isolation.shares import POOL, Budget
 from partywall.isolation.step_cost import Work
-from partywall.vllm import settings
+from partywall.vllm import internals, settings
 from partywall.vllm.control_port import ControlPort
 from partywall.vllm.engine import StockEngine
+from partywall.vllm.grammars import BoundedGrammar
 from partywall.vllm.merging import join, join_outputs, refuse_unknown_fields
+from partywall.vllm.refusals import refuse_what_is_shared
 from partywall.vllm.share import StockShare
 from partywall.vllm.statistics import add_up
 
@@ -58,19 +61,20 @@ class Scheduler:
 
     def __init__(self, clock: Clock | None = None, **arguments: Any) -> None:
         config = arguments["vllm_config"]
-        settings.refuse_what_is_shared(config, arguments["kv_cache_config"])
+        refuse_what_is_shared(config, arguments["kv_cache_config"])
         refuse_unknown_fields()
         self._clock, self._seal = clock or Clock(), settings.seal()
+        internals.request_with_a_grammar(config)
         self._engine = StockEngine(arguments)
         self._dispatcher = Dispatcher[Any](self._engine, secrets.token_hex(8))
         self._controller = Controller(self._dispatcher, self._seal, self._engine.tokens_in)
         self._steps: dict[int, _Step] = {}
         self._stopped: list[Entry[Any]] = []
+        self._stop_finders = WeakKeyDictionary[Entry[Any], Any]()
         self._free_since = 0
         self.pause_state = PauseState.UNPAUSED
         self.kv_cache_manager = self._engine.shares[POOL].stock.kv_cache_manager
         # vLLM starts a request's grammar before the scheduler sees the request.
-        self._compile_in_pool = arguments["structured_output_manager"].grammar_init
         arguments["structured_output_manager"].grammar_init = self._compile_grammar
         address = settings.control_address(config.parallel_config.data_parallel_index)
         self._port = ControlPort(address, lambda message: self._controller.answer(message, self._clock.now()))
@@ -82,6 +86,8 @@ class Scheduler:
             request.arrival_time = stamp.not_before / 1e6  # The `priority` policy sorts by it.
         self._controller.carry_out_orders()
         self._dispatcher.add(request.request_id, request, stamp, self._clock.now())
+        if request.sampling_params.stop and (tokenizer := self._engine.tokenizer):
+            self._stop_finders[self._dispatcher.entries[request.request_id]] = internals.stop_finder(tokenizer, request)
 
     def finish_requests(self, request_ids: str | Iterable[str] | None, finished_status: Any) -> list[Any]:
         dispatcher = self._dispatcher
@@ -109,7 +115,7 @@ class Scheduler:
         self._stopped = []
         parts = []
         for share in self._all_shares():
-            if share.output is None and share.stock.has_finished_requests():
+            if share.output is None and (share.stock.has_finished_requests() or share in self._engine.retired):
                 share.schedule(Budget(0, 0))
             if share.output is not None:
                 parts.append((share, share.output))
@@ -125,6 +131,12 @@ class Scheduler:
     def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
         parts = self._steps[id(scheduler_output)].parts
         masks = [mask for share, part in parts if (mask := share.stock.get_grammar_bitmask(part))]
+        for mask in masks:
+            for request_id in mask.structured_output_request_ids:
+                entry = self._dispatcher.entries[request_id]
+                grammar = entry.request.structured_output_request.grammar
+                if isinstance(grammar, BoundedGrammar) and grammar.is_too_slow:
+                    self._dispatcher.end(entry, "slow_grammar", late=True)
         return join(masks) if masks else None
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> dict[int, Any]:
@@ -133,7 +145,7 @@ class Scheduler:
         statistics = []
         for share, part in step.parts:
             for client, own in share.stock.update_from_output(part, model_runner_output).items():
-                own.outputs = [self._take(output, share, step.time) for output in own.outputs]
+                own.outputs = [self._take(output, step.time) for output in own.outputs]
                 parts[client].append(own)
                 if own.scheduler_stats:
                     statistics.append(own.scheduler_stats)
@@ -230,21 +242,23 @@ class Scheduler:
 
     def _compile_grammar(self, request: Any) -> None:
         stamp = self._stamp_of(request)
-        if stamp and stamp.share != POOL:
-            self._engine.grammars(stamp.share).grammar_init(request)
-        else:
-            self._compile_in_pool(request)
+        self._engine.compiler(stamp.share if stamp else POOL).compile(request)
 
-    def _take(self, output: Any, share: StockShare, tick_time: int) -> Any:
+    def _take(self, output: Any, tick_time: int) -> Any:
         dispatcher = self._dispatcher
         entry = dispatcher.entries[output.request_id]
-        if share.reaches_stop_string(output):
-            share.remove(entry.request)
+        if self._reaches_stop_string(entry, output):
+            self._engine.shares[entry.share].remove(entry.request)
             self._stopped.append(entry)
         if entry.request.is_finished():
             dispatcher.forget(entry.id)
         cached = output.prefill_stats.num_cached_tokens if output.prefill_stats else None
         return _marked(output, entry, dispatcher.mark(entry, tick_time, cached))
+
+    def _reaches_stop_string(self, entry: Entry[Any], output: Any) -> bool:
+        """The API server finds the same one, but its abort would come after a delay that depends on load."""
+        finder = None if output.finished else self._stop_finders.get(entry)
+        return bool(finder and finder.update(output.new_token_ids, False))
 
 
 def _marked(output: Any, entry: Entry[Any], mark: Mark) -> Any:

@@ -1,26 +1,24 @@
 """One share: a stock vLLM scheduler that believes it has a smaller engine."""
 
-import time
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
-from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.request import RequestStatus
 
 from partywall.isolation.shares import Budget, Want
 from partywall.isolation.step_cost import Work, work_of
+from partywall.vllm import internals
 
 
 class StockShare:
     """Implements the dispatcher's `Queue`. It starts with no blocks."""
 
     def __init__(self, stock: Any) -> None:
+        internals.check("scheduler", stock)
         self.stock = stock
         self._pool = stock.kv_cache_manager.block_pool
         self._pool.get_new_blocks(self._pool.get_num_free_blocks())
         self._context, self._drafts = stock.max_model_len, stock.num_spec_tokens
-        self._stop_finders: dict[str, Any] = {}
         self.blocks = 0
         self.largest, self.least = 0, 1
         self.output: Any = None
@@ -68,21 +66,17 @@ class StockShare:
 
     def add(self, request: Any) -> None:
         self.stock.add_request(request)
-        if request.sampling_params.stop and (tokenizer := self._tokenizer):
-            self._stop_finders[request.request_id] = IncrementalDetokenizer.from_new_request(tokenizer, request)
 
     def remove(self, request: Any) -> None:
         if request.request_id not in self.stock.requests:
             self.stock.add_request(request)  # So that vLLM does its own bookkeeping for a request that has ended.
         self.stock.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
-        self._stop_finders.pop(request.request_id, None)
 
-    def reaches_stop_string(self, output: Any) -> bool:
-        """The API server finds the same one, but its abort would come after a delay that depends on load."""
-        if output.finished:
-            self._stop_finders.pop(output.request_id, None)
-        finder = self._stop_finders.get(output.request_id)
-        return bool(finder and finder.update(output.new_token_ids, False))
+    def withdraw(self, request: Any) -> None:
+        internals.withdraw(self.stock, request)
+
+    def look_up(self, request: Any) -> int:
+        return int(self.stock.kv_cache_manager.get_computed_blocks(request)[1])
 
     def wants(self) -> Iterator[Want]:
         stock = self.stock
@@ -90,7 +84,7 @@ class StockShare:
             done = request.num_computed_tokens
             yield max(1, request.num_tokens_with_spec + request.num_output_placeholders - done), done, 1
         # How much of a waiting prompt is cached is not known yet, so it is priced as if at its end.
-        for request in chain(stock.kv_holding_waiting, stock.waiting):
+        for request in internals.waiting_in(stock):
             yield max(self.least, request.num_tokens), request.num_tokens, 1
 
     def schedule(self, budget: Budget) -> Work:
@@ -100,12 +94,5 @@ class StockShare:
         requests, scheduled = stock.requests, self.output.num_scheduled_tokens
         return work_of((new, requests[name].num_computed_tokens - new) for name, new in scheduled.items())
 
-    @property
-    def _tokenizer(self) -> Any:
-        return getattr(self.stock.structured_output_manager, "tokenizer", None)
-
     def _preempt_newest(self) -> None:
-        # As vLLM's own `reset_prefix_cache` does it.
-        request = self.stock.running.pop()
-        self.stock._preempt_request(request, time.monotonic(), drop_stale_output=True)
-        getattr(self.stock, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
+        internals.preempt(self.stock, self.stock.running[-1])

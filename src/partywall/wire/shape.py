@@ -65,6 +65,13 @@ class Using:
     feature: str
     shape: Shape
     inert: tuple[object, ...] = _EMPTY
+    beyond: int | None = None
+    """A list, an object or a text of up to this length does not count as a use."""
+
+    def is_used_by(self, value: Any) -> bool:
+        if self.beyond is not None:
+            return type(value) in (list, dict, str) and len(value) > self.beyond
+        return not any(type(inert) is type(value) and inert == value for inert in self.inert)
 
 
 @dataclass(frozen=True)
@@ -175,7 +182,7 @@ def _rebuild_value(name: str, value: Any, shape: Shape, notes: Notes | None) -> 
         if form is Kinds and kind is str:
             return _check_kind(value, option, notes)
         if form is Using:
-            if notes and not any(type(inert) is kind and inert == value for inert in option.inert):
+            if notes and option.is_used_by(value):
                 notes.features[option.feature] = name
             return _rebuild_value(name, value, option.shape, notes)
         if option is MEDIA_URL and kind is str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from partywall.gateway.engine.adapters import ADAPTERS
+from partywall.gateway.engine.adapters.adapter import Facts
 from partywall.gateway.engine.gate import WindowGate
 from partywall.gateway.engine.health import TRANSITIONS, Event, Finding, Standing
 from partywall.gateway.engine.share_link import ShareLink
@@ -51,6 +52,7 @@ class Backend:
         self.models: dict[str, str] = dict(self.declared_models)
         self.context_tokens: dict[str, int] = {}
         """By the engine's name for each model."""
+        self.facts = Facts()
         self.total_slots = 0
         self.ranks = plan.config.ranks or 1
         self.continues_chat: dict[str, bool] = {}

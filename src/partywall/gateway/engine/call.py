@@ -66,7 +66,8 @@ class Call:
             if response.status != 200:
                 self.may_be_working = response.status in _FROM_A_PROXY
                 raise refusal_for(response.status, await _error_body(response))
-            backend.heard_at = response.headers_at
+            if ticket.is_public:
+                backend.heard_at = response.headers_at
             await (self._read_stream(response, self._add) if self._add else self._read_whole(response))
         finally:
             response.close()
@@ -76,6 +77,8 @@ class Call:
         backend.adapter.partition(request, ticket.dialect, ticket.salt, pin)
         if ticket.share_stamp:
             request["vllm_xargs"] = {FIELD: ticket.share_stamp}
+        if backend.plan.hides_load and ticket.dialect.limit_field:
+            backend.adapter.seed(request, ticket.dialect, ticket.seed)
         if self._add:
             request["stream"] = True
             if ticket.dialect.terminator:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec.structs import replace as replace_fields
+
 from partywall.gateway.engine.call import Call
 from partywall.gateway.engine.continuation import Continuation
 from partywall.gateway.engine.slots import Slot
@@ -28,7 +30,8 @@ async def fetch(ticket: Ticket, sink: Sink, progress: Progress, forward: Forward
         body = encode(ticket.dialect.assemble(events, ticket.stamp))
         return Answer(body, answer.usage, answer.first_seconds, answer.slot_was_warm)
     except ConnectError as error:
-        backend.lost_contact(error)
+        if ticket.is_public:
+            backend.lost_contact(error)
         raise unreachable() from None
     except StoreError:
         raise replace(store_unavailable(), did_no_work=False) from None
@@ -43,8 +46,10 @@ async def _stream(ticket: Ticket, add: Add, forward: Forward | None, progress: P
         return await _run_segment(ticket, add, forward, progress, None)
     continuation = Continuation(ticket, add)
     while not continuation.finished:
+        # With one seed, every segment would repeat the draws of the first.
+        segment = replace_fields(ticket, seed=ticket.seed ^ continuation.done)
         try:
-            answer = await _run_segment(ticket, continuation.add, None, progress, continuation)
+            answer = await _run_segment(segment, continuation.add, None, progress, continuation)
         except Refusal as refusal:
             if not continuation.done:
                 raise

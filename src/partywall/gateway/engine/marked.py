@@ -3,16 +3,22 @@
 import os
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from partywall.gateway.engine.backend import Backend
 from partywall.gateway.engine.fetching import fetch
-from partywall.gateway.engine.ticket import Ticket, Unattended
+from partywall.gateway.engine.ticket import Answer, Ticket, Unattended
 from partywall.gateway.refusal import share_ended
 from partywall.isolation.calendar import Demand
-from partywall.isolation.control import Mark, Seal, ShareStamp
+from partywall.isolation.control import Mark, Seal, ShareStamp, microseconds
 from partywall.isolation.costs import Costs
-from partywall.net.clock import now
+from partywall.isolation.holding import Holding
+from partywall.isolation.shares import POOL
+from partywall.net.clock import next_multiple, now, sleep_until
 from partywall.wire.dialect import Dialect, Stamp
 from partywall.wire.shape import Json, Notes
+
+_GRID_SECONDS, _SLACK_SECONDS = 0.05, 0.02
 
 
 @dataclass
@@ -23,7 +29,7 @@ class Marks(Unattended):
     def marked(self, mark: Mark) -> None:
         self.marks.append(mark)
         self.arrivals.append(now())
-        if mark.ending:
+        if mark.ending and mark.ending != "looked_up":
             raise share_ended(mark)
 
 
@@ -53,3 +59,37 @@ async def send_marked(
         share_stamp=to.seal.write_stamp(ShareStamp(os.urandom(12).hex(), to.share, not_before)),
     )
     await fetch(ticket, marks, marks)
+
+
+async def fetch_on_schedule(
+    ticket: Ticket, got: Marks, share: str = POOL, wait: float = 0.0, looks_up: bool = False
+) -> tuple[Answer, int]:
+    """A canary's answer and its stamp. It begins and returns on a grid of the clock, and is held as a reply is.
+
+    So a row of canaries takes the same steps, and ends at the same time, however long the engine's steps really took.
+    """
+    link, ticks = ticket.backend.shares, ticket.backend.config.ticks
+    assert link and ticks
+    start = next_multiple(_GRID_SECONDS, _SLACK_SECONDS - link.epoch)
+    not_before = start + wait + ticks.allowance_for(ticket.demand.costs.size + len(ticket.bulk))
+    stamp = ShareStamp(os.urandom(12).hex(), share, microseconds(link.epoch + not_before), looks_up)
+    try:
+        answer = await fetch(replace(ticket, share_stamp=link.seal.write_stamp(stamp)), got, got)
+    finally:
+        holding = Holding(not_before, ticks.hold, 1)
+        for mark in got.marks:
+            holding.mark(min(now(), mark.time / 1e6 - link.epoch))
+        await sleep_until(holding.end(now(), is_foreseen=True))
+        await sleep_until(next_multiple(_GRID_SECONDS, -link.epoch))
+    return answer, stamp.not_before
+
+
+async def fetch_canary(ticket: Ticket) -> Answer:
+    """With its hits and its seconds as the scheduler counted them, where there is one."""
+    if not (ticket.backend.shares and ticket.backend.shares.is_agreed):
+        return await fetch(ticket, Unattended(), Unattended())
+    answer, not_before = await fetch_on_schedule(ticket, got := Marks())
+    if not (got.marks and answer.usage):
+        return answer
+    usage = replace(answer.usage, cached=got.marks[0].cached)
+    return replace(answer, usage=usage, first_seconds=(got.marks[0].time - not_before) / 1e6)

@@ -12,15 +12,23 @@ from partywall.gateway.engine.control import ConnectControl, Control, ControlErr
 from partywall.gateway.events import note, warn
 from partywall.isolation.control import Message, Seal, microseconds
 from partywall.isolation.shares import POOL, Table
-from partywall.net.clock import now, sleep_until
+from partywall.net.clock import next_multiple, now, sleep_until
 from partywall.policy.plan import BackendPlan
 
-Check = Callable[[list[str]], Awaitable[str | None]]
-"""Runs the canaries of these shares, and gives what is wrong."""
+Check = Callable[[list[str]], Awaitable[None]]
+"""Runs the canaries of these shares. Raises `Misbehaved` or `NoProof`."""
 _POLL_SECONDS = 0.25
 # A new table starts at a stated time, so that its tick does not follow the engine's lag.
-_LEAD_SECONDS = 0.25
+_LEAD_SECONDS = 2 * _POLL_SECONDS
 _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 300.0
+
+
+class Misbehaved(Exception):
+    """The scheduler does not do what it has agreed to."""
+
+
+class NoProof(Exception):
+    """The canaries could not run, as while an engine starts. That is no evidence against it."""
 
 
 class ShareLink:
@@ -29,6 +37,8 @@ class ShareLink:
         self._controls: list[Control] = []
         self._hang_ups: dict[int, list[tuple[str, int]]] = {}
         self._wake = asyncio.Event()
+        self._known: set[str] = set()
+        """Shares that a scheduler was seen to have."""
         self._agreed: set[str] = set()
         self._passed: set[str] = set()
         self._doubts = self._failures = self._since = 0
@@ -51,10 +61,13 @@ class ShareLink:
         self._passed &= {POOL, *plan.shares}
         self._check_due = 0.0
         self.settled.clear()
-        self._wake.set()
 
     def serves(self, share: str) -> bool:
         return share in self._agreed and {POOL, share} <= self._passed
+
+    @property
+    def is_agreed(self) -> bool:
+        return POOL in self._agreed
 
     @property
     def is_checked(self) -> bool:
@@ -80,29 +93,48 @@ class ShareLink:
         try:
             async with asyncio.TaskGroup() as checks:
                 while True:
-                    self._wake.clear()
                     table = self._table
                     await self._ask_all(table, ranks())
                     # Hang-ups must get through while canaries run.
                     if table is self._table and (not checking or checking.done()):
                         checking = checks.create_task(self._check(table, check))
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(_POLL_SECONDS):
-                            await self._wake.wait()
+                    await self._pass_on_hang_ups(until=next_multiple(_POLL_SECONDS, -self.epoch))
         finally:
             self._agreed, self.statuses = set(), []
             self.settled.set()
             for control in self._controls:
                 control.close()
 
+    async def _pass_on_hang_ups(self, until: float) -> None:
+        """Only the polls, which keep to the clock, change what is known: a hang-up's time is its tenant's secret."""
+        while now() < until - 1e-9:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(until - now()):
+                    await self._wake.wait()
+            self._wake.clear()
+            asked = [self._ask(rank, {}) for rank, waiting in self._hang_ups.items() if waiting]
+            await asyncio.gather(*asked, return_exceptions=True)
+
+    async def _ask(self, rank: int, message: Message) -> Message:
+        """Hang-ups are kept until the scheduler has acknowledged them."""
+        waiting = self._hang_ups.setdefault(rank, [])
+        sent = list(waiting)
+        status = await self._controls[rank].ask(message | {"hang_ups": sent})
+        del waiting[: len(sent)]
+        return status
+
+    async def _offer(self, rank: int, table: Table) -> Message:
+        if not self.statuses:
+            self._known.update((await self._ask(rank, {}))["shares"])
+        to_pool = sorted(self._known.difference(table.shares) & self.plan.member_names)
+        status = await self._ask(rank, {"table": table, "since": self._since, "to_pool": to_pool})
+        self._known.update(status["shares"])
+        return status
+
     async def _ask_all(self, table: Table, ranks: int) -> None:
         while len(self._controls) < ranks:
             self._controls.append(Control(self._connect(self.plan, len(self._controls)), self.seal, self.epoch))
-        hang_ups, self._hang_ups = self._hang_ups, {}
-        asked = [
-            control.ask({"table": table, "since": self._since, "hang_ups": hang_ups.get(rank, [])})
-            for rank, control in enumerate(self._controls)
-        ]
+        asked = [self._offer(rank, table) for rank in range(len(self._controls))]
         answers = await asyncio.gather(*asked, return_exceptions=True)
         statuses = [answer for answer in answers if isinstance(answer, dict)]
         self.statuses, self._agreed = [], set()
@@ -118,7 +150,7 @@ class ShareLink:
         self.statuses = statuses
         if (schedulers := [status["scheduler"] for status in statuses]) != self.schedulers:
             self.schedulers, self._passed, self._check_due = schedulers, set(), 0.0
-            self._doubts += 1
+            self._doubts, self._failures = self._doubts + 1, 0
         self.problem = next((f"the scheduler disagrees: {s['problem']}" for s in statuses if s["problem"]), None)
         if (skew := max(control.skew for control in self._controls)) > table.tick / 1e6:
             self.problem = f"the scheduler's clock is {skew * 1000:.0f} ms from this one; keep them within a tick"
@@ -131,17 +163,23 @@ class ShareLink:
         if (unchecked := sorted(self._agreed - self._passed)) and now() >= self._check_due:
             doubts = self._doubts
             await sleep_until(self._since / 1e6 - self.epoch)
-            self._failure = await check(unchecked)
-            if self._failure:
+            try:
+                await check(unchecked)
+            except Misbehaved as error:
+                self._failure = str(error)
                 self._put_off_check()
-            elif doubts == self._doubts:
-                self._passed.update(name for name in unchecked if name == POOL or name in self._table.shares)
+            except NoProof as error:
+                self._failure, self._check_due = str(error), now() + _RETRY_SECONDS
+            else:
+                self._failure = None
+                if doubts == self._doubts:
+                    self._passed.update(name for name in unchecked if name == POOL or name in self._table.shares)
             self._report()
         if table is self._table:
             self.settled.set()
 
     def _put_off_check(self) -> None:
-        # Never shorter again: checking until one passes would put shares in force by luck.
+        # Never shorter again for one scheduler: checking until one passes would put it in force by luck.
         self._check_due = now() + min(_LONGEST_RETRY_SECONDS, _RETRY_SECONDS * 2 ** min(self._failures, 10))
         self._failures += 1
 

@@ -10,7 +10,7 @@ from partywall.gateway.engine.canaries.slots import SlotCheck
 from partywall.gateway.engine.health import EVENTS, Finding
 from partywall.gateway.events import note, warn
 from partywall.gateway.refusal import Refusal
-from partywall.net.clock import now
+from partywall.net.clock import next_multiple, now, sleep_until
 from partywall.net.response import ConnectError, NetworkError
 from partywall.wire.dialect import count, objects
 from partywall.wire.routes import DIALECTS
@@ -38,14 +38,15 @@ class Supervisor:
         self._warned = False
 
     async def watch(self) -> None:
-        backend = self._backend
+        backend, began = self._backend, now()
         try:
             async with asyncio.TaskGroup() as checks:
                 while True:
                     # A check can take minutes on a busy engine, and polling must go on beside it.
                     if await self._poll() and now() >= self._due and not (self._checking and not self._checking.done()):
                         self._checking = checks.create_task(self._check_all())
-                    await asyncio.sleep(_POLL_SECONDS)
+                    # By the clock: the time that the engine took to answer must not move the next check.
+                    await sleep_until(next_multiple(_POLL_SECONDS, began))
         except Exception:
             backend.close_all("its supervisor crashed")
             backend.checked.set()
@@ -103,7 +104,9 @@ class Supervisor:
 
     async def _inspect(self) -> None:
         backend, declared = self._backend, self._backend.config
-        facts = await backend.adapter.inspect(backend.get)
+        facts = backend.facts = await backend.adapter.inspect(backend.get)
+        if facts.trouble_with_seeds and backend.plan.hides_load:
+            raise _Unfit(facts.trouble_with_seeds)
         if _SPECULATION.index(facts.speculation or "none") > _SPECULATION.index(declared.speculation):
             raise _Unfit(f"it is declared `speculation: {declared.speculation}`, but shows {facts.speculation}")
         if facts.speculation is None and declared.speculation != "shared_pool" and not self._warned:

@@ -1,8 +1,10 @@
 """A request that is ready for an engine, and the interfaces through which its call reports."""
 
+import secrets
+from functools import partial
 from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from partywall.gateway.engine.backend import Backend
 from partywall.gateway.store.reservation import Reservation
@@ -12,6 +14,8 @@ from partywall.wire.dialect import Dialect, Stamp, Usage
 from partywall.wire.shape import Json
 
 CallState = Literal["waiting", "claiming", "running", "in_turn"]
+SEED_BITS = 31
+"""Every engine takes a seed of this size."""
 
 
 class ShareTerms(Struct, frozen=True):
@@ -24,6 +28,7 @@ class ShareTerms(Struct, frozen=True):
     """From the request's start to its stamp."""
     hang_up_allowance: float
     most_tokens: int
+    has_grammar: bool
 
 
 class Ticket(Struct, frozen=True, eq=False):
@@ -49,9 +54,16 @@ class Ticket(Struct, frozen=True, eq=False):
     """For canaries only: the slot, which their check already holds."""
     imposed_cap: int | None = None
     """The cap on output tokens, where the gateway and not the client set it."""
+    seed: int = field(default_factory=partial(secrets.randbits, SEED_BITS))
+    """Where load is hidden. An engine that samples all requests from one stream lets each count the others' tokens."""
     share: ShareTerms | None = None
     share_stamp: str = ""
     """Sealed, once the request has a start."""
+
+    @property
+    def is_public(self) -> bool:
+        """Whether what becomes of it may change the backend's health, which every tenant sees."""
+        return not (self.share and self.share.name)
 
 
 class Answer(Struct, frozen=True):

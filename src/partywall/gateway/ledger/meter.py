@@ -6,7 +6,7 @@ from partywall.gateway.ledger.settlement import Outcome, owed
 from partywall.gateway.ledger.terms import tenant_accounts
 from partywall.gateway.refusal import Refusal
 from partywall.isolation.calendar import Demand
-from partywall.isolation.prices import millibits, share_slip_bits, slip_bits
+from partywall.isolation.prices import millibits, slip_bits
 from partywall.policy.plan import Charge, TenantPlan
 
 _SPENT = {
@@ -49,18 +49,18 @@ class Meter:
         self.accounts = {kind: ledger.account(terms) for kind, terms in tenant_accounts(tenant).items()}
 
     async def reserve(
-        self, demand: Demand, choices: int, charge: Charge, arrived: float, share_tokens: int | None = None
+        self, demand: Demand, choices: int, charge: Charge, arrived: float, slip: float | None = None
     ) -> Reservation:
         """Reserves the worst case in every account, or in none.
 
-        `arrived` is a time of day. `share_tokens` is the longest that the reply can be, if it comes from a share.
+        `arrived` is a time of day. `slip` is the price of one, if the reply comes from a share.
         """
         reservation = Reservation(self.accounts, charge)
         # A token is at least a byte.
         tokens = demand.costs.size + _TEMPLATE_TOKENS + demand.tokens * choices
         leakage = self._declared if charge == "declared" else 0
-        if share_tokens is not None:
-            leakage = millibits(share_slip_bits(share_tokens))
+        if slip is not None:
+            leakage = millibits(slip)
         elif charge == "slips":
             leakage = millibits(slip_bits(demand.costs.timing, demand.tokens))
         amounts = {"rate": 1, "requests": 1, "tokens": tokens, "leakage": leakage}

@@ -1,16 +1,16 @@
 """Release a reply as it comes, held back only by its tenant's own earlier replies."""
 
-import asyncio
-
 from partywall.gateway.engine.ticket import Answer
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.release.interface import Ending, Recipient
+from partywall.gateway.release.timer import DeadlineTimer
 from partywall.net.exchange import EVENT_STREAM, JSON
 from partywall.wire.shape import Json
 
 
 class DirectRelease:
-    def __init__(self, recipient: Recipient) -> None:
+    def __init__(self, recipient: Recipient, timer: DeadlineTimer) -> None:
+        self._timer = timer
         self._to: Recipient | None = recipient
         self._dialect = recipient.ticket.dialect
         self._held: list[bytes] = []
@@ -63,7 +63,7 @@ class DirectRelease:
             to.place.on_change = self._advance_soon
 
     def _advance_soon(self) -> None:
-        asyncio.get_running_loop().call_soon(self._catch_up)
+        self._timer.soon(self._catch_up)
 
     def _catch_up(self) -> None:
         if self._to:

@@ -45,7 +45,7 @@ class TickedRelease:
         inner = replace(to, on_end=self._end)
         # Every share's tokens have the same deadlines, and one tenant's writes must not queue behind another's.
         self._phase, self._dither = rng.uniform(0, ticket.share.tick), min(DITHER_SECONDS, ticket.share.tick / 4)
-        self._inner: Release = DirectRelease(inner)
+        self._inner: Release = DirectRelease(inner, timer)
         if padded_as:
             first = not_before + ticket.share.tick + ticket.share.hold
             self._inner = ScheduledRelease(inner, padded_as, first, timer, rng, has_deadlines=False)
@@ -188,4 +188,4 @@ class TickedRelease:
     def _end(self, ending: Ending) -> None:
         if to := self._to:
             on_time = ending.on_time and not (self._missed or self._holding.slipped)
-            to.on_end(Ending(ending.refusal, on_time, ending.scheduled_at or self._deadline + self._phase))
+            to.on_end(Ending(ending.refusal, on_time, self._timer.time))

@@ -28,6 +28,7 @@ class DeadlineTimer:
         self._serial = itertools.count()
         self._timer: asyncio.Handle | None = None
         self._firing = False
+        self._due = 0.0
         self.lateness = Lateness()
         self._descriptor = -1
         if sys.platform == "linux" and type(self._loop) is uvloop.Loop:
@@ -35,6 +36,14 @@ class DeadlineTimer:
             self._descriptor = self._libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
         if self._descriptor >= 0:
             self._loop.add_reader(self._descriptor, self._fire)
+
+    @property
+    def time(self) -> float:
+        """Inside a callback its deadline, so that what it causes does not show how late it ran."""
+        return self._due if self._firing else now()
+
+    def soon(self, callback: Callable[[], None]) -> None:
+        self.at(self.time, callback)
 
     def at(self, deadline: float, callback: Callable[[], None]) -> None:
         entry = (deadline, next(self._serial), callback)
@@ -54,7 +63,8 @@ class DeadlineTimer:
         limit, self._firing = now() + 1e-9, True
         try:
             while self._waiting and self._waiting[0][0] <= limit:
-                heapq.heappop(self._waiting)[2]()
+                self._due, _, callback = heapq.heappop(self._waiting)
+                callback()
         finally:
             self._firing = False
             self._arm()

@@ -1,12 +1,13 @@
 """From a rebuilt request to a ticket: routed, and held to its tenant's caps."""
 
 import os
+import random
 
 from msgspec.structs import replace
 
 from partywall.gateway.engine.backend import Backend
 from partywall.gateway.engine.continuation import is_plain_text
-from partywall.gateway.engine.ticket import ShareTerms, Ticket
+from partywall.gateway.engine.ticket import SEED_BITS, ShareTerms, Ticket
 from partywall.gateway.refusal import Refusal, invalid, shares_not_in_force
 from partywall.gateway.request.features import check_features
 from partywall.gateway.request.parsing import Parsed
@@ -35,7 +36,15 @@ def is_marked(headers: dict[str, str]) -> bool:
 
 
 def issue_ticket(
-    tenant: Tenant, user: str, marked: bool, dialect: Dialect, parsed: Parsed, bulk: bytes, secret: bytes, time: float
+    tenant: Tenant,
+    user: str,
+    marked: bool,
+    dialect: Dialect,
+    parsed: Parsed,
+    bulk: bytes,
+    secret: bytes,
+    time: float,
+    rng: random.Random,
 ) -> Ticket:
     plan, request = tenant.plan, parsed.request
     if parsed.size > plan.max_bytes:
@@ -46,9 +55,12 @@ def issue_ticket(
     backend, request["model"] = choose(tenant, dialect.name, asked_model, marked)
     if parsed.features:
         check_features(parsed.features, plan, backend.plan, marked)
-    for name in backend.adapter.unsupported:
+    for name in backend.adapter.unsupported + backend.facts.unsupported:
         if name in request or name in parsed.bulky_fields:
             raise invalid(name, f"is not supported by {backend.config.engine}, which would ignore it")
+    if backend.plan.hides_load and dialect.name in backend.facts.unseeded_routes and request.get("temperature") != 0:
+        problem = "must be 0, since the engine samples all tenants' replies from one random stream"
+        raise invalid("temperature", f"{problem}; the operator can {backend.adapter.advice_on_seeds}")
     most_choices = 1 if marked else plan.rules.scheduling.max_choices
     if not 1 <= request.get("n", 1) <= most_choices:
         raise invalid("n", f"must be from 1 to max_choices ({most_choices})")
@@ -84,6 +96,7 @@ def issue_ticket(
         tenant=plan.name,
         bulk=bulk,
         imposed_cap=imposed_cap,
+        seed=rng.getrandbits(SEED_BITS) if backend.plan.hides_load else 0,
         share=_share_terms(parsed, plan, backend, demand.tokens) if backend.shares else None,
     )
 
@@ -102,9 +115,10 @@ def stamp_for_share(ticket: Ticket, not_before: float) -> Ticket:
 def _share_terms(parsed: Parsed, tenant: TenantPlan, backend: Backend, tokens: int) -> ShareTerms:
     ticks = backend.config.ticks
     assert ticks
-    allowance = ticks.allowance_for(parsed.size, has_grammar=not parsed.features.keys().isdisjoint(_COMPILED))
+    has_grammar = not parsed.features.keys().isdisjoint(_COMPILED)
+    allowance = ticks.allowance_for(parsed.size, has_grammar)
     most_tokens = min(tokens, backend.context_tokens.get(parsed.request["model"], tokens))
-    return ShareTerms(tenant.share, ticks.tick, ticks.hold, allowance, ticks.allowance_for(0), most_tokens)
+    return ShareTerms(tenant.share, ticks.tick, ticks.hold, allowance, ticks.allowance_for(0), most_tokens, has_grammar)
 
 
 def _demand(parsed: Parsed, dialect: Dialect, tenant: TenantPlan, backend: Backend) -> Demand:

@@ -22,6 +22,7 @@ from partywall.gateway.request.tenant import Tenant
 from partywall.gateway.store.leases import Lease
 from partywall.isolation.control import Mark
 from partywall.isolation.ordering import Line, Place, burst_line
+from partywall.isolation.prices import share_slip_bits
 from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import Exchange
 from partywall.wire.dialect import Dialect, Usage
@@ -59,7 +60,7 @@ class Request:
         self._context, self._exchange, self._dialect = context, exchange, dialect
         self._tenant, self._user, self._state = tenant, user, tenant.state
         self._marked = is_marked(exchange.headers)
-        self._headers = headers
+        self._headers, self._rng = headers, context.rng_for(tenant.plan.name)
         self._lifecycle = Lifecycle()
         self._request_bytes = Claim(self._state.request_bytes)
 
@@ -112,12 +113,14 @@ class Request:
             if self._is_stale:
                 self._identify_again()
             tenant, time = self._tenant, context.epoch + arrived
-            ticket = issue_ticket(tenant, self._user, self._marked, self._dialect, parsed, bulk, context.secret, time)
+            ticket = issue_ticket(
+                tenant, self._user, self._marked, self._dialect, parsed, bulk, context.secret, time, self._rng
+            )
             self._ticket = ticket
             self._watch_for_probing(ticket)
             charge = ticket.backend.plan.charge(tenant.plan)
-            share_tokens = ticket.share.most_tokens if ticket.share else None
-            self._reservation = await tenant.meter.reserve(ticket.demand, parsed.choices, charge, time, share_tokens)
+            slip = share_slip_bits(ticket.share.most_tokens, ticket.share.has_grammar) if ticket.share else None
+            self._reservation = await tenant.meter.reserve(ticket.demand, parsed.choices, charge, time, slip)
         return ticket, arrived
 
     def _identify_again(self) -> None:
@@ -136,7 +139,7 @@ class Request:
 
     async def _start(self, ticket: Ticket, arrived: float) -> tuple[Ticket, Release]:
         context, plan = self._context, self._tenant.plan
-        timing, rng = plan.rules.timing, context.rng_for(plan.name)
+        timing, rng = plan.rules.timing, self._rng
         order, state = plan.rules.scheduling.ordering_leak_mitigation, self._state
         if order == "bursts":
             state.line = burst_line(state.line, arrived, timing.quantum)
@@ -167,7 +170,7 @@ class Request:
         elif is_padded:
             self._release = ScheduledRelease(recipient, plan, start, context.timer, rng)
         else:
-            self._release = DirectRelease(recipient)
+            self._release = DirectRelease(recipient, context.timer)
         if self._hung_up_at is not None:
             self._pass_on_hang_up(self._hung_up_at)
         return ticket, self._release

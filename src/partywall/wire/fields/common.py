@@ -81,6 +81,8 @@ _STRUCTURED_OUTPUTS: Json = {
     **each("regex grammar structural_tag whitespace_pattern", Using("grammar", str)),
     **each("disable_any_whitespace disable_additional_properties", bool),
 }
+_LONGEST_STOP = 1024
+STOP_STRINGS = [Using("unbounded", str, beyond=_LONGEST_STOP)]
 ENGINE_SAMPLING: Json = {
     **SAMPLING,
     **each("seed min_tokens mirostat min_keep n_indent dry_allowed_length", int),
@@ -89,12 +91,14 @@ ENGINE_SAMPLING: Json = {
     **each(
         "ignore_eos include_stop_str_in_output no_stop_trim skip_special_tokens spaces_between_special_tokens", bool
     ),
-    "stop": (str, [str]),
+    "stop": Using("unbounded", (STOP_STRINGS, str), beyond=_LONGEST_STOP),
     "samplers": Using("unbounded", (str, [str])),
     **each("repeat_last_n dry_penalty_last_n", Using("unbounded", int, inert=(0,))),
-    **each("stop_token_ids allowed_token_ids", [int]),
+    # Beyond these sizes vLLM's worker raises, which ends every tenant's replies.
+    "stop_token_ids": Using("unbounded", [int], beyond=64),
+    "allowed_token_ids": Using("unbounded", [int], beyond=1024),
+    "logit_bias": Using("unbounded", ANY, beyond=1024),
     **each("bad_words dry_sequence_breakers", Using("unbounded", [str])),
-    "logit_bias": ANY,
     "repetition_detection": Using("unbounded", ANY),
     "structured_outputs": _STRUCTURED_OUTPUTS,
     "json_schema": Using("structured_output", ANY, inert=()),

@@ -12,6 +12,7 @@ from partywall.wire.fields.common import (
     SERVER_SIDE,
     STAMPED,
     STATEFUL,
+    STOP_STRINGS,
     TEMPLATE_ARGUMENTS,
     UPLOADED,
     VENDOR_DEFINED,
@@ -76,7 +77,7 @@ COUNT_REQUEST: Json = {
     **each("container resumption thread", STATEFUL),
     "mcp_servers": Refused(SERVER_SIDE, owned=True),
 }
-REQUEST: Json = {**SAMPLING, **COUNT_REQUEST, "max_tokens": int, "stop_sequences": [str]}
+REQUEST: Json = {**SAMPLING, **COUNT_REQUEST, "max_tokens": int, "stop_sequences": STOP_STRINGS}
 
 _USAGE: Json = {
     **dict.fromkeys(("input_tokens", "output_tokens", *CACHE_COUNTERS), int),

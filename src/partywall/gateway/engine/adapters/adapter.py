@@ -28,6 +28,12 @@ class Facts:
     speculation: Speculation | None = None
     ranks: int | None = None
     context_tokens: int | None = None
+    unseeded_routes: tuple[str, ...] = ()
+    """On which it samples every request from one random stream, whatever the gateway sends."""
+    trouble_with_seeds: str | None = None
+    """Why it must not be sent seeds at all."""
+    unsupported: tuple[str, ...] = ()
+    """Request fields that its present settings cannot take."""
 
 
 class Pin(NamedTuple):
@@ -44,6 +50,8 @@ class Adapter:
     """Routes on which a reply can be continued from its text, and the fields that ask for it."""
     trims_continued_chat: ClassVar[bool] = True
     one_token_per_event: ClassVar[bool] = False
+    seeded_routes: ClassVar[tuple[str, ...]] = ("chat", "completions")
+    advice_on_seeds: ClassVar[str] = ""
     advice: ClassVar[str] = "check the backend's `engine`, `secret_prefix` and `prefix_cache`"
 
     def __init__(self, config: Backend) -> None:
@@ -57,6 +65,11 @@ class Adapter:
 
     def partition(self, request: Json, dialect: Dialect, salt: str | None, pin: Pin | None) -> None:
         """Put `request`, which is the caller's own copy, in the partition."""
+
+    def seed(self, request: Json, dialect: Dialect, seed: int) -> None:
+        """Give `request` a random stream of its own, unless its client did. To engines, -1 means no seed."""
+        if dialect.name in self.seeded_routes and request.get("seed", -1) == -1:
+            request["seed"] = seed
 
     def secret_prefix(self, dialect: Dialect, salt: str | None) -> str:
         """What the prompt must start with, on an engine that has no other partition."""

@@ -4,8 +4,8 @@ import random
 from typing import NamedTuple
 
 from partywall.gateway.engine.backend import Backend
-from partywall.gateway.engine.fetching import fetch
-from partywall.gateway.engine.ticket import Ticket, Unattended
+from partywall.gateway.engine.marked import fetch_canary
+from partywall.gateway.engine.ticket import Ticket
 from partywall.gateway.store.reservation import Reservation
 from partywall.isolation.calendar import Demand
 from partywall.isolation.costs import Costs
@@ -100,7 +100,7 @@ class Sender:
             force_reuse=force_reuse and self.expects_reuse,
             reservation=reservation,
         )
-        answer = await fetch(ticket, Unattended(), Unattended())
+        answer = await fetch_canary(ticket)
         usage, self.was_answered = answer.usage, True
         # By what was left to compute: a chat template may be cached whoever sent it.
         counted = bool(usage and usage.cached and usage.prompt - usage.cached < canary.words * 2 / 3)

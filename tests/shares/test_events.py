@@ -1,0 +1,153 @@
+"""A gateway's start, a reload and an engine's restart look the same, whatever a sensitive tenant does meanwhile."""
+
+import asyncio
+import random
+
+import pytest
+
+from partywall.gateway.engine import share_link
+from partywall.gateway.engine.canaries import shares as canaries
+from partywall.gateway.engine.ticket import Ticket
+from partywall.isolation.dispatch import Dispatcher
+from partywall.net.clock import now, sleep_until
+from partywall.wire.words import random_text
+from tests.support.shares import TICKS, engine, shares_policy
+from tests.support.virtual import MemoryTransport, run
+from tests.support.world import chat, world
+
+START = 1100
+SAMPLING = {"samples": True}
+
+
+async def probes(w, who, seconds, every=0.37, start=START):
+    """What a tenant sees of sampled requests that it sends at fixed times."""
+
+    async def one(at):
+        await sleep_until(at)
+        reply = await w.send(who, chat(stream=True))
+        times = [round(at, 5) for at, _ in reply.writes]
+        return reply.status, reply.text if reply.status == 200 else reply.body, times
+
+    return await asyncio.gather(*(one(start + 0.013 + every * number) for number in range(int(seconds / every))))
+
+
+async def queue_up(w, count, at=START - 1):
+    await sleep_until(at)
+    texts = [random_text(random.Random(seed), 1500) for seed in range(count)]
+    await asyncio.gather(*(w.send("victim", chat(text, max_tokens=100, stream=True)) for text in texts))
+
+
+async def a_start(observer, busy):
+    app = engine(**SAMPLING)
+    async with world(shares_policy(), main=app) as first:
+        noise = asyncio.create_task(queue_up(first, 20 * busy))
+        await sleep_until(START)
+        async with world(shares_policy(), main=app, wait=False) as second:
+            seen = await probes(second, observer, 20)
+        await noise
+    return seen
+
+
+async def a_reload(observer, busy):
+    async with world(shares_policy(ticks=TICKS | {"tick": "200ms", "hold": "300ms"}), main=engine(**SAMPLING)) as w:
+        await sleep_until(START - 5)
+        await w.reload(shares_policy())
+        await queue_up(w, busy, START - 4)
+        return await probes(w, observer, 3)
+
+
+async def a_restart(observer, busy):
+    controls = {("main", 0): MemoryTransport(app := engine(**SAMPLING))}
+
+    async def restart(w):
+        await sleep_until(START + 0.01)
+        ports = controls["main", 0], w.engines["main"]
+        for port in ports:
+            port.kill()
+        successor = engine(seed=9, **SAMPLING)
+        for port in ports:
+            await asyncio.sleep(2)
+            port.app, port.down = successor, False
+
+    async def victim(w):
+        await probes(w, "victim", 12 * busy, every=0.047, start=START - 1)
+
+    async with world(shares_policy(), main=app, controls=controls) as w:
+        seen, *_ = await asyncio.gather(probes(w, observer, 22, 0.11), restart(w), victim(w))
+    return seen
+
+
+@pytest.mark.parametrize("observer", ["prober", "other"])
+@pytest.mark.parametrize("event", [a_start, a_reload, a_restart])
+def test_an_event_shows_nothing_of_a_sensitive_tenant(event, observer):
+    alone = run(event(observer, busy=False))
+    assert alone[-1][0] == 200 and (event is a_reload or 503 in {status for status, *_ in alone})
+    assert run(event(observer, busy=True)) == alone
+
+
+def canaries_join_the_shares_queue(monkeypatch):
+    send = canaries._RankCheck._send
+    monkeypatch.setattr(canaries._RankCheck, "_send", lambda *a, looks_up=False, **k: send(*a, **k))
+
+
+def tables_wait_for_a_real_step(monkeypatch):
+    monkeypatch.setattr(Dispatcher, "_idle_until", lambda self, now: setattr(self, "time", max(self.time, now)))
+
+
+def any_tenant_reports_an_outage(monkeypatch):
+    monkeypatch.setattr(Ticket, "is_public", True)
+
+
+def requests_draw_from_one_stream(monkeypatch):
+    monkeypatch.setattr("partywall.gateway.engine.adapters.vllm.Vllm.seed", lambda *arguments: None)
+
+
+@pytest.mark.parametrize(
+    ("event", "observer", "twin"),
+    [
+        (a_start, "prober", canaries_join_the_shares_queue),
+        (a_reload, "prober", tables_wait_for_a_real_step),
+        (a_restart, "other", any_tenant_reports_an_outage),
+        (a_reload, "prober", requests_draw_from_one_stream),
+    ],
+)
+def test_leaky_twins_are_told_apart(event, observer, twin, monkeypatch):
+    twin(monkeypatch)
+    assert run(event(observer, busy=True)) != run(event(observer, busy=False))
+
+
+def test_a_start_takes_as_long_with_a_hundred_shares_as_with_one():
+    async def seconds(count):
+        sizes, app = dict.fromkeys(map(str, range(count)), "0.5%"), engine(cache_blocks=8192, sequences=256)
+        async with world(shares_policy(sizes), main=app) as w:
+            assert all(map(w.backend().shares.serves, sizes))
+            return now() - 1000
+
+    assert run(seconds(100)) <= run(seconds(1)) + 1
+
+
+async def test_sensitive_tenants_are_back_as_soon_after_the_eighth_restart_as_after_the_first():
+    controls, waits = {("main", 0): MemoryTransport(app := engine())}, []
+    async with world(shares_policy(), main=app, controls=controls) as w:
+        for number in range(8):
+            await sleep_until(START + 100 * number)
+            ports, successor = (controls["main", 0], w.engines["main"]), engine(seed=1 + number)
+            for port in ports:
+                port.kill()
+            for port in ports:
+                await asyncio.sleep(3)
+                port.app, port.down = successor, False
+            back = now()
+            while (await w.send("victim", chat())).status != 200:
+                await asyncio.sleep(0.5)
+            waits.append(now() - back)
+    assert max(waits) < min(waits) + 1 and max(waits) < 10
+
+
+async def test_a_scheduler_that_fails_its_canaries_is_checked_ever_more_rarely(monkeypatch):
+    monkeypatch.setattr(Dispatcher, "_rung", lambda self, time: self.time + 1)
+    times, put_off = [], share_link.ShareLink._put_off_check
+    monkeypatch.setattr(share_link.ShareLink, "_put_off_check", lambda self: (times.append(now()), put_off(self)))
+    async with world(shares_policy(), main=engine()):
+        await asyncio.sleep(200)
+    assert 4 <= len(times) <= 8
