@@ -14,19 +14,19 @@ import atheris
 with atheris.instrument_imports(include=["partywall"]):
     from partywall.audit.record.recordings import open_recording
     from partywall.audit.verdict.judging import judge
+    from partywall.controls.padding.buffer import ReplyBuffer
+    from partywall.controls.windows.continuation import is_plain_text
     from partywall.errors import UserError
-    from partywall.gateway.engine.continuation import is_plain_text
     from partywall.gateway.refusal import Refusal
-    from partywall.gateway.release.buffer import ReplyBuffer
     from partywall.gateway.request.parsing import rebuilt
-    from partywall.wire.dialect import Stamp
+    from partywall.wire.dialect import Heading
     from partywall.wire.overrides import FieldRules
     from partywall.wire.routes import DIALECTS
     from partywall.wire.shape import Kinds, Using
     from partywall.wire.sse import EventParser, WireError
 
 SCRATCH = Path(tempfile.mkdtemp()) / "recording"
-STAMP = Stamp("id", 0, "model")
+STAMP = Heading("id", 0, "model")
 ODD_VALUES = [
     None,
     True,

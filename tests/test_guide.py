@@ -5,7 +5,8 @@ import shlex
 from pathlib import Path
 
 from devtools.servers import PARTYWALL, free_port, running
-from partywall.isolation.prices import ON_TIME_BITS, millibits, share_slip_bits
+from partywall.controls.core.prices import ON_TIME_BITS, millibits
+from partywall.controls.shares.core.prices import share_slip_bits
 from tests.support.processes import partywall
 
 GUIDE = (Path(__file__).parent.parent / "docs/guide.md").read_text()

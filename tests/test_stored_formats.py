@@ -18,8 +18,8 @@ from valkey import Valkey
 from devtools.servers import valkey
 from partywall.audit.record.recordings import open_recording
 from partywall.audit.verdict.judging import judge
+from partywall.controls.shares.core.step_cost import StepCost
 from partywall.gateway.ledger.statement import statement
-from partywall.isolation.step_cost import StepCost
 from partywall.policy.loading import load_policy
 from partywall.report.files import read_report
 from tests.support.processes import partywall, write_policy

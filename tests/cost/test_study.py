@@ -8,6 +8,7 @@ from statistics import median
 import pytest
 
 from devtools.servers import PARTYWALL, free_port, running
+from partywall.controls.shares.core.step_cost import StepCost
 from partywall.cost.engine_model import EngineModel
 from partywall.cost.simulate_free import simulate_pacing, simulate_partition
 from partywall.cost.simulate_shares import simulate_shares
@@ -15,7 +16,6 @@ from partywall.cost.simulate_windows import simulate_windows
 from partywall.cost.sizing import propose
 from partywall.cost.timeliness import REFUSED, LatencyGoals, Replay, Served, sum_up
 from partywall.cost.traces import Request
-from partywall.isolation.step_cost import StepCost
 from partywall.net.clock import now, sleep_until
 from partywall.wire.words import random_text
 from tests.support.processes import partywall

@@ -7,13 +7,14 @@ import random
 import zlib
 
 import pytest
+from partywall.gateway.backend.canaries import sender
 
-from partywall.gateway.engine.canaries import sender, timing
-from partywall.gateway.engine.canaries.salts import SaltCheck
-from partywall.gateway.engine.canaries.sender import Sender
-from partywall.gateway.engine.canaries.slots import SlotCheck
-from partywall.gateway.engine.health import Finding
-from partywall.isolation.evidence import RISK, Bet, evidence_needed, partitions_needed, texts_needed
+from partywall.controls.partition import timing
+from partywall.controls.partition.core.evidence import RISK, Bet, evidence_needed, partitions_needed, texts_needed
+from partywall.controls.partition.salt_check import SaltCheck
+from partywall.controls.partition.slot_check import SlotCheck
+from partywall.gateway.backend.canary import Sender
+from partywall.gateway.backend.health import Finding
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings

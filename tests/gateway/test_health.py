@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from partywall.gateway.engine.health import TRANSITIONS
+from partywall.gateway.backend.health import TRANSITIONS
 from partywall.net.exchange import JSON
 from partywall.net.response import ConnectError
 from partywall.sim.app import SimApp

@@ -11,8 +11,8 @@ import trustme
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 
 from partywall.errors import UserError
-from partywall.gateway.request import key_source
-from partywall.gateway.request.jwt import JwtVerifier, UnknownKeyId
+from partywall.gateway.identity import key_source
+from partywall.gateway.identity.jwt import JwtVerifier, UnknownKeyId
 from partywall.net.clock import now
 from partywall.policy.resolve import PolicyProblems
 from partywall.policy.schema import Jwt

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from partywall.controls.partition.core.salts import salt_of
 from partywall.errors import UserError
-from partywall.isolation.partition import salt_of
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings

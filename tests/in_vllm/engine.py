@@ -22,9 +22,9 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 import partywall.vllm
-from partywall.isolation.control import Seal, ShareStamp
-from partywall.isolation.shares import Share, Table
-from partywall.isolation.step_cost import StepCost
+from partywall.controls.shares.core.messages import Seal, Stamp
+from partywall.controls.shares.core.step_cost import StepCost
+from partywall.controls.shares.core.table import Share, Table
 
 IS_OLDEST = vllm.__version__.startswith("0.32.")
 SECRET = "a secret for the tests in vLLM"
@@ -195,9 +195,7 @@ class Engine:
 
     def request(self, name, share, not_before, prompt, tokens, looks_up=False, **parameters):
         stamp = (
-            {}
-            if share is None
-            else {"partywall": SEAL.write_stamp(ShareStamp(name, share, START + not_before, looks_up))}
+            {} if share is None else {"partywall": SEAL.write_stamp(Stamp(name, share, START + not_before, looks_up))}
         )
         sampling = SamplingParams(max_tokens=tokens, extra_args=stamp, **parameters)
         sampling.update_from_generation_config({}, 2)

@@ -13,7 +13,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import RequestStatus
 
-from partywall.isolation.control import CONTROL_PATH
+from partywall.controls.shares.core.messages import CONTROL_PATH
 from partywall.vllm import Scheduler, merging
 from partywall.vllm.settings import CannotIsolate
 from tests.in_vllm.engine import DRAFTS, IS_OLDEST, SEAL, START, TICK, Engine, alone, configuration, prompt, table

@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from partywall.isolation.calendar import Calendar, Demand
-from partywall.isolation.costs import Costs
-from partywall.isolation.pacing import Pacer, horizon
-from partywall.isolation.prices import ON_TIME_BITS, millibits, slip_bits, slip_positions
-from partywall.isolation.timetable import Timetable
+from partywall.controls.core.demand import Costs, Demand
+from partywall.controls.core.prices import ON_TIME_BITS, millibits
+from partywall.controls.pacing.core.pacer import Pacer, horizon
+from partywall.controls.pacing.core.prices import slip_bits, slip_positions
+from partywall.controls.pacing.core.timetable import Timetable
+from partywall.controls.windows.core.calendar import Calendar
 from partywall.policy.rules import Timing
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings

@@ -1,12 +1,12 @@
 import gc
 
-from partywall.gateway.release.buffer import ReplyBuffer
-from partywall.wire.dialect import Stamp
+from partywall.controls.padding.buffer import ReplyBuffer
+from partywall.wire.dialect import Heading
 from partywall.wire.routes import CHAT
 
 
 def test_buffered_text_gives_the_garbage_collector_nothing_to_walk():
-    buffer, before = ReplyBuffer(CHAT, Stamp("id", 0, "model"), None), len(gc.get_objects())
+    buffer, before = ReplyBuffer(CHAT, Heading("id", 0, "model"), None), len(gc.get_objects())
     for number in range(1000):
         buffer.add({"choices": [{"delta": {"content": f" {number}"}}]})
     assert buffer.units == 1000 and len(gc.get_objects()) - before < 50

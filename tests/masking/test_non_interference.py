@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import pytest
 
+from partywall.controls.padding.framer import Framer
+from partywall.controls.padding.release import ScheduledRelease
 from partywall.gateway.release import scheduled
-from partywall.gateway.release.framer import Framer
-from partywall.gateway.release.scheduled import ScheduledRelease
 from partywall.gateway.request.lanes import Lanes
 from partywall.net.clock import now, sleep_until
 from partywall.sim.app import SimApp

@@ -6,11 +6,11 @@ import pytest
 
 from partywall.calibrate.deadlines import DeadlineCalibration
 from partywall.calibrate.driver import driving
-from partywall.gateway.release.buffer import ReplyBuffer
+from partywall.controls.padding.buffer import ReplyBuffer
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
-from partywall.wire.dialect import Stamp
+from partywall.wire.dialect import Heading
 from partywall.wire.routes import DIALECTS
 from tests.support.scripted import Scripted, chat_events, message_events
 from tests.support.virtual import MemoryTransport
@@ -20,7 +20,7 @@ from tests.support.world import PACED, WINDOWS, chat, merged, plan_of, policy, s
 @pytest.mark.parametrize(("route", "events"), [("chat", chat_events), ("messages", message_events)])
 def test_frames_never_follow_the_engines_chunks(route, events):
     def released(chunk_size):
-        dialect, stamp = DIALECTS[route], Stamp("id", 0, "model")
+        dialect, stamp = DIALECTS[route], Heading("id", 0, "model")
         buffer = ReplyBuffer(dialect, stamp, 3)
         for event in filter(None, (dialect.rebuild_event(event, stamp) for event in events(chunk_size))):
             buffer.add(event)

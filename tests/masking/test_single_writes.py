@@ -8,7 +8,7 @@ import pytest
 
 from partywall.gateway.release.direct import DirectRelease
 from partywall.net.clock import now
-from partywall.net.limits import Limits
+from partywall.net.limits import ConnectionLimits
 from partywall.net.reply import Reply
 from partywall.net.server import Server
 from tests.net.harness import attach
@@ -50,7 +50,7 @@ async def split_replies(case, connection="keep-alive"):
     """In pairs, so that some replies are held behind their tenant's earlier one."""
     document, who, tokens = CASES[case]
     async with world(document, **({} if "padded" in case else {"main": engine()})) as w:
-        server, replies = Server(w.app, Limits()), []
+        server, replies = Server(w.app, ConnectionLimits()), []
         for _ in range(4):
             replies += await asyncio.gather(*(ask(server, who, tokens, connection) for _ in range(2)))
     return sum(len(set(times)) < len(times) for times in replies)

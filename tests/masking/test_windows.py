@@ -6,10 +6,9 @@ import math
 
 import pytest
 
-from partywall.gateway.engine.slots import Slot
-from partywall.gateway.ledger.terms import allowance_account
-from partywall.isolation.prices import overrun_bits
-from partywall.isolation.windows import Boundaries
+from partywall.controls.windows.core.boundaries import Boundaries, overrun_bits
+from partywall.gateway.backend.slots import Slot
+from partywall.gateway.ledger.terms import overrun_account
 from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
@@ -41,9 +40,9 @@ async def test_an_overrun_cancels_the_next_turn_however_long_it_is():
         async with world(policy(UNPADDED_WINDOWS, sensitive=True), main=overrunning(seconds)) as w:
             gate = w.backend().gate
             start = await victims_turn(w)
-            before = gate.allowance.remaining
+            before = gate.budget.remaining
             _, probe = await asyncio.gather(w.send("victim", chat("scripted")), w.send("prober", chat()))
-            return round(probe.ended - start, 2), gate.overruns, (before - gate.allowance.remaining) // gate.price
+            return round(probe.ended - start, 2), gate.overruns, (before - gate.budget.remaining) // gate.price
 
     punctual, slightly, badly = [await probe_ends(seconds) for seconds in (0.1, 0.16, 0.3)]
     assert punctual[1:] == (0, 0)
@@ -149,7 +148,7 @@ def open_turns(busy, affordable):
 def test_the_cancelled_turns_of_a_period_obey_krafts_inequality(affordable):
     rules = merged(WINDOWS, metering={"leakage_period": "1.75s", "overrun_allowance_bits": 100})
     (plan,) = plan_of(policy(rules, sensitive=True)).backends
-    terms = allowance_account(plan)
+    terms = overrun_account(plan)
     price, for_punctual_turns = overrun_bits(plan.turns, terms.period), 100 - terms.limit / 1000
     paid = dict(open_turns(busy, affordable) for busy in itertools.product((False, True), repeat=12))
     assert len(paid) > 12

@@ -8,11 +8,11 @@ from partywall.net.client_connection import ClientConnection
 from partywall.net.clock import now
 from partywall.net.connection import Connection
 from partywall.net.exchange import EVENT_STREAM, JSON, BodyError
-from partywall.net.limits import Limits
+from partywall.net.limits import ConnectionLimits
 from partywall.net.response import NetworkError
 from partywall.net.server import Server
 
-SMALL = Limits(head_bytes=400, headers=8, body_bytes=40_000, linger_seconds=1, idle_seconds=1, head_seconds=1)
+SMALL = ConnectionLimits(head_bytes=400, headers=8, body_bytes=40_000, linger_seconds=1, idle_seconds=1, head_seconds=1)
 
 
 class Wire(asyncio.Transport):

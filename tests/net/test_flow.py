@@ -6,7 +6,7 @@ import pytest
 
 from partywall.net.client_connection import ClientConnection
 from partywall.net.exchange import JSON, WINDOW_BYTES, BodyError
-from partywall.net.limits import Limits
+from partywall.net.limits import ConnectionLimits
 from partywall.net.outbox import PIECE_BYTES
 from partywall.net.response import MAX_REPLY_BYTES, NetworkTimeout
 from partywall.net.server import Server
@@ -21,7 +21,7 @@ class Held:
 
     def __init__(self, **limits):
         self.exchanges = []
-        self.server = Server(self._hold, Limits(**limits))
+        self.server = Server(self._hold, ConnectionLimits(**limits))
 
     async def _hold(self, exchange):
         self.exchanges.append(exchange)

@@ -11,7 +11,7 @@ from partywall.errors import UserError
 from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.net.exchange import EVENT_STREAM, JSON, BodyError
-from partywall.net.limits import Limits
+from partywall.net.limits import ConnectionLimits
 from partywall.net.response import NetworkError, NetworkTimeout
 from tests.support.processes import serving
 
@@ -28,7 +28,7 @@ def connect(url):
 
 
 def talk(data, **limits):
-    with serving(echo, Limits(**limits)) as url, connect(url) as connection:
+    with serving(echo, ConnectionLimits(**limits)) as url, connect(url) as connection:
         connection.sendall(data)
         return connection.makefile("rb").read()
 
@@ -82,7 +82,7 @@ def test_a_client_that_does_not_read_is_cut_off():
             await asyncio.sleep(0)
         done.set()
 
-    with serving(flood, Limits(unread_bytes=1 << 20)) as url, connect(url) as connection:
+    with serving(flood, ConnectionLimits(unread_bytes=1 << 20)) as url, connect(url) as connection:
         connection.sendall(b"GET / HTTP/1.1\r\n\r\n")
         assert done.wait(30)
     assert len(written) < 1000

@@ -18,7 +18,7 @@ from partywall.net.client import Client
 from partywall.net.client_connection import ClientConnection
 from partywall.net.dialing import explain
 from partywall.net.exchange import JSON
-from partywall.net.limits import Limits
+from partywall.net.limits import ConnectionLimits
 from partywall.net.response import ConnectError, NetworkError
 from partywall.net.server import Server
 
@@ -45,7 +45,7 @@ async def echo(exchange):
 
 @contextlib.asynccontextmanager
 async def listening(app=echo, context=None, **limits):
-    server = Server(app, Limits(**limits))
+    server = Server(app, ConnectionLimits(**limits))
     try:
         yield await server.listen("127.0.0.1", 0, context)
     finally:

@@ -5,11 +5,13 @@ from itertools import product
 
 import pytest
 
-from partywall.isolation.control import Seal, ShareStamp, mark_from
-from partywall.isolation.holding import Holding
-from partywall.isolation.prices import DISPATCH_RUNGS, HOLD_RUNGS, ON_TIME_BITS, share_positions, share_slip_bits
-from partywall.isolation.shares import DEPTH_TICKS, FEWEST_TOKENS, POOL, Capacity, Table, divide
-from partywall.isolation.step_cost import work_of
+from partywall.controls.core.prices import ON_TIME_BITS
+from partywall.controls.shares.core.credit import DEPTH_TICKS
+from partywall.controls.shares.core.holding import Holding
+from partywall.controls.shares.core.messages import Seal, Stamp, mark_from
+from partywall.controls.shares.core.prices import DISPATCH_RUNGS, HOLD_RUNGS, share_positions, share_slip_bits
+from partywall.controls.shares.core.step_cost import work_of
+from partywall.controls.shares.core.table import FEWEST_TOKENS, POOL, Capacity, Table, divide
 from tests.support.dispatching import COST, SHARES, TICK, WHOLE, add, dispatcher_with, step
 
 
@@ -106,7 +108,7 @@ def test_a_mark_that_no_scheduler_writes_is_refused(fields):
 
 
 def test_a_stamp_needs_the_secret_and_cannot_be_changed():
-    seal, stamp = Seal(b"one"), ShareStamp("id", "a", 5)
+    seal, stamp = Seal(b"one"), Stamp("id", "a", 5)
     text = seal.write_stamp(stamp)
     assert seal.read_stamp(text) == stamp
     forged = [text.replace('"a"', '"b"'), Seal(b"two").write_stamp(stamp), seal.close("control", stamp).decode()]

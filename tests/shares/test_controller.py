@@ -1,9 +1,9 @@
 """Whose table a scheduler follows, and what it says of its lag."""
 
-from partywall.isolation.control import Seal
-from partywall.isolation.controller import Controller
-from partywall.isolation.shares import Table
-from partywall.isolation.step_cost import Work
+from partywall.controls.shares.core.controller import Controller
+from partywall.controls.shares.core.messages import Seal
+from partywall.controls.shares.core.step_cost import Work
+from partywall.controls.shares.core.table import Table
 from tests.support.dispatching import COST, NOON, SHARES, TICK, add, dispatcher_with
 
 SEAL = Seal(b"one")

@@ -4,9 +4,9 @@ import gc
 import weakref
 from itertools import product
 
-from partywall.isolation.control import Mark
-from partywall.isolation.dispatch import Dispatcher
-from partywall.isolation.shares import POOL, Share, Table
+from partywall.controls.shares.core.dispatch import Dispatcher
+from partywall.controls.shares.core.messages import Mark
+from partywall.controls.shares.core.table import POOL, Share, Table
 from partywall.sim.batcher import Batchers, Sequence
 from tests.support.dispatching import COST, NOON, SHARES, TICK, WHOLE, add, dispatcher_with, step
 

@@ -4,11 +4,11 @@ import asyncio
 import random
 
 import pytest
+from partywall.gateway.backend.canaries import shares as canaries
 
-from partywall.gateway.engine import share_link
-from partywall.gateway.engine.canaries import shares as canaries
-from partywall.gateway.engine.ticket import Ticket
-from partywall.isolation.dispatch import Dispatcher
+from partywall.controls.shares.core.dispatch import Dispatcher
+from partywall.gateway.backend import share_link
+from partywall.gateway.backend.ticket import Ticket
 from partywall.net.clock import now, sleep_until
 from partywall.wire.words import random_text
 from tests.support.shares import TICKS, engine, shares_policy
@@ -99,7 +99,7 @@ def any_tenant_reports_an_outage(monkeypatch):
 
 
 def requests_draw_from_one_stream(monkeypatch):
-    monkeypatch.setattr("partywall.gateway.engine.adapters.vllm.Vllm.seed", lambda *arguments: None)
+    monkeypatch.setattr("partywall.gateway.backend.adapters.vllm.Vllm.seed", lambda *arguments: None)
 
 
 @pytest.mark.parametrize(

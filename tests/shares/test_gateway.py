@@ -6,10 +6,10 @@ import random
 
 import pytest
 
+from partywall.controls.shares.core.dispatch import Dispatcher
+from partywall.controls.shares.core.messages import CONTROL_PATH, Seal
 from partywall.errors import UserError
 from partywall.gateway.process.metrics import render
-from partywall.isolation.control import CONTROL_PATH, Seal
-from partywall.isolation.dispatch import Dispatcher
 from partywall.net.clock import now
 from partywall.policy.resolve import PolicyProblems
 from partywall.sim.app import SimApp

@@ -5,10 +5,11 @@ import random
 
 import pytest
 
+from partywall.controls.core.prices import ON_TIME_BITS, millibits
+from partywall.controls.shares.core.credit import Loan
+from partywall.controls.shares.core.dispatch import Dispatcher
+from partywall.controls.shares.core.prices import share_slip_bits
 from partywall.gateway.release import ticked
-from partywall.isolation.dispatch import Dispatcher
-from partywall.isolation.prices import ON_TIME_BITS, millibits, share_slip_bits
-from partywall.isolation.shares import Loan
 from partywall.net.clock import now, sleep_until
 from partywall.sim.batcher import Batcher, Batchers
 from partywall.wire.routes import DIALECTS

@@ -12,9 +12,9 @@ from partywall.calibrate.driver import driving
 from partywall.calibrate.proposals import write_into
 from partywall.calibrate.shares import ShareCalibration
 from partywall.calibrate.step_fit import fit
+from partywall.controls.shares.core.messages import Seal
+from partywall.controls.shares.core.step_cost import StepCost, work_of
 from partywall.errors import UserError
-from partywall.isolation.control import Seal
-from partywall.isolation.step_cost import StepCost, work_of
 from partywall.policy.assessment import assess
 from partywall.policy.editing import editing
 from partywall.policy.loading import load_policy

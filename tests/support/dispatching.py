@@ -1,9 +1,9 @@
 """A dispatcher on a simulated engine with two shares, stepped by hand."""
 
-from partywall.isolation.control import ShareStamp
-from partywall.isolation.dispatch import Dispatcher
-from partywall.isolation.shares import Capacity, Share, Table
-from partywall.isolation.step_cost import StepCost
+from partywall.controls.shares.core.dispatch import Dispatcher
+from partywall.controls.shares.core.messages import Stamp
+from partywall.controls.shares.core.step_cost import StepCost
+from partywall.controls.shares.core.table import Capacity, Share, Table
 from partywall.sim.batcher import Batchers, Sequence
 
 COST = StepCost(1.1, 5.8, 0.0175, 0.01, 4.15e-5, 8e-7)
@@ -19,7 +19,7 @@ def dispatcher_with(lending=True):
 
 
 def add(dispatcher, name, share, prompt, output, not_before=NOON + 1):
-    dispatcher.add(name, Sequence(name, prompt, output), ShareStamp(name, share, not_before), dispatcher.time)
+    dispatcher.add(name, Sequence(name, prompt, output), Stamp(name, share, not_before), dispatcher.time)
 
 
 def step(dispatcher):

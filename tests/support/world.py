@@ -10,10 +10,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from partywall.gateway.identity.identifier import Identifier
 from partywall.gateway.offload import InProcess
 from partywall.gateway.process.runtime import Runtime
 from partywall.gateway.request.handler import Handler
-from partywall.gateway.request.identity import Identifier
 from partywall.gateway.store.sqlite import SqliteStore
 from partywall.net.clock import now
 from partywall.net.response import NetworkError

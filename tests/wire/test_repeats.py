@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from partywall.wire.dialect import Stamp
+from partywall.wire.dialect import Heading
 from partywall.wire.repeats import repeat_of
 from partywall.wire.routes import DIALECTS
 from partywall.wire.shape import decode_object
 
-STAMP = Stamp("ours", 1, "model")
+STAMP = Heading("ours", 1, "model")
 EVENTS = {
     "text": ("chat", '{"id":"e","choices":[{"index":0,"delta":{"content":@},"logprobs":null}],"timings":{"n":1}}'),
     "call": ("chat", '{"choices":[{"index":0,"delta":{"tool_calls":[{"index":1,"function":{"arguments":@}}]}}]}'),

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from partywall.isolation.padding import filler
+from partywall.controls.padding.core import filler
 from partywall.wire.sse import MAX_EVENT_BYTES, EventParser, WireError
 
 fragments = st.sampled_from(

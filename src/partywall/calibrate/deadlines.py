@@ -10,17 +10,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from partywall.calibrate.driver import TEMPLATE_TOKENS, Driver, to_the_cap
+from partywall.controls.core.demand import RESUMED_BYTES_PER_TOKEN, Costs, Demand
+from partywall.controls.padding.buffer import ReplyBuffer, buffer_for
 from partywall.errors import UserError
-from partywall.gateway.engine.fetching import fetch
-from partywall.gateway.engine.ticket import Ticket, Unattended
+from partywall.gateway.backend.fetching import fetch
+from partywall.gateway.backend.ticket import Ticket, Unattended
 from partywall.gateway.refusal import Refusal
-from partywall.gateway.release.buffer import ReplyBuffer, buffer_for
-from partywall.isolation.calendar import Demand
-from partywall.isolation.costs import RESUMED_BYTES_PER_TOKEN, Costs
 from partywall.net.clock import now
 from partywall.policy.plan import MASKED_MAX_TOKENS
 from partywall.policy.values import whole_ms
-from partywall.wire.dialect import Stamp
+from partywall.wire.dialect import Heading
 from partywall.wire.routes import CHAT
 from partywall.wire.shape import Json, encode
 
@@ -116,7 +115,7 @@ class DeadlineCalibration:
         request["messages"][0]["content"] = self._driver.text(room, _PROSE_BYTES_PER_WORD)
         demand = Demand(Costs(self._plan.rules.timing, size), tokens, "")
         slots = range(backend.total_slots) if backend.pins_slots else None
-        ticket = Ticket(backend, CHAT, request, Stamp("", 0, ""), demand, None, slots, streamed=True)
+        ticket = Ticket(backend, CHAT, request, Heading("", 0, ""), demand, None, slots, streamed=True)
         stopwatch = _Stopwatch(buffer_for(ticket, self._plan.rules.timing.bytes_per_token))
         await fetch(ticket, stopwatch, Unattended())
         self._samples.append(TimedReply(len(encode(request)), stopwatch.stop()))

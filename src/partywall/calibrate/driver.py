@@ -6,11 +6,11 @@ import string
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from partywall.controls.shares.connection import ControlError, control_address
 from partywall.errors import UserError
-from partywall.gateway.engine.adapters import ADAPTERS
-from partywall.gateway.engine.backend import Backend
-from partywall.gateway.engine.control import ControlError, control_address
-from partywall.gateway.engine.supervisor import Supervisor
+from partywall.gateway.backend.adapters import ADAPTERS
+from partywall.gateway.backend.backend import Backend
+from partywall.gateway.backend.supervisor import Supervisor
 from partywall.gateway.offload import InProcess
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.store.leases import LocalLeases

@@ -9,9 +9,9 @@ from typing import Any
 from partywall.calibrate.deadlines import DeadlineCalibration, Proposal
 from partywall.calibrate.driver import driving, require_permission
 from partywall.calibrate.shares import ShareCalibration, ShareProposal
+from partywall.controls.shares.connection import control_over_network, share_seal
 from partywall.errors import UserError
-from partywall.gateway.engine.backend import network
-from partywall.gateway.engine.control import control_over_network, share_seal
+from partywall.gateway.backend.backend import network
 from partywall.net.clock import now
 from partywall.policy.editing import editing, merge
 from partywall.policy.plan import Plan

@@ -4,9 +4,9 @@ import asyncio
 from typing import NamedTuple
 
 from partywall.calibrate.driver import TEMPLATE_TOKENS, Driver
-from partywall.gateway.engine.marked import Addressee, Marks, send_marked
+from partywall.controls.shares.core.messages import Seal
+from partywall.controls.shares.own_requests import Addressee, Marks, send_marked
 from partywall.gateway.refusal import Refusal
-from partywall.isolation.control import Seal
 from partywall.net.clock import now
 from partywall.wire.routes import CHAT
 from partywall.wire.shape import Json, encode

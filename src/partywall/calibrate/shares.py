@@ -9,11 +9,11 @@ from typing import Any
 from partywall.calibrate.driver import Driver
 from partywall.calibrate.share_load import Load, MarkedReply
 from partywall.calibrate.step_fit import Timed, fit, with_margin
+from partywall.controls.shares.connection import Connection, ControlError
+from partywall.controls.shares.core.messages import Message, Seal, microseconds
+from partywall.controls.shares.core.step_cost import StepCost, Work
+from partywall.controls.shares.core.table import POOL, Table
 from partywall.errors import UserError
-from partywall.gateway.engine.control import Control, ControlError
-from partywall.isolation.control import Message, Seal, microseconds
-from partywall.isolation.shares import POOL, Table
-from partywall.isolation.step_cost import StepCost, Work
 from partywall.net.clock import now
 from partywall.net.response import Transport
 from partywall.policy.values import whole_ms
@@ -53,7 +53,7 @@ class ShareCalibration:
     def __init__(self, driver: Driver, control: Transport, seal: Seal, epoch: float) -> None:
         self._driver, self._plan, self._epoch = driver, driver.plan, epoch
         self._load = Load(driver, seal, epoch)
-        self._control = Control(control, seal, epoch)
+        self._control = Connection(control, seal, epoch)
         self._table: Table | None = None
         self._steps: list[Timed] = []
 

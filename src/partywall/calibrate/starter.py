@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from partywall.errors import UserError
-from partywall.gateway.engine.adapters import ADAPTERS
+from partywall.gateway.backend.adapters import ADAPTERS
 from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.net.response import NetworkError

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from partywall.isolation.step_cost import StepCost, Work
+from partywall.controls.shares.core.step_cost import StepCost, Work
 
 Timed = tuple[Work, float]
 """A step's work, and its milliseconds."""

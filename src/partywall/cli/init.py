@@ -21,7 +21,7 @@ def init(
     import uvloop
 
     from partywall.calibrate.starter import engine_command, usual_control, write_starter
-    from partywall.gateway.engine.adapters import ADAPTERS
+    from partywall.gateway.backend.adapters import ADAPTERS
 
     tenants = tenant or ["alpha", "beta"]
     engine, keys = uvloop.run(write_starter(url, out, tenants, sensitive or [], secret_prefix, shares))

@@ -3,10 +3,10 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from partywall.controls.shares.core.step_cost import StepCost
+from partywall.controls.shares.core.table import Capacity
 from partywall.cost.traces import PREFIX_TOKENS, Request
 from partywall.errors import UserError
-from partywall.isolation.shares import Capacity
-from partywall.isolation.step_cost import StepCost
 from partywall.policy.plan import BackendPlan, step_cost
 from partywall.sim.batcher import Batcher, Sequence
 from partywall.wire.shape import Json

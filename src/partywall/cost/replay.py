@@ -13,13 +13,13 @@ from partywall import throwaway
 from partywall.audit.settings import Identity
 from partywall.audit.target.caller import Caller, TimedCall, Transcript, connect
 from partywall.calibrate.driver import to_the_cap
+from partywall.controls.shares.connection import Connection, ControlError, control_over_network, share_seal
+from partywall.controls.shares.core.messages import microseconds
 from partywall.cost.engine_model import PATIENCE_SECONDS
 from partywall.cost.timeliness import REFUSED, Replay, Served
 from partywall.cost.traces import PREFIX_TOKENS, Request
 from partywall.cost.variants import BUDGET_BITS, Variants
 from partywall.errors import UserError
-from partywall.gateway.engine.control import Control, ControlError, control_over_network, share_seal
-from partywall.isolation.control import microseconds
 from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.net.clock import now, sleep_until
@@ -77,7 +77,7 @@ async def _turn_shares_off(backend: BackendPlan) -> None:
     """With no table, the scheduler is one stock scheduler."""
     epoch = time.time() - now()
     for rank in range(backend.config.ranks or 1):
-        with contextlib.closing(Control(control_over_network(backend, rank), share_seal(), epoch)) as control:
+        with contextlib.closing(Connection(control_over_network(backend, rank), share_seal(), epoch)) as control:
             try:
                 await control.ask({"table": None, "since": microseconds(epoch + now())})
             except ControlError as error:

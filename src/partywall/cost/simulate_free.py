@@ -4,19 +4,19 @@ import heapq
 import math
 from collections import defaultdict, deque
 
+from partywall.controls.core.demand import Costs, Demand
+from partywall.controls.core.prices import ON_TIME_BITS
+from partywall.controls.pacing.core.prices import LADDER, slip_bits
+from partywall.controls.pacing.core.timetable import Timetable
+from partywall.controls.shares.core.credit import Grant
 from partywall.cost.engine_model import BYTES_PER_TOKEN, PATIENCE_SECONDS, EngineModel, sequence_of, size_of
 from partywall.cost.timeliness import REFUSED, Replay, Served
 from partywall.cost.traces import Request
-from partywall.isolation.calendar import Demand
-from partywall.isolation.costs import Costs
-from partywall.isolation.prices import LADDER, ON_TIME_BITS, slip_bits
-from partywall.isolation.shares import Budget
-from partywall.isolation.timetable import Timetable
 from partywall.policy.plan import Plan
 
 
 def simulate_partition(model: EngineModel, plan: Plan, requests: list[Request]) -> Replay:
-    batcher, budget = model.batcher(), Budget(model.step_tokens, model.sequences)
+    batcher, grant = model.batcher(), Grant(model.step_tokens, model.sequences)
     scopes = {name: tenant.scope() for name, tenant in plan.tenants.items()}
     first, last = [math.inf] * len(requests), [math.inf] * len(requests)
     time, arrived = 0.0, 0
@@ -26,7 +26,7 @@ def simulate_partition(model: EngineModel, plan: Plan, requests: list[Request]) 
         while arrived < len(requests) and (request := requests[arrived]).time <= time:
             batcher.add(sequence_of(arrived, request, scopes[request.tenant]))
             arrived += 1
-        time += model.cost.of(batcher.schedule(budget)) / 1000
+        time += model.cost.of(batcher.schedule(grant)) / 1000
         begun, finished = batcher.settle()
         for sequence in begun:
             first[int(sequence.id)] = time

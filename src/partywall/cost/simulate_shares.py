@@ -2,14 +2,15 @@
 
 import math
 
+from partywall.controls.core.prices import ON_TIME_BITS
+from partywall.controls.shares.core.dispatch import Dispatcher
+from partywall.controls.shares.core.messages import Stamp, microseconds
+from partywall.controls.shares.core.prices import share_slip_bits
+from partywall.controls.shares.core.table import divide
 from partywall.cost.engine_model import PATIENCE_SECONDS, EngineModel, sequence_of, size_of
 from partywall.cost.timeliness import REFUSED, Replay, Served
 from partywall.cost.traces import PREFIX_TOKENS, Request
 from partywall.errors import UserError
-from partywall.isolation.control import ShareStamp, microseconds
-from partywall.isolation.dispatch import Dispatcher
-from partywall.isolation.prices import ON_TIME_BITS, share_slip_bits
-from partywall.isolation.shares import divide
 from partywall.policy.plan import Plan
 from partywall.sim.batcher import Batchers, Sequence
 
@@ -34,7 +35,7 @@ def simulate_shares(model: EngineModel, plan: Plan, requests: list[Request]) -> 
             tenant = plan.tenants[request.tenant]
             not_before = microseconds(request.time + ticks.allowance_for(size_of(request)))
             sequence, stamp = sequence_of(arrived, request, tenant.scope()), str(arrived)
-            dispatcher.add(stamp, sequence, ShareStamp(stamp, tenant.share, not_before), microseconds(now))
+            dispatcher.add(stamp, sequence, Stamp(stamp, tenant.share, not_before), microseconds(now))
             arrived += 1
         work, ended = dispatcher.step(dispatcher.next_time(0))
         time = dispatcher.time / 1e6

@@ -4,17 +4,17 @@ import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
+from partywall.controls.core.demand import Costs, Demand
+from partywall.controls.pacing.core.timetable import Timetable
+from partywall.controls.shares.core.credit import Grant
+from partywall.controls.windows.core.boundaries import Boundaries
+from partywall.controls.windows.core.calendar import Calendar, Turn
 from partywall.cost.engine_model import PATIENCE_SECONDS, EngineModel, sequence_of, size_of
 from partywall.cost.simulate_free import simulate_partition
 from partywall.cost.timeliness import REFUSED, Replay, Served
 from partywall.cost.traces import Request
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.request.admission import fit_to_turn
-from partywall.isolation.calendar import Calendar, Demand, Turn
-from partywall.isolation.costs import Costs
-from partywall.isolation.shares import Budget
-from partywall.isolation.timetable import Timetable
-from partywall.isolation.windows import Boundaries
 from partywall.policy.plan import MASKED_MAX_TOKENS, Plan, TenantPlan
 from partywall.sim.batcher import Sequence
 
@@ -63,7 +63,7 @@ class _Windows:
 
     def _run_turn(self, turn: Turn, is_open: bool) -> None:
         self._time, no_room = max(self._time, turn.start), list[_Job]()
-        budget, waiting = Budget(self._model.step_tokens, self._model.sequences), self._waiting[turn.owner]
+        grant, waiting = Grant(self._model.step_tokens, self._model.sequences), self._waiting[turn.owner]
         while self._time < turn.end:
             while self._next_arrival() <= self._time:
                 self._arrive(self._arrived)
@@ -72,7 +72,7 @@ class _Windows:
                 if not self._start(job := waiting.popleft(), turn):
                     no_room.append(job)
             if self._running:
-                self._time += self._model.cost.of(self._batcher.schedule(budget)) / 1000
+                self._time += self._model.cost.of(self._batcher.schedule(grant)) / 1000
                 self._settle()
             else:
                 self._time = min(self._next_arrival(), turn.end)

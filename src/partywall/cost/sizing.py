@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from partywall.controls.shares.core.step_cost import StepCost, Work, work_of
 from partywall.cost.engine_model import EngineModel
 from partywall.cost.timeliness import ENOUGH, POOL, LatencyGoals, Run
 from partywall.cost.traces import Request
-from partywall.isolation.step_cost import StepCost, Work, work_of
 from partywall.policy.values import whole_ms
 
 _HEADROOM = 1.25

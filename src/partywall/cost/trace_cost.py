@@ -22,7 +22,7 @@ from partywall.cost.traces import Request
 from partywall.cost.traffic import Traffic, traffic_from
 from partywall.cost.variants import Variants
 from partywall.errors import UserError
-from partywall.gateway.engine.backend import network
+from partywall.gateway.backend.backend import network
 from partywall.policy.loading import load_policy
 from partywall.policy.plan import Plan
 

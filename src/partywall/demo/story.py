@@ -12,8 +12,8 @@ from rich.console import Console
 from partywall import throwaway
 from partywall.audit.settings import Settings
 from partywall.calibrate.proposals import as_policy, calibrate_plan
+from partywall.controls.shares.core.messages import SECRET_VARIABLE
 from partywall.errors import UserError
-from partywall.isolation.control import SECRET_VARIABLE
 from partywall.policy.keys import digest_of
 from partywall.policy.resolve import resolve
 from partywall.policy.schema import Policy

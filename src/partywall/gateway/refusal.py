@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from partywall.isolation.control import Mark
+from partywall.controls.shares.core.messages import Mark
 from partywall.net.exchange import JSON, Outlet
 from partywall.wire.dialect import CONTEXT_EXCEEDED, Dialect
 from partywall.wire.shape import Json, encode
@@ -54,7 +54,7 @@ def store_unavailable() -> Refusal:
     return unavailable("store_unavailable", "the gateway cannot meter requests just now")
 
 
-def allowance_spent() -> Refusal:
+def overruns_spent() -> Refusal:
     return unavailable("overrun_allowance_spent", "the engine's windows overran too often in this period")
 
 

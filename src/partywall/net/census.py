@@ -7,7 +7,7 @@ at the cost of whoever holds most; and a connection that has an owner is closed 
 from collections.abc import Iterator
 from typing import Protocol
 
-from partywall.net.limits import Limits
+from partywall.net.limits import ConnectionLimits
 
 
 class Member(Protocol):
@@ -65,7 +65,7 @@ class _Groups:
 
 
 class Census:
-    def __init__(self, limits: Limits, descriptors: int) -> None:
+    def __init__(self, limits: ConnectionLimits, descriptors: int) -> None:
         self._limits = limits
         self._most = max(1, min(limits.connections, descriptors // 2))
         self._most_anonymous = max(1, min(limits.anonymous, descriptors // 4))

@@ -16,7 +16,7 @@ from partywall.net.census import Census
 from partywall.net.clock import now
 from partywall.net.exchange import JSON, WINDOW_BYTES, BodyError, Exchange
 from partywall.net.kernel import unacknowledged, was_reset
-from partywall.net.limits import Limits
+from partywall.net.limits import ConnectionLimits
 from partywall.net.outbox import PIECE_BYTES, Outbox
 from partywall.net.parser import BadRequest, RequestParser
 from partywall.net.reply import Reply, head
@@ -29,7 +29,7 @@ class Site:
     """What the connections of one server share."""
 
     dispatch: Callable[[Exchange, Reply], None]
-    limits: Limits
+    limits: ConnectionLimits
     census: Census
     tls: bool = False
     connections: set["Connection"] = field(default_factory=set)

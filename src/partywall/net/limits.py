@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Limits:
+class ConnectionLimits:
     head_bytes: int = 64 << 10
     headers: int = 128
     body_bytes: int = 32 << 20

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import httptools
 
 from partywall.net.exchange import Exchange
-from partywall.net.limits import Limits
+from partywall.net.limits import ConnectionLimits
 
 _BLANK_LINE = b"\r\n\r\n"
 _INVALID = "the request is not valid HTTP/1.1"
@@ -29,7 +29,7 @@ class _Stop(Exception):
 
 
 class RequestParser:
-    def __init__(self, begin: Begin, limits: Limits) -> None:
+    def __init__(self, begin: Begin, limits: ConnectionLimits) -> None:
         self.incoming: Exchange | None = None
         """The request whose body is being read."""
         self.overhead = 0

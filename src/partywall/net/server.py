@@ -13,7 +13,7 @@ from partywall.net.clock import now
 from partywall.net.connection import Connection, Site
 from partywall.net.exchange import App, Exchange
 from partywall.net.kernel import limit_unsent
-from partywall.net.limits import Limits
+from partywall.net.limits import ConnectionLimits
 from partywall.net.listener import Listener, bind
 from partywall.net.outbox import PIECE_BYTES
 from partywall.net.reply import Reply
@@ -31,8 +31,8 @@ def _source(peer: str) -> str:
 
 
 class Server:
-    def __init__(self, app: App, limits: Limits | None = None) -> None:
-        self._app, self._limits = app, limits or Limits()
+    def __init__(self, app: App, limits: ConnectionLimits | None = None) -> None:
+        self._app, self._limits = app, limits or ConnectionLimits()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         census = Census(self._limits, sys.maxsize if descriptors == resource.RLIM_INFINITY else descriptors)
         self.site = Site(self._dispatch, self._limits, census)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from partywall.isolation.shares import POOL
+from partywall.controls.shares.core.table import POOL
 from partywall.policy.plan import BackendPlan, Plan, TenantPlan
 from partywall.policy.terms import terms_of, warnings_for
 

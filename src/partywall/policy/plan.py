@@ -6,10 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from partywall.isolation.control import microseconds
-from partywall.isolation.partition import Scope
-from partywall.isolation.shares import POOL, Share, Table
-from partywall.isolation.step_cost import StepCost
+from partywall.controls.partition.core.salts import Scope
+from partywall.controls.shares.core.messages import microseconds
+from partywall.controls.shares.core.step_cost import StepCost
+from partywall.controls.shares.core.table import POOL, Share, Table
 from partywall.net.address import Address
 from partywall.policy.engines import ABILITIES, STAMPED_ROUTES, Abilities
 from partywall.policy.rules import Rules
@@ -84,14 +84,14 @@ class TenantPlan:
     def max_tokens(self) -> int | None:
         return self.rules.scheduling.max_tokens or (MASKED_MAX_TOKENS if self.masked else None)
 
-    def scope(self, user: str = "", marked: bool = False) -> Scope | None:
+    def scope(self, user: str = "", flagged: bool = False) -> Scope | None:
         """Whose cache a request uses. None: nobody's, not even its own next time."""
         kind = self.rules.caching.kv_cache_scope
         if kind == "none":
             return None
         if kind == "per_user":
             return ("user", self.name, user)
-        if not (self.sensitive or marked):
+        if not (self.sensitive or flagged):
             if self.config.share_group:
                 return ("group", self.config.share_group)
             if kind == "shared":
@@ -160,7 +160,7 @@ class BackendPlan:
 
     @cached_property
     def partitioned(self) -> bool:
-        """Whether anything depends on the partition, marked requests included."""
+        """Whether anything depends on the partition, flagged requests included."""
         return self.needs_partition or (self.can_partition and not self.dedicated)
 
     @cached_property
@@ -216,7 +216,7 @@ class BackendPlan:
         return (self.masked or self.has_shares) and not self.dedicated
 
     @cached_property
-    def takes_marked(self) -> bool:
+    def takes_flagged(self) -> bool:
         return self.config.speculation == "none" and (self.partitioned or self.dedicated)
 
     @cached_property
@@ -247,10 +247,10 @@ class BackendPlan:
             for lanes in [[member.lanes for member in mates]]
         }
 
-    def refuses_unsalted(self, tenant: TenantPlan, marked: bool = False) -> bool:
+    def refuses_unsalted(self, tenant: TenantPlan, flagged: bool = False) -> bool:
         """Whether tools, structured output and images would put this request in a cache that others share."""
         rule = tenant.rules.caching.unsalted_caches
-        protected = rule == "refused" or (rule == "refused_for_sensitive" and (tenant.sensitive or marked))
+        protected = rule == "refused" or (rule == "refused_for_sensitive" and (tenant.sensitive or flagged))
         has_its_own = self.dedicated or tenant.name in self.shares
         return protected and self.abilities.unsalted_caches and not has_its_own
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from partywall.controls.core.demand import Costs
+from partywall.controls.shares.core.table import POOL
 from partywall.errors import UserError
-from partywall.isolation.costs import Costs
-from partywall.isolation.shares import POOL
 from partywall.net.address import Address
 from partywall.policy.plan import BackendPlan, Plan, TenantPlan
 from partywall.policy.rules import SHARED_KEYS, FromReport, Rules

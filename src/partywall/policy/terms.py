@@ -1,10 +1,12 @@
 """What a policy gives each tenant and what it costs it, in the words of `partywall check`."""
 
-from partywall.isolation.costs import Costs
-from partywall.isolation.prices import ON_TIME_BITS, millibits, share_slip_bits, slip_bits
-from partywall.isolation.shares import POOL
+from partywall.controls.core.demand import Costs
+from partywall.controls.core.prices import ON_TIME_BITS, millibits
+from partywall.controls.pacing.core.prices import slip_bits
+from partywall.controls.shares.core.prices import share_slip_bits
+from partywall.controls.shares.core.table import POOL
+from partywall.controls.shares.terms import added_wait, describe_share, share_terms
 from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, TenantPlan
-from partywall.policy.share_terms import added_wait, describe_share, share_terms
 from partywall.policy.values import format_duration, whole_ms
 
 _LONG_CONTEXT = 131_072

@@ -2,9 +2,9 @@
 
 import random
 
-from partywall.isolation.control import CONTROL_PATH, FIELD, MARKS_HEADER, Mark
-from partywall.isolation.padding import filler
-from partywall.isolation.plugin import PLUGIN_METRIC, SEED_ARGUMENT
+from partywall.controls.core.seeds import PLUGIN_METRIC, SEED_ARGUMENT
+from partywall.controls.padding.core import filler
+from partywall.controls.shares.core.messages import CONTROL_PATH, FIELD, MARKS_HEADER, Mark
 from partywall.net.exchange import EVENT_STREAM, JSON, Exchange
 from partywall.sim.engine import Engine, Job, SimSettings
 from partywall.sim.model import generate, tokenize

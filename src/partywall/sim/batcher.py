@@ -7,8 +7,9 @@ from collections.abc import Hashable, Iterator
 from collections.abc import Sequence as Keys
 from dataclasses import dataclass
 
-from partywall.isolation.shares import POOL, Budget, Capacity, Table, Want
-from partywall.isolation.step_cost import Work
+from partywall.controls.shares.core.credit import Grant, Want
+from partywall.controls.shares.core.step_cost import Work
+from partywall.controls.shares.core.table import POOL, Capacity, Table
 
 
 @dataclass(eq=False, slots=True)
@@ -111,20 +112,20 @@ class Batcher:
         for request in self._waiting:
             yield self.size(request), self.size(request), 1
 
-    def schedule(self, budget: Budget) -> Work:
+    def schedule(self, grant: Grant) -> Work:
         decoding, reading = self._decoding, self._reading
         while self._held + len(decoding) > self.largest and len(decoding) + len(reading) > 1:
             self._preempt_newest()
-        served = self._served = min(len(decoding), budget.tokens)
+        served = self._served = min(len(decoding), grant.tokens)
         context = self._held_by_decoding if served else 0
         if 0 < served < len(decoding):
             context -= sum(map(self.size, decoding[served:]))
         tokens, attention, chunks = served, context, 0
-        while tokens < budget.tokens:
-            if chunks == len(reading) and not (len(decoding) + chunks < budget.sequences and self._start_next()):
+        while tokens < grant.tokens:
+            if chunks == len(reading) and not (len(decoding) + chunks < grant.sequences and self._start_next()):
                 break
             request = reading[chunks]
-            new = min(self.size(request) - request.computed, budget.tokens - tokens)
+            new = min(self.size(request) - request.computed, grant.tokens - tokens)
             context += request.computed
             attention += new * (request.computed + new // 2)
             request.computed += new

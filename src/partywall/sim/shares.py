@@ -6,11 +6,11 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from partywall.isolation.control import Mark, Seal, microseconds
-from partywall.isolation.controller import Controller
-from partywall.isolation.dispatch import Dispatcher
-from partywall.isolation.shares import GRAMMAR_BURST_SECONDS, Capacity
-from partywall.isolation.step_cost import StepCost, Work
+from partywall.controls.shares.core.controller import Controller
+from partywall.controls.shares.core.dispatch import Dispatcher
+from partywall.controls.shares.core.messages import Mark, Seal, microseconds
+from partywall.controls.shares.core.step_cost import StepCost, Work
+from partywall.controls.shares.core.table import GRAMMAR_BURST_SECONDS, Capacity
 from partywall.net.clock import now, sleep_until
 from partywall.sim.batcher import Batchers, Sequence
 from partywall.sim.engine import Job, SimSettings

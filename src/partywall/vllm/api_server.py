@@ -14,7 +14,7 @@ from starlette.middleware import Middleware
 from vllm.v1.engine import async_llm
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
 
-from partywall.isolation.control import FIELD, MARKS_HEADER
+from partywall.controls.shares.core.messages import FIELD, MARKS_HEADER
 from partywall.vllm import internals
 
 _unsent_marks: ContextVar[list[str]] = ContextVar("unsent_marks")

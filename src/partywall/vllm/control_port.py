@@ -6,7 +6,7 @@ from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from partywall.isolation.control import CONTROL_PATH
+from partywall.controls.shares.core.messages import CONTROL_PATH
 from partywall.vllm.settings import CONTROL_VARIABLE, CannotIsolate
 
 _MOST_BYTES = 1 << 20

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from partywall.isolation.shares import POOL, Capacity, Table
+from partywall.controls.shares.core.table import POOL, Capacity, Table
 from partywall.vllm import internals
 from partywall.vllm.grammars import Compiler
 from partywall.vllm.share import StockShare

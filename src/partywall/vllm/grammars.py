@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
-from partywall.isolation.shares import GRAMMAR_BURST_SECONDS, GRAMMAR_SECONDS_PER_TOKEN
+from partywall.controls.shares.core.table import GRAMMAR_BURST_SECONDS, GRAMMAR_SECONDS_PER_TOKEN
 from partywall.vllm import internals
 
 T = TypeVar("T")

@@ -13,11 +13,12 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import DraftTokenIds
 
-from partywall.isolation.control import FIELD, Mark, ShareStamp, microseconds
-from partywall.isolation.controller import Controller
-from partywall.isolation.dispatch import Dispatcher, Entry
-from partywall.isolation.shares import POOL, Budget
-from partywall.isolation.step_cost import Work
+from partywall.controls.shares.core.controller import Controller
+from partywall.controls.shares.core.credit import Grant
+from partywall.controls.shares.core.dispatch import Dispatcher, Entry
+from partywall.controls.shares.core.messages import FIELD, Mark, Stamp, microseconds
+from partywall.controls.shares.core.step_cost import Work
+from partywall.controls.shares.core.table import POOL
 from partywall.vllm import internals, settings
 from partywall.vllm.control_port import ControlPort
 from partywall.vllm.engine import StockEngine
@@ -116,7 +117,7 @@ class Scheduler:
         parts = []
         for share in self._all_shares():
             if share.output is None and (share.stock.has_finished_requests() or share in self._engine.retired):
-                share.schedule(Budget(0, 0))
+                share.schedule(Grant(0, 0))
             if share.output is not None:
                 parts.append((share, share.output))
                 share.output = None
@@ -236,7 +237,7 @@ class Scheduler:
     def _all_shares(self) -> list[StockShare]:
         return [*self._engine.shares.values(), *self._engine.retired]
 
-    def _stamp_of(self, request: Any) -> ShareStamp | None:
+    def _stamp_of(self, request: Any) -> Stamp | None:
         text = (request.sampling_params.extra_args or {}).get(FIELD)
         return self._seal.read_stamp(text) if text else None
 

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.platforms import current_platform
 from vllm.v1.request import Request
 
-from partywall.isolation.plugin import SEED_ARGUMENT
+from partywall.controls.core.seeds import SEED_ARGUMENT
 from partywall.vllm import internals
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from partywall.isolation.control import SECRET_VARIABLE, SHORTEST_SECRET, Seal
+from partywall.controls.shares.core.messages import SECRET_VARIABLE, SHORTEST_SECRET, Seal
 
 CONTROL_VARIABLE = "PARTYWALL_CONTROL"
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from partywall.isolation.shares import Budget, Want
-from partywall.isolation.step_cost import Work, work_of
+from partywall.controls.shares.core.credit import Grant, Want
+from partywall.controls.shares.core.step_cost import Work, work_of
 from partywall.vllm import internals
 
 
@@ -87,9 +87,9 @@ class StockShare:
         for request in internals.waiting_in(stock):
             yield max(self.least, request.num_tokens), request.num_tokens, 1
 
-    def schedule(self, budget: Budget) -> Work:
+    def schedule(self, grant: Grant) -> Work:
         stock = self.stock
-        stock.max_num_scheduled_tokens, stock.max_num_active_reqs = budget
+        stock.max_num_scheduled_tokens, stock.max_num_active_reqs = grant
         self.output = stock.schedule()
         requests, scheduled = stock.requests, self.output.num_scheduled_tokens
         return work_of((new, requests[name].num_computed_tokens - new) for name, new in scheduled.items())

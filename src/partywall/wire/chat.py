@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from partywall.wire.choices import ChoicesDialect
-from partywall.wire.dialect import Piece, Stamp, dig
+from partywall.wire.dialect import Heading, Piece, dig
 from partywall.wire.fields.chat import CHAT_EVENT, CHAT_REPLY, CHAT_REQUEST, TEXT_FIELDS
 from partywall.wire.shape import Json
 
@@ -52,12 +52,12 @@ class Chat(ChoicesDialect):
     def _bare_delta(self, event: Json, index: int, delta: Json, reason: str | None = None) -> Piece:
         return self.bare(event, [{"index": index, "delta": delta, "finish_reason": reason}])
 
-    def text_event(self, channel: Any, text: str, stamp: Stamp) -> Json:
+    def text_event(self, channel: Any, text: str, heading: Heading) -> Json:
         index, target = channel
         delta: Json = {target: text}
         if type(target) is int:
             delta = {"tool_calls": [{"index": target, "function": {"arguments": text}}]}
-        return self.choice_event({"index": index, "delta": delta}, stamp)
+        return self.choice_event({"index": index, "delta": delta}, heading)
 
     def join(self, chunks: list[Json]) -> Json:
         deltas = [chunk.get("delta") or {} for chunk in chunks]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from partywall.wire.dialect import Dialect, Piece, Stamp
+from partywall.wire.dialect import Dialect, Heading, Piece
 from partywall.wire.shape import Json, Notes, ShapeError, rebuild
 
 
@@ -25,30 +25,30 @@ class ChoicesDialect(Dialect):
     def choices(self, request: Json) -> int:
         return int(request.get("n", 1))
 
-    def rebuild_reply(self, reply: Json, stamp: Stamp) -> Json:
+    def rebuild_reply(self, reply: Json, heading: Heading) -> Json:
         if not reply.get("choices"):
             raise ShapeError("is required", "choices")
-        return self.stamped(rebuild(reply, self.reply_shape), stamp, self.reply_object)
+        return self.headed(rebuild(reply, self.reply_shape), heading, self.reply_object)
 
-    def rebuild_event(self, event: Json, stamp: Stamp) -> Json | None:
-        return self.stamped(rebuild(event, self.event_shape), stamp, self.event_object)
+    def rebuild_event(self, event: Json, heading: Heading) -> Json | None:
+        return self.headed(rebuild(event, self.event_shape), heading, self.event_object)
 
-    def stamped(self, body: Json, stamp: Stamp, kind: str) -> Json:
+    def headed(self, body: Json, heading: Heading, kind: str) -> Json:
         document = {
-            "id": stamp.id,
+            "id": heading.id,
             "object": kind,
-            "created": stamp.created,
-            "model": stamp.model,
+            "created": heading.created,
+            "model": heading.model,
             "choices": body.get("choices") or [],
         }
         if usage := body.get("usage"):
-            if not stamp.show_cache_counters:
+            if not heading.show_cache_counters:
                 usage.pop("prompt_tokens_details", None)
             document["usage"] = usage
         return document
 
-    def choice_event(self, choice: Json, stamp: Stamp) -> Json:
-        return self.stamped({"choices": [{"finish_reason": None, **choice}]}, stamp, self.event_object)
+    def choice_event(self, choice: Json, heading: Heading) -> Json:
+        return self.headed({"choices": [{"finish_reason": None, **choice}]}, heading, self.event_object)
 
     def bare(self, event: Json, choices: list[Json]) -> Piece:
         """`event` with only these choices."""
@@ -61,7 +61,7 @@ class ChoicesDialect(Dialect):
         if "usage" in event:
             yield Piece(None, event=event | {"choices": []})
 
-    def assemble(self, events: list[Json], stamp: Stamp) -> Json:
+    def assemble(self, events: list[Json], heading: Heading) -> Json:
         parts: dict[int, list[Json]] = {}
         usage = None
         for event in events:
@@ -79,7 +79,7 @@ class ChoicesDialect(Dialect):
             }
             for index, chunks in sorted(parts.items())
         ]
-        return self.stamped({"choices": choices, "usage": usage}, stamp, self.reply_object)
+        return self.headed({"choices": choices, "usage": usage}, heading, self.reply_object)
 
     def join(self, chunks: list[Json]) -> Json:
         """The body of one choice, from its chunks."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from partywall.wire.choices import ChoicesDialect
-from partywall.wire.dialect import Piece, Stamp
+from partywall.wire.dialect import Heading, Piece
 from partywall.wire.fields.chat import COMPLETIONS_REPLY, COMPLETIONS_REQUEST
 from partywall.wire.shape import Json, Notes
 
@@ -46,8 +46,8 @@ class Completions(ChoicesDialect):
                 yield self.bare(event, [{"index": index, "text": "", "finish_reason": reason}])
         yield from self.usage_pieces(event)
 
-    def text_event(self, channel: Any, text: str, stamp: Stamp) -> Json:
-        return self.choice_event({"index": channel[0], "text": text}, stamp)
+    def text_event(self, channel: Any, text: str, heading: Heading) -> Json:
+        return self.choice_event({"index": channel[0], "text": text}, heading)
 
     def join(self, chunks: list[Json]) -> Json:
         return {"text": "".join(chunk.get("text") or "" for chunk in chunks)}

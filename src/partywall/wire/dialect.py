@@ -27,7 +27,7 @@ class Piece(Struct, frozen=True, gc=False):
     event: Json | None = None
 
 
-class Stamp(Struct, frozen=True):
+class Heading(Struct, frozen=True):
     """What the gateway, and not the engine, says about a reply."""
 
     id: str
@@ -76,10 +76,10 @@ class Dialect:
     def simple_request(self, prompt: str, max_tokens: int) -> Json:
         return {self.prompt_field: prompt} | ({self.limit_field: max_tokens} if self.limit_field else {})
 
-    def rebuild_reply(self, reply: Json, stamp: Stamp) -> Json:
+    def rebuild_reply(self, reply: Json, heading: Heading) -> Json:
         return rebuild(reply, self.reply_shape)
 
-    def rebuild_event(self, event: Json, stamp: Stamp) -> Json | None:
+    def rebuild_event(self, event: Json, heading: Heading) -> Json | None:
         raise NotImplementedError
 
     def usage(self, document: Json) -> Usage | None:
@@ -97,11 +97,11 @@ class Dialect:
         """Take a rebuilt event apart, so that its text can be cut anew."""
         raise NotImplementedError
 
-    def text_event(self, channel: Any, text: str, stamp: Stamp) -> Json:
+    def text_event(self, channel: Any, text: str, heading: Heading) -> Json:
         """The inverse of `split`."""
         raise NotImplementedError
 
-    def assemble(self, events: list[Json], stamp: Stamp) -> Json:
+    def assemble(self, events: list[Json], heading: Heading) -> Json:
         """The plain reply that says what these rebuilt events say."""
         raise NotImplementedError
 

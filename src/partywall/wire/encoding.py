@@ -1,6 +1,6 @@
 """The routes that generate nothing: embeddings, reranking and tokenising."""
 
-from partywall.wire.dialect import BYTES_PER_EXTRA_INPUT, Dialect, Stamp
+from partywall.wire.dialect import BYTES_PER_EXTRA_INPUT, Dialect, Heading
 from partywall.wire.fields import encoding as fields
 from partywall.wire.shape import Json, ShapeError, encode
 
@@ -16,10 +16,10 @@ class Embeddings(Dialect):
         count = sum(type(item) is not int for item in inputs) if type(inputs) is list else 1
         return super().size(request) + BYTES_PER_EXTRA_INPUT * max(0, count - 1)
 
-    def rebuild_reply(self, reply: Json, stamp: Stamp) -> Json:
+    def rebuild_reply(self, reply: Json, heading: Heading) -> Json:
         if not reply.get("data"):
             raise ShapeError("is required", "data")
-        return {"object": "list", "model": stamp.model, **super().rebuild_reply(reply, stamp)}
+        return {"object": "list", "model": heading.model, **super().rebuild_reply(reply, heading)}
 
 
 class Rerank(Dialect):
@@ -38,10 +38,10 @@ class Rerank(Dialect):
     def simple_request(self, prompt: str, max_tokens: int) -> Json:
         return {"query": prompt, "documents": ["yes"]}
 
-    def rebuild_reply(self, reply: Json, stamp: Stamp) -> Json:
+    def rebuild_reply(self, reply: Json, heading: Heading) -> Json:
         if "results" not in reply:
             raise ShapeError("is required", "results")
-        return {"id": stamp.id, "model": stamp.model, **super().rebuild_reply(reply, stamp)}
+        return {"id": heading.id, "model": heading.model, **super().rebuild_reply(reply, heading)}
 
 
 class Tokenize(Dialect):

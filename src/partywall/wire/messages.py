@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from partywall.wire.dialect import CONTEXT_EXCEEDED, Dialect, Piece, Stamp, Usage, count, dig, named_frame, objects
+from partywall.wire.dialect import CONTEXT_EXCEEDED, Dialect, Heading, Piece, Usage, count, dig, named_frame, objects
 from partywall.wire.fields.messages import CACHE_COUNTERS, COUNT_REPLY, COUNT_REQUEST, DELTA_TEXT, EVENT, REPLY, REQUEST
 from partywall.wire.shape import Json, ShapeError, rebuild
 
@@ -28,19 +28,19 @@ class Messages(Dialect):
     def simple_request(self, prompt: str, max_tokens: int) -> Json:
         return {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens}
 
-    def rebuild_reply(self, reply: Json, stamp: Stamp) -> Json:
+    def rebuild_reply(self, reply: Json, heading: Heading) -> Json:
         if "content" not in reply:
             raise ShapeError("is required", "content")
-        head = {"id": stamp.id, "type": "message", "role": "assistant", "model": stamp.model}
-        return head | _fold_cache_counters(rebuild(reply, REPLY), stamp)
+        head = {"id": heading.id, "type": "message", "role": "assistant", "model": heading.model}
+        return head | _fold_cache_counters(rebuild(reply, REPLY), heading)
 
-    def rebuild_event(self, event: Json, stamp: Stamp) -> Json | None:
+    def rebuild_event(self, event: Json, heading: Heading) -> Json | None:
         rebuilt = rebuild(event, EVENT)
         if rebuilt.get("type") not in _EVENT_TYPES:
             return None
         if type(event.get("message")) is dict:
-            rebuilt["message"] = self.rebuild_reply(event["message"], stamp)
-        if "usage" in rebuilt and not stamp.show_cache_counters:
+            rebuilt["message"] = self.rebuild_reply(event["message"], heading)
+        if "usage" in rebuilt and not heading.show_cache_counters:
             # A closing `input_tokens` may have the hit taken off, with no counter to add back.
             rebuilt["usage"] = {"output_tokens": dig(rebuilt, "usage", "output_tokens") or 0}
         return rebuilt
@@ -62,7 +62,7 @@ class Messages(Dialect):
         elif text := event["delta"].get(DELTA_TEXT[kind]):
             yield Piece((event.get("index"), kind), text)
 
-    def text_event(self, channel: Any, text: str, stamp: Stamp) -> Json:
+    def text_event(self, channel: Any, text: str, heading: Heading) -> Json:
         index, kind = channel
         return {
             "type": "content_block_delta",
@@ -92,15 +92,15 @@ class CountTokens(Messages):
     request_shape, reply_shape = COUNT_REQUEST, COUNT_REPLY
     runs_model = False
 
-    def rebuild_reply(self, reply: Json, stamp: Stamp) -> Json:
+    def rebuild_reply(self, reply: Json, heading: Heading) -> Json:
         if "input_tokens" not in reply:
             raise ShapeError("is required", "input_tokens")
         return rebuild(reply, COUNT_REPLY)
 
 
-def _fold_cache_counters(message: Json, stamp: Stamp) -> Json:
+def _fold_cache_counters(message: Json, heading: Heading) -> Json:
     """Engines subtract cached tokens from `input_tokens`, so hiding the counters means adding them back."""
-    if (usage := message.get("usage")) and not stamp.show_cache_counters:
+    if (usage := message.get("usage")) and not heading.show_cache_counters:
         prompt = sum(usage.get(name) or 0 for name in ("input_tokens", *CACHE_COUNTERS))
         message["usage"] = {"input_tokens": prompt, "output_tokens": usage.get("output_tokens") or 0}
     return message

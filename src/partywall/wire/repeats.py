@@ -8,7 +8,7 @@ import os
 
 import msgspec
 
-from partywall.wire.dialect import Dialect, Stamp
+from partywall.wire.dialect import Dialect, Heading
 from partywall.wire.shape import Json, decode_object, encode
 from partywall.wire.sse import WireError
 
@@ -33,7 +33,7 @@ class Repeat:
         return self._frame_before + encode(text) + self._frame_after
 
 
-def repeat_of(data: bytes, rebuilt: Json, dialect: Dialect, stamp: Stamp) -> Repeat | None:
+def repeat_of(data: bytes, rebuilt: Json, dialect: Dialect, heading: Heading) -> Repeat | None:
     """For an event that holds one piece of text and no counts. `rebuilt` is what `data` became."""
     pieces = list(dialect.split(rebuilt))
     if len(pieces) != 1 or not pieces[0].text or len(around := data.split(encode(pieces[0].text))) != 2:
@@ -41,7 +41,7 @@ def repeat_of(data: bytes, rebuilt: Json, dialect: Dialect, stamp: Stamp) -> Rep
     text = os.urandom(16).hex()
     try:
         event = decode_object(encode(text).join(around))
-        trial = dialect.rebuild_event(event, stamp)
+        trial = dialect.rebuild_event(event, heading)
     except WireError:
         return None
     if not trial or dialect.usage(event) or [piece.text for piece in dialect.split(trial)] != [text]:

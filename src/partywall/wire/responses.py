@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from partywall.wire.dialect import Dialect, Piece, Stamp, Usage, count, dig, named_frame, objects
+from partywall.wire.dialect import Dialect, Heading, Piece, Usage, count, dig, named_frame, objects
 from partywall.wire.fields.common import STORED_STATE
 from partywall.wire.fields.responses import EVENT, REPLY, REQUEST
 from partywall.wire.shape import Json, Notes, ShapeError, rebuild
@@ -30,26 +30,26 @@ class Responses(Dialect):
             request["input"] = [item for item in items if not _is_empty_reasoning(item)]
         return request | {"store": False}
 
-    def rebuild_reply(self, reply: Json, stamp: Stamp) -> Json:
+    def rebuild_reply(self, reply: Json, heading: Heading) -> Json:
         if "status" not in reply:
             raise ShapeError("is required", "status")
         body = rebuild(reply, REPLY)
         # The SDKs' types require all that is filled in here.
         if usage := body.get("usage"):
-            counters = usage.get("input_tokens_details") if stamp.show_cache_counters else None
+            counters = usage.get("input_tokens_details") if heading.show_cache_counters else None
             usage["input_tokens_details"] = {"cached_tokens": 0, "cache_write_tokens": 0} | (counters or {})
             usage["output_tokens_details"] = {"reasoning_tokens": 0} | (usage.get("output_tokens_details") or {})
             usage.setdefault("total_tokens", (usage.get("input_tokens") or 0) + (usage.get("output_tokens") or 0))
-        head = {"id": stamp.id, "object": "response", "created_at": stamp.created, "model": stamp.model}
+        head = {"id": heading.id, "object": "response", "created_at": heading.created, "model": heading.model}
         usual = {"output": [], "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
         return head | usual | {name: value for name, value in body.items() if value is not None or name not in usual}
 
-    def rebuild_event(self, event: Json, stamp: Stamp) -> Json | None:
+    def rebuild_event(self, event: Json, heading: Heading) -> Json | None:
         rebuilt = rebuild(event, EVENT)
         if not _EVENT_TYPE.fullmatch(rebuilt.get("type") or ""):
             return None
         if type(event.get("response")) is dict:
-            rebuilt["response"] = self.rebuild_reply(event["response"], stamp)
+            rebuilt["response"] = self.rebuild_reply(event["response"], heading)
         return rebuilt
 
     def usage(self, document: Json) -> Usage | None:
@@ -69,10 +69,10 @@ class Responses(Dialect):
         elif text := event.get("delta"):
             yield Piece(tuple(item for item in event.items() if item[0] != "delta"), text)
 
-    def text_event(self, channel: Any, text: str, stamp: Stamp) -> Json:
+    def text_event(self, channel: Any, text: str, heading: Heading) -> Json:
         return dict(channel, delta=text)
 
-    def assemble(self, events: list[Json], stamp: Stamp) -> Json:
+    def assemble(self, events: list[Json], heading: Heading) -> Json:
         if not events or "response" not in events[-1]:
             raise ShapeError("is required", "response")
         return dict(events[-1]["response"])

@@ -12,13 +12,13 @@ from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.net.clock import now
 from partywall.net.response import NetworkError, Response, Transport, retry_after
-from partywall.wire.dialect import Dialect, Stamp, dig, error_text, is_error
+from partywall.wire.dialect import Dialect, Heading, dig, error_text, is_error
 from partywall.wire.routes import DIALECTS
 from partywall.wire.shape import Json, decode_object, encode
 from partywall.wire.sse import DONE, EventParser, WireError
 
 Connect = Callable[[Identity], Transport]
-_NO_STAMP = Stamp("", 0, "")
+_NO_HEADING = Heading("", 0, "")
 _DEFAULT_RETRY_SECONDS = 2.0
 BUSY_OR_AWAY = (408, 429, 502, 503, 504, 529)
 _REPORTED_FIGURES = {
@@ -165,7 +165,7 @@ def _interpret(outcome: Transcript, dialect: Dialect, pieces: list[tuple[float, 
         return
     reply = decode_object(body)
     _note_fields(outcome, dialect, reply)
-    outcome.text = dialect.reply_text(dialect.rebuild_reply(reply, _NO_STAMP))
+    outcome.text = dialect.reply_text(dialect.rebuild_reply(reply, _NO_HEADING))
 
 
 def _read_stream(outcome: Transcript, dialect: Dialect, pieces: list[tuple[float, bytes]]) -> None:
@@ -180,7 +180,7 @@ def _read_stream(outcome: Transcript, dialect: Dialect, pieces: list[tuple[float
         if outcome.first_event_at is None:
             outcome.first_event_at = at
         _note_fields(outcome, dialect, event)
-        if rebuilt := dialect.rebuild_event(event, _NO_STAMP):
+        if rebuilt := dialect.rebuild_event(event, _NO_HEADING):
             answered = answered or bool(rebuilt.get("choices")) or dialect.is_last(rebuilt)
             finished = any(choice.get("finish_reason") for choice in rebuilt.get("choices", ()))
             complete = complete or finished or dialect.is_last(rebuilt)

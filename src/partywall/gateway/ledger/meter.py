@@ -1,12 +1,13 @@
 """Admit and charge: the worst case is reserved before a request starts, and settled however it ends."""
 
+from partywall.controls.core.demand import Demand
+from partywall.controls.core.prices import millibits
+from partywall.controls.pacing.core.prices import slip_bits
 from partywall.gateway.ledger.account import Account, Exhausted, Receipt
 from partywall.gateway.ledger.ledger import Ledger
 from partywall.gateway.ledger.settlement import Outcome, owed
 from partywall.gateway.ledger.terms import tenant_accounts
 from partywall.gateway.refusal import Refusal
-from partywall.isolation.calendar import Demand
-from partywall.isolation.prices import millibits, slip_bits
 from partywall.policy.plan import Charge, TenantPlan
 
 _SPENT = {

@@ -5,8 +5,8 @@ Invariant: whatever is not shown to have cost less than its reservation keeps al
 
 from msgspec import Struct
 
+from partywall.controls.core.prices import ON_TIME_BITS, millibits
 from partywall.gateway.refusal import Refusal
-from partywall.isolation.prices import ON_TIME_BITS, millibits
 from partywall.policy.plan import Charge
 from partywall.wire.dialect import Usage
 

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from partywall.errors import UserError
-from partywall.gateway.ledger.terms import allowance_account, leakage_basis, tenant_accounts
+from partywall.gateway.ledger.terms import leakage_basis, overrun_account, tenant_accounts
 from partywall.gateway.store.choice import store_for
 from partywall.policy.plan import Plan
 
@@ -29,7 +29,7 @@ async def statement(plan: Plan, holder: str | None, reset: bool) -> list[Entry]:
         for kind, terms in tenant_accounts(tenant).items()
     ]
     rows += [
-        (backend.name, "overruns", allowance_account(backend), "proved") for backend in plan.backends if backend.turns
+        (backend.name, "overruns", overrun_account(backend), "proved") for backend in plan.backends if backend.turns
     ]
     if holder and not (rows := [row for row in rows if row[0] == holder]):
         raise UserError(f"no tenant or backend named {holder} has an account")

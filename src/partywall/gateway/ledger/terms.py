@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from partywall.isolation.prices import bits_for_overruns
+from partywall.controls.windows.core.boundaries import bits_for_overruns
 from partywall.policy.plan import BackendPlan, TenantPlan
 
 
@@ -26,7 +26,7 @@ def tenant_accounts(tenant: TenantPlan) -> dict[str, Terms]:
     return {kind: Terms(f"{kind}:{tenant.name}", *limit) for kind, limit in limits.items()}
 
 
-def allowance_account(backend: BackendPlan) -> Terms:
+def overrun_account(backend: BackendPlan) -> Terms:
     metering = backend.rules.metering
     limit = int(bits_for_overruns(metering.overrun_allowance_bits) * 1000)
     return Terms(f"overruns:{backend.name}", limit, metering.leakage_period)

@@ -4,21 +4,22 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
+from partywall.controls.core.prices import millibits
+from partywall.controls.shares.canary import check_shares
+from partywall.controls.shares.connection import ConnectControl, share_seal
+from partywall.controls.shares.link import ShareLink
+from partywall.controls.windows.core.boundaries import overrun_bits
+from partywall.controls.windows.core.calendar import Calendar
+from partywall.controls.windows.gate import WindowGate
 from partywall.errors import UserError
+from partywall.gateway.backend.backend import Backend, Connect
+from partywall.gateway.backend.supervisor import Supervisor
 from partywall.gateway.background import spawn
-from partywall.gateway.engine.backend import Backend, Connect
-from partywall.gateway.engine.canaries.shares import check_shares
-from partywall.gateway.engine.control import ConnectControl, share_seal
-from partywall.gateway.engine.gate import WindowGate
-from partywall.gateway.engine.share_link import ShareLink
-from partywall.gateway.engine.supervisor import Supervisor
 from partywall.gateway.ledger.account import Account
 from partywall.gateway.ledger.ledger import Ledger
-from partywall.gateway.ledger.terms import allowance_account
+from partywall.gateway.ledger.terms import overrun_account
 from partywall.gateway.offload import Offloader
 from partywall.gateway.store.leases import Leases
-from partywall.isolation.calendar import Calendar
-from partywall.isolation.prices import millibits, overrun_bits
 from partywall.policy.changes import keeps_standing
 from partywall.policy.plan import BackendPlan, Plan
 
@@ -75,7 +76,7 @@ class Backends:
             if each in transports:
                 backend.adopt(each, transports[each])
             if backend.gate:
-                backend.gate.allowance, backend.gate.price = self._allowance(each)
+                backend.gate.budget, backend.gate.price = self._budget(each)
         self.current = prepared
 
     def stop_unused(self) -> None:
@@ -113,10 +114,10 @@ class Backends:
     def _gate(self, plan: BackendPlan) -> WindowGate | None:
         if plan.turns and plan.name not in self._gates:
             calendar = Calendar(plan.turns, plan.guard, self._epoch)
-            gate = WindowGate(plan.name, calendar, self._leases, *self._allowance(plan))
+            gate = WindowGate(plan.name, calendar, self._leases, *self._budget(plan))
             self._gates[plan.name] = gate, spawn(gate.keep())
         return self._gates[plan.name][0] if plan.turns else None
 
-    def _allowance(self, plan: BackendPlan) -> tuple[Account, int]:
-        terms = allowance_account(plan)
+    def _budget(self, plan: BackendPlan) -> tuple[Account, int]:
+        terms = overrun_account(plan)
         return self._ledger.account(terms), millibits(overrun_bits(plan.turns, terms.period))

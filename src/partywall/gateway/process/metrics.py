@@ -7,12 +7,12 @@ from typing import NamedTuple
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from partywall.controls.shares.core.table import POOL
 from partywall.gateway.ledger.terms import leakage_basis
 from partywall.gateway.process.runtime import Runtime
 from partywall.gateway.process.slices import in_slices
 from partywall.gateway.release.lateness import BOUNDS
 from partywall.gateway.request.tenant import Tenant
-from partywall.isolation.shares import POOL
 
 # Linux lets a process that has slept run at once, and makes a busy one wait its turn.
 _REST_SECONDS = 0.001
@@ -106,7 +106,7 @@ def _of_backends(runtime: Runtime) -> Iterator[Metric]:
             passed.add_metric([name, route], runtime.context.epoch + backend.passed_at[route])
         if backend.gate:
             overruns.add_metric([name], backend.gate.overruns)
-            left.add_metric([name], backend.gate.allowance.remaining / 1000)
+            left.add_metric([name], backend.gate.budget.remaining / 1000)
     yield from (routes, passed, overruns, left)
 
 

@@ -9,9 +9,9 @@ import pickle
 from pathlib import Path
 
 from partywall.errors import UserError
+from partywall.gateway.identity.identifier import Identifier
 from partywall.gateway.offload import ChildProcess, OffloadError
 from partywall.gateway.process.slices import in_slices
-from partywall.gateway.request.identity import Identifier
 from partywall.gateway.request.tenant import Tenant
 from partywall.policy import schema
 from partywall.policy.loading import load_policy

@@ -11,11 +11,14 @@ import random
 import time
 from collections.abc import Callable
 
+from partywall.controls.shares.connection import ConnectControl, control_over_network
+from partywall.controls.shares.core.messages import SECRET_VARIABLE, SHORTEST_SECRET
+from partywall.controls.shares.core.table import POOL
 from partywall.errors import UserError
+from partywall.gateway.backend.backend import Backend, Connect, network
 from partywall.gateway.background import spawn
-from partywall.gateway.engine.backend import Backend, Connect, network
-from partywall.gateway.engine.control import ConnectControl, control_over_network
 from partywall.gateway.environment import secret_from
+from partywall.gateway.identity.identifier import Identifier
 from partywall.gateway.ledger.ledger import Ledger
 from partywall.gateway.ledger.meter import Meter
 from partywall.gateway.ledger.store_health import StoreHealth
@@ -24,14 +27,11 @@ from partywall.gateway.process.backends import Backends
 from partywall.gateway.process.slices import in_slices
 from partywall.gateway.release.timer import DeadlineTimer
 from partywall.gateway.request.context import Context
-from partywall.gateway.request.identity import Identifier
 from partywall.gateway.request.lanes import Lanes
 from partywall.gateway.request.memory import CommonPool
 from partywall.gateway.request.tenant import Tenant, TenantState
 from partywall.gateway.store.choice import is_shared
 from partywall.gateway.store.interface import Store, StoreError
-from partywall.isolation.control import SECRET_VARIABLE, SHORTEST_SECRET
-from partywall.isolation.shares import POOL
 from partywall.net.clock import now
 from partywall.net.exchange import JSON, Exchange
 from partywall.policy.changes import masking_terms, restart_reasons

@@ -5,9 +5,9 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from partywall.gateway.engine.ticket import Answer, Ticket
+from partywall.controls.core.ordering import Place
+from partywall.gateway.backend.ticket import Answer, Ticket
 from partywall.gateway.refusal import Refusal
-from partywall.isolation.ordering import Place
 from partywall.net.exchange import Outlet
 from partywall.wire.shape import Json
 

@@ -5,28 +5,28 @@ import random
 
 from msgspec.structs import replace
 
-from partywall.gateway.engine.backend import Backend
-from partywall.gateway.engine.continuation import is_plain_text
-from partywall.gateway.engine.ticket import SEED_BITS, ShareTerms, Ticket
+from partywall.controls.core.demand import Costs, Demand
+from partywall.controls.partition.core.salts import rank_of, salt_of
+from partywall.controls.shares.core.messages import Stamp, microseconds
+from partywall.controls.shares.core.table import POOL
+from partywall.controls.windows.continuation import is_plain_text
+from partywall.controls.windows.core.calendar import Calendar
+from partywall.gateway.backend.backend import Backend
+from partywall.gateway.backend.ticket import SEED_BITS, ShareTerms, Ticket
 from partywall.gateway.refusal import Refusal, invalid, shares_not_in_force
 from partywall.gateway.request.features import check_features
 from partywall.gateway.request.parsing import Parsed
 from partywall.gateway.request.routing import choose
 from partywall.gateway.request.tenant import Tenant
-from partywall.isolation.calendar import Calendar, Demand
-from partywall.isolation.control import ShareStamp, microseconds
-from partywall.isolation.costs import Costs
-from partywall.isolation.partition import rank_of, salt_of
-from partywall.isolation.shares import POOL
 from partywall.policy.plan import MASKED_MAX_TOKENS, TenantPlan
-from partywall.wire.dialect import Dialect, Stamp
+from partywall.wire.dialect import Dialect, Heading
 
 SENSITIVE_HEADER = "x-partywall-sensitive"
 _MOST_TOKENS = 1 << 24
 _COMPILED = ("tools", "structured_output", "grammar")
 
 
-def is_marked(headers: dict[str, str]) -> bool:
+def is_flagged(headers: dict[str, str]) -> bool:
     if SENSITIVE_HEADER not in headers:
         return False
     value = headers[SENSITIVE_HEADER].lower()
@@ -38,7 +38,7 @@ def is_marked(headers: dict[str, str]) -> bool:
 def issue_ticket(
     tenant: Tenant,
     user: str,
-    marked: bool,
+    flagged: bool,
     dialect: Dialect,
     parsed: Parsed,
     bulk: bytes,
@@ -52,16 +52,16 @@ def issue_ticket(
             413, "request_too_large", f"the request is larger than max_prompt_kb ({plan.max_bytes / 1024:g} kB)"
         )
     asked_model = request.get("model")
-    backend, request["model"] = choose(tenant, dialect.name, asked_model, marked)
+    backend, request["model"] = choose(tenant, dialect.name, asked_model, flagged)
     if parsed.features:
-        check_features(parsed.features, plan, backend.plan, marked)
+        check_features(parsed.features, plan, backend.plan, flagged)
     for name in backend.adapter.unsupported + backend.facts.unsupported:
         if name in request or name in parsed.bulky_fields:
             raise invalid(name, f"is not supported by {backend.config.engine}, which would ignore it")
     if backend.plan.hides_load and dialect.name in backend.facts.unseeded_routes and request.get("temperature") != 0:
         problem = "must be 0, since the engine samples all tenants' replies from one random stream"
         raise invalid("temperature", f"{problem}; the operator can {backend.adapter.advice_on_seeds}")
-    most_choices = 1 if marked else plan.rules.scheduling.max_choices
+    most_choices = 1 if flagged else plan.rules.scheduling.max_choices
     if not 1 <= request.get("n", 1) <= most_choices:
         raise invalid("n", f"must be from 1 to max_choices ({most_choices})")
     if parsed.choices > most_choices:
@@ -75,17 +75,17 @@ def issue_ticket(
         imposed_cap = None if request.get(dialect.limit_field) == demand.tokens else demand.tokens
         request[dialect.limit_field] = demand.tokens
     streamed, options = request.pop("stream", False), request.pop("stream_options", {})
-    scope = plan.scope(user, marked)
+    scope = plan.scope(user, flagged)
     salt = salt_of(secret, scope) if scope else None
     # Left to itself the engine would choose a rank by load.
     rank_key = salt or (salt_of(secret, ("tenant", plan.name)) if backend.shares else None)
-    counters = plan.rules.caching.show_cache_counters and not marked
+    counters = plan.rules.caching.show_cache_counters and not flagged
     model = asked_model or next(iter(backend.models))
     return Ticket(
         backend,
         dialect,
         request,
-        Stamp(dialect.id_prefix + os.urandom(12).hex(), int(time), model, counters),
+        Heading(dialect.id_prefix + os.urandom(12).hex(), int(time), model, counters),
         demand,
         salt=salt,
         # Tokenising runs no model, so it must not disturb a slot.
@@ -108,7 +108,7 @@ def stamp_for_share(ticket: Ticket, not_before: float) -> Ticket:
         raise shares_not_in_force()  # It stopped while this request waited for a lane.
     if not ticket.dialect.runs_model:
         return ticket
-    stamp = ShareStamp(ticket.stamp.id, ticket.share.name, microseconds(link.epoch + not_before))
+    stamp = Stamp(ticket.heading.id, ticket.share.name, microseconds(link.epoch + not_before))
     return replace(ticket, share_stamp=link.seal.write_stamp(stamp))
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from partywall.gateway.identity.identifier import Identifier
 from partywall.gateway.ledger.store_health import StoreHealth
 from partywall.gateway.offload import Offloader
 from partywall.gateway.refusal import Refusal, unavailable
 from partywall.gateway.release.timer import DeadlineTimer
-from partywall.gateway.request.identity import Identifier
 from partywall.gateway.request.lanes import Lanes
 from partywall.gateway.request.tenant import Tenant
 from partywall.policy.plan import Plan

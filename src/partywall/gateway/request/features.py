@@ -7,7 +7,7 @@ _UNSALTED = ("media", "structured_output", "grammar", "tools")
 _UNBOUNDED = ("media", "grammar", "unbounded")
 
 
-def check_features(features: dict[str, str], tenant: TenantPlan, backend: BackendPlan, marked: bool) -> None:
+def check_features(features: dict[str, str], tenant: TenantPlan, backend: BackendPlan, flagged: bool) -> None:
     """`features` gives a field that uses each."""
 
     def refuse(names: tuple[str, ...], problem: str) -> None:
@@ -16,7 +16,7 @@ def check_features(features: dict[str, str], tenant: TenantPlan, backend: Backen
                 raise invalid(features[name], problem)
 
     allowed = tenant.rules.requests
-    if marked or not allowed.logprobs:
+    if flagged or not allowed.logprobs:
         refuse(("logprobs",), "is not allowed by this tenant's policy (requests.logprobs), nor when padded")
     if not allowed.remote_media:
         refuse(("remote_media",), "must be inline data: this tenant's policy keeps the engine from fetching URLs")
@@ -26,5 +26,5 @@ def check_features(features: dict[str, str], tenant: TenantPlan, backend: Backen
         refuse(("media", "unbounded"), "is refused under shares: its work in a step cannot be counted")
     if backend.config.secret_prefix:
         refuse(("moves_prefix",), "could displace or show the secret prefix that keeps this backend's tenants apart")
-    if backend.refuses_unsalted(tenant, marked):
+    if backend.refuses_unsalted(tenant, flagged):
         refuse(_UNSALTED, "would use an engine cache that no salt covers; see caching.unsalted_caches")

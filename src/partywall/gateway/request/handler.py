@@ -6,10 +6,10 @@ import logging
 from collections.abc import Callable
 
 from partywall.gateway.events import log, note
+from partywall.gateway.identity.identifier import KeyNotFetched
 from partywall.gateway.refusal import Refusal, abandoned, store_unavailable, too_many
 from partywall.gateway.request import cors
 from partywall.gateway.request.context import Context
-from partywall.gateway.request.identity import KeyNotFetched
 from partywall.gateway.request.models import list_models
 from partywall.gateway.request.parsing import plain_name
 from partywall.gateway.request.serving import DROPPED_HEADER, Request

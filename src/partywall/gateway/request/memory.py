@@ -16,10 +16,10 @@ _LONGEST_WAIT_SECONDS = 60.0
 class CommonPool:
     def __init__(self) -> None:
         self.limit = self.lent = 0
-        self.waiting: dict[Allowance, None] = {}
+        self.waiting: dict[ByteLimit, None] = {}
 
 
-class Allowance:
+class ByteLimit:
     """One tenant's bytes in one direction. One claim always fits by itself, however large."""
 
     __slots__ = ("_borrowed", "_limit", "_own", "_pool", "_queue", "used")
@@ -67,8 +67,8 @@ class Allowance:
 
     def give_back(self, size: int) -> None:
         self.add(-size)
-        for allowance in list(self._pool.waiting):
-            allowance._admit_waiting()
+        for byte_limit in list(self._pool.waiting):
+            byte_limit._admit_waiting()
 
     def _borrowing_at(self, used: int) -> int:
         return used - self._own if self._limit > self._own < used else 0
@@ -88,33 +88,33 @@ class Allowance:
 
 
 class Claim:
-    """What one request holds of an allowance."""
+    """What one request holds of a limit."""
 
-    __slots__ = ("_allowance", "size")
+    __slots__ = ("_byte_limit", "size")
 
-    def __init__(self, allowance: Allowance) -> None:
-        self._allowance, self.size = allowance, 0
+    def __init__(self, byte_limit: ByteLimit) -> None:
+        self._byte_limit, self.size = byte_limit, 0
 
     async def wait_for(self, size: int) -> None:
-        await self._allowance.claim(size)
+        await self._byte_limit.claim(size)
         self.size += size
 
     def resize(self, size: int) -> bool:
         """Returns whether that much fits."""
         more, self.size = size - self.size, size
         if more < 0:
-            self._allowance.give_back(-more)
+            self._byte_limit.give_back(-more)
         if more <= 0:
             return True
-        fits = self._allowance.fits(more)
-        self._allowance.add(more)
+        fits = self._byte_limit.fits(more)
+        self._byte_limit.add(more)
         return fits
 
     def replace(self, size: int) -> bool:
         """Returns whether it would have fitted as a new claim."""
-        self._allowance.add(-self.size)
-        fits = size <= self.size or self._allowance.fits(size)
-        self._allowance.add(self.size)
+        self._byte_limit.add(-self.size)
+        fits = size <= self.size or self._byte_limit.fits(size)
+        self._byte_limit.add(self.size)
         self.resize(size)
         return fits
 

@@ -1,6 +1,6 @@
 """What becomes of a request that is under way when the keys or the policy change."""
 
-from partywall.gateway.engine.ticket import Ticket
+from partywall.gateway.backend.ticket import Ticket
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.request.context import Context
 from partywall.policy.plan import TenantPlan

@@ -1,14 +1,14 @@
 """Choose the backend: by tenant, model, route and health. Never by load, and never by anyone's prompts."""
 
-from partywall.gateway.engine.backend import Backend
+from partywall.controls.shares.core.table import POOL
+from partywall.gateway.backend.backend import Backend
 from partywall.gateway.refusal import Refusal, shares_not_in_force
 from partywall.gateway.request.tenant import Tenant
-from partywall.isolation.shares import POOL
 
 _NO_PRIVATE_BACKEND = "a sensitive request needs a backend with a private partition and no speculation"
 
 
-def choose(tenant: Tenant, route: str, model: str | None, marked: bool) -> tuple[Backend, str]:
+def choose(tenant: Tenant, route: str, model: str | None, flagged: bool) -> tuple[Backend, str]:
     """The backend, and its name for the model."""
     offers = [(backend, name) for backend in tenant.backends if (name := backend.engine_model(model))]
     offers = offers or [(b, next(iter(b.models.values()))) for b in tenant.backends if b.takes_any_model]
@@ -16,7 +16,7 @@ def choose(tenant: Tenant, route: str, model: str | None, marked: bool) -> tuple
         # A backend that has never answered may be the one that has it.
         unheard = (backend.refusal(route) for backend in tenant.backends if not backend.models)
         raise next(filter(None, unheard), Refusal(404, "model_not_found", "this tenant has no such model", "model"))
-    if marked and not (offers := [offer for offer in offers if offer[0].plan.takes_marked]):
+    if flagged and not (offers := [offer for offer in offers if offer[0].plan.takes_flagged]):
         raise Refusal(400, "no_private_backend", _NO_PRIVATE_BACKEND)
     refusals = []
     for backend, name in offers:

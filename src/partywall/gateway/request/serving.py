@@ -2,17 +2,20 @@
 
 import asyncio
 
-from partywall.gateway.engine.fetching import fetch
-from partywall.gateway.engine.ticket import CallState, Ticket
+from partywall.controls.core.ordering import Line, Place, burst_line
+from partywall.controls.padding.release import ScheduledRelease
+from partywall.controls.shares.core.messages import Mark
+from partywall.controls.shares.core.prices import share_slip_bits
+from partywall.controls.shares.release import TickedRelease
+from partywall.gateway.backend.fetching import fetch
+from partywall.gateway.backend.ticket import CallState, Ticket
 from partywall.gateway.events import warn
 from partywall.gateway.ledger.meter import Reservation
 from partywall.gateway.ledger.settlement import Outcome
 from partywall.gateway.refusal import Refusal, abandoned
 from partywall.gateway.release.direct import DirectRelease
 from partywall.gateway.release.interface import Ending, Recipient, Release
-from partywall.gateway.release.scheduled import ScheduledRelease
-from partywall.gateway.release.ticked import TickedRelease
-from partywall.gateway.request.admission import is_marked, issue_ticket, stamp_for_share
+from partywall.gateway.request.admission import is_flagged, issue_ticket, stamp_for_share
 from partywall.gateway.request.context import Context
 from partywall.gateway.request.lifecycle import Lifecycle
 from partywall.gateway.request.memory import Claim
@@ -20,9 +23,6 @@ from partywall.gateway.request.parsing import parse
 from partywall.gateway.request.reloading import may_finish, may_start
 from partywall.gateway.request.tenant import Tenant
 from partywall.gateway.store.leases import Lease
-from partywall.isolation.control import Mark
-from partywall.isolation.ordering import Line, Place, burst_line
-from partywall.isolation.prices import share_slip_bits
 from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import Exchange
 from partywall.wire.dialect import Dialect, Usage
@@ -59,7 +59,7 @@ class Request:
         """`headers` are for any reply, and gain the names of unknown fields."""
         self._context, self._exchange, self._dialect = context, exchange, dialect
         self._tenant, self._user, self._state = tenant, user, tenant.state
-        self._marked = is_marked(exchange.headers)
+        self._flagged = is_flagged(exchange.headers)
         self._headers, self._rng = headers, context.rng_for(tenant.plan.name)
         self._lifecycle = Lifecycle()
         self._request_bytes = Claim(self._state.request_bytes)
@@ -114,7 +114,7 @@ class Request:
                 self._identify_again()
             tenant, time = self._tenant, context.epoch + arrived
             ticket = issue_ticket(
-                tenant, self._user, self._marked, self._dialect, parsed, bulk, context.secret, time, self._rng
+                tenant, self._user, self._flagged, self._dialect, parsed, bulk, context.secret, time, self._rng
             )
             self._ticket = ticket
             self._watch_for_probing(ticket)
@@ -145,7 +145,7 @@ class Request:
             state.line = burst_line(state.line, arrived, timing.quantum)
         self._place = Place(state.line if order else Line(), arrived, timing.quantum)
         headers = self._headers | self._tenant.meter.headers(context.epoch + arrived)
-        headers["x-request-id"] = ticket.stamp.id
+        headers["x-request-id"] = ticket.heading.id
         if ticket.imposed_cap:
             headers[CAP_HEADER] = str(ticket.imposed_cap)
         self._lifecycle.enter("queued")
@@ -161,7 +161,7 @@ class Request:
             start += ticket.share.allowance
             ticket = stamp_for_share(ticket, start)
         recipient = Recipient(ticket, self._exchange.outlet, headers, self._place, self._close)
-        is_padded = plan.padded or self._marked
+        is_padded = plan.padded or self._flagged
         if ticket.share:
             self._release = TickedRelease(recipient, plan if is_padded else None, start, context.timer, rng)
         elif is_padded and timing.pad_until == "reply":

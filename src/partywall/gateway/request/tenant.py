@@ -4,12 +4,12 @@ import asyncio
 import hashlib
 from collections import Counter
 
-from partywall.gateway.engine.backend import Backend
+from partywall.controls.core.ordering import Line
+from partywall.gateway.backend.backend import Backend
 from partywall.gateway.ledger.meter import Meter
-from partywall.gateway.request.memory import Allowance, CommonPool
+from partywall.gateway.request.memory import ByteLimit, CommonPool
 from partywall.gateway.request.probing import ProbeWatch
 from partywall.gateway.request.unmetered import ReplyRate
-from partywall.isolation.ordering import Line
 from partywall.policy.plan import TenantPlan
 
 _MOST_FIELD_NAMES = 16
@@ -35,7 +35,7 @@ class TenantState:
         self.admission = asyncio.Lock()
         self.line = Line()
         self.probes = ProbeWatch()
-        self.request_bytes, self.reply_bytes = Allowance(requests), Allowance(replies)
+        self.request_bytes, self.reply_bytes = ByteLimit(requests), ByteLimit(replies)
         self.unmetered = ReplyRate()
         self.in_flight = 0
         self.replies: Counter[str] = Counter()

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from partywall.isolation.leases import LeaseTable
+from partywall.gateway.store.lease_table import LeaseTable
 
 
 class Lease(Struct, eq=False):

@@ -6,7 +6,7 @@ Invariant: the place goes back only after the last request has left it, and with
 from partywall.gateway.store.leases import Lease, Leases
 
 
-class Reservation:
+class HeldLease:
     """Stands in for `leases` to requests that come one after the other."""
 
     def __init__(self, leases: Leases, lease: Lease) -> None:

@@ -12,7 +12,7 @@ from partywall.gateway.store.interface import FORMAT, Balance, Draw, Heartbeat, 
 from partywall.gateway.store.leases import Leases
 from partywall.gateway.store.valkey_epoch import Epoch
 from partywall.gateway.store.valkey_leases import SharedLeases
-from partywall.gateway.store.valkey_link import SERVER_MILLISECONDS, Call, Link
+from partywall.gateway.store.valkey_link import SERVER_MILLISECONDS, Link, ScriptCall
 from partywall.gateway.store.valkey_pool import LEASE_SECONDS
 from partywall.net.clock import now
 
@@ -88,7 +88,7 @@ class ValkeyStore:
     async def draw(self, draw: Draw) -> tuple[int, Balance]:
         times = repr(draw.now), repr(draw.now + draw.period)
         known = draw.known.used, repr(draw.known.ends_at)
-        call = Call(_DRAW, f"account:{draw.account}", (draw.wanted, draw.limit, *times, *known))
+        call = ScriptCall(_DRAW, f"account:{draw.account}", (draw.wanted, draw.limit, *times, *known))
         while True:
             await self._epoch.recovered()
             epoch = self._epoch.name
@@ -102,7 +102,9 @@ class ValkeyStore:
 
     async def restore(self, known: dict[str, Balance]) -> None:
         epoch, renewed_at = self._epoch.name, now()
-        calls = (Call(_RESTORE, f"account:{name}", (used, repr(ends_at))) for name, (used, ends_at) in known.items())
+        calls = (
+            ScriptCall(_RESTORE, f"account:{name}", (used, repr(ends_at))) for name, (used, ends_at) in known.items()
+        )
         while batch := list(islice(calls, _BATCH)):
             await self._epoch.prolong(*batch)
             if now() - renewed_at > _RENEW_SECONDS:
@@ -117,7 +119,9 @@ class ValkeyStore:
 
     async def report_credit(self, credit: dict[str, Balance]) -> None:
         reports = ((name, (self._replica, used, repr(ends_at))) for name, (used, ends_at) in credit.items())
-        await self._link.pipeline(*(Call(_REPORT_CREDIT, f"credit:{name}", arguments) for name, arguments in reports))
+        await self._link.pipeline(
+            *(ScriptCall(_REPORT_CREDIT, f"credit:{name}", arguments) for name, arguments in reports)
+        )
 
     async def credit(self, accounts: list[str]) -> list[list[Balance]]:
         rows = await self._for_each("return redis.call('HVALS', KEYS[1])", "credit", accounts)
@@ -125,7 +129,7 @@ class ValkeyStore:
 
     async def _for_each(self, script: str, kind: str, accounts: list[str]) -> list[Any]:
         rows = []
-        calls = (Call(script, f"{kind}:{account}") for account in accounts)
+        calls = (ScriptCall(script, f"{kind}:{account}") for account in accounts)
         while batch := list(islice(calls, _BATCH)):
             rows += await self._link.pipeline(*batch)
         return rows
@@ -134,8 +138,8 @@ class ValkeyStore:
         await self._link.run(_RESET, f"account:{account}", repr(now))
 
     async def heartbeat(self, fingerprint: str) -> Heartbeat:
-        create = Call(_CREATE, "meta", (self._secret,))
-        _, answer = await self._epoch.check(create, Call(_BEAT, "replicas", (self._replica, fingerprint)))
+        create = ScriptCall(_CREATE, "meta", (self._secret,))
+        _, answer = await self._epoch.check(create, ScriptCall(_BEAT, "replicas", (self._replica, fingerprint)))
         if not answer:
             raise StoreError("a running replica has other windows or another secret; stop it before starting this one")
         time, recorded_beat = answer

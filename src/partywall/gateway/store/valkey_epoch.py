@@ -12,7 +12,7 @@ from typing import Any
 from partywall.gateway.background import spawn
 from partywall.gateway.events import warn
 from partywall.gateway.store.interface import StoreError
-from partywall.gateway.store.valkey_link import SERVER_MILLISECONDS, Call, Link
+from partywall.gateway.store.valkey_link import SERVER_MILLISECONDS, Link, ScriptCall
 
 RECOVERY_SECONDS = 2.5
 """Longer than a live replica takes to come back: one call that times out, and the pause between heartbeats."""
@@ -51,11 +51,11 @@ class Epoch:
         self.recovering = True
         self.sees_restarts = True
 
-    async def check(self, *calls: Call) -> list[Any]:
+    async def check(self, *calls: ScriptCall) -> list[Any]:
         """Run the calls, and a check behind them. The caller compares `name` with what it was before."""
         return await self._check(calls, "")
 
-    async def prolong(self, *calls: Call) -> None:
+    async def prolong(self, *calls: ScriptCall) -> None:
         """Run the calls, and keep the recovery going."""
         await self._check(calls, "prolong")
 
@@ -82,9 +82,9 @@ class Epoch:
             self._waiting = None
         return None
 
-    async def _check(self, calls: tuple[Call, ...], request: str) -> list[Any]:
+    async def _check(self, calls: tuple[ScriptCall, ...], request: str) -> list[Any]:
         arguments = self.name, self._beats, secrets.token_hex(8), int(RECOVERY_SECONDS * 1000), request
-        *replies, verdict = await self._link.pipeline(*calls, Call(_CHECK, "meta", arguments))
+        *replies, verdict = await self._link.pipeline(*calls, ScriptCall(_CHECK, "meta", arguments))
         name, self._beats, recovering, identified = verdict
         self.name, self.recovering = name.decode(), bool(recovering)
         if self.sees_restarts and not identified:

@@ -17,7 +17,7 @@ from partywall.gateway.store import valkey_pool
 from partywall.gateway.store.interface import TIMEOUT_SECONDS, StoreError
 from partywall.gateway.store.leases import Lease
 from partywall.gateway.store.valkey_epoch import RECOVERY_POLL_SECONDS, Epoch
-from partywall.gateway.store.valkey_link import Call, Link
+from partywall.gateway.store.valkey_link import Link, ScriptCall
 from partywall.gateway.store.valkey_pool import LEASE_SECONDS, Leave, Take
 from partywall.net.clock import now
 
@@ -89,7 +89,7 @@ class SharedLeases:
 
     async def flag_is_raised(self, name: str) -> bool:
         epoch = self._epoch.name
-        (raised,) = await self._epoch.check(Call(_IS_RAISED, f"flag:{name}"))
+        (raised,) = await self._epoch.check(ScriptCall(_IS_RAISED, f"flag:{name}"))
         return bool(raised) or self._epoch.recovering or self._epoch.name != epoch
 
     async def renew(self) -> None:
@@ -196,8 +196,8 @@ class SharedLeases:
         return steps
 
 
-def _raise(flag: str, seconds: float) -> Call:
-    return Call(_RAISE, f"flag:{flag}", (max(1, int(seconds * 1000)),))
+def _raise(flag: str, seconds: float) -> ScriptCall:
+    return ScriptCall(_RAISE, f"flag:{flag}", (max(1, int(seconds * 1000)),))
 
 
 def _fail_waiters(calls: list[_Waiter | Leave], error: StoreError) -> list[_Waiter | Leave]:

@@ -23,7 +23,7 @@ SERVER_MILLISECONDS = "local t = redis.call('TIME'); local now = t[1] * 1000 + m
 Argument = str | int | bytes
 
 
-class Call(NamedTuple):
+class ScriptCall(NamedTuple):
     script: str
     key: str
     arguments: tuple[Argument, ...] = ()
@@ -53,9 +53,9 @@ class Link:
         self._closed = False
 
     async def run(self, script: str, key: str, *arguments: Argument) -> Any:
-        return (await self.pipeline(Call(script, key, arguments)))[0]
+        return (await self.pipeline(ScriptCall(script, key, arguments)))[0]
 
-    async def pipeline(self, *calls: Call) -> list[Any]:
+    async def pipeline(self, *calls: ScriptCall) -> list[Any]:
         """One round trip."""
         if self._closed:
             raise StoreError("the store is closed")
@@ -83,7 +83,7 @@ class _Session:
         self.ended = False
         self.task = spawn(self._run())
 
-    def send(self, calls: tuple[Call, ...]) -> asyncio.Future[list[Any]]:
+    def send(self, calls: tuple[ScriptCall, ...]) -> asyncio.Future[list[Any]]:
         for script, key, arguments in calls:
             self._unsent += self._connection.pack_command("EVAL", script, 1, f"partywall:{{{key}}}", *arguments)
         self._has_unsent.set()

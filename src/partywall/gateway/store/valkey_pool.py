@@ -10,7 +10,7 @@
 import json
 from typing import NamedTuple
 
-from partywall.gateway.store.valkey_link import SERVER_MILLISECONDS, Call
+from partywall.gateway.store.valkey_link import SERVER_MILLISECONDS, ScriptCall
 
 LEASE_SECONDS = 5.0
 _LEASE = int(LEASE_SECONDS * 1000)
@@ -134,11 +134,11 @@ class Leave(NamedTuple):
     """If so, and the lease turns out to be lost, whoever has the place now leaves it cold too."""
 
 
-def apply(pool: str, epoch: str, replica: str, steps: list[Take | Leave]) -> Call:
+def apply(pool: str, epoch: str, replica: str, steps: list[Take | Leave]) -> ScriptCall:
     """Answers with the store's time, and the holder, index and previous tag of each grant."""
-    return Call(_APPLY, f"seats:{pool}", (epoch, replica, json.dumps([step._asdict() for step in steps])))
+    return ScriptCall(_APPLY, f"seats:{pool}", (epoch, replica, json.dumps([step._asdict() for step in steps])))
 
 
-def renew(pool: str, epoch: str, holders: list[tuple[int, str]]) -> Call:
+def renew(pool: str, epoch: str, holders: list[tuple[int, str]]) -> ScriptCall:
     """Answers, for each index and holder, whether the store still had the lease."""
-    return Call(_RENEW, f"seats:{pool}", (epoch, *(part for pair in holders for part in pair)))
+    return ScriptCall(_RENEW, f"seats:{pool}", (epoch, *(part for pair in holders for part in pair)))

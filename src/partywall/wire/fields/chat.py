@@ -10,7 +10,7 @@ from partywall.wire.fields.common import (
     NOT_STORED,
     PARTITION,
     SERVER_SIDE,
-    STAMPED,
+    SET_BY_THE_GATEWAY,
     STATEFUL,
     TEMPLATE_ARGUMENTS,
     TOKENISING,
@@ -127,7 +127,7 @@ COMPLETIONS_REQUEST: Json = {
 
 _CHOICE: Json = {"index": int, "finish_reason": str, "logprobs": ANY}
 _HEAD: Json = {
-    **each("id object created model", STAMPED),
+    **each("id object created model", SET_BY_THE_GATEWAY),
     **each("system_fingerprint service_tier metadata moderation obfuscation", NOT_SHOWN),
     **each("timings metrics sglext kv_transfer_params", DISCLOSURE),
     "usage": {

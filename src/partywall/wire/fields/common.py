@@ -16,7 +16,7 @@ HINT = Dropped("is a hint to a vendor's service, which engines ignore")
 ECHOED = Dropped("is a client library's own addition to an earlier reply")
 INTERNAL = Dropped("is set by the engine for itself", owned=True)
 NOT_STORED = Dropped("asks for something to be stored, and nothing is", owned=True)
-STAMPED = Dropped("is set by the gateway")
+SET_BY_THE_GATEWAY = Dropped("is set by the gateway")
 NOT_SHOWN = Dropped("describes the vendor's service or the engine, not the reply")
 
 STORED_STATE = (

@@ -1,7 +1,7 @@
 """The routes that generate nothing: embeddings, reranking and tokenising."""
 
 from partywall.wire.fields.chat import CONVERSATION
-from partywall.wire.fields.common import COMMON, STAMPED, TEMPLATE_ARGUMENTS, TOKENISING, each
+from partywall.wire.fields.common import COMMON, SET_BY_THE_GATEWAY, TEMPLATE_ARGUMENTS, TOKENISING, each
 from partywall.wire.shape import NUMBER, Json, Refused
 
 _POOLING: Json = {
@@ -24,7 +24,7 @@ EMBEDDINGS_REQUEST: Json = {
 EMBEDDINGS_REPLY: Json = {
     "data": [{"object": str, "index": int, "embedding": (str, list)}],
     "usage": _USAGE,
-    **each("object model", STAMPED),
+    **each("object model", SET_BY_THE_GATEWAY),
 }
 RERANK_REQUEST: Json = {
     **_POOLING,
@@ -37,7 +37,7 @@ RERANK_REQUEST: Json = {
 RERANK_REPLY: Json = {
     "results": [{"index": int, "relevance_score": NUMBER, "document": (str, {"text": str})}],
     "usage": _USAGE,
-    **each("id model", STAMPED),
+    **each("id model", SET_BY_THE_GATEWAY),
 }
 TOKENIZE_REQUEST: Json = {
     **COMMON,

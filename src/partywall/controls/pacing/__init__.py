@@ -1,0 +1,1 @@
+"""Release every reply at deadlines that allow for the worst load."""

@@ -1,0 +1,20 @@
+"""The price of a paced reply's slip."""
+
+import math
+
+from partywall.controls.core.demand import Times
+from partywall.controls.core.prices import ENDINGS, SLIP_WEIGHT
+
+LADDER = (0, 1 / 64, 1 / 16, 1 / 4, 1, 4)
+"""When a late reply is looked at again, in multiples of its whole schedule. The last rung is an abort."""
+
+
+def slip_positions(timing: Times, tokens: int) -> int:
+    """At most how many frames a paced reply has at which it can miss."""
+    return math.ceil(tokens * timing.per_token / timing.quantum) + 1
+
+
+def slip_bits(timing: Times, tokens: int) -> float:
+    """Every slip costs the same: one of so many positions, at one rung, with one ending, or the abort."""
+    positions = slip_positions(timing, tokens)
+    return math.log2(positions * (len(LADDER) * len(ENDINGS) + 1) / SLIP_WEIGHT)

@@ -1,0 +1,1 @@
+"""Send a reply in frames of one size, at a steady rate."""

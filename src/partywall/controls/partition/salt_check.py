@@ -1,0 +1,139 @@
+"""Check a partition by salt or by secret prefix, however requests are routed behind the backend's URL."""
+
+from partywall.controls.partition.core.evidence import evidence_needed, partitions_needed, texts_needed
+from partywall.controls.partition.core.salts import single_use_salt
+from partywall.controls.partition.timing import QUICKER, Timing
+from partywall.gateway.backend.canary import BYTES_PER_WORD, FEWEST_WORDS, Canary, Sender, new_canary
+from partywall.gateway.backend.health import Finding
+from partywall.gateway.refusal import Refusal
+
+UNDECLARED_REPLICAS = 8
+_USUAL_WORDS = 300
+# Where the pass is "nothing was quicker", no hit shows that the canary was long enough to matter.
+_WORDS_WITHOUT_REUSE = 2400
+_MOST_WORDS_FOR_A_HIT = 4800
+_GROWTH = 4
+_HITS_IN_A_ROW = 3
+_SENDS_PER_REPLICA = 8
+# An open route is checked only for leaks, which needs no proof against luck.
+_ROUTINE_EVIDENCE = 3.0
+_SLOW_SECONDS = 2.0
+_SUSPICIOUSLY_QUICK = 0.6
+
+
+class SaltCheck:
+    def __init__(self, sender: Sender, opening: bool) -> None:
+        self._sender, self._opening = sender, opening
+        self._declared = self._replicas = sender.backend.config.replicas
+        self._most_replicas = max(UNDECLARED_REPLICAS, self._declared * sender.backend.ranks)
+        self._bets = 0
+        self.words = 0
+        """The longest prompt that passed."""
+
+    async def run(self) -> Finding:
+        sender = self._sender
+        most = min(sender.most_words, _MOST_WORDS_FOR_A_HIT)
+        words = min(most, _USUAL_WORDS if sender.expects_reuse else _WORDS_WITHOUT_REUSE)
+        finding = None
+        while finding is None or (finding is Finding.NO_REUSE and words < most):
+            words = min(most, words * _GROWTH) if finding else words
+            try:
+                finding = await self._judge(new_canary(words))
+            except Refusal as refusal:
+                if finding and refusal.status < 500:
+                    return finding
+                if refusal.status != 400 or words < 2 * FEWEST_WORDS:
+                    raise
+                most = words = words // 2
+        self.words = words
+        return await self._try_larger() if finding is Finding.PASSED and sender.expects_reuse else finding
+
+    async def _judge(self, canary: Canary) -> Finding:
+        salt = single_use_salt()
+        hit, counted = await self._plant(canary, salt)
+        if not self._sender.expects_reuse:
+            return Finding.LEAKS if counted else await Timing(self._sender, canary, salt).look_for_a_leak()
+        if counted:
+            return Finding.LEAKS if await self._counts_show_a_leak(canary) else Finding.PASSED
+        if not hit:
+            return Finding.NO_REUSE
+        # Each try at another length may use half of the risk that is left.
+        self._bets += 1
+        needed = evidence_needed(self._most_replicas) + self._bets if self._opening else _ROUTINE_EVIDENCE
+        finding = await Timing(self._sender, canary, salt).judge(needed)
+        if finding is Finding.PASSED and self._opening:
+            # Where routing follows the salt, the partition may only have had the quickest replica.
+            return await Timing(self._sender, canary, salt).look_for_a_leak()
+        return finding
+
+    async def _plant(self, canary: Canary, salt: str) -> tuple[bool, bool]:
+        """Send it until it surely hits. Returns whether it was seen to, and whether by the engine's counts."""
+        readings = [await self._sender.send(canary, salt)]
+        hits: list[bool] = []
+        while hits[-_HITS_IN_A_ROW:] != [True] * _HITS_IN_A_ROW:
+            # Of one more request than there are replicas, two share one.
+            if len(hits) >= self._most_replicas * (_SENDS_PER_REPLICA if any(hits) else 1):
+                break
+            readings.append(await self._sender.send(canary, salt))
+            counted = any(reading.counted for reading in readings)
+            hits = [each.counted if counted else each.seconds < QUICKER * readings[0].seconds for each in readings[1:]]
+        if counted:
+            # Each replica misses once.
+            self._replicas = max(self._declared, min(self._most_replicas, 1 + hits.count(False)))
+        return any(hits), counted
+
+    async def _counts_show_a_leak(self, canary: Canary) -> bool:
+        """Each request is from a new partition, and is both a probe and a plant for the next."""
+        partitions = max(self._most_replicas, partitions_needed(self._replicas) if self._opening else 0)
+        if await self._any_hit(canary, partitions):
+            return True
+        for _ in range(texts_needed(self._declared) - 1 if self._opening else 0):
+            if await self._any_hit(new_canary(canary.words), 2):
+                return True
+        return False
+
+    async def _any_hit(self, canary: Canary, partitions: int) -> bool:
+        for _ in range(partitions):
+            if (await self._sender.send(canary, single_use_salt())).counted:
+                return True
+        return False
+
+    async def _try_larger(self) -> Finding:
+        """A proxy or an engine may lose the salt only on large bodies, or on long prompts."""
+        padding = self._sender.most_padding
+        while padding > self.words * BYTES_PER_WORD:
+            if (result := await self._try(new_canary(self.words, padding))) is not None:
+                if result[0] is not Finding.PASSED:
+                    return result[0]
+                break
+            padding //= 2
+        most = min(self._sender.most_words, int(self._sender.backend.config.canary_kb * 1024) // BYTES_PER_WORD)
+        while self._opening and self.words < most:
+            words = min(most, self.words * _GROWTH)
+            if (result := await self._try(new_canary(words))) is None:
+                most = words * 2 // 3
+            elif result[0] is not Finding.PASSED:
+                return result[0]
+            else:
+                self.words = words
+                most = words if result[1] > _SLOW_SECONDS else most
+        return Finding.PASSED
+
+    async def _try(self, canary: Canary) -> tuple[Finding, float] | None:
+        """The finding, and how long a miss took. None if the engine takes nothing so large."""
+        salt = single_use_salt()
+        try:
+            first = await self._sender.send(canary, salt)
+            others = []
+            for _ in range(self._replicas):
+                others.append(await self._sender.send(canary, single_use_salt()))
+                if others[-1].counted:
+                    return Finding.LEAKS_WHEN_LARGE, first.seconds
+        except Refusal as refusal:
+            if refusal.status >= 500:
+                raise
+            return None
+        finding = Finding.PASSED
+        if min(reading.seconds for reading in others) < _SUSPICIOUSLY_QUICK * first.seconds:
+            finding = await Timing(self._sender, canary, salt).look_for_a_leak()
+        return Finding.LEAKS_WHEN_LARGE if finding is Finding.LEAKS else finding, first.seconds

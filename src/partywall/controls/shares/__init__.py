@@ -1,0 +1,1 @@
+"""Give each sensitive tenant a fixed part of every step of vLLM."""

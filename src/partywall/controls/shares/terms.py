@@ -1,0 +1,54 @@
+"""What a share gives its tenant, in the words of `partywall check`."""
+
+from partywall.controls.shares.core.step_cost import Work, work_of
+from partywall.controls.shares.core.table import POOL, Table
+from partywall.policy.plan import BackendPlan, TenantPlan
+from partywall.policy.values import format_duration
+
+_CONTEXT = 2000
+
+
+def describe_share(backend: BackendPlan, tenant: TenantPlan) -> str:
+    fraction = backend.shares[tenant.name].fraction if tenant.share != POOL else None
+    if fraction:
+        return f"{100 * fraction:g}% of {backend.name}, its own"
+    return f"{1 - sum(share.fraction for share in backend.shares.values()):.0%} of {backend.name}, with the pool"
+
+
+def added_wait(backend: BackendPlan) -> float:
+    """For a small request: a tick each for the stamp, the next step and the reply's random phase."""
+    ticks = backend.config.ticks
+    return ticks.allowance + 3 * ticks.tick + ticks.hold if ticks else 0.0
+
+
+def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
+    table, ticks, name = backend.table, backend.config.ticks, tenant.share
+    terms = {"speed": "not known, and the gateway will not start, until `partywall calibrate --write` has run"}
+    if table and ticks:
+        reading = _a_second(table, name, Work(1, 0, 0, _CONTEXT // 2))
+        writing = _a_second(table, name, work_of([(1, _CONTEXT)]))
+        terms["speed"] = (
+            f"{reading:,.0f} prompt or {writing:,.0f} output tokens a second at a context of {_CONTEXT:,}, unlent; "
+            f"a reply gets a token each {format_duration(ticks.tick)} at best"
+        )
+    if table and ticks and ticks.kv_tokens:
+        tokens = int(ticks.kv_tokens * table.fraction(name))
+        terms["its KV blocks hold"] = f"about {tokens:,} tokens: its largest request, or the model's context if less"
+    if backend.shares and backend.rules.scheduling.lending:
+        terms["lending"] = (
+            "the sensitive tenants get the time that the pool leaves, so they can see the pool's load"
+            if name == POOL
+            else "it gets a fixed part of what the pool leaves, so it sees the pool's load; nobody sees its own"
+        )
+    budgets = [member.rules.metering.budget for member in backend.members if member.share == POOL]
+    if name != POOL and budgets and None not in budgets:
+        together = sum(filter(None, budgets))
+        terms["the pool as one observer"] = f"{together:,g} bits a period, since its tenants see each other's slips"
+    return terms
+
+
+def _a_second(table: Table, name: str, work: Work) -> float:
+    total, beside = table.rates(name)
+    reading = table.cost.beside_weights(work)
+    a_tick = min(total / (reading + table.cost.token), beside / reading if reading else float("inf"))
+    return a_tick * 1e6 / table.tick

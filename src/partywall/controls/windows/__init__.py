@@ -1,0 +1,1 @@
+"""Give each sensitive tenant the whole engine in turn."""

@@ -1,0 +1,173 @@
+"""One engine as the gateway knows it: what it serves, and which of its routes may get traffic."""
+
+import asyncio
+from collections.abc import Callable
+from functools import cached_property
+
+from partywall.controls.shares.link import ShareLink
+from partywall.controls.windows.gate import WindowGate
+from partywall.gateway.backend.adapters import ADAPTERS
+from partywall.gateway.backend.adapters.adapter import Facts
+from partywall.gateway.backend.health import TRANSITIONS, Event, Finding, Standing
+from partywall.gateway.environment import secret_from
+from partywall.gateway.events import warn
+from partywall.gateway.offload import Offloader
+from partywall.gateway.refusal import Refusal, overruns_spent, unavailable, unreachable
+from partywall.gateway.store.leases import Leases
+from partywall.net.address import Address
+from partywall.net.client import Client
+from partywall.net.clock import now
+from partywall.net.response import ConnectError, NetworkError, Transport
+from partywall.policy.plan import BackendPlan, Plan, TenantPlan
+from partywall.wire.routes import MODEL_ROUTES
+
+Connect = Callable[[BackendPlan], Transport]
+_INSPECT_SECONDS = 10.0
+
+
+class BusyError(NetworkError):
+    """The engine is there, and asks for patience."""
+
+
+def network(plan: Plan) -> Connect:
+    def connect(backend: BackendPlan) -> Client:
+        ca_file = backend.config.ca_file
+        return Client(Address.parse(backend.config.url), plan.folder / ca_file if ca_file else None)
+
+    return connect
+
+
+class Backend:
+    def __init__(
+        self, plan: BackendPlan, transport: Transport, leases: Leases, offloader: Offloader, gate: WindowGate | None
+    ) -> None:
+        self.plan, self.transport, self.leases, self.offloader, self.gate = plan, transport, leases, offloader, gate
+        self.name, self.config = plan.name, plan.config
+        self.adapter = ADAPTERS[plan.config.engine](plan.config)
+        self.pins_slots = plan.abilities.partition == "slot"
+        self.pool = f"engine:{plan.engine_id}"
+        self.headers = {}
+        if key := plan.config.api_key:
+            self.headers["authorization"] = f"Bearer {secret_from(key.env, f'the backend {plan.name}')}"
+        self.models: dict[str, str] = dict(self.declared_models)
+        self.context_tokens: dict[str, int] = {}
+        """By the engine's name for each model."""
+        self.facts = Facts()
+        self.total_slots = 0
+        self.ranks = plan.config.ranks or 1
+        self.continues_chat: dict[str, bool] = {}
+        self.standings: dict[str, Standing] = {route: "unchecked" for route in plan.routes if route in MODEL_ROUTES}
+        self.open_routes: set[str] = set()
+        self.unserved: set[tuple[str, str]] = set()
+        """Routes and the engine's models whose canaries were rejected, and have not passed since."""
+        self.passed_at: dict[str, float] = {}
+        self.reachable = True
+        self.heard_at = now()
+        self.restarts = 0
+        """How often it may have been replaced. A check that began before the last time says nothing."""
+        self.checked = asyncio.Event()
+        self.shares: ShareLink | None = None
+        self.first_model = ""
+        """The engine's name for it, as soon as its ranks are known."""
+        self._problem: str | None = None
+
+    def adopt(self, plan: BackendPlan, transport: Transport) -> None:
+        """Serve under a new plan for which this backend keeps its standing."""
+        self.transport.close()
+        self.plan, self.config, self.transport = plan, plan.config, transport
+
+    def inherit_leaks(self, earlier: "Backend") -> None:
+        """A reload must not wipe out what is held against a route, while anything depends on its partition."""
+        for route in self.standings.keys() & earlier.standings.keys() if self.plan.partitioned else ():
+            self.standings[route] = TRANSITIONS[earlier.standings[route]]["restart"]
+
+    @cached_property
+    def declared_models(self) -> dict[str, str]:
+        models = self.config.models or {}
+        return models if isinstance(models, dict) else {name: name for name in models}
+
+    def engine_model(self, name: str | None) -> str | None:
+        if name is None:
+            return next(iter(self.models.values()), None)
+        return self.models.get(name) or self.models.get(f"{name}:latest")
+
+    @property
+    def takes_any_model(self) -> bool:
+        """As llama.cpp itself does, so clients that were written against it keep working."""
+        return self.config.engine == "llama.cpp" and not self.declared_models and len(self.models) == 1
+
+    def resumes(self, route: str, model: str) -> bool:
+        """Whether a reply can go on in the next turn. On chat that depends on the template and the engine's flags."""
+        return route in self.adapter.resumes and (route != "chat" or self.continues_chat.get(model, False))
+
+    def slots_for(self, tenant: TenantPlan) -> range | None:
+        if self.pins_slots:
+            return self.plan.allot_slots(self.total_slots)[tenant.name]
+        return range(self.plan.concurrency[tenant.turn]) if self.gate else None
+
+    def refusal(self, route: str, model: str = "") -> Refusal | None:
+        """None if the route may get traffic now."""
+        if route in self.open_routes and self.reachable and not (self.gate and self.gate.exhausted):
+            if (route, model) in self.unserved:
+                return Refusal(404, "route_not_served", "the engine does not serve this model on this route", "model")
+            return None
+        if route not in self.plan.routes and self.shares:
+            reason = f"a request on the {route} route cannot be kept to a share; serve it from another backend"
+            return Refusal(400, "route_not_partitioned", reason)
+        if route not in self.plan.routes:
+            reason = f"{self.config.engine} cannot keep tenants' caches apart on the {route} route, so it is refused"
+            return Refusal(400, "route_not_partitioned", reason)
+        if not self.reachable:
+            return unreachable()
+        if self.gate and self.gate.exhausted:
+            return overruns_spent()
+        standing = self.standings.get(route, "unchecked")
+        if standing == "not_served":
+            return Refusal(404, "route_not_served", Finding.NOT_SERVED.value)
+        verb = "has not passed" if standing in ("unchecked", "unproved") else "failed"
+        return unavailable("backend_not_verified", f"the engine {verb} its isolation check")
+
+    def record(self, route: str, event: Event) -> None:
+        self.standings[route] = TRANSITIONS[self.standings[route]][event]
+        self.open_routes = {name for name, standing in self.standings.items() if standing == "open"}
+        # Tokenising uses no cache, so it has no check of its own.
+        if self.open_routes:
+            self.open_routes.update(route for route in self.plan.routes if route not in MODEL_ROUTES)
+        if event == "pass":
+            self.passed_at[route], self._problem = now(), None
+
+    def close_all(self, problem: str) -> None:
+        """Until each route has passed again."""
+        if problem != self._problem:
+            warn("backend_closed", backend=self.name, cause=problem)
+        self._problem = problem
+        self.restarts += 1
+        for route in self.standings:
+            self.record(route, "restart")
+
+    def lost_contact(self, error: ConnectError) -> None:
+        if not error.local:
+            self.reachable = False
+        if error.refused:
+            # Its process is gone, and the next may have other flags.
+            self.close_all(str(error))
+
+    async def get(self, path: str) -> bytes | None:
+        """None if the engine does not offer this page."""
+        try:
+            async with asyncio.timeout(_INSPECT_SECONDS):
+                response = await self.transport.request("GET", path, self.headers, silence=_INSPECT_SECONDS)
+                try:
+                    body = await response.body()
+                finally:
+                    response.close()
+        except TimeoutError:
+            raise NetworkError(f"no answer for {path}") from None
+        status = response.status
+        if status == 429:
+            raise BusyError("it answers HTTP 429")
+        if path == "/v1/models" and status in (401, 403):
+            raise NetworkError("it refuses the backend's api_key")
+        if status in (502, 503, 504) or (path == "/v1/models" and status >= 500):
+            raise NetworkError(f"it answers HTTP {status}")
+        return body if status == 200 else None

@@ -1,0 +1,106 @@
+"""Send one canary, and read whether it hit the cache."""
+
+import random
+from typing import NamedTuple
+
+from partywall.controls.core.demand import Costs, Demand
+from partywall.controls.shares.own_requests import fetch_canary
+from partywall.gateway.backend.backend import Backend
+from partywall.gateway.backend.ticket import Ticket
+from partywall.gateway.store.reservation import HeldLease
+from partywall.wire.dialect import Dialect, Heading, Usage
+from partywall.wire.shape import Json, Notes, encode
+from partywall.wire.words import random_text
+
+BYTES_PER_WORD = 5
+FEWEST_WORDS = 24
+_ENVELOPE_BYTES = 100
+_SHARE_OF_CONTEXT = 0.8
+_LARGEST_BODY = 1 << 20
+_LATER_TURNS = [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Go on."}]
+rng = random.SystemRandom()
+
+
+class Canary(NamedTuple):
+    text: str
+    words: int
+    padding: int = 0
+    """Bytes of white space in the body, which cost the engine nothing."""
+
+
+class Reading(NamedTuple):
+    seconds: float
+    counted: bool
+    """The engine's own counts show a hit."""
+    slot_was_warm: bool
+    usage: Usage | None
+
+
+def new_canary(words: int, padding: int = 0) -> Canary:
+    # A common opening lets an engine that looks for similar prompts find these.
+    return Canary(f"Canary: {random_text(rng, words)}", words, padding)
+
+
+class Sender:
+    def __init__(self, backend: Backend, dialect: Dialect, model: str) -> None:
+        self.backend, self._dialect, self._model = backend, dialect, model
+        plan = backend.plan
+        self._host = plan.batch_mates[min(plan.batch_mates)][0]
+        self._slots = backend.slots_for(self._host)
+        # One rank for all, as for two tenants that have the same.
+        self._rank = rng.randrange(backend.ranks) if backend.ranks > 1 else None
+        self.was_answered = False
+        self.expects_reuse = plan.expects_reuse
+        self.most_padding = min(plan.largest_request, _LARGEST_BODY) * (not backend.config.secret_prefix)
+        context = backend.context_tokens.get(model) or plan.largest_request
+        self.most_words = max(
+            FEWEST_WORDS, min(plan.largest_request // BYTES_PER_WORD, int(context * _SHARE_OF_CONTEXT))
+        )
+        while backend.gate and self.most_words > 1 and not self._fits_a_turn(self.most_words):
+            self.most_words = self.most_words * 9 // 10
+
+    def _fits_a_turn(self, words: int) -> bool:
+        assert self.backend.gate
+        envelope = _ENVELOPE_BYTES * (1 + self.backend.config.secret_prefix) + len(self._model)
+        costs = Costs(self._host.rules.timing, envelope + BYTES_PER_WORD * words)
+        return costs.tokens_within(self.backend.gate.calendar.usable(self._host.turn)) >= self._dialect.fewest_tokens
+
+    def request(self, text: str) -> Json:
+        dialect = self._dialect
+        body = {"model": self._model, **dialect.simple_request(text, dialect.fewest_tokens)}
+        request = dialect.rebuild_request(body, dialect.request_shape, Notes())
+        if self.backend.config.secret_prefix and "messages" in request:
+            # Some templates move the system text, and with it the prefix, into the last turn.
+            request["messages"] += _LATER_TURNS
+        return request
+
+    async def send(
+        self,
+        canary: Canary,
+        salt: str,
+        slot: int | None = None,
+        force_reuse: bool = False,
+        request: Json | None = None,
+        reservation: HeldLease | None = None,
+    ) -> Reading:
+        request = request or self.request(canary.text)
+        size = len(encode(request))
+        ticket = Ticket(
+            self.backend,
+            self._dialect,
+            request,
+            Heading("", 0, ""),
+            Demand(Costs(self._host.rules.timing, size), self._dialect.fewest_tokens, self._host.turn),
+            # Where tenants' scope is `none`, check that instead: no request may reuse anything.
+            salt=salt if self.expects_reuse else None,
+            slots=self._slots if slot is None else range(slot, slot + 1),
+            bulk=b" " * max(0, canary.padding - size - 2 * _ENVELOPE_BYTES) + b"}" if canary.padding else b"",
+            rank=self._rank,
+            force_reuse=force_reuse and self.expects_reuse,
+            reservation=reservation,
+        )
+        answer = await fetch_canary(ticket)
+        usage, self.was_answered = answer.usage, True
+        # By what was left to compute: a chat template may be cached whoever sent it.
+        counted = bool(usage and usage.cached and usage.prompt - usage.cached < canary.words * 2 / 3)
+        return Reading(answer.first_seconds, counted, answer.slot_was_warm, usage)

@@ -1,0 +1,1 @@
+"""Find a request's tenant, from its key or its JWT."""
