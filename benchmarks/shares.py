@@ -200,10 +200,10 @@ def sampled_text():
     def shifts(url):
         def words(name, tokens, prompt="Hi", **fields):
             api = openai.OpenAI(base_url=f"{url}/v1", api_key=key_of(name), max_retries=0)
-            # So hot that each token is the sampler's draw, whatever came before it.
+            # A bias so large that it rounds the model's logits away: each token is then the sampler's draw alone.
             body = {"ignore_eos": True, "allowed_token_ids": ids, "logit_bias": dict.fromkeys(ids, 100)}
             reply = api.completions.create(
-                model="smollm2", prompt=prompt, max_tokens=tokens, temperature=1e4, extra_body=body, **fields
+                model="smollm2", prompt=prompt, max_tokens=tokens, temperature=2, extra_body=body, **fields
             )
             return reply.choices[0].text.split()
 

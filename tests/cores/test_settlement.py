@@ -48,7 +48,7 @@ def spent(meter):
 
 async def test_the_worst_case_is_reserved_and_then_settled():
     meter, demand, _ = metered()
-    reservation = await meter.reserve(demand, 3, "slips", now())
+    reservation = await meter.reserve(demand, 3, "slips", now(), slip_bits(demand.costs.timing, 20))
     assert spent(meter) == [1, 100 + 64 + 3 * 20, millibits(slip_bits(demand.costs.timing, 20))]
     reservation.settle(Outcome(True, True, USAGE, on_time=True))
     assert spent(meter) == [1, 15, 15]
@@ -57,10 +57,10 @@ async def test_the_worst_case_is_reserved_and_then_settled():
 async def test_a_refused_or_cancelled_reservation_keeps_nothing():
     meter, demand, _ = metered()
     with pytest.raises(Refusal, match="token quota"):
-        await meter.reserve(demand, 100, "slips", now())
+        await meter.reserve(demand, 100, "slips", now(), slip_bits(demand.costs.timing, 20))
     assert spent(meter) == [0, 0, 0]
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(meter.reserve(demand, 1, "slips", now()), 0.0005)
+        await asyncio.wait_for(meter.reserve(demand, 1, "slips", now(), slip_bits(demand.costs.timing, 20)), 0.0005)
     assert spent(meter) == [0, 0, 0]
 
 
@@ -72,7 +72,7 @@ def test_users_who_share_no_cache_see_only_the_limits(scope, figures):
 
 async def test_a_store_that_forgot_is_told_what_was_spent():
     meter, demand, ledger = metered(books := Books())
-    await meter.reserve(demand, 1, "slips", now())
+    await meter.reserve(demand, 1, "slips", now(), slip_bits(demand.costs.timing, 20))
     books.balances.clear()
     await ledger.restore()
     assert books.balances["tokens:prober"].used >= 184

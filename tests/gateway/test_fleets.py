@@ -7,12 +7,12 @@ import random
 import zlib
 
 import pytest
-from partywall.gateway.backend.canaries import sender
 
 from partywall.controls.partition import timing
 from partywall.controls.partition.core.evidence import RISK, Bet, evidence_needed, partitions_needed, texts_needed
 from partywall.controls.partition.salt_check import SaltCheck
 from partywall.controls.partition.slot_check import SlotCheck
+from partywall.gateway.backend import canary as sender
 from partywall.gateway.backend.canary import Sender
 from partywall.gateway.backend.health import Finding
 from partywall.net.exchange import JSON

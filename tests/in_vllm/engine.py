@@ -22,9 +22,10 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 import partywall.vllm
-from partywall.controls.shares.core.messages import Seal, Stamp
+from partywall.controls.shares.core.messages import Order, Proposal, Stamp, Status
 from partywall.controls.shares.core.step_cost import StepCost
 from partywall.controls.shares.core.table import Share, Table
+from partywall.controls.shares.seal import Seal
 
 IS_OLDEST = vllm.__version__.startswith("0.32.")
 SECRET = "a secret for the tests in vLLM"
@@ -186,16 +187,18 @@ class Engine:
     def __exit__(self, *_):
         self.scheduler.shutdown()
 
-    def tell(self, **message):
-        sealed = SEAL.close("control", {"time": self.clock.time, "nonce": "", **message})
-        return SEAL.open("status", self.scheduler._port.answer(sealed)[1])
+    def tell(self, hang_ups=(), **proposal):
+        order = Order(self.clock.time, "", Proposal(**proposal) if proposal else None, hang_ups)
+        return SEAL.open(Status, self.scheduler._port.answer(SEAL.close(order))[1])
 
     def at(self, time, action, *arguments, **keywords):
         self._events.append((START + time, lambda: action(*arguments, **keywords)))
 
     def request(self, name, share, not_before, prompt, tokens, looks_up=False, **parameters):
         stamp = (
-            {} if share is None else {"partywall": SEAL.write_stamp(Stamp(name, share, START + not_before, looks_up))}
+            {}
+            if share is None
+            else {"partywall": SEAL.close(Stamp(name, share, START + not_before, looks_up)).decode()}
         )
         sampling = SamplingParams(max_tokens=tokens, extra_args=stamp, **parameters)
         sampling.update_from_generation_config({}, 2)

@@ -13,7 +13,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import RequestStatus
 
-from partywall.controls.shares.core.messages import CONTROL_PATH
+from partywall.controls.shares.core.messages import CONTROL_PATH, Order, Status
 from partywall.vllm import Scheduler, merging
 from partywall.vllm.settings import CannotIsolate
 from tests.in_vllm.engine import DRAFTS, IS_OLDEST, SEAL, START, TICK, Engine, alone, configuration, prompt, table
@@ -74,7 +74,7 @@ def test_blocks_change_hands_on_a_reload_without_moving_another_share(mode):
 @pytest.fixture
 def engine(request):
     with Engine(configuration(**getattr(request, "param", {}))) as engine:
-        assert engine.tell(table=table(speculating=["b"], a=0.25, b=0.25), since=START)["problem"] is None
+        assert engine.tell(table=table(speculating=["b"], a=0.25, b=0.25), since=START).problem is None
         yield engine
 
 
@@ -167,8 +167,8 @@ def test_the_control_port_answers_only_to_the_secret(engine):
         response = connection.getresponse()
         return response.status, response.read()
 
-    status, body = post(SEAL.close("control", {"time": START, "nonce": "n"}))
-    assert status == 200 and SEAL.open("status", body)["shares"]["a"]["largest"] == 1584
+    status, body = post(SEAL.close(Order(START, "n")))
+    assert status == 200 and SEAL.open(Status, body).shares["a"].largest == 1584
     assert [post(b'1 0 {"table": null}')[0], post(b"", "/")[0]] == [403, 400]
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import pytest
 
+from partywall.controls.padding import release
+from partywall.controls.padding.control import Padded
 from partywall.controls.padding.framer import Framer
-from partywall.controls.padding.release import ScheduledRelease
-from partywall.gateway.release import scheduled
 from partywall.gateway.request.lanes import Lanes
 from partywall.net.clock import now, sleep_until
 from partywall.sim.app import SimApp
@@ -128,7 +128,7 @@ def test_the_leaky_twin_that_starts_when_it_gets_its_lane_shows_the_latency(monk
 @pytest.mark.parametrize("held", [True, False], ids=["held", "leaky twin"])
 def test_the_time_taken_to_compose_a_frame_does_not_show(held, monkeypatch):
     if not held:
-        monkeypatch.setattr(scheduled, "_HOLD_SECONDS", 0)
+        monkeypatch.setattr(release, "_HOLD_SECONDS", 0)
     compose = Framer.compose
 
     async def write_times(composing):
@@ -150,11 +150,11 @@ SLOW_ENGINE = {"prefill": 0.0003, "decode": 0.002}
 @pytest.fixture
 def misses(monkeypatch):
     """Gives a run's transcript and, by the start of each of the prober's replies that slipped, (when, how)."""
-    releases, begin = [], ScheduledRelease.__init__
+    releases, begin = [], Padded.start
 
-    def recording(self, recipient, tenant, start, *rest):
-        begin(self, recipient, tenant, start, *rest)
-        releases.append((tenant.name, start, self))
+    def recording(self, recipient, start):
+        releases.append((recipient.ticket.tenant, start, begin(self, recipient, start)))
+        return releases[-1][2]
 
     def observe(*arguments, **sim):
         releases.clear()
@@ -164,7 +164,7 @@ def misses(monkeypatch):
         assert len(found) == count
         return seen, found
 
-    monkeypatch.setattr(ScheduledRelease, "__init__", recording)
+    monkeypatch.setattr(Padded, "start", recording)
     return observe
 
 

@@ -1,5 +1,6 @@
 """The pure parts of shares: budgets, the division of an engine, the ladders and their price."""
 
+import json
 import random
 from itertools import product
 
@@ -8,10 +9,13 @@ import pytest
 from partywall.controls.core.prices import ON_TIME_BITS
 from partywall.controls.shares.core.credit import DEPTH_TICKS
 from partywall.controls.shares.core.holding import Holding
-from partywall.controls.shares.core.messages import Seal, Stamp, mark_from
+from partywall.controls.shares.core.messages import Order, Stamp
 from partywall.controls.shares.core.prices import DISPATCH_RUNGS, HOLD_RUNGS, share_positions, share_slip_bits
 from partywall.controls.shares.core.step_cost import work_of
 from partywall.controls.shares.core.table import FEWEST_TOKENS, POOL, Capacity, Table, divide
+from partywall.controls.shares.own_requests import Marks
+from partywall.controls.shares.seal import Seal
+from partywall.wire.sse import WireError
 from tests.support.dispatching import COST, SHARES, TICK, WHOLE, add, dispatcher_with, step
 
 
@@ -103,13 +107,13 @@ def test_the_smallest_share_can_still_move():
 
 @pytest.mark.parametrize("fields", [None, [1], {}, {"time": "1"}, {"time": True}, {"time": 1, "other": 2}], ids=str)
 def test_a_mark_that_no_scheduler_writes_is_refused(fields):
-    with pytest.raises(ValueError, match="malformed mark"):
-        mark_from(fields)
+    with pytest.raises(WireError, match="mark is malformed"):
+        Marks(Seal(b"one"), POOL, 0).read_own_event(b'{"partywall":%b}' % json.dumps(fields).encode())
 
 
 def test_a_stamp_needs_the_secret_and_cannot_be_changed():
     seal, stamp = Seal(b"one"), Stamp("id", "a", 5)
-    text = seal.write_stamp(stamp)
+    text = seal.close(stamp).decode()
     assert seal.read_stamp(text) == stamp
-    forged = [text.replace('"a"', '"b"'), Seal(b"two").write_stamp(stamp), seal.close("control", stamp).decode()]
+    forged = [text.replace('"a"', '"b"'), Seal(b"two").close(stamp).decode(), seal.close(Order()).decode()]
     assert [seal.read_stamp(each) for each in [*forged, "", None, 5, ["x"], "1 é \ud800"]] == [None] * 8

@@ -1,29 +1,27 @@
 """Whose table a scheduler follows, and what it says of its lag."""
 
 from partywall.controls.shares.core.controller import Controller
-from partywall.controls.shares.core.messages import Seal
+from partywall.controls.shares.core.messages import Order, Proposal
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import Table
 from tests.support.dispatching import COST, NOON, SHARES, TICK, add, dispatcher_with
 
-SEAL = Seal(b"one")
 ONE, ANOTHER = (Table(TICK, COST, lending, SHARES) for lending in (True, False))
 
 
 def controlling(dispatcher):
-    return Controller(dispatcher, SEAL, dispatcher.engine.tokens_in)
+    return Controller(dispatcher, dispatcher.engine.tokens_in)
 
 
-def ask(controller, now=NOON, **message):
-    _, body = controller.answer(SEAL.close("control", {"time": now, "nonce": "n", **message}), now)
-    return SEAL.open("status", body)
+def ask(controller, now=NOON, **proposal):
+    return controller.answer(Order(now, proposal=Proposal(**proposal) if proposal else None), now)
 
 
 def test_a_table_counts_as_loaded_when_its_newest_gateway_loaded_it():
     controller = controlling(dispatcher_with())
-    assert [ask(controller, table=ONE, since=since)["problem"] for since in (10, 30, 10)] == [None] * 3
-    assert "loaded later" in ask(controller, table=ANOTHER, since=20)["problem"]
-    assert ask(controller, table=ANOTHER, since=40)["problem"] is None
+    assert [ask(controller, table=ONE, since=since).problem for since in (10, 30, 10)] == [None] * 3
+    assert "loaded later" in ask(controller, table=ANOTHER, since=20).problem
+    assert ask(controller, table=ANOTHER, since=40).problem is None
 
 
 def test_the_lag_is_that_of_the_last_step_or_of_one_that_is_stuck():
@@ -31,4 +29,4 @@ def test_the_lag_is_that_of_the_last_step_or_of_one_that_is_stuck():
     controller = controlling(dispatcher)
     add(dispatcher, "r", "a", 10, 1000)
     controller.record(Work(), NOON - TICK, NOON - TICK, NOON + 100)
-    assert [ask(controller, NOON + later)["lag"] for later in (100, 10**6)] == [TICK + 100, 10**6]
+    assert [ask(controller, NOON + later).lag for later in (100, 10**6)] == [TICK + 100, 10**6]

@@ -4,14 +4,13 @@ import asyncio
 import random
 
 import pytest
-from partywall.gateway.backend.canaries import shares as canaries
 
+from partywall.controls.shares import canary, link
+from partywall.controls.shares.control import Shares
 from partywall.controls.shares.core.dispatch import Dispatcher
-from partywall.gateway.backend import share_link
-from partywall.gateway.backend.ticket import Ticket
 from partywall.net.clock import now, sleep_until
 from partywall.wire.words import random_text
-from tests.support.shares import TICKS, engine, shares_policy
+from tests.support.shares import TICKS, engine, link_of, shares_policy
 from tests.support.virtual import MemoryTransport, run
 from tests.support.world import chat, world
 
@@ -86,8 +85,8 @@ def test_an_event_shows_nothing_of_a_sensitive_tenant(event, observer):
 
 
 def canaries_join_the_shares_queue(monkeypatch):
-    send = canaries._RankCheck._send
-    monkeypatch.setattr(canaries._RankCheck, "_send", lambda *a, looks_up=False, **k: send(*a, **k))
+    send = canary._RankCheck._send
+    monkeypatch.setattr(canary._RankCheck, "_send", lambda *a, looks_up=False, **k: send(*a, **k))
 
 
 def tables_wait_for_a_real_step(monkeypatch):
@@ -95,7 +94,8 @@ def tables_wait_for_a_real_step(monkeypatch):
 
 
 def any_tenant_reports_an_outage(monkeypatch):
-    monkeypatch.setattr(Ticket, "is_public", True)
+    admit = Shares.admit
+    monkeypatch.setattr(Shares, "admit", lambda self, each: (admit(self, each), setattr(each, "is_public", True)))
 
 
 def requests_draw_from_one_stream(monkeypatch):
@@ -120,7 +120,7 @@ def test_a_start_takes_as_long_with_a_hundred_shares_as_with_one():
     async def seconds(count):
         sizes, app = dict.fromkeys(map(str, range(count)), "0.5%"), engine(cache_blocks=8192, sequences=256)
         async with world(shares_policy(sizes), main=app) as w:
-            assert all(map(w.backend().shares.serves, sizes))
+            assert all(map(link_of(w).serves, sizes))
             return now() - 1000
 
     assert run(seconds(100)) <= run(seconds(1)) + 1
@@ -146,8 +146,8 @@ async def test_sensitive_tenants_are_back_as_soon_after_the_eighth_restart_as_af
 
 async def test_a_scheduler_that_fails_its_canaries_is_checked_ever_more_rarely(monkeypatch):
     monkeypatch.setattr(Dispatcher, "_rung", lambda self, time: self.time + 1)
-    times, put_off = [], share_link.ShareLink._put_off_check
-    monkeypatch.setattr(share_link.ShareLink, "_put_off_check", lambda self: (times.append(now()), put_off(self)))
+    times, put_off = [], link.ShareLink._put_off_check
+    monkeypatch.setattr(link.ShareLink, "_put_off_check", lambda *a: (times.append(now()), put_off(*a)))
     async with world(shares_policy(), main=engine()):
         await asyncio.sleep(200)
     assert 4 <= len(times) <= 8

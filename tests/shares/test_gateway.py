@@ -7,7 +7,8 @@ import random
 import pytest
 
 from partywall.controls.shares.core.dispatch import Dispatcher
-from partywall.controls.shares.core.messages import CONTROL_PATH, Seal
+from partywall.controls.shares.core.messages import CONTROL_PATH, Order, Proposal, Stamp
+from partywall.controls.shares.seal import Seal
 from partywall.errors import UserError
 from partywall.gateway.process.metrics import render
 from partywall.net.clock import now
@@ -104,7 +105,7 @@ async def test_a_hang_up_that_comes_too_late_to_matter_is_still_charged():
 
     async def slow(exchange):
         message = await exchange.body()
-        await asyncio.sleep(0.5 * (b'"hang_ups": [[' in message))
+        await asyncio.sleep(0.5 * (b'"hang_ups":[[' in message))
         status, answer = app.shares.answer(message)
         exchange.outlet.respond(status, {}, answer)
 
@@ -226,9 +227,9 @@ async def test_every_rank_has_a_scheduler_and_a_tenant_stays_on_one():
 
 
 async def test_the_control_port_hears_only_fresh_messages_of_its_version_with_the_secret():
-    control, message = MemoryTransport(engine()), {"time": int((EPOCH + now()) * 1e6), "nonce": "n"}
-    good = Seal(SECRET).close("control", message)
-    bad = [b"", json.dumps(message).encode(), b"1" + good[1:], good + b" ", Seal(SECRET).close("stamp", message)]
+    control, message = MemoryTransport(engine()), Order(int((EPOCH + now()) * 1e6), "n")
+    good = Seal(SECRET).close(message)
+    bad = [b"", good.split(b" ", 2)[2], b"1" + good[1:], good + b" ", Seal(SECRET).close(Stamp("n", "", 0))]
     assert [(await send(control, None, body, CONTROL_PATH)).status for body in [good, *bad]] == [200] + [403] * 5
     await asyncio.sleep(31)
     assert (await send(control, None, good, CONTROL_PATH)).status == 403
@@ -288,8 +289,8 @@ async def test_a_scheduler_that_loses_its_table_during_the_canaries_is_checked_a
 
     async def forgetful():
         await asyncio.sleep(0.4)
-        message = {"table": None, "since": int((EPOCH + now() + 1) * 1e6), "time": int((EPOCH + now()) * 1e6)}
-        app.shares.answer(Seal(SECRET).close("control", message | {"nonce": ""}))
+        time = int((EPOCH + now()) * 1e6)
+        app.shares.answer(Seal(SECRET).close(Order(time, proposal=Proposal(None, time + 10**6))))
 
     forgetting = asyncio.create_task(forgetful())
     async with world(shares_policy(), main=app) as w:
@@ -327,7 +328,7 @@ async def test_a_hang_up_is_sent_again_until_the_scheduler_has_it():
 
     async def lossy(exchange):
         message = await exchange.body()
-        if b'"hang_ups": [[' in message and not lost:
+        if b'"hang_ups":[[' in message and not lost:
             lost.append(message)
             exchange.outlet.respond(500, {}, b"")
         else:

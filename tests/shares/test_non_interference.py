@@ -8,8 +8,8 @@ import pytest
 from partywall.controls.core.prices import ON_TIME_BITS, millibits
 from partywall.controls.shares.core.credit import Loan
 from partywall.controls.shares.core.dispatch import Dispatcher
+from partywall.controls.shares.core.holding import Holding
 from partywall.controls.shares.core.prices import share_slip_bits
-from partywall.gateway.release import ticked
 from partywall.net.clock import now, sleep_until
 from partywall.sim.batcher import Batcher, Batchers
 from partywall.wire.routes import DIALECTS
@@ -122,7 +122,7 @@ def one_queue_for_all(monkeypatch):
 
 
 def release_on_arrival(monkeypatch):
-    monkeypatch.setattr(ticked.Holding, "part", lambda self, now: now)
+    monkeypatch.setattr(Holding, "part", lambda self, now: now)
 
 
 @pytest.mark.parametrize("twin", [lend_what_any_share_leaves, one_queue_for_all, release_on_arrival])
@@ -161,7 +161,7 @@ async def test_a_late_request_joins_at_a_rung_and_is_charged():
         # Compiling took from 150 to 210 ms, and the rungs near that are 7 and 15 ticks after the stamp.
         assert len(ends) <= 4 and max(ends) - min(ends) >= 3
         assert w.state("prober").events["slips"] == 7
-        assert w.account("prober", "leakage").remaining == 10_000_000 - 7 * millibits(share_slip_bits(1))
+        assert w.account("prober", "leakage").remaining == 10_000_000 - 7 * millibits(share_slip_bits(1, True))
 
 
 @pytest.mark.parametrize("channel", ["arrival", "batching"])

@@ -12,8 +12,8 @@ from partywall.calibrate.driver import driving
 from partywall.calibrate.proposals import write_into
 from partywall.calibrate.shares import ShareCalibration
 from partywall.calibrate.step_fit import fit
-from partywall.controls.shares.core.messages import Seal
 from partywall.controls.shares.core.step_cost import StepCost, work_of
+from partywall.controls.shares.seal import Seal
 from partywall.errors import UserError
 from partywall.policy.assessment import assess
 from partywall.policy.editing import editing

@@ -28,3 +28,7 @@ def shares_policy(sensitive=("victim", "other"), pool=("prober", "mate"), ticks=
 
 def engine(secret=SECRET, epoch=EPOCH, sequences=64, **settings):
     return SimApp(SimSettings(**{"cache_blocks": 512} | settings), SchedulerSettings(secret, epoch, sequences))
+
+
+def link_of(w, name="main"):
+    return w.backend(name).controls[-1].link

@@ -10,16 +10,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from partywall.calibrate.driver import TEMPLATE_TOKENS, Driver, to_the_cap
-from partywall.controls.core.demand import RESUMED_BYTES_PER_TOKEN, Costs, Demand
+from partywall.controls.core.demand import RESUMED_BYTES_PER_TOKEN
 from partywall.controls.padding.buffer import ReplyBuffer, buffer_for
 from partywall.errors import UserError
 from partywall.gateway.backend.fetching import fetch
-from partywall.gateway.backend.ticket import Ticket, Unattended
+from partywall.gateway.backend.ticket import Sink, own_ticket
 from partywall.gateway.refusal import Refusal
 from partywall.net.clock import now
 from partywall.policy.plan import MASKED_MAX_TOKENS
 from partywall.policy.values import whole_ms
-from partywall.wire.dialect import Heading
 from partywall.wire.routes import CHAT
 from partywall.wire.shape import Json, encode
 
@@ -49,7 +48,7 @@ class Proposal:
     missed: int
 
 
-class _Stopwatch:
+class _Stopwatch(Sink):
     def __init__(self, buffer: ReplyBuffer) -> None:
         self._buffer, self._start = buffer, now()
         self.times: list[float] = []
@@ -113,11 +112,10 @@ class DeadlineCalibration:
         request = {"model": backend.engine_model(None), **CHAT.simple_request("", tokens), **to_the_cap(self._plan)}
         room = max(8, size - len(encode(request)))
         request["messages"][0]["content"] = self._driver.text(room, _PROSE_BYTES_PER_WORD)
-        demand = Demand(Costs(self._plan.rules.timing, size), tokens, "")
         slots = range(backend.total_slots) if backend.pins_slots else None
-        ticket = Ticket(backend, CHAT, request, Heading("", 0, ""), demand, None, slots, streamed=True)
+        ticket = own_ticket(backend, CHAT, request, None, slots=slots, streamed=True)
         stopwatch = _Stopwatch(buffer_for(ticket, self._plan.rules.timing.bytes_per_token))
-        await fetch(ticket, stopwatch, Unattended())
+        await fetch(ticket, stopwatch)
         self._samples.append(TimedReply(len(encode(request)), stopwatch.stop()))
 
 

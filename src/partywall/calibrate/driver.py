@@ -46,7 +46,7 @@ class Driver:
 @contextlib.asynccontextmanager
 async def driving(plan: BackendPlan, engine: Transport, rng: random.Random, dense: bool) -> AsyncIterator[Driver]:
     """Asks the engine what it is. Whatever the engine refuses becomes an error for the operator."""
-    backend = Backend(plan, engine, LocalLeases(), InProcess(), None)
+    backend = Backend(plan, engine, LocalLeases(), InProcess())
     if problem := await Supervisor(backend).describe():
         raise UserError(f"the backend {plan.name}: {problem}")
     try:

@@ -4,8 +4,10 @@ import asyncio
 from typing import NamedTuple
 
 from partywall.calibrate.driver import TEMPLATE_TOKENS, Driver
-from partywall.controls.shares.core.messages import Seal
-from partywall.controls.shares.own_requests import Addressee, Marks, send_marked
+from partywall.controls.shares.own_requests import Marks
+from partywall.controls.shares.seal import Seal
+from partywall.gateway.backend.fetching import fetch
+from partywall.gateway.backend.ticket import own_ticket
 from partywall.gateway.refusal import Refusal
 from partywall.net.clock import now
 from partywall.wire.routes import CHAT
@@ -37,10 +39,10 @@ class Load:
         return self._driver.text(tokens, _TOKENS_PER_WORD)
 
     async def send(self, share: str, text: str, tokens: int, has_schema: bool = False) -> None:
-        body = {"model": self._backend.first_model, **CHAT.simple_request(text, tokens)}
+        body = CHAT.simple_request(text, tokens)
         body |= {"response_format": self._schema()} if has_schema else {"ignore_eos": True}
-        sent, got = now(), Marks()
-        await send_marked(Addressee(self._backend, self._seal, share), CHAT, body, "calibration", 0, got)
+        sent, got, rank = now(), Marks(self._seal, share, 0), 0 if self._backend.ranks > 1 else None
+        await fetch(own_ticket(self._backend, CHAT, body, "calibration", streamed=True, rank=rank), got)
         if not got.marks or got.marks[0].admitted is None:
             raise Refusal(502, "no_marks", "its replies have no marks: `url` and `control` must lead to one engine")
         pairs = zip(got.marks, got.arrivals, strict=True)

@@ -10,9 +10,10 @@ from partywall.calibrate.driver import Driver
 from partywall.calibrate.share_load import Load, MarkedReply
 from partywall.calibrate.step_fit import Timed, fit, with_margin
 from partywall.controls.shares.connection import Connection, ControlError
-from partywall.controls.shares.core.messages import Message, Seal, microseconds
+from partywall.controls.shares.core.messages import Order, Proposal, Status, microseconds
 from partywall.controls.shares.core.step_cost import StepCost, Work
 from partywall.controls.shares.core.table import POOL, Table
+from partywall.controls.shares.seal import Seal
 from partywall.errors import UserError
 from partywall.net.clock import now
 from partywall.net.response import Transport
@@ -61,9 +62,9 @@ class ShareCalibration:
         """A fifth of the time runs without ticks, a fifth tries the first fit, and the rest counts misses."""
         deadline, a_round = now() + seconds, min(_ROUND_SECONDS, seconds / 5)
         status = await self._set(None)
-        context = self._driver.context or int(status["kv_tokens"])
-        per_kb, grammar = await self._time_when_idle(min(context, status["kv_tokens"]) * 3 // 4)
-        cost = fit(free := await self._run_freely(status["whole"][1], context, a_round))
+        context = self._driver.context or int(status.kv_tokens)
+        per_kb, grammar = await self._time_when_idle(min(context, status.kv_tokens) * 3 // 4)
+        cost = fit(free := await self._run_freely(status.whole[1], context, a_round))
 
         first = await self._saturate(self._table_for(cost, tick), context, a_round)
         cost = with_margin(fit([*free, *first]), first)
@@ -74,8 +75,8 @@ class ShareCalibration:
         # The hold was measured with this cost, so it may only grow.
         cost = max(cost, with_margin(cost, steps))
         margin = sum(cost.of(work) for work, _ in steps) / sum(taken for _, taken in steps)
-        _, sequences, step_tokens = status["whole"]
-        engine = {"kv_tokens": status["kv_tokens"], "context_tokens": context, "sequences": sequences}
+        _, sequences, step_tokens = status.whole
+        engine: dict[str, float] = {"kv_tokens": status.kv_tokens, "context_tokens": context, "sequences": sequences}
         engine |= {"step_tokens": step_tokens, "margin": round(margin, 3)}
         return self._propose(table.tick / 1e6, cost, per_kb, grammar, engine, miss_rate)
 
@@ -110,12 +111,12 @@ class ShareCalibration:
             self._load.samples.pop()
         await self._ask()
         self._steps, until, loads = [], now() + seconds, []
-        for share, size in status["shares"].items():
+        for share, size in status.shares.items():
             rate = table.rates(share)[0]
             # Enough clients to use the share up with replies alone, and prompts that it can read in a while.
-            clients = min(size["sequences"], math.ceil(rate / (cost.token + cost.sequence)) + 1)
+            clients = min(size.sequences, math.ceil(rate / (cost.token + cost.sequence)) + 1)
             in_a_while = int(seconds * 1e6 / table.tick * rate / cost.token / clients / 2)
-            longest = min(size["largest"], context, max(in_a_while, 256))
+            longest = min(size.largest, context, max(in_a_while, 256))
             loads.append(self._load.keep_busy(share, clients, longest, until, seconds / 3))
         await self._beside_asking(asyncio.gather(*loads))
         return self._steps
@@ -145,15 +146,15 @@ class ShareCalibration:
         missed = sum(s.lateness > hold or need(s) > allowance + grammar * s.has_schema for s in samples)
         return ShareProposal(tick, hold, allowance, per_kb, grammar, cost, engine, len(samples), missed)
 
-    async def _set(self, table: Table | None) -> Message:
+    async def _set(self, table: Table | None) -> Status:
         self._table, self._since = table, microseconds(self._epoch + now())
         return await self._ask()
 
-    async def _ask(self) -> Message:
-        status = await self._control.ask({"table": self._table, "since": self._since, "measure": True})
-        if status["problem"]:
-            raise ControlError(status["problem"])
-        self._steps += [(Work(*step[:-1]), max(1, step[-1]) / 1000) for step in status["steps"]]
+    async def _ask(self) -> Status:
+        status = await self._control.ask(Order(proposal=Proposal(self._table, self._since), measure=True))
+        if status.problem:
+            raise ControlError(status.problem)
+        self._steps += [(work, max(1, taken) / 1000) for work, taken in status.steps]
         return status
 
     async def _beside_asking(self, work: Any) -> None:

@@ -14,7 +14,7 @@ from partywall.audit.settings import Identity
 from partywall.audit.target.caller import Caller, TimedCall, Transcript, connect
 from partywall.calibrate.driver import to_the_cap
 from partywall.controls.shares.connection import Connection, ControlError, control_over_network, share_seal
-from partywall.controls.shares.core.messages import microseconds
+from partywall.controls.shares.core.messages import Order, Proposal, microseconds
 from partywall.cost.engine_model import PATIENCE_SECONDS
 from partywall.cost.timeliness import REFUSED, Replay, Served
 from partywall.cost.traces import PREFIX_TOKENS, Request
@@ -79,7 +79,7 @@ async def _turn_shares_off(backend: BackendPlan) -> None:
     for rank in range(backend.config.ranks or 1):
         with contextlib.closing(Connection(control_over_network(backend, rank), share_seal(), epoch)) as control:
             try:
-                await control.ask({"table": None, "since": microseconds(epoch + now())})
+                await control.ask(Order(proposal=Proposal(None, microseconds(epoch + now()))))
             except ControlError as error:
                 raise UserError(f"the backend {backend.name}: {error}") from None
 

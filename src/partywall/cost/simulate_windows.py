@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from partywall.controls.core.demand import Costs, Demand
 from partywall.controls.pacing.core.timetable import Timetable
 from partywall.controls.shares.core.credit import Grant
+from partywall.controls.windows.control import fit_to_turn
 from partywall.controls.windows.core.boundaries import Boundaries
 from partywall.controls.windows.core.calendar import Calendar, Turn
 from partywall.cost.engine_model import PATIENCE_SECONDS, EngineModel, sequence_of, size_of
@@ -14,7 +15,6 @@ from partywall.cost.simulate_free import simulate_partition
 from partywall.cost.timeliness import REFUSED, Replay, Served
 from partywall.cost.traces import Request
 from partywall.gateway.refusal import Refusal
-from partywall.gateway.request.admission import fit_to_turn
 from partywall.policy.plan import MASKED_MAX_TOKENS, Plan, TenantPlan
 from partywall.sim.batcher import Sequence
 

@@ -1,11 +1,12 @@
 """Tasks that nobody awaits. The loop holds them only weakly, and would hide their failures."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Awaitable, Coroutine, Iterable
+from typing import Any, TypeVar
 
 from partywall.gateway.events import log
 
+T = TypeVar("T")
 _running: set[asyncio.Task[Any]] = set()
 
 
@@ -20,3 +21,12 @@ def _finished(task: asyncio.Task[Any]) -> None:
     _running.discard(task)
     if not task.cancelled() and (error := task.exception()):
         log.error("task_crashed", exc_info=error)
+
+
+async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Waits for all, and then raises the first failure."""
+    results = await asyncio.gather(*work, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return [result for result in results if not isinstance(result, BaseException)]

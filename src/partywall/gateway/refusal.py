@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from partywall.controls.shares.core.messages import Mark
 from partywall.net.exchange import JSON, Outlet
-from partywall.wire.dialect import CONTEXT_EXCEEDED, Dialect
+from partywall.wire.dialect import Dialect
 from partywall.wire.shape import Json, encode
 
 
@@ -56,22 +55,6 @@ def store_unavailable() -> Refusal:
 
 def overruns_spent() -> Refusal:
     return unavailable("overrun_allowance_spent", "the engine's windows overran too often in this period")
-
-
-def shares_not_in_force() -> Refusal:
-    return unavailable("shares_not_in_force", "the engine cannot give this tenant its share just now")
-
-
-def share_ended(mark: Mark) -> Refusal:
-    """For a request that the scheduler took out."""
-    if mark.ending == "too_large":
-        message = f"the request exceeds the context length of this tenant's share ({mark.limit} tokens)"
-        details = {"code": CONTEXT_EXCEEDED, "reason": CONTEXT_EXCEEDED}
-        return Refusal(400, "engine_rejected", message, details=details, did_no_work=mark.admitted is None)
-    if mark.ending == "slow_grammar":
-        message = "the request's grammar takes too long for each token; simplify its regex, or its schema's `pattern`"
-        return Refusal(400, "engine_rejected", message)
-    return abandoned() if mark.ending == "hung_up" else shares_not_in_force()
 
 
 def unreachable() -> Refusal:

@@ -2,21 +2,20 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Literal
 
-from partywall.controls.shares.core.table import POOL
-from partywall.policy.plan import BackendPlan, Plan, TenantPlan
+from partywall.controls.padding.terms import length_exposure, speculation_exposure
+from partywall.controls.partition.terms import cache_exposure, unsalted_exposure
+from partywall.controls.shares.terms import share_exposure
+from partywall.policy.plan import BackendPlan, Exposure, Plan, TenantPlan
 from partywall.policy.terms import terms_of, warnings_for
 
-State = Literal["closed", "bounded", "open"]
-Status = tuple[State, str]
 _SEVERITY = ["closed", "bounded", "open"]
 
 
 @dataclass(frozen=True)
 class Assessment:
     tenant: TenantPlan
-    channels: dict[str, Status]
+    channels: dict[str, Exposure]
     """What others can learn about this tenant, on the worst of its backends."""
     terms: dict[str, str]
     warnings: list[str]
@@ -43,44 +42,28 @@ class _BackendView:
     def _proved(self, observer: TenantPlan) -> bool:
         return self._backend.charge(observer) == "slips" and observer.rules.metering.budget is not None
 
-    def channels(self, tenant: TenantPlan) -> dict[str, Status]:
+    def channels(self, tenant: TenantPlan) -> dict[str, Exposure]:
         co_tenant = {
-            "cache": self._cache(tenant),
+            "cache": cache_exposure(self._backend, self._owners[tenant.cache_owner]),
             "batching, arrival, priority": self._batching(tenant),
             "ordering": self._batching(tenant),
             "eviction": self._eviction(tenant),
             "draft-pool": self._draft_pool(tenant),
-            "grammar and media caches": self._unsalted(tenant),
+            "grammar and media caches": unsalted_exposure(self._backend, tenant),
         }
         if self._backend.has_shares:
-            co_tenant |= self._under_shares(tenant)
+            co_tenant |= share_exposure(self._backend, tenant, self._paced_apart(tenant, list(self._unproved)))
         if self._backend.dedicated:
             co_tenant = dict.fromkeys(co_tenant, ("closed", f"{self._backend.name} is dedicated"))
-        return co_tenant | {"speculation": self._speculation(tenant), "token-length": self._token_length(tenant)}
-
-    def _under_shares(self, tenant: TenantPlan) -> dict[str, Status]:
-        backend = self._backend
-        timing: Status = "bounded", "shares: only slips show, and each co-tenant's come out of its budget (proved)"
-        eviction: Status = "closed", "its share has KV blocks of its own"
-        if tenant.share == POOL:
-            timing = "open", f"it is in the pool of {backend.name}, whose tenants see each other"
-            eviction = "open", "the pool's tenants can push out each other's entries"
-        elif sum(self._unproved.values()) > (not self._proved(tenant)):
-            timing = "open", "it has a share, but a co-tenant's slips come out of no budget"
-        return {"batching, arrival, priority": timing, "ordering": timing, "eviction": eviction}
-
-    def _cache(self, tenant: TenantPlan) -> Status:
-        backend = self._backend
-        if self._owners[tenant.cache_owner] > 1 and backend.config.prefix_cache:
-            return "open", f"shares a cache with {self._owners[tenant.cache_owner] - 1} other tenants, by choice"
-        if not backend.config.prefix_cache:
-            return "closed", "reuse is off in the engine; canaries check it"
-        return "closed", f"by {backend.abilities.partition or 'secret prefix'}; canaries check it"
+        return co_tenant | {
+            "speculation": speculation_exposure(self._backend, tenant),
+            "token-length": length_exposure(self._backend, tenant),
+        }
 
     def _paced_apart(self, tenant: TenantPlan, turns: list[str]) -> bool:
         return sum(self._unproved[turn] for turn in turns) == (not self._proved(tenant))
 
-    def _batching(self, tenant: TenantPlan) -> Status:
+    def _batching(self, tenant: TenantPlan) -> Exposure:
         backend = self._backend
         if len(backend.batch_mates[tenant.turn]) == 1:
             allowance = backend.rules.metering.overrun_allowance_bits
@@ -92,7 +75,7 @@ class _BackendView:
         noise = "; noise only slows an observer" if tenant.rules.timing.noise != "none" else ""
         return "open", f"shares batches on {backend.name} with tenants that are not paced{noise}"
 
-    def _eviction(self, tenant: TenantPlan) -> Status:
+    def _eviction(self, tenant: TenantPlan) -> Exposure:
         backend = self._backend
         if not backend.expects_reuse:
             return "closed", "nothing is reused"
@@ -105,39 +88,7 @@ class _BackendView:
             return "bounded", "pacing hides hits and misses alike"
         return "open", "it can push other tenants' entries out of the cache, which they can time"
 
-    def _draft_pool(self, tenant: TenantPlan) -> Status:
+    def _draft_pool(self, tenant: TenantPlan) -> Exposure:
         if self._backend.config.speculation == "shared_pool":
             return "open", f"{self._backend.name} shares drafts between requests"
         return "closed", "no shared drafts, as declared"
-
-    def _unsalted(self, tenant: TenantPlan) -> Status:
-        if not self._backend.abilities.unsalted_caches:
-            return "closed", "this engine shares none"
-        if tenant.name in self._backend.shares:
-            return "closed", "its share compiles grammars into a cache of its own; images are refused"
-        if self._backend.refuses_unsalted(tenant):
-            return "closed", "tools, structured output and images are refused"
-        return "open", "tools, structured output and images use caches that no salt covers"
-
-    def _speculation(self, tenant: TenantPlan) -> Status:
-        if self._backend.config.speculation == "none":
-            return "closed", "its backends do not speculate, as declared"
-        if self._backend.has_shares and not tenant.may_get_drafts:
-            return "closed", "its share gets no drafts"
-        if self._backend.has_shares:
-            return "open", "its share gets drafts, and a reply's duration shows how many were accepted"
-        if tenant.padded and tenant.rules.timing.pad_until == "reply":
-            return (
-                "open",
-                f"{self._backend.name} speculates, and a reply's duration shows how many drafts were accepted",
-            )
-        if tenant.padded:
-            return "bounded", "padded: a watcher sees only the rounded length, which grows if the engine is late"
-        return "open", f"{self._backend.name} speculates, and the stream is not padded"
-
-    def _token_length(self, tenant: TenantPlan) -> Status:
-        if tenant.padded and (self._backend.has_shares or tenant.rules.timing.pad_until == "reply"):
-            return "bounded", "padded: a watcher sees the rounded duration, which follows its own cache hits and load"
-        if tenant.padded:
-            return "bounded", "padded: a watcher sees only the rounded length"
-        return "open", "the stream is not padded"

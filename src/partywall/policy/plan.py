@@ -18,6 +18,8 @@ from partywall.wire.overrides import FieldRules
 from partywall.wire.routes import TOKENISING_ROUTES
 
 Charge = Literal["free", "slips", "declared"]
+Exposure = tuple[Literal["closed", "bounded", "open"], str]
+"""What others can learn of a tenant through one channel, and why."""
 SHARED_TURN = ""
 MASKED_MAX_TOKENS = 1024
 
@@ -67,6 +69,10 @@ class TenantPlan:
     @cached_property
     def follows_ticks(self) -> bool:
         return any(backend.has_shares for backend in self.backends)
+
+    @cached_property
+    def may_have_deadlines(self) -> bool:
+        return self.paced or self.follows_ticks
 
     @cached_property
     def masked(self) -> bool:
@@ -230,6 +236,12 @@ class BackendPlan:
     @cached_property
     def _sensitive_in_turn(self) -> dict[str, int]:
         return {turn: sum(member.sensitive for member in mates) for turn, mates in self.batch_mates.items()}
+
+    def lets_finish(self, tenant: str, earlier: "BackendPlan") -> bool:
+        """Whether a request that reached this engine under the `earlier` plan may go on under this one."""
+        if tenant not in self.member_names:
+            return not (self.dedicated or self.masked or self.has_shares)
+        return earlier.has_shares or not self.has_shares
 
     def charge(self, observer: TenantPlan) -> Charge:
         if self.has_shares:

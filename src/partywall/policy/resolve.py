@@ -6,6 +6,7 @@ from pathlib import Path
 
 from partywall.controls.core.demand import Costs
 from partywall.controls.shares.core.table import POOL
+from partywall.controls.shares.terms import share_problems
 from partywall.errors import UserError
 from partywall.net.address import Address
 from partywall.policy.plan import BackendPlan, Plan, TenantPlan
@@ -16,7 +17,6 @@ from partywall.textfile import read_text
 Where = tuple[str | int, ...]
 Problem = tuple[Where, str]
 _SMALLEST_REQUEST = 128
-_MOST_SHARED_OUT = 0.99
 _BLOCK = "serving_isolation_policy"
 
 
@@ -194,25 +194,7 @@ def _backend_problems(backend: BackendPlan, i: int) -> Iterator[Problem]:
         yield ("backends", i, "slots"), shortage
     if config.models is not None and not config.models:
         yield ("backends", i, "models"), "is empty; leave it out to offer what the engine lists"
-    yield from ((("backends", i, key), problem) for key, problem in _share_problems(backend))
-
-
-def _share_problems(backend: BackendPlan) -> Iterator[tuple[str, str]]:
-    config = backend.config
-    if not config.control:
-        if config.ticks:
-            yield "ticks", "are for a backend with `control`"
-        return
-    if not 0 < int(config.control.rpartition(":")[2]) < 65536:
-        yield "control", "has a port that is out of range"
-    if config.engine != "vllm":
-        yield "control", "is for shares, which only vLLM has"
-    if config.replicas > 1:
-        yield "replicas", "a scheduler is of one engine; make each replica a backend with a `control` of its own"
-    if (taken := sum(share.fraction for share in backend.shares.values())) > _MOST_SHARED_OUT + 1e-9:
-        yield "control", f"its tenants' shares add up to {taken:.0%}; leave the pool {1 - _MOST_SHARED_OUT:.0%} or more"
-    if config.ticks and config.ticks.step.base_ms + config.ticks.step.floor_ms >= 1000 * config.ticks.tick:
-        yield "ticks", "an empty step would fill the tick; run `partywall calibrate --write` again"
+    yield from ((("backends", i, key), problem) for key, problem in share_problems(backend))
 
 
 def _service_problems(policy: Policy) -> Iterator[Problem]:

@@ -6,8 +6,9 @@ from partywall.controls.pacing.core.prices import slip_bits
 from partywall.controls.shares.core.prices import share_slip_bits
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.terms import added_wait, describe_share, share_terms
+from partywall.controls.windows.terms import largest_request, usable_seconds, window_cost, window_warnings
 from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, TenantPlan
-from partywall.policy.values import format_duration, whole_ms
+from partywall.policy.values import format_duration
 
 _LONG_CONTEXT = 131_072
 _AN_AGENTS_PROMPT = 30 * 1024
@@ -15,7 +16,7 @@ _LONG_WAIT_SECONDS = 5.0
 
 
 def terms_of(tenant: TenantPlan) -> dict[str, str]:
-    sizes = f"{_largest(tenant) / 1024:,.1f} kB, {tenant.max_tokens or 'unlimited'} output tokens"
+    sizes = f"{largest_request(tenant) / 1024:,.1f} kB, {tenant.max_tokens or 'unlimited'} output tokens"
     terms = {
         "largest request": f"{sizes}, {_at_once(tenant)}",
         "worst wait": ", and ".join(_waits(tenant)) or "none added",
@@ -33,21 +34,7 @@ def terms_of(tenant: TenantPlan) -> dict[str, str]:
 
 
 def warnings_for(tenant: TenantPlan) -> list[str]:
-    timing, largest, warnings = tenant.rules.timing, _largest(tenant), []
-    window = "window" if tenant.turn else "shared_window"
-    for backend in (backend for backend in tenant.backends if backend.turns):
-        if largest < tenant.max_bytes:
-            needed = whole_ms(Costs(timing, tenant.max_bytes).first_token() + backend.guard)
-            warnings.append(
-                f"max_prompt_kb is {tenant.max_bytes / 1024:g}, but only {largest / 1024:.1f} kB fit a turn. "
-                f"Raise `{window}` above {format_duration(needed)}, or lower `per_prompt_kb` if `calibrate` allows."
-            )
-        whole = Costs(timing, 1024).tokens_within(_usable(backend, tenant))
-        if whole < (tenant.max_tokens or MASKED_MAX_TOKENS):
-            warnings.append(
-                f"A reply with tools, structured output or `stop` must fit one turn, so it is cut at {whole} tokens "
-                f"after a prompt of 1 kB, and sooner after a longer one. Raise `{window}`, or lower `per_token`."
-            )
+    timing, largest, warnings = tenant.rules.timing, largest_request(tenant), window_warnings(tenant)
     wait = Costs(timing, min(largest, _AN_AGENTS_PROMPT)).first_token()
     if _has_deadlines(tenant) and not tenant.paced and wait > _LONG_WAIT_SECONDS:
         warnings.append(
@@ -55,17 +42,6 @@ def warnings_for(tenant: TenantPlan) -> list[str]:
             f"{format_duration(round(wait, 1))}, even on a cache hit. `pad_until: reply` keeps a hit's speed."
         )
     return warnings
-
-
-def _usable(backend: BackendPlan, tenant: TenantPlan) -> float:
-    return dict(backend.turns)[tenant.turn] - backend.guard
-
-
-def _largest(tenant: TenantPlan) -> int:
-    timing = tenant.rules.timing
-    windowed = [backend for backend in tenant.backends if backend.turns and timing.per_prompt_kb]
-    fitting = (1024 * (_usable(backend, tenant) - timing.first_token) / timing.per_prompt_kb for backend in windowed)
-    return int(min([tenant.max_bytes, *fitting]))
 
 
 def _has_deadlines(tenant: TenantPlan) -> bool:
@@ -83,13 +59,13 @@ def _at_once(tenant: TenantPlan) -> str:
 
 
 def _waits(tenant: TenantPlan) -> list[str]:
-    timing, largest, fixed = tenant.rules.timing, _largest(tenant), [0.0]
+    timing, largest, fixed = tenant.rules.timing, largest_request(tenant), [0.0]
     for backend in tenant.backends:
         if backend.has_shares:
             fixed.append(added_wait(backend))
         elif backend.turns:
             cycle = sum(length for _, length in backend.turns)
-            fixed.append(cycle - _usable(backend, tenant) + Costs(timing, largest).first_token())
+            fixed.append(cycle - usable_seconds(backend, tenant) + Costs(timing, largest).first_token())
     wait = max(fixed) + (timing.noise if timing.noise != "none" else 0) + timing.quantum * tenant.padded
     by_size = ""
     if tenant.padded and not all(backend.has_shares for backend in tenant.backends):
@@ -107,7 +83,7 @@ def _part_of(backend: BackendPlan, tenant: TenantPlan) -> str:
     if backend.has_shares:
         return describe_share(backend, tenant)
     if backend.turns:
-        usable, cycle = _usable(backend, tenant), sum(length for _, length in backend.turns)
+        usable, cycle = usable_seconds(backend, tenant), sum(length for _, length in backend.turns)
         with_others = ", with others" if len(backend.batch_mates[tenant.turn]) > 1 else ""
         whole = Costs(tenant.rules.timing, 1024).tokens_within(usable)
         return f"{usable / cycle:.0%} of {backend.name}{with_others} ({whole} tokens a turn after 1 kB)"
@@ -119,14 +95,7 @@ def _part_of(backend: BackendPlan, tenant: TenantPlan) -> str:
 def _cost_to_others(backend: BackendPlan, tenant: TenantPlan) -> str | None:
     if backend.has_shares and tenant.share != POOL:
         return f"{100 * tenant.rules.scheduling.share:g}% of {backend.name}, whether it is used or not"
-    if not (backend.turns and tenant.turn):
-        return None
-    turn, cycle = dict(backend.turns)[tenant.turn], sum(length for _, length in backend.turns)
-    cost = f"{turn / cycle:.0%} of {backend.name}, and {format_duration(turn)} more of waiting in every cycle"
-    if mates := backend.batch_mates.get(""):
-        largest, places = _largest(mates[0]) / 1024, backend.concurrency[""]
-        cost += f"; with any window, the other {len(mates)} run {places} requests at once in all, of {largest:,.0f} kB"
-    return cost
+    return window_cost(backend, tenant) if backend.turns and tenant.turn else None
 
 
 def _queries(tenant: TenantPlan) -> str:

@@ -5,6 +5,7 @@ import random
 from partywall.controls.core.seeds import PLUGIN_METRIC, SEED_ARGUMENT
 from partywall.controls.padding.core import filler
 from partywall.controls.shares.core.messages import CONTROL_PATH, FIELD, MARKS_HEADER, Mark
+from partywall.controls.shares.seal import write_mark
 from partywall.net.exchange import EVENT_STREAM, JSON, Exchange
 from partywall.sim.engine import Engine, Job, SimSettings
 from partywall.sim.model import generate, tokenize
@@ -77,7 +78,7 @@ class SimApp:
         stamp = dig(body, "vllm_xargs", FIELD)
 
         def marked(mark: Mark) -> None:
-            marks[1:] = [mark.encode()] if stamp else []
+            marks[1:] = [write_mark(mark)] if stamp else []
 
         def framed(events: list[Json]) -> bytes:
             data = "".join(f'data: {{"{FIELD}":{mark}}}\n\n' for mark in marks).encode()

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from partywall.controls.shares.core.controller import Controller
 from partywall.controls.shares.core.dispatch import Dispatcher
-from partywall.controls.shares.core.messages import Mark, Seal, microseconds
+from partywall.controls.shares.core.messages import Mark, microseconds
 from partywall.controls.shares.core.step_cost import StepCost, Work
 from partywall.controls.shares.core.table import GRAMMAR_BURST_SECONDS, Capacity
+from partywall.controls.shares.seal import Seal
 from partywall.net.clock import now, sleep_until
 from partywall.sim.batcher import Batchers, Sequence
 from partywall.sim.engine import Job, SimSettings
@@ -36,14 +37,14 @@ class SharedEngine:
         self._rng = random.Random(engine.seed)
         self.batchers = Batchers(Capacity(engine.cache_blocks, settings.sequences, settings.tokens), engine.block)
         self.dispatcher = Dispatcher[Sequence](self.batchers, f"simulated-{self._rng.getrandbits(32)}")
-        self._controller = Controller(self.dispatcher, self._seal, self.batchers.tokens_in)
+        self._controller = Controller(self.dispatcher, self.batchers.tokens_in)
         self._jobs: dict[str, tuple[Job, Callable[[Mark], None]]] = {}
         self._ids = itertools.count()
         self._api_server = asyncio.Lock()
         self._runner: asyncio.Task[None] | None = None
 
     def answer(self, message: bytes) -> tuple[int, bytes]:
-        return self._controller.answer(message, self._now())
+        return self._seal.answer(self._controller, message, self._now())
 
     async def run(self, job: Job, stamp: object, compiling: float, marked: Callable[[Mark], None]) -> None:
         """Returns when the job is finished, or when someone sets `job.done` to abort it."""

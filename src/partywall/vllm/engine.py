@@ -84,7 +84,7 @@ class StockEngine:
             speculates = name == POOL or bool(table and table.shares[name].speculates)
             # With every block, vLLM has checked that the longest request fits, and knows better how.
             tokens = self.tokens_in(part) if part != self.whole else self._config.model_config.max_model_len + 1
-            share.set_limits(part.sequences, tokens, speculates)
+            share.set_limits(part.sequences, min(tokens, internals.longest_beside_drafts(self._config)), speculates)
 
     def _new_compiler(self) -> Compiler:
         return Compiler(type(self._compilers[POOL].manager)(self._config), self._config)

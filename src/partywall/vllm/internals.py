@@ -6,6 +6,7 @@ error, and never turns a protection off in silence. No other file may use a defa
 
 import copy
 import importlib.util
+import sys
 import time
 from collections.abc import Callable, Iterable
 from itertools import chain
@@ -180,3 +181,10 @@ def _has_a_dynamic_tensor_scale(settings: Any) -> bool:
         return True
     inner = settings.values() if isinstance(settings, dict) else settings if isinstance(settings, list) else ()
     return any(map(_has_a_dynamic_tensor_scale, inner))
+
+
+def longest_beside_drafts(config: Any) -> int:
+    """The first model runner stops drafting for every request once any one has no room left for its drafts."""
+    if not config.speculative_config or uses_the_second_runner(config):
+        return sys.maxsize
+    return int(config.model_config.max_model_len - config.num_speculative_tokens - 1)

@@ -19,6 +19,7 @@ from partywall.controls.shares.core.dispatch import Dispatcher, Entry
 from partywall.controls.shares.core.messages import FIELD, Mark, Stamp, microseconds
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import POOL
+from partywall.controls.shares.seal import write_mark
 from partywall.vllm import internals, settings
 from partywall.vllm.control_port import ControlPort
 from partywall.vllm.engine import StockEngine
@@ -68,7 +69,7 @@ class Scheduler:
         internals.request_with_a_grammar(config)
         self._engine = StockEngine(arguments)
         self._dispatcher = Dispatcher[Any](self._engine, secrets.token_hex(8))
-        self._controller = Controller(self._dispatcher, self._seal, self._engine.tokens_in)
+        self._controller = Controller(self._dispatcher, self._engine.tokens_in)
         self._steps: dict[int, _Step] = {}
         self._stopped: list[Entry[Any]] = []
         self._stop_finders = WeakKeyDictionary[Entry[Any], Any]()
@@ -78,7 +79,9 @@ class Scheduler:
         # vLLM starts a request's grammar before the scheduler sees the request.
         arguments["structured_output_manager"].grammar_init = self._compile_grammar
         address = settings.control_address(config.parallel_config.data_parallel_index)
-        self._port = ControlPort(address, lambda message: self._controller.answer(message, self._clock.now()))
+        self._port = ControlPort(
+            address, lambda message: self._seal.answer(self._controller, message, self._clock.now())
+        )
 
     def add_request(self, request: Any) -> None:
         if request.request_id in self._dispatcher.entries:
@@ -265,7 +268,7 @@ class Scheduler:
 def _marked(output: Any, entry: Entry[Any], mark: Mark) -> Any:
     """The one field of an output that can carry anything of ours to the API server."""
     if FIELD in (entry.request.sampling_params.extra_args or ()):
-        output.trace_headers = {**(output.trace_headers or {}), FIELD: mark.encode()}
+        output.trace_headers = {**(output.trace_headers or {}), FIELD: write_mark(mark)}
     return output
 
 

@@ -1,21 +1,18 @@
 """Release a reply on its schedule. Timers make every write, so the engine never sets the pace."""
 
-import random
 from collections.abc import Callable
 from functools import partial
 
 from partywall.controls.pacing.core.pacer import Failure, Pacer, Unpaced
-from partywall.controls.pacing.core.timetable import Timetable
-from partywall.controls.padding.buffer import ReplyBuffer, buffer_for
+from partywall.controls.padding.buffer import ReplyBuffer
 from partywall.controls.padding.core import Padder
 from partywall.controls.padding.framer import Framer, Write
 from partywall.gateway.backend.ticket import Answer
 from partywall.gateway.events import log
 from partywall.gateway.refusal import Refusal
-from partywall.gateway.release.interface import Ending, Recipient
-from partywall.gateway.release.timer import DeadlineTimer
+from partywall.gateway.release.interface import Ending, Recipient, Release
 from partywall.net.clock import now
-from partywall.policy.plan import TenantPlan
+from partywall.policy.rules import Timing
 from partywall.wire.shape import Json
 
 # A core that another tenant keeps warm composes a frame tens of microseconds sooner. So a frame
@@ -31,36 +28,24 @@ FIXED_ERRORS: dict[Failure, Refusal] = {
 }
 
 
-class ScheduledRelease:
-    is_holding = True
-
+class PaddedRelease(Release):
     def __init__(
         self,
         recipient: Recipient,
-        tenant: TenantPlan,
-        start: float,
-        timer: DeadlineTimer,
-        rng: random.Random,
-        has_deadlines: bool = True,
+        timing: Timing,
+        first: float,
+        buffer: ReplyBuffer,
+        pacer: Pacer | Unpaced,
+        hides_errors: bool = False,
     ) -> None:
-        """Without deadlines, frames begin at `start`, and each carries whatever has been added by then."""
-        ticket, timing = recipient.ticket, tenant.rules.timing
         self._to: Recipient | None = recipient
-        self._timer, self._rng, self._paced, self._quantum = timer, rng, tenant.paced, timing.quantum
-        self._pacer: Pacer | Unpaced
-        if not has_deadlines:
-            self._buffer = ReplyBuffer(ticket.dialect, ticket.heading, None)
-            self._pacer, first = Unpaced(self._buffer, streamed=ticket.streamed), start
-        else:
-            gate = ticket.backend.gate
-            timetable = Timetable(ticket.demand, start, gate.calendar if gate else None)
-            self._buffer, first = buffer_for(ticket, timing.bytes_per_token), timetable.first
-            self._pacer = Pacer(timetable, self._buffer, timing.quantum, streamed=ticket.streamed, strict=tenant.paced)
+        self._timer, self._rng, self._quantum = recipient.timer, recipient.rng, timing.quantum
+        self._buffer, self._pacer, self._hides_errors = buffer, pacer, hides_errors
         padder = Padder(timing.frame_bytes, timing.round_frames)
-        self._framer = Framer(recipient.outlet, recipient.headers, self._buffer, padder, ticket.streamed)
+        self._framer = Framer(recipient.outlet, recipient.headers, self._buffer, padder, recipient.ticket.streamed)
         self._refusal: Refusal | None = None
         self._frame = 0
-        self._origin = first + rng.uniform(0, timing.quantum)
+        self._origin = first + self._rng.uniform(0, timing.quantum)
         self._schedule()
 
     def add(self, event: Json) -> None:
@@ -97,7 +82,7 @@ class ScheduledRelease:
             step = self._pacer.step(self._frame)
             error = None
             if step.failure:
-                error = FIXED_ERRORS[step.failure] if self._paced else self._refusal
+                error = FIXED_ERRORS[step.failure] if self._hides_errors else self._refusal
             framer.accept(step, error)
         write = framer.compose(self._frame, to.place.may_start, to.place.may_end)
         self._frame += 1

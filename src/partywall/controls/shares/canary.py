@@ -3,26 +3,19 @@
 Invariant: no canary joins a sensitive share, so the check takes the same time whatever those shares hold.
 """
 
-import asyncio
-from collections.abc import Awaitable, Iterable
-from typing import TypeVar
-
-from partywall.controls.core.demand import Costs, Demand
 from partywall.controls.partition.core.salts import single_use_salt
 from partywall.controls.shares.core.messages import Mark, microseconds
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.link import Misbehaved, NoProof, ShareLink
-from partywall.controls.shares.own_requests import Marks, fetch_on_schedule
+from partywall.controls.shares.own_requests import fetch_on_schedule
 from partywall.gateway.backend.backend import Backend
 from partywall.gateway.backend.canary import new_canary
-from partywall.gateway.backend.ticket import Ticket
+from partywall.gateway.backend.ticket import own_ticket
+from partywall.gateway.background import all_of
 from partywall.gateway.refusal import Refusal
 from partywall.policy.engines import STAMPED_ROUTES
-from partywall.wire.dialect import Heading
 from partywall.wire.routes import DIALECTS
-from partywall.wire.shape import Notes
 
-T = TypeVar("T")
 _WORDS = 160
 # Far longer than an engine would take by itself to start on a request.
 _WAIT_SECONDS = 0.3
@@ -34,18 +27,9 @@ _NO_MARKS = (
 
 async def check_shares(backend: Backend, link: ShareLink, shares: list[str]) -> None:
     try:
-        await _all_of(_RankCheck(backend, link, rank).run(shares) for rank in range(len(link.schedulers)))
+        await all_of(_RankCheck(backend, link, rank).run(shares) for rank in range(len(link.schedulers)))
     except Refusal as refusal:
         raise NoProof(f"a canary failed: {refusal}") from None
-
-
-async def _all_of(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Waits for all, and then raises the first failure."""
-    results = await asyncio.gather(*work, return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return [result for result in results if not isinstance(result, BaseException)]
 
 
 class _RankCheck:
@@ -57,18 +41,18 @@ class _RankCheck:
 
     async def run(self, shares: list[str]) -> None:
         routes = STAMPED_ROUTES if POOL in shares else STAMPED_ROUTES[:2]
-        served = await _all_of(self._is_served(route, streamed) for route in routes for streamed in (True, False))
+        served = await all_of(self._is_served(route, streamed) for route in routes for streamed in (True, False))
         if not any(served):
             raise NoProof("the engine serves no route that carries a stamp")
         route = routes[served.index(True) // 2]
         if not self._link.statuses:
             raise NoProof("the scheduler was lost during the canaries")
-        text = new_canary(_WORDS + self._link.statuses[self._rank]["block"]).text
+        text = new_canary(_WORDS + self._link.statuses[self._rank].block).text
         await self._send(route, POOL, text)
         looks = (
             self._send(route, share, text, streamed=False, looks_up=True) for share in {POOL: 0} | dict.fromkeys(shares)
         )
-        in_the_pool, *elsewhere = await _all_of(looks)
+        in_the_pool, *elsewhere = await all_of(looks)
         if any(mark.cached for mark in elsewhere):
             raise Misbehaved("a prompt was reused across shares")
         if self._backend.config.prefix_cache and not in_the_pool.cached:
@@ -84,21 +68,11 @@ class _RankCheck:
         return True
 
     async def _send(self, route: str, share: str, text: str, streamed: bool = True, looks_up: bool = False) -> Mark:
-        backend, link, dialect, got = self._backend, self._link, DIALECTS[route], Marks()
+        backend, link, dialect = self._backend, self._link, DIALECTS[route]
         assert self._table
-        body = {"model": backend.first_model, **dialect.simple_request(text, _TOKENS)}
-        ticket = Ticket(
-            backend,
-            dialect,
-            dialect.rebuild_request(body, dialect.request_shape, Notes()),
-            Heading("", 0, ""),
-            Demand(Costs(backend.plan.rules.timing, len(text)), 0, ""),
-            self._salt,
-            slots=None,
-            streamed=streamed,
-            rank=self._rank if backend.ranks > 1 else None,
-        )
-        _, not_before = await fetch_on_schedule(ticket, got, share, _WAIT_SECONDS, looks_up)
+        body, rank = dialect.simple_request(text, _TOKENS), self._rank if backend.ranks > 1 else None
+        ticket = own_ticket(backend, dialect, body, self._salt, streamed=streamed, rank=rank)
+        _, got = await fetch_on_schedule(link, ticket, share, _WAIT_SECONDS, looks_up)
         if not got.marks:
             raise Misbehaved(_NO_MARKS)
         if (got.marks[0].scheduler, got.marks[0].share) != (self._scheduler, share):
@@ -106,6 +80,10 @@ class _RankCheck:
         tick = self._table.tick
         for mark, arrival in zip(got.marks, got.arrivals, strict=True):
             # The clocks may differ by a tick.
-            if mark.time < not_before or mark.time % tick or microseconds(link.epoch + arrival) < mark.time - tick:
+            if (
+                mark.time < got.stamp.not_before
+                or mark.time % tick
+                or microseconds(link.epoch + arrival) < mark.time - tick
+            ):
                 raise Misbehaved("the engine does not wait for stamps and ticks")
         return got.marks[0]

@@ -1,6 +1,7 @@
 """The gateway's end of the control connection to one scheduler."""
 
 import asyncio
+import dataclasses
 import secrets
 from collections.abc import Callable
 
@@ -8,11 +9,12 @@ from partywall.controls.shares.core.messages import (
     CONTROL_PATH,
     SECRET_VARIABLE,
     SHORTEST_SECRET,
-    Message,
-    Seal,
+    Order,
+    Proposal,
+    Status,
     microseconds,
-    table_from,
 )
+from partywall.controls.shares.seal import Seal
 from partywall.gateway.environment import secret_from
 from partywall.net.address import Address
 from partywall.net.client import Client
@@ -47,11 +49,23 @@ class Connection:
         self._transport, self._seal, self._epoch = transport, seal, epoch
         self.skew = 0.0
         """Seconds by which the two clocks surely differ."""
+        self.hang_ups: list[tuple[str, int]] = []
+        """They go with every order, until the scheduler has acknowledged them."""
+        self._shares: set[str] | None = None
 
-    async def ask(self, message: Message) -> Message:
-        """The scheduler's status, once it has taken `message`."""
+    async def offer(self, proposal: Proposal, tenants: frozenset[str]) -> Status:
+        """Of the scheduler's shares, those that the table lacks and that belong to `tenants` go to the pool."""
+        if self._shares is None:
+            await self.ask(Order())
+        assert proposal.table and self._shares is not None
+        to_pool = tuple(sorted(self._shares.difference(proposal.table.shares) & tenants))
+        return await self.ask(Order(proposal=dataclasses.replace(proposal, to_pool=to_pool)))
+
+    async def ask(self, order: Order) -> Status:
+        """The scheduler's status, once it has taken `order`."""
         sent, nonce = self._epoch + now(), secrets.token_hex(16)
-        sealed = self._seal.close("control", message | {"time": microseconds(sent), "nonce": nonce})
+        order = dataclasses.replace(order, time=microseconds(sent), nonce=nonce, hang_ups=tuple(self.hang_ups))
+        sealed = self._seal.close(order)
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 response = await self._transport.request(
@@ -65,20 +79,22 @@ class Connection:
             advice = "start vLLM with --scheduler-cls partywall.vllm.Scheduler and PARTYWALL_CONTROL"
             raise ControlError(f"no scheduler answers at `control` ({str(error) or 'timed out'}); {advice}") from None
         status = self._open(response.status, body)
-        if status["nonce"] != nonce:
+        if status.nonce != nonce:
             raise ControlError("the answer at `control` is to another question")
-        self.skew = max(0.0, sent - status["time"] / 1e6, status["time"] / 1e6 - self._epoch - now())
-        return status | {"table": status["table"] and table_from(status["table"])}
+        self.skew = max(0.0, sent - status.time / 1e6, status.time / 1e6 - self._epoch - now())
+        del self.hang_ups[: len(order.hang_ups)]
+        self._shares = set(status.shares)
+        return status
 
     def close(self) -> None:
         self._transport.close()
 
-    def _open(self, status: int, body: bytes) -> Message:
+    def _open(self, status: int, body: bytes) -> Status:
         if status == 403:
             raise ControlError(f"the scheduler refuses this gateway: {body[:200].decode(errors='replace')}")
         if status != 200:
             raise ControlError(f"what answers at `control` is not a scheduler (HTTP {status})")
         try:
-            return dict(self._seal.open("status", body))
+            return self._seal.open(Status, body)
         except ValueError as error:
             raise ControlError(f"what answers at `control` is not trusted: {error}") from None

@@ -1,24 +1,38 @@
 """Keep a backend's schedulers on the policy's table, and know which shares are in force.
 
-Invariant: a sensitive share gets traffic only while every rank answers, has that share as this gateway does, and
-has passed its canaries since it started or was last doubted.
+Invariants:
+- A sensitive share gets traffic only while it and the pool are both `in_force`.
+- A standing moves only by `TRANSITIONS`. A pass counts only if nothing was doubted since its canaries began.
+- Only the polls, which keep to the clock, and a doubt change a standing. A hang-up's time is its tenant's secret.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Literal
 
 from partywall.controls.shares.connection import ConnectControl, Connection, ControlError
-from partywall.controls.shares.core.messages import Message, Seal, microseconds
-from partywall.controls.shares.core.table import POOL, Table
+from partywall.controls.shares.core.messages import Order, Proposal, Status, microseconds
+from partywall.controls.shares.core.table import POOL
+from partywall.controls.shares.seal import Seal
+from partywall.gateway.background import all_of
 from partywall.gateway.events import note, warn
 from partywall.net.clock import next_multiple, now, sleep_until
 from partywall.policy.plan import BackendPlan
 
 Check = Callable[[list[str]], Awaitable[None]]
 """Runs the canaries of these shares. Raises `Misbehaved` or `NoProof`."""
+ShareStanding = Literal["absent", "unchecked", "in_force", "suspended"]
+LinkEvent = Literal["agree", "disagree", "pass", "doubt"]
+"""To `agree` is that every rank answers, and has the share as this gateway does. A new scheduler is a `doubt`."""
+TRANSITIONS: dict[ShareStanding, dict[LinkEvent, ShareStanding]] = {
+    "absent": {"agree": "unchecked", "disagree": "absent", "pass": "suspended", "doubt": "absent"},
+    "unchecked": {"agree": "unchecked", "disagree": "absent", "pass": "in_force", "doubt": "unchecked"},
+    "in_force": {"agree": "in_force", "disagree": "suspended", "pass": "in_force", "doubt": "unchecked"},
+    "suspended": {"agree": "in_force", "disagree": "suspended", "pass": "suspended", "doubt": "absent"},
+}
 _POLL_SECONDS = 0.25
-# A new table starts at a stated time, so that its tick does not follow the engine's lag.
+# A new table starts at a stated time, so that its first step does not follow the engine's lag.
 _LEAD_SECONDS = 2 * _POLL_SECONDS
 _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 300.0
 
@@ -34,18 +48,15 @@ class NoProof(Exception):
 class ShareLink:
     def __init__(self, plan: BackendPlan, connect: ConnectControl, seal: Seal, epoch: float) -> None:
         self.seal, self.epoch, self._connect = seal, epoch, connect
-        self._controls: list[Connection] = []
-        self._hang_ups: dict[int, list[tuple[str, int]]] = {}
-        self._wake = asyncio.Event()
-        self._known: set[str] = set()
-        """Shares that a scheduler was seen to have."""
-        self._agreed: set[str] = set()
-        self._passed: set[str] = set()
-        self._doubts = self._failures = self._since = 0
+        self._connections: list[Connection] = []
+        self._standings: dict[str, ShareStanding] = {}
+        self._proposal = Proposal(None, 0)
+        self._has_hang_ups = asyncio.Event()
+        self._doubts = self._failures = 0
         self._check_due = 0.0
         self._logged: object = ()
         self._failure: str | None = None
-        self.statuses: list[Message] = []
+        self.statuses: list[Status] = []
         """By rank. Empty while any is lost."""
         self.schedulers: list[str] = []
         """By rank, as last heard."""
@@ -55,37 +66,36 @@ class ShareLink:
         self.propose(plan)
 
     def propose(self, plan: BackendPlan) -> None:
-        assert plan.table
-        self.plan, self._table = plan, plan.table
-        self._since = max(self._since + 1, microseconds(self.epoch + now() + _LEAD_SECONDS))
-        self._passed &= {POOL, *plan.shares}
-        self._check_due = 0.0
+        since = max(self._proposal.since + 1, microseconds(self.epoch + now() + _LEAD_SECONDS))
+        self.plan, self._proposal, self._check_due = plan, Proposal(plan.table, since), 0.0
+        # A share that the new policy lacks keeps its standing until the scheduler has dropped it.
+        for name in (POOL, *plan.shares):
+            self._standings.setdefault(name, "absent")
         self.settled.clear()
 
     def serves(self, share: str) -> bool:
-        return share in self._agreed and {POOL, share} <= self._passed
+        return self._standings[POOL] == self._standings.get(share) == "in_force"
 
     @property
     def is_agreed(self) -> bool:
-        return POOL in self._agreed
+        return self._standings[POOL] in ("unchecked", "in_force")
 
     @property
     def is_checked(self) -> bool:
         """Whether every reply is known to come with marks from these schedulers."""
-        return POOL in self._passed
+        return self._standings[POOL] in ("in_force", "suspended")
 
     def doubt(self, cause: str) -> None:
         """Stops sensitive traffic until the canaries pass again."""
-        self._passed, self._failure = set(), cause
-        self._doubts += 1
-        self._put_off_check()
+        self._record("doubt", self._standings)
+        self._put_off_check(cause)
         self._report()
 
     def hang_up(self, rank: int, stamp_id: str, time: int) -> bool:
         """Returns whether it can be passed on."""
         if self.statuses:
-            self._hang_ups.setdefault(rank, []).append((stamp_id, time))
-            self._wake.set()
+            self._connections[rank].hang_ups.append((stamp_id, time))
+            self._has_hang_ups.set()
         return bool(self.statuses)
 
     async def keep(self, ranks: Callable[[], int], check: Check) -> None:
@@ -93,98 +103,85 @@ class ShareLink:
         try:
             async with asyncio.TaskGroup() as checks:
                 while True:
-                    table = self._table
-                    await self._ask_all(table, ranks())
+                    for rank in range(len(self._connections), ranks()):
+                        self._connections.append(Connection(self._connect(self.plan, rank), self.seal, self.epoch))
+                    await self._poll(proposal := self._proposal)
                     # Hang-ups must get through while canaries run.
-                    if table is self._table and (not checking or checking.done()):
-                        checking = checks.create_task(self._check(table, check))
+                    if proposal is self._proposal and (not checking or checking.done()):
+                        checking = checks.create_task(self._check(proposal, check))
                     await self._pass_on_hang_ups(until=next_multiple(_POLL_SECONDS, -self.epoch))
         finally:
-            self._agreed, self.statuses = set(), []
+            self.statuses = []
+            self._record("disagree", self._standings)
             self.settled.set()
-            for control in self._controls:
-                control.close()
+            for connection in self._connections:
+                connection.close()
+
+    def _record(self, event: LinkEvent, shares: Iterable[str]) -> None:
+        self._doubts += event == "doubt"
+        for share in self._standings.keys() & shares:
+            self._standings[share] = TRANSITIONS[self._standings[share]][event]
 
     async def _pass_on_hang_ups(self, until: float) -> None:
-        """Only the polls, which keep to the clock, change what is known: a hang-up's time is its tenant's secret."""
         while now() < until - 1e-9:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(until - now()):
-                    await self._wake.wait()
-            self._wake.clear()
-            asked = [self._ask(rank, {}) for rank, waiting in self._hang_ups.items() if waiting]
-            await asyncio.gather(*asked, return_exceptions=True)
+                    await self._has_hang_ups.wait()
+            self._has_hang_ups.clear()
+            waiting = [connection for connection in self._connections if connection.hang_ups]
+            await asyncio.gather(*(connection.ask(Order()) for connection in waiting), return_exceptions=True)
 
-    async def _ask(self, rank: int, message: Message) -> Message:
-        """Hang-ups are kept until the scheduler has acknowledged them."""
-        waiting = self._hang_ups.setdefault(rank, [])
-        sent = list(waiting)
-        status = await self._controls[rank].ask(message | {"hang_ups": sent})
-        del waiting[: len(sent)]
-        return status
-
-    async def _offer(self, rank: int, table: Table) -> Message:
-        if not self.statuses:
-            self._known.update((await self._ask(rank, {}))["shares"])
-        to_pool = sorted(self._known.difference(table.shares) & self.plan.member_names)
-        status = await self._ask(rank, {"table": table, "since": self._since, "to_pool": to_pool})
-        self._known.update(status["shares"])
-        return status
-
-    async def _ask_all(self, table: Table, ranks: int) -> None:
-        while len(self._controls) < ranks:
-            self._controls.append(Connection(self._connect(self.plan, len(self._controls)), self.seal, self.epoch))
-        asked = [self._offer(rank, table) for rank in range(len(self._controls))]
-        answers = await asyncio.gather(*asked, return_exceptions=True)
-        statuses = [answer for answer in answers if isinstance(answer, dict)]
-        self.statuses, self._agreed = [], set()
-        if errors := [answer for answer in answers if isinstance(answer, BaseException)]:
-            if not isinstance(errors[0], ControlError):
-                raise errors[0]
-            self.problem = str(errors[0])
+    async def _poll(self, proposal: Proposal) -> None:
+        offers = (connection.offer(proposal, self.plan.member_names) for connection in self._connections)
+        try:
+            self.statuses = await all_of(offers)
+        except ControlError as error:
+            self.statuses, self.problem = [], str(error)
+            self._record("disagree", self._standings)
         else:
-            self._take(table, statuses)
+            self._compare(proposal, self.statuses)
         self._report()
 
-    def _take(self, table: Table, statuses: list[Message]) -> None:
-        self.statuses = statuses
-        if (schedulers := [status["scheduler"] for status in statuses]) != self.schedulers:
-            self.schedulers, self._passed, self._check_due = schedulers, set(), 0.0
-            self._doubts, self._failures = self._doubts + 1, 0
-        self.problem = next((f"the scheduler disagrees: {s['problem']}" for s in statuses if s["problem"]), None)
-        if (skew := max(control.skew for control in self._controls)) > table.tick / 1e6:
+    def _compare(self, proposal: Proposal, statuses: list[Status]) -> None:
+        table = proposal.table
+        assert table
+        if (schedulers := [status.scheduler for status in statuses]) != self.schedulers:
+            self.schedulers, self._check_due, self._failures = schedulers, 0.0, 0
+            self._record("doubt", self._standings)
+        self.problem = next((f"the scheduler disagrees: {each.problem}" for each in statuses if each.problem), None)
+        if is_off := (skew := max(connection.skew for connection in self._connections)) > table.tick / 1e6:
             self.problem = f"the scheduler's clock is {skew * 1000:.0f} ms from this one; keep them within a tick"
-            return
-        for name in (POOL, *table.shares):
-            if all(status["table"] and status["table"].terms_of(name) == table.terms_of(name) for status in statuses):
-                self._agreed.add(name)
+        self._standings = {name: self._standings[name] for name in (POOL, *self.plan.shares)}
+        for name in self._standings:
+            is_same = all(each.table and each.table.terms_of(name) == table.terms_of(name) for each in statuses)
+            is_offered = name == POOL or name in table.shares
+            self._record("agree" if is_same and is_offered and not is_off else "disagree", [name])
 
-    async def _check(self, table: Table, check: Check) -> None:
-        if (unchecked := sorted(self._agreed - self._passed)) and now() >= self._check_due:
+    async def _check(self, proposal: Proposal, check: Check) -> None:
+        unchecked = sorted(name for name, standing in self._standings.items() if standing == "unchecked")
+        if unchecked and now() >= self._check_due:
             doubts = self._doubts
-            await sleep_until(self._since / 1e6 - self.epoch)
+            await sleep_until(proposal.since / 1e6 - self.epoch)
             try:
                 await check(unchecked)
             except Misbehaved as error:
-                self._failure = str(error)
-                self._put_off_check()
+                self._put_off_check(str(error))
             except NoProof as error:
                 self._failure, self._check_due = str(error), now() + _RETRY_SECONDS
             else:
                 self._failure = None
-                if doubts == self._doubts:
-                    self._passed.update(name for name in unchecked if name == POOL or name in self._table.shares)
+                self._record("pass", unchecked if doubts == self._doubts else ())
             self._report()
-        if table is self._table:
+        if proposal is self._proposal:
             self.settled.set()
 
-    def _put_off_check(self) -> None:
+    def _put_off_check(self, failure: str) -> None:
         # Never shorter again for one scheduler: checking until one passes would put it in force by luck.
         self._check_due = now() + min(_LONGEST_RETRY_SECONDS, _RETRY_SECONDS * 2 ** min(self._failures, 10))
-        self._failures += 1
+        self._failure, self._failures = failure, self._failures + 1
 
     def _report(self) -> None:
-        stopped = sorted(name for name in self._table.shares if not self.serves(name))
+        stopped = sorted(name for name in self.plan.shares if not self.serves(name))
         cause = self.problem or self._failure
         if (stopped, cause) == self._logged or (stopped and not cause):
             return
@@ -192,4 +189,4 @@ class ShareLink:
         if cause:
             warn("shares_stopped", backend=self.plan.name, tenants=stopped, cause=cause)
         else:
-            note("shares_in_force", backend=self.plan.name, tenants=sorted(self._table.shares))
+            note("shares_in_force", backend=self.plan.name, tenants=sorted(self.plan.shares))

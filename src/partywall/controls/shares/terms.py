@@ -1,4 +1,6 @@
-"""What a share gives its tenant, in the words of `partywall check`."""
+"""What a policy needs for shares, and what a share gives its tenant, in the words of `partywall check`."""
+
+from collections.abc import Iterator
 
 from partywall.controls.shares.core.step_cost import Work, work_of
 from partywall.controls.shares.core.table import POOL, Table
@@ -6,6 +8,7 @@ from partywall.policy.plan import BackendPlan, TenantPlan
 from partywall.policy.values import format_duration
 
 _CONTEXT = 2000
+_MOST_SHARED_OUT = 0.99
 
 
 def describe_share(backend: BackendPlan, tenant: TenantPlan) -> str:
@@ -52,3 +55,32 @@ def _a_second(table: Table, name: str, work: Work) -> float:
     reading = table.cost.beside_weights(work)
     a_tick = min(total / (reading + table.cost.token), beside / reading if reading else float("inf"))
     return a_tick * 1e6 / table.tick
+
+
+def share_exposure(backend: BackendPlan, tenant: TenantPlan, others_are_metered: bool) -> dict[str, Exposure]:
+    timing: Exposure = "bounded", "shares: only slips show, and each co-tenant's come out of its budget (proved)"
+    eviction: Exposure = "closed", "its share has KV blocks of its own"
+    if tenant.share == POOL:
+        timing = "open", f"it is in the pool of {backend.name}, whose tenants see each other"
+        eviction = "open", "the pool's tenants can push out each other's entries"
+    elif not others_are_metered:
+        timing = "open", "it has a share, but a co-tenant's slips come out of no budget"
+    return {"batching, arrival, priority": timing, "ordering": timing, "eviction": eviction}
+
+
+def share_problems(backend: BackendPlan) -> Iterator[tuple[str, str]]:
+    config = backend.config
+    if not config.control:
+        if config.ticks:
+            yield "ticks", "are for a backend with `control`"
+        return
+    if not 0 < int(config.control.rpartition(":")[2]) < 65536:
+        yield "control", "has a port that is out of range"
+    if config.engine != "vllm":
+        yield "control", "is for shares, which only vLLM has"
+    if config.replicas > 1:
+        yield "replicas", "a scheduler is of one engine; make each replica a backend with a `control` of its own"
+    if (taken := sum(share.fraction for share in backend.shares.values())) > _MOST_SHARED_OUT + 1e-9:
+        yield "control", f"its tenants' shares add up to {taken:.0%}; leave the pool {1 - _MOST_SHARED_OUT:.0%} or more"
+    if config.ticks and config.ticks.step.base_ms + config.ticks.step.floor_ms >= 1000 * config.ticks.tick:
+        yield "ticks", "an empty step would fill the tick; run `partywall calibrate --write` again"

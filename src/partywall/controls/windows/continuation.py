@@ -4,10 +4,15 @@ Each segment asks only for the tokens that fit, so the engine stops by itself an
 The next segment's prompt ends with exactly the text that the client has, so nothing is lost or repeated.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import cast
 
-from partywall.gateway.backend.ticket import Ticket
+from msgspec.structs import replace
+
+from partywall.gateway.backend.fetching import call_once
+from partywall.gateway.backend.ticket import Add, Answer, Progress, Sink, Ticket
+from partywall.gateway.refusal import Refusal
 from partywall.wire.choices import ChoicesDialect
 from partywall.wire.dialect import Usage
 from partywall.wire.shape import Json
@@ -27,6 +32,23 @@ def is_plain_text(request: Json) -> bool:
         return False
     changes_the_template = request.get("add_generation_prompt") is False
     return not changes_the_template and not any(value for name, value in request.items() if name not in _STATELESS)
+
+
+async def fetch_in_segments(ticket: Ticket, add: Add, progress: Progress) -> Answer:
+    continuation = Continuation(ticket, add)
+    while not continuation.finished:
+        # With one seed, every segment would repeat the draws of the first.
+        segment, done = replace(ticket, seed=ticket.seed ^ continuation.done), continuation.done
+        try:
+            answer = await call_once(segment, Sink(), continuation.add, progress, done, continuation.request)
+        except Refusal as refusal:
+            if not done:
+                raise
+            if refusal.code != "engine_rejected":
+                raise dataclasses.replace(refusal, did_no_work=False) from None
+            break  # It will not go on from here, as when its context is full.
+        continuation.end_segment(answer.usage)
+    return Answer(b"", continuation.close())
 
 
 class Continuation:

@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Callable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from partywall.controls.shares.link import ShareLink
-from partywall.controls.windows.gate import WindowGate
 from partywall.gateway.backend.adapters import ADAPTERS
 from partywall.gateway.backend.adapters.adapter import Facts
 from partywall.gateway.backend.health import TRANSITIONS, Event, Finding, Standing
@@ -20,6 +19,10 @@ from partywall.net.clock import now
 from partywall.net.response import ConnectError, NetworkError, Transport
 from partywall.policy.plan import BackendPlan, Plan, TenantPlan
 from partywall.wire.routes import MODEL_ROUTES
+
+if TYPE_CHECKING:
+    from partywall.controls.windows.gate import WindowGate
+    from partywall.gateway.control import Control
 
 Connect = Callable[[BackendPlan], Transport]
 _INSPECT_SECONDS = 10.0
@@ -38,10 +41,10 @@ def network(plan: Plan) -> Connect:
 
 
 class Backend:
-    def __init__(
-        self, plan: BackendPlan, transport: Transport, leases: Leases, offloader: Offloader, gate: WindowGate | None
-    ) -> None:
-        self.plan, self.transport, self.leases, self.offloader, self.gate = plan, transport, leases, offloader, gate
+    def __init__(self, plan: BackendPlan, transport: Transport, leases: Leases, offloader: Offloader) -> None:
+        self.plan, self.transport, self.leases, self.offloader = plan, transport, leases, offloader
+        self.controls: list[Control] = []
+        self.gate: WindowGate | None = None
         self.name, self.config = plan.name, plan.config
         self.adapter = ADAPTERS[plan.config.engine](plan.config)
         self.pins_slots = plan.abilities.partition == "slot"
@@ -55,7 +58,6 @@ class Backend:
         self.facts = Facts()
         self.total_slots = 0
         self.ranks = plan.config.ranks or 1
-        self.continues_chat: dict[str, bool] = {}
         self.standings: dict[str, Standing] = {route: "unchecked" for route in plan.routes if route in MODEL_ROUTES}
         self.open_routes: set[str] = set()
         self.unserved: set[tuple[str, str]] = set()
@@ -66,7 +68,6 @@ class Backend:
         self.restarts = 0
         """How often it may have been replaced. A check that began before the last time says nothing."""
         self.checked = asyncio.Event()
-        self.shares: ShareLink | None = None
         self.first_model = ""
         """The engine's name for it, as soon as its ranks are known."""
         self._problem: str | None = None
@@ -96,10 +97,6 @@ class Backend:
         """As llama.cpp itself does, so clients that were written against it keep working."""
         return self.config.engine == "llama.cpp" and not self.declared_models and len(self.models) == 1
 
-    def resumes(self, route: str, model: str) -> bool:
-        """Whether a reply can go on in the next turn. On chat that depends on the template and the engine's flags."""
-        return route in self.adapter.resumes and (route != "chat" or self.continues_chat.get(model, False))
-
     def slots_for(self, tenant: TenantPlan) -> range | None:
         if self.pins_slots:
             return self.plan.allot_slots(self.total_slots)[tenant.name]
@@ -111,7 +108,7 @@ class Backend:
             if (route, model) in self.unserved:
                 return Refusal(404, "route_not_served", "the engine does not serve this model on this route", "model")
             return None
-        if route not in self.plan.routes and self.shares:
+        if route not in self.plan.routes and self.plan.has_shares:
             reason = f"a request on the {route} route cannot be kept to a share; serve it from another backend"
             return Refusal(400, "route_not_partitioned", reason)
         if route not in self.plan.routes:

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-from partywall.controls.shares.core.messages import FIELD, MARKS_HEADER
 from partywall.gateway.backend.adapters.adapter import Pin
 from partywall.gateway.backend.errors import refusal_for, refusal_inside
-from partywall.gateway.backend.stream import Add, Forward, StreamReader, pass_on_marks
-from partywall.gateway.backend.ticket import CallState, Progress, Ticket
+from partywall.gateway.backend.stream import StreamReader
+from partywall.gateway.backend.ticket import Add, CallState, Progress, Sink, Ticket
 from partywall.gateway.offload import is_light
 from partywall.net.clock import now
 from partywall.net.response import ConnectError, Response
@@ -25,13 +24,13 @@ class Call:
         self,
         ticket: Ticket,
         progress: Progress,
+        sink: Sink,
         add: Add | None,
-        forward: Forward | None = None,
         leave: "Callable[[Call], None] | None" = None,
     ) -> None:
         """With `add`, the reply is fetched as a stream and goes there. `leave` gives up its place in the engine."""
         self._ticket, self._progress, self._add, self._leave = ticket, progress, add, leave
-        self._forward = forward
+        self._sink = sink
         self.produced = False
         self.may_be_working = False
         """The request may have reached the engine, and the engine has not said that it is over."""
@@ -61,8 +60,7 @@ class Call:
             self.may_be_working = False
             raise
         try:
-            if ticket.share_stamp and (marks := response.headers.get(MARKS_HEADER)):
-                pass_on_marks(decode_object(b'{"marks":%b}' % marks.encode())["marks"], self._progress)
+            self._sink.read_headers(response.headers)
             if response.status != 200:
                 self.may_be_working = response.status in _FROM_A_PROXY
                 raise refusal_for(response.status, await _error_body(response))
@@ -75,8 +73,8 @@ class Call:
     async def _encode(self, request: Json, pin: Pin | None) -> bytes | tuple[bytes, bytes]:
         ticket, backend = self._ticket, self._ticket.backend
         backend.adapter.partition(request, ticket.dialect, ticket.salt, pin)
-        if ticket.share_stamp:
-            request["vllm_xargs"] = {FIELD: ticket.share_stamp}
+        if self._sink.engine_fields:
+            request |= self._sink.engine_fields
         if backend.plan.hides_load and ticket.dialect.limit_field:
             backend.adapter.seed(request, ticket.dialect, ticket.seed)
         if self._add:
@@ -122,7 +120,7 @@ class Call:
             self.produced, self.first_seconds = True, now() - response.sent_at
             self._progress.enter(self._generating)
 
-        reader = StreamReader(self._ticket, self._progress, add, self._forward, on_first)
+        reader = StreamReader(self._ticket, self._progress, self._sink, add, on_first)
         try:
             await response.deliver(reader.feed)
         finally:

@@ -4,12 +4,12 @@ import random
 from typing import NamedTuple
 
 from partywall.controls.core.demand import Costs, Demand
-from partywall.controls.shares.own_requests import fetch_canary
 from partywall.gateway.backend.backend import Backend
-from partywall.gateway.backend.ticket import Ticket
+from partywall.gateway.backend.fetching import fetch
+from partywall.gateway.backend.ticket import own_ticket
 from partywall.gateway.store.reservation import HeldLease
-from partywall.wire.dialect import Dialect, Heading, Usage
-from partywall.wire.shape import Json, Notes, encode
+from partywall.wire.dialect import Dialect, Usage
+from partywall.wire.shape import Json, encode
 from partywall.wire.words import random_text
 
 BYTES_PER_WORD = 5
@@ -43,7 +43,7 @@ def new_canary(words: int, padding: int = 0) -> Canary:
 
 class Sender:
     def __init__(self, backend: Backend, dialect: Dialect, model: str) -> None:
-        self.backend, self._dialect, self._model = backend, dialect, model
+        self.backend, self.dialect, self.model = backend, dialect, model
         plan = backend.plan
         self._host = plan.batch_mates[min(plan.batch_mates)][0]
         self._slots = backend.slots_for(self._host)
@@ -61,14 +61,12 @@ class Sender:
 
     def _fits_a_turn(self, words: int) -> bool:
         assert self.backend.gate
-        envelope = _ENVELOPE_BYTES * (1 + self.backend.config.secret_prefix) + len(self._model)
+        envelope = _ENVELOPE_BYTES * (1 + self.backend.config.secret_prefix) + len(self.model)
         costs = Costs(self._host.rules.timing, envelope + BYTES_PER_WORD * words)
-        return costs.tokens_within(self.backend.gate.calendar.usable(self._host.turn)) >= self._dialect.fewest_tokens
+        return costs.tokens_within(self.backend.gate.calendar.usable(self._host.turn)) >= self.dialect.fewest_tokens
 
     def request(self, text: str) -> Json:
-        dialect = self._dialect
-        body = {"model": self._model, **dialect.simple_request(text, dialect.fewest_tokens)}
-        request = dialect.rebuild_request(body, dialect.request_shape, Notes())
+        request = {"model": self.model, **self.dialect.simple_request(text, self.dialect.fewest_tokens)}
         if self.backend.config.secret_prefix and "messages" in request:
             # Some templates move the system text, and with it the prefix, into the last turn.
             request["messages"] += _LATER_TURNS
@@ -85,21 +83,21 @@ class Sender:
     ) -> Reading:
         request = request or self.request(canary.text)
         size = len(encode(request))
-        ticket = Ticket(
+        ticket = own_ticket(
             self.backend,
-            self._dialect,
+            self.dialect,
             request,
-            Heading("", 0, ""),
-            Demand(Costs(self._host.rules.timing, size), self._dialect.fewest_tokens, self._host.turn),
             # Where tenants' scope is `none`, check that instead: no request may reuse anything.
-            salt=salt if self.expects_reuse else None,
+            salt if self.expects_reuse else None,
+            demand=Demand(Costs(self._host.rules.timing, size), self.dialect.fewest_tokens, self._host.turn),
             slots=self._slots if slot is None else range(slot, slot + 1),
             bulk=b" " * max(0, canary.padding - size - 2 * _ENVELOPE_BYTES) + b"}" if canary.padding else b"",
             rank=self._rank,
             force_reuse=force_reuse and self.expects_reuse,
             reservation=reservation,
         )
-        answer = await fetch_canary(ticket)
+        fetchers = (control.canary_fetcher() for control in self.backend.controls)
+        answer = await (next(filter(None, fetchers), None) or fetch)(ticket)
         usage, self.was_answered = answer.usage, True
         # By what was left to compute: a chat template may be cached whoever sent it.
         counted = bool(usage and usage.cached and usage.prompt - usage.cached < canary.words * 2 / 3)

@@ -1,14 +1,11 @@
-"""Run a ticket on its engine, in one call or in a call a turn."""
+"""Run a ticket on its engine."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from msgspec.structs import replace as replace_fields
-
-from partywall.controls.windows.continuation import Continuation
 from partywall.gateway.backend.call import Call
 from partywall.gateway.backend.slots import Slot
-from partywall.gateway.backend.stream import Add, Forward
-from partywall.gateway.backend.ticket import Answer, Progress, Sink, Ticket
+from partywall.gateway.backend.ticket import Add, Answer, Progress, Sink, Ticket
 from partywall.gateway.offload import OffloadError
 from partywall.gateway.refusal import Refusal, store_unavailable, unreachable
 from partywall.gateway.store.interface import StoreError
@@ -17,16 +14,19 @@ from partywall.wire.shape import Json, encode
 from partywall.wire.sse import WireError
 
 
-async def fetch(ticket: Ticket, sink: Sink, progress: Progress, forward: Forward | None = None) -> Answer:
-    """A streamed reply goes to `sink` as events, or in part to `forward` as frames. Every failure is a `Refusal`."""
-    backend = ticket.backend
+async def fetch(ticket: Ticket, sink: Sink | None = None, progress: Progress | None = None) -> Answer:
+    """A streamed reply goes to `sink`. Every failure is a `Refusal`."""
+    backend, sink, progress = ticket.backend, sink or Sink(), progress or Progress()
     try:
-        if ticket.streamed:
-            return await _stream(ticket, sink.add, forward, progress)
-        if not (ticket.demand.resumable or ticket.dialect.name in backend.adapter.streams_upstream):
-            return await _run_segment(ticket, None, None, progress, None)
+        if not (ticket.streamed or ticket.resume or ticket.dialect.name in backend.adapter.streams_upstream):
+            return await call_once(ticket, sink, None, progress)
         events: list[Json] = []
-        answer = await _stream(ticket, events.append, None, progress)
+        add = sink.add if ticket.streamed else events.append
+        answer = await (
+            ticket.resume(ticket, add, progress) if ticket.resume else call_once(ticket, sink, add, progress)
+        )
+        if ticket.streamed:
+            return answer
         body = encode(ticket.dialect.assemble(events, ticket.heading))
         return Answer(body, answer.usage, answer.first_seconds, answer.slot_was_warm)
     except ConnectError as error:
@@ -41,38 +41,25 @@ async def fetch(ticket: Ticket, sink: Sink, progress: Progress, forward: Forward
         raise Refusal(502, "engine_failed", "the engine's reply broke off or was malformed") from None
 
 
-async def _stream(ticket: Ticket, add: Add, forward: Forward | None, progress: Progress) -> Answer:
-    if not ticket.demand.resumable:
-        return await _run_segment(ticket, add, forward, progress, None)
-    continuation = Continuation(ticket, add)
-    while not continuation.finished:
-        # With one seed, every segment would repeat the draws of the first.
-        segment = replace_fields(ticket, seed=ticket.seed ^ continuation.done)
-        try:
-            answer = await _run_segment(segment, continuation.add, None, progress, continuation)
-        except Refusal as refusal:
-            if not continuation.done:
-                raise
-            if refusal.code != "engine_rejected":
-                raise replace(refusal, did_no_work=False) from None
-            break  # It will not go on from here, as when its context is full.
-        continuation.end_segment(answer.usage)
-    return Answer(b"", continuation.close())
-
-
-async def _run_segment(
-    ticket: Ticket, add: Add | None, forward: Forward | None, progress: Progress, continuation: Continuation | None
+async def call_once(
+    ticket: Ticket,
+    sink: Sink,
+    add: Add | None,
+    progress: Progress,
+    done: int = 0,
+    part: Callable[[int], Json] | None = None,
 ) -> Answer:
+    """For a reply in several calls: `done` tokens have come, and `part` gives the request for so many more."""
     if not (ticket.slots or ticket.backend.gate):
-        call = Call(ticket, progress, add, forward)
+        call = Call(ticket, progress, sink, add)
         await call.run(dict(ticket.request), None, in_turn=False)
         return Answer(call.body, call.usage, call.first_seconds)
     progress.enter("waiting")
     slot = Slot(ticket)
-    await slot.take(continuation.done if continuation else 0, progress.overran)
-    call, warm = Call(ticket, progress, add, forward, slot.leave), slot.warm
+    await slot.take(done, progress.overran)
+    call, warm = Call(ticket, progress, sink, add, slot.leave), slot.warm
     try:
-        request = continuation.request(slot.segment.tokens) if continuation and slot.segment else dict(ticket.request)
+        request = part(slot.segment.tokens) if part and slot.segment else dict(ticket.request)
         await call.run(request, slot.pin(), in_turn=slot.segment is not None)
         return Answer(call.body, call.usage, call.first_seconds, warm)
     finally:

@@ -10,7 +10,7 @@ from partywall.controls.partition.core.salts import QUARANTINE_SECONDS, may_reus
 from partywall.controls.windows.core.calendar import Segment
 from partywall.gateway.backend.adapters.adapter import Pin
 from partywall.gateway.backend.call import Call
-from partywall.gateway.backend.ticket import Ticket, Unattended
+from partywall.gateway.backend.ticket import Progress, Sink, Ticket, own_ticket
 from partywall.gateway.background import spawn
 from partywall.gateway.refusal import Refusal, store_unavailable
 from partywall.gateway.store.leases import Lease
@@ -91,10 +91,9 @@ class Slot:
         """An engine notices a hang-up only between steps. A fence, a tiny request behind it, ends after that."""
         backend, own = self._backend, self._ticket
         dialect = own.dialect if own.dialect.runs_model else CHAT
-        request = {"model": own.request["model"], **dialect.simple_request("Canary: idle?", _FENCE_TOKENS)}
-        fence = Call(
-            Ticket(backend, dialect, request, own.heading, own.demand, None, None, rank=own.rank), Unattended(), None
-        )
+        body = {"model": own.request["model"], **dialect.simple_request("Canary: idle?", _FENCE_TOKENS)}
+        ticket = own_ticket(backend, dialect, body, None, demand=own.demand, rank=own.rank)
+        fence, request = Call(ticket, Progress(), Sink(), None), dict(ticket.request)
         try:
             await fence.run(
                 request, Pin(self._lease.index, False) if self._lease and backend.pins_slots else None, True

@@ -2,26 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from partywall.controls.shares.core.messages import FIELD, mark_from
 from partywall.gateway.backend.errors import refusal_inside
-from partywall.gateway.backend.ticket import Progress, Ticket
+from partywall.gateway.backend.ticket import Add, Progress, Sink, Ticket
 from partywall.wire.dialect import Usage, is_error
 from partywall.wire.repeats import Repeat, repeat_of
 from partywall.wire.shape import Json, decode_object
-from partywall.wire.sse import DONE, EventParser, WireError
-
-Add = Callable[[Json], None]
-Forward = Callable[[bytes], None]
+from partywall.wire.sse import DONE, EventParser
 
 
 class StreamReader:
-    def __init__(
-        self, ticket: Ticket, progress: Progress, add: Add, forward: Forward | None, on_first: Callable[[], None]
-    ) -> None:
-        """An event that repeats an earlier one with other text goes to `forward` as a frame, and others to `add`."""
-        self._ticket, self._progress, self._add, self._forward = ticket, progress, add, forward
+    def __init__(self, ticket: Ticket, progress: Progress, sink: Sink, add: Add, on_first: Callable[[], None]) -> None:
+        self._ticket, self._progress, self._sink, self._add = ticket, progress, sink, add
+        self._forward = sink.forward if sink.takes_frames and add == sink.add else None
         self._on_first = on_first
         self._parser = EventParser()
         self._repeat: Repeat | None = None
@@ -36,6 +29,8 @@ class StreamReader:
             if self._forward and self._repeat and (frame := self._repeat.frame(data)):
                 self._rebuilt_in_a_row = 0
                 self._forward(frame)
+            elif self._sink.own_events and data.startswith(self._sink.own_events):
+                self._sink.read_own_event(data)
             elif data[:1] != b"{" and data.strip() in (DONE, b""):
                 self.ended = self.ended or bool(data.strip() and self._ticket.dialect.terminator and self._produced)
             else:
@@ -44,9 +39,6 @@ class StreamReader:
 
     def _rebuild(self, data: bytes) -> None:
         ticket, dialect, event = self._ticket, self._ticket.dialect, decode_object(data)
-        if ticket.share_stamp and FIELD in event:
-            pass_on_marks([event[FIELD]], self._progress)
-            return
         if is_error(event):
             self.failed = True
             raise replace(refusal_inside(data), did_no_work=False) if self._produced else refusal_inside(data)
@@ -62,15 +54,6 @@ class StreamReader:
             # At 2, 4, 8 and so on, so that a stream with no repeats pays little for the search.
             if self._forward and self._rebuilt_in_a_row > 1 and self._rebuilt_in_a_row.bit_count() == 1:
                 self._repeat = repeat_of(data, rebuilt, dialect, ticket.heading) or self._repeat
-
-
-def pass_on_marks(written: Any, progress: Progress) -> None:
-    try:
-        marks = [mark_from(fields) for fields in written]
-    except (ValueError, TypeError):
-        raise WireError("a mark is malformed") from None
-    for mark in marks:
-        progress.marked(mark)
 
 
 def _merged(earlier: Usage | None, later: Usage) -> Usage:

@@ -2,9 +2,6 @@
 
 import asyncio
 
-from partywall.controls.partition.salt_check import SaltCheck
-from partywall.controls.partition.slot_check import SlotCheck
-from partywall.controls.windows.canary import continues_chat
 from partywall.gateway.backend.backend import Backend, BusyError
 from partywall.gateway.backend.canary import Sender
 from partywall.gateway.backend.health import EVENTS, Finding
@@ -116,7 +113,7 @@ class Supervisor:
             )
             warn("speculation_unchecked", backend=backend.name, cause=cause)
         # With shares, a rank that dropped out of sight would be chosen by load.
-        backend.ranks = declared.ranks or max(facts.ranks or 1, backend.ranks if backend.shares else 1)
+        backend.ranks = declared.ranks or max(facts.ranks or 1, backend.ranks if backend.plan.has_shares else 1)
         backend.first_model = next(iter(self._listed.values()), "")
         if facts.context_tokens:
             backend.context_tokens |= dict.fromkeys(self._listed.values(), facts.context_tokens)
@@ -159,8 +156,8 @@ class Supervisor:
         await self._inspect()
         if not backend.open_routes:
             backend.models = listed
-        if backend.shares and not backend.open_routes:
-            await backend.shares.settled.wait()
+        for control in () if backend.open_routes else backend.controls:
+            await control.settle()
         findings = {}
         for route in backend.standings:
             findings[route] = finding = await self._check(route, listed)
@@ -210,31 +207,11 @@ class Supervisor:
         return next(worst for worst in _WORST_FIRST if worst in findings)
 
     async def _check_model(self, route: str, model: str, opening: bool) -> Finding:
-        backend = self._backend
-        if opening and route == "chat" and backend.gate and "chat" in backend.adapter.resumes:
-            await self._check_continuing(model)
-        if not backend.plan.partitioned:
-            return Finding.PASSED
-        sender = Sender(backend, DIALECTS[route], model)
-        check = SlotCheck(sender, opening) if backend.pins_slots else SaltCheck(sender, opening)
-        try:
-            finding = await check.run()
-        except Refusal as error:
-            if not sender.was_answered:
-                raise
-            # The model is served here, so another's pass must not open the route for it.
-            warn("canary_failed", backend=backend.name, route=route, cause=str(error))
-            return Finding.UNCLEAR
-        if opening and finding is Finding.PASSED:
-            note("route_passed", backend=backend.name, route=route, longest_canary_words=check.words)
-        return finding
-
-    async def _check_continuing(self, model: str) -> None:
-        backend = self._backend
-        backend.continues_chat[model] = await continues_chat(backend, model)
-        if not backend.continues_chat[model]:
-            cause = "the engine starts a new reply after an assistant's text, so a chat reply must fit one turn"
-            warn("chat_not_resumed", backend=backend.name, cause=cause)
+        sender = Sender(self._backend, DIALECTS[route], model)
+        for control in self._backend.controls:
+            if (finding := await control.check(sender, opening)) is not Finding.PASSED:
+                return finding
+        return Finding.PASSED
 
     def _apply(self, route: str, finding: Finding) -> None:
         backend = self._backend

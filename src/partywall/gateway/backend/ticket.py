@@ -1,34 +1,21 @@
 """A request that is ready for an engine, and the interfaces through which its call reports."""
 
 import secrets
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Literal, Protocol
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from partywall.controls.core.demand import Demand
-from partywall.controls.shares.core.messages import Mark
+from partywall.controls.core.demand import Costs, Demand
 from partywall.gateway.backend.backend import Backend
 from partywall.gateway.store.reservation import HeldLease
 from partywall.wire.dialect import Dialect, Heading, Usage
-from partywall.wire.shape import Json
+from partywall.wire.shape import Json, Notes, encode
 
 CallState = Literal["waiting", "claiming", "running", "in_turn"]
 SEED_BITS = 31
 """Every engine takes a seed of this size."""
-
-
-class ShareTerms(Struct, frozen=True):
-    """Fixed when a request is admitted. Times are seconds."""
-
-    name: str
-    tick: float
-    hold: float
-    allowance: float
-    """From the request's start to its stamp."""
-    hang_up_allowance: float
-    most_tokens: int
-    has_grammar: bool
 
 
 class Ticket(Struct, frozen=True, eq=False):
@@ -39,7 +26,7 @@ class Ticket(Struct, frozen=True, eq=False):
     demand: Demand
     salt: str | None
     """None: reuse nothing, and leave nothing to be reused."""
-    slots: range | None
+    slots: range | None = None
     """The engine's slots that it may take, where they are counted."""
     streamed: bool = False
     wants_usage: bool = False
@@ -56,14 +43,18 @@ class Ticket(Struct, frozen=True, eq=False):
     """The cap on output tokens, where the gateway and not the client set it."""
     seed: int = field(default_factory=partial(secrets.randbits, SEED_BITS))
     """Where load is hidden. An engine that samples all requests from one stream lets each count the others' tokens."""
-    share: ShareTerms | None = None
-    share_stamp: str = ""
-    """Sealed, once the request has a start."""
+    is_public: bool = True
+    """Whether what becomes of it may change the backend's health, which every tenant sees."""
+    resume: "Resume | None" = None
 
-    @property
-    def is_public(self) -> bool:
-        """Whether what becomes of it may change the backend's health, which every tenant sees."""
-        return not (self.share and self.share.name)
+
+def own_ticket(backend: Backend, dialect: Dialect, body: Json, salt: str | None, **fields: Any) -> Ticket:
+    """For a request of the gateway's own, to the backend's first model unless `body` names another."""
+    request = dialect.rebuild_request({"model": backend.first_model} | body, dialect.request_shape, Notes())
+    fields.setdefault(
+        "demand", Demand(Costs(backend.plan.rules.timing, len(encode(request))), dialect.fewest_tokens, "")
+    )
+    return Ticket(backend, dialect, request, Heading("", 0, ""), salt=salt, **fields)
 
 
 class Answer(Struct, frozen=True):
@@ -74,18 +65,33 @@ class Answer(Struct, frozen=True):
     slot_was_warm: bool = True
 
 
-class Sink(Protocol):
+class Sink:
+    """Takes a reply as it comes. It never waits, so the engine is drained whatever the client does."""
+
+    engine_fields: Json | None = None
+    """What it adds to the engine's request."""
+    own_events: bytes = b""
+    """How the engine's events start that are meant for the sink itself."""
+    takes_frames = False
+
     def add(self, event: Json) -> None:
-        """Take one rebuilt event. It never waits, so the engine is drained whatever the client does."""
+        """Take one rebuilt event."""
+
+    def forward(self, frame: bytes) -> None:
+        """With `takes_frames`: an event that repeats an earlier one with other text, ready to be written."""
+
+    def read_headers(self, headers: dict[str, str]) -> None:
+        """Like `read_own_event`, it may raise a `Refusal` to stop the call."""
+
+    def read_own_event(self, data: bytes) -> None:
+        pass
 
 
-class Progress(Protocol):
+class Progress:
     """The call's owner. Any of these but `overran` may raise a `Refusal` to stop the call."""
 
-    def enter(self, state: CallState) -> None: ...
-
-    def marked(self, mark: Mark) -> None:
-        """What follows of a stamped request's reply was made in this tick."""
+    def enter(self, state: CallState) -> None:
+        pass
 
     def overran(self) -> None:
         """The call has outlasted a whole cancelled turn."""
@@ -97,23 +103,6 @@ class Progress(Protocol):
         """A large plain reply of up to `size` bytes is about to be read."""
 
 
-class Unattended:
-    """The sink and the owner of a call that nobody reads or stops."""
-
-    def add(self, event: Json) -> None:
-        pass
-
-    def enter(self, state: CallState) -> None:
-        pass
-
-    def marked(self, mark: Mark) -> None:
-        pass
-
-    def overran(self) -> None:
-        pass
-
-    def received(self, size: int, collected: bool) -> None:
-        pass
-
-    async def make_room(self, size: int) -> None:
-        pass
+Add = Callable[[Json], None]
+Resume = Callable[[Ticket, Add, Progress], Awaitable[Answer]]
+"""Fetches a reply in several calls, and gives its events to `Add`."""

@@ -2,7 +2,6 @@
 
 from partywall.controls.core.demand import Demand
 from partywall.controls.core.prices import millibits
-from partywall.controls.pacing.core.prices import slip_bits
 from partywall.gateway.ledger.account import Account, Exhausted, Receipt
 from partywall.gateway.ledger.ledger import Ledger
 from partywall.gateway.ledger.settlement import Outcome, owed
@@ -49,21 +48,12 @@ class Meter:
         self._has_users = tenant.rules.caching.kv_cache_scope == "per_user"
         self.accounts = {kind: ledger.account(terms) for kind, terms in tenant_accounts(tenant).items()}
 
-    async def reserve(
-        self, demand: Demand, choices: int, charge: Charge, arrived: float, slip: float | None = None
-    ) -> Reservation:
-        """Reserves the worst case in every account, or in none.
-
-        `arrived` is a time of day. `slip` is the price of one, if the reply comes from a share.
-        """
+    async def reserve(self, demand: Demand, choices: int, charge: Charge, arrived: float, slip: float) -> Reservation:
+        """Reserves the worst case in every account, or in none. `arrived` is a time of day, and `slip` is in bits."""
         reservation = Reservation(self.accounts, charge)
         # A token is at least a byte.
         tokens = demand.costs.size + _TEMPLATE_TOKENS + demand.tokens * choices
-        leakage = self._declared if charge == "declared" else 0
-        if slip is not None:
-            leakage = millibits(slip)
-        elif charge == "slips":
-            leakage = millibits(slip_bits(demand.costs.timing, demand.tokens))
+        leakage = self._declared if charge == "declared" else millibits(slip) if charge == "slips" else 0
         amounts = {"rate": 1, "requests": 1, "tokens": tokens, "leakage": leakage}
         try:
             for kind, account in self.accounts.items():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from partywall.controls.shares.core.table import POOL
+from partywall.controls.registry import CONTROLS
 from partywall.gateway.ledger.terms import leakage_basis
 from partywall.gateway.process.runtime import Runtime
 from partywall.gateway.process.slices import in_slices
@@ -46,7 +46,9 @@ async def render(runtime: Runtime) -> list[bytes]:
             _help, _type, samples = _text([family]).split(b"\n", 2)
             section.append(samples)
     general = [*ProcessCollector(registry=None).collect(), *_of_process(runtime), *_of_backends(runtime)]
-    general += _of_shares(runtime)
+    controls = [control for backend in runtime.backends.current.values() for control in backend.controls]
+    for kind in CONTROLS:
+        general += kind.metrics([control for control in controls if type(control) is kind])
     return [_text(general), *(b"".join(section) for section in sections)]
 
 
@@ -97,38 +99,9 @@ def _of_backends(runtime: Runtime) -> Iterator[Metric]:
     passed = GaugeMetricFamily(
         "partywall_route_passed_timestamp_seconds", "When an open route last passed.", labels=["backend", "route"]
     )
-    overruns = CounterMetricFamily("partywall_overruns", "Windows that ran over.", labels=["backend"])
-    left = GaugeMetricFamily("partywall_overrun_allowance_remaining_bits", "A proved bound.", labels=["backend"])
     for name, backend in runtime.backends.current.items():
         for route in backend.plan.routes:
             routes.add_metric([name, route], route in backend.open_routes)
         for route in backend.open_routes & backend.passed_at.keys():
             passed.add_metric([name, route], runtime.context.epoch + backend.passed_at[route])
-        if backend.gate:
-            overruns.add_metric([name], backend.gate.overruns)
-            left.add_metric([name], backend.gate.budget.remaining / 1000)
-    yield from (routes, passed, overruns, left)
-
-
-def _of_shares(runtime: Runtime) -> Iterator[Metric]:
-    by_rank, by_share = ["backend", "rank"], ["backend", "rank", "share"]
-    in_force = GaugeMetricFamily("partywall_share_in_force", "Whether it gets traffic.", labels=["backend", "share"])
-    lag = GaugeMetricFamily("partywall_engine_lag_seconds", "From a tick to the end of its step.", labels=by_rank)
-    misses = CounterMetricFamily("partywall_scheduler_misses", "Late requests and hang-ups.", labels=by_rank)
-    used = CounterMetricFamily("partywall_share_used_seconds", "Of the engine's time, as priced.", labels=by_share)
-    size = GaugeMetricFamily("partywall_share_size", "The seconds that it may use in each second.", labels=by_share)
-    requests = GaugeMetricFamily("partywall_share_requests", "Running or waiting in the engine.", labels=by_share)
-    for name, backend in runtime.backends.current.items():
-        if not (link := backend.shares):
-            continue
-        for share in backend.plan.shares:
-            in_force.add_metric([name, share], link.serves(share))
-        for rank, status in enumerate(link.statuses):
-            lag.add_metric([name, str(rank)], status["lag"] / 1e6)
-            misses.add_metric([name, str(rank)], status["misses"])
-            for share, use in status["shares"].items():
-                labels, table = [name, str(rank), "(pool)" if share == POOL else share], status["table"]
-                used.add_metric(labels, use["spent_ms"] / 1000)
-                size.add_metric(labels, 1000 * table.rates(share)[0] / table.tick)
-                requests.add_metric(labels, use["requests"])
-    yield from (in_force, lag, misses, used, size, requests)
+    yield from (routes, passed)

@@ -17,6 +17,7 @@ from partywall.controls.shares.core.table import POOL
 from partywall.errors import UserError
 from partywall.gateway.backend.backend import Backend, Connect, network
 from partywall.gateway.background import spawn
+from partywall.gateway.control import Services
 from partywall.gateway.environment import secret_from
 from partywall.gateway.identity.identifier import Identifier
 from partywall.gateway.ledger.ledger import Ledger
@@ -66,7 +67,8 @@ class Runtime:
         self._states: dict[str, TenantState] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self.leases = store.leases()
-        self.backends = Backends(connect, connect_control, self.leases, self._offloader, self._ledger, self._epoch)
+        services = Services(self._epoch, self._timer, self.leases, self._ledger, connect_control)
+        self.backends = Backends(connect, self._offloader, services)
         self.draining = False
         self.reload_failed = False
         self.failed_reloads = 0
@@ -113,7 +115,7 @@ class Runtime:
                     for backend in prepared.values():
                         if backend not in self.backends.current.values():
                             await backend.checked.wait()
-                    await self.backends.agree_on_shares(plan, prepared)
+                    await self.backends.take_policy(plan, prepared)
             await self._install(plan, prepared)
         finally:
             self.backends.stop_unused()

@@ -2,15 +2,21 @@
 
 from partywall.gateway.backend.ticket import Answer
 from partywall.gateway.refusal import Refusal
-from partywall.gateway.release.interface import Ending, Recipient
-from partywall.gateway.release.timer import DeadlineTimer
+from partywall.gateway.release.interface import Ending, Recipient, Release, Schedule
 from partywall.net.exchange import EVENT_STREAM, JSON
 from partywall.wire.shape import Json
 
 
-class DirectRelease:
-    def __init__(self, recipient: Recipient, timer: DeadlineTimer) -> None:
-        self._timer = timer
+class Direct(Schedule):
+    def start(self, to: Recipient, time: float) -> Release:
+        return DirectRelease(to)
+
+
+class DirectRelease(Release):
+    takes_frames = True
+
+    def __init__(self, recipient: Recipient) -> None:
+        self._timer = recipient.timer
         self._to: Recipient | None = recipient
         self._dialect = recipient.ticket.dialect
         self._held: list[bytes] = []

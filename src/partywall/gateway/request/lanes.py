@@ -1,6 +1,6 @@
 """A tenant's lanes: how many of its requests may run at once.
 
-Invariant: under pacing or shares, a request starts at its arrival or at the scheduled end of its lane's last holder,
+Invariant: a request with deadlines starts at its arrival or at the scheduled end of its lane's last holder,
 whichever is later. The time that the store or the event loop took to hand the lane over comes out of its deadline.
 """
 

@@ -26,7 +26,7 @@ NEXT: dict[State, set[State]] = {
     "claiming": {"running", "in_turn", "releasing"},
     # The engine is at work on it.
     "running": {"releasing"},
-    # The same under windows, where the engine must be seen to stop by itself.
+    # The same within a turn, at whose end the engine must be seen to stop by itself.
     "in_turn": {"waiting", "releasing"},
     # The engine is done. The reply waits for its schedule, or for the tenant's earlier ones.
     "releasing": set(),

@@ -1,8 +1,8 @@
 """Bound the bytes in flight, for each tenant and in all.
 
 Half of the total is divided among the tenants, and the other half is lent to whoever needs more. So a tenant's
-small requests never wait for another's large ones. A tenant that is masked, or has a share, never borrows: the wait
-would show others' load.
+small requests never wait for another's large ones. A tenant that must not see others' load never borrows, since the
+wait would show it.
 """
 
 import asyncio

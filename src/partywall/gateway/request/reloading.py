@@ -20,10 +20,5 @@ def may_finish(context: Context, ticket: Ticket) -> bool:
     """One that has reached it goes on, unless its tenant is gone or it now runs beside someone protected from it."""
     if ticket.tenant not in context.identifier.tenants:
         return False
-    for backend in context.plan.backends:
-        if backend.engine_id != ticket.backend.plan.engine_id:
-            continue
-        if ticket.tenant not in backend.member_names:
-            return not (backend.dedicated or backend.masked or backend.has_shares)
-        return ticket.share is not None or not backend.has_shares
-    return True
+    same_engine = (each for each in context.plan.backends if each.engine_id == ticket.backend.plan.engine_id)
+    return all(backend.lets_finish(ticket.tenant, ticket.backend.plan) for backend in same_engine)

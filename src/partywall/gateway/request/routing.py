@@ -1,8 +1,7 @@
 """Choose the backend: by tenant, model, route and health. Never by load, and never by anyone's prompts."""
 
-from partywall.controls.shares.core.table import POOL
 from partywall.gateway.backend.backend import Backend
-from partywall.gateway.refusal import Refusal, shares_not_in_force
+from partywall.gateway.refusal import Refusal
 from partywall.gateway.request.tenant import Tenant
 
 _NO_PRIVATE_BACKEND = "a sensitive request needs a backend with a private partition and no speculation"
@@ -21,13 +20,8 @@ def choose(tenant: Tenant, route: str, model: str | None, flagged: bool) -> tupl
     refusals = []
     for backend, name in offers:
         refusal = backend.refusal(route, name)
-        if (
-            not refusal
-            and backend.shares
-            and tenant.plan.share != POOL
-            and not backend.shares.serves(tenant.plan.share)
-        ):
-            refusal = shares_not_in_force()
+        for control in backend.controls:
+            refusal = refusal or control.refusal(tenant.plan)
         if not refusal:
             return backend, name
         refusals.append(refusal)

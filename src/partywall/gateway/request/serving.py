@@ -1,21 +1,16 @@
-"""One request, from its body to its settlement: admit it, give it a lane, fetch its reply and release that."""
+"""One request, from its body to its settlement: admit it, schedule it, fetch its reply, and settle."""
 
 import asyncio
 
 from partywall.controls.core.ordering import Line, Place, burst_line
-from partywall.controls.padding.release import ScheduledRelease
-from partywall.controls.shares.core.messages import Mark
-from partywall.controls.shares.core.prices import share_slip_bits
-from partywall.controls.shares.release import TickedRelease
 from partywall.gateway.backend.fetching import fetch
-from partywall.gateway.backend.ticket import CallState, Ticket
+from partywall.gateway.backend.ticket import CallState, Progress, Ticket
 from partywall.gateway.events import warn
 from partywall.gateway.ledger.meter import Reservation
 from partywall.gateway.ledger.settlement import Outcome
 from partywall.gateway.refusal import Refusal, abandoned
-from partywall.gateway.release.direct import DirectRelease
-from partywall.gateway.release.interface import Ending, Recipient, Release
-from partywall.gateway.request.admission import is_flagged, issue_ticket, stamp_for_share
+from partywall.gateway.release.interface import Ending, Recipient, Release, Schedule
+from partywall.gateway.request.admission import is_flagged, issue_ticket
 from partywall.gateway.request.context import Context
 from partywall.gateway.request.lifecycle import Lifecycle
 from partywall.gateway.request.memory import Claim
@@ -36,10 +31,9 @@ _PROBING_SIGNALS_PER_LOG = 100
 _CUT_SHORT = Ending(abandoned())
 
 
-class Request:
-    """Implements the engine call's `Progress`."""
-
+class Request(Progress):
     _ticket: Ticket | None = None
+    _schedule: Schedule | None = None
     _reservation: Reservation | None = None
     _place: Place | None = None
     _lane: Lease | None = None
@@ -74,8 +68,8 @@ class Request:
             self._hang_up()
         try:
             with lifecycle:
-                ticket, arrived = await self._admit()
-                ticket, release = await self._start(ticket, arrived)
+                ticket, schedule, arrived = await self._admit()
+                release = await self._start(ticket, schedule, arrived)
             await self._fetch(ticket, release)
             lifecycle.enter("releasing")
             if not self._ending:
@@ -86,12 +80,12 @@ class Request:
             if not self._ending:
                 raise
         finally:
-            self._close(_CUT_SHORT)
+            self._settle(_CUT_SHORT)
             lifecycle.enter("closed")
             self._release = self._exchange.on_hang_up = None
         return self._ending.refusal if self._ending else None
 
-    async def _admit(self) -> tuple[Ticket, float]:
+    async def _admit(self) -> tuple[Ticket, Schedule, float]:
         context, exchange = self._context, self._exchange
         limit = min(exchange.limit, _ESCAPE_FACTOR * self._tenant.plan.max_bytes + _LABEL_BYTES)
         await self._request_bytes.wait_for(await exchange.size(limit))
@@ -113,15 +107,16 @@ class Request:
             if self._is_stale:
                 self._identify_again()
             tenant, time = self._tenant, context.epoch + arrived
-            ticket = issue_ticket(
-                tenant, self._user, self._flagged, self._dialect, parsed, bulk, context.secret, time, self._rng
+            ticket, schedule = issue_ticket(
+                context, tenant, self._user, self._flagged, self._dialect, parsed, bulk, time, self._rng
             )
-            self._ticket = ticket
+            self._ticket, self._schedule = ticket, schedule
             self._watch_for_probing(ticket)
             charge = ticket.backend.plan.charge(tenant.plan)
-            slip = share_slip_bits(ticket.share.most_tokens, ticket.share.has_grammar) if ticket.share else None
-            self._reservation = await tenant.meter.reserve(ticket.demand, parsed.choices, charge, time, slip)
-        return ticket, arrived
+            self._reservation = await tenant.meter.reserve(
+                ticket.demand, parsed.choices, charge, time, schedule.worst_bits
+            )
+        return ticket, schedule, arrived
 
     def _identify_again(self) -> None:
         tenant, self._user = self._context.identify(self._exchange.headers)
@@ -137,7 +132,7 @@ class Request:
             if state.events["probing"] % _PROBING_SIGNALS_PER_LOG == 1:
                 warn("probing_suspected", tenant=ticket.tenant)
 
-    async def _start(self, ticket: Ticket, arrived: float) -> tuple[Ticket, Release]:
+    async def _start(self, ticket: Ticket, schedule: Schedule, arrived: float) -> Release:
         context, plan = self._context, self._tenant.plan
         timing, rng = plan.rules.timing, self._rng
         order, state = plan.rules.scheduling.ordering_leak_mitigation, self._state
@@ -157,29 +152,16 @@ class Request:
             start += rng.uniform(0, timing.noise)
             await sleep_until(start)
         self._lifecycle.enter("waiting")
-        if ticket.share:
-            start += ticket.share.allowance
-            ticket = stamp_for_share(ticket, start)
-        recipient = Recipient(ticket, self._exchange.outlet, headers, self._place, self._close)
-        is_padded = plan.padded or self._flagged
-        if ticket.share:
-            self._release = TickedRelease(recipient, plan if is_padded else None, start, context.timer, rng)
-        elif is_padded and timing.pad_until == "reply":
-            first = start + timing.first_token
-            self._release = ScheduledRelease(recipient, plan, first, context.timer, rng, has_deadlines=False)
-        elif is_padded:
-            self._release = ScheduledRelease(recipient, plan, start, context.timer, rng)
-        else:
-            self._release = DirectRelease(recipient, context.timer)
+        recipient = Recipient(ticket, self._exchange.outlet, headers, self._place, self._settle, context.timer, rng)
+        self._release = schedule.start(recipient, start)
         if self._hung_up_at is not None:
             self._pass_on_hang_up(self._hung_up_at)
-        return ticket, self._release
+        return self._release
 
     async def _fetch(self, ticket: Ticket, release: Release) -> None:
-        forward = release.forward if isinstance(release, DirectRelease) else None
         try:
             with self._lifecycle:
-                answer = await fetch(ticket, release, self, forward)
+                answer = await fetch(ticket, release, self)
         except Refusal as refusal:
             if refusal.code == "client_closed" and self._lifecycle.is_aborted_by("hang_up"):
                 raise
@@ -190,7 +172,7 @@ class Request:
             self.usage = answer.usage
             release.finish(answer)
 
-    def _close(self, ending: Ending) -> None:
+    def _settle(self, ending: Ending) -> None:
         """Free all that the tenant can notice. The engine call may outlast this, if it cannot be stopped yet."""
         if self._ending:
             return
@@ -207,7 +189,7 @@ class Request:
         if self._lane:
             scheduled_end = ending.scheduled_at or self._lane_start
             self._context.lanes.leave(self._lane, scheduled_end if self._has_deadlines else None)
-        if not ending.on_time or (ending is _CUT_SHORT and isinstance(self._release, TickedRelease)):
+        if not ending.on_time or (ending is _CUT_SHORT and self._release and self._has_deadlines):
             state.events["slips" if self._has_deadlines else "late"] += 1
         if self._reservation:
             self._reservation.settle(self._outcome(ending))
@@ -224,8 +206,7 @@ class Request:
     @property
     def _has_deadlines(self) -> bool:
         """Whether all that its tenant sees of it is by a schedule. Before it has a backend, whether it may be."""
-        plan = self._tenant.plan
-        return plan.paced or (self._ticket.share is not None if self._ticket else plan.follows_ticks)
+        return self._schedule.has_deadlines if self._schedule else self._tenant.plan.may_have_deadlines
 
     def _hang_up(self) -> None:
         if not (self._has_arrived and self._has_deadlines):
@@ -237,8 +218,7 @@ class Request:
             self._pass_on_hang_up(self._hung_up_at)
 
     def _pass_on_hang_up(self, at: float) -> None:
-        is_scheduled = self._release.hang_up(at) if isinstance(self._release, TickedRelease) else self._has_deadlines
-        if not is_scheduled:
+        if not (self._has_deadlines and self._release and self._release.hang_up(at)):
             self._lifecycle.abort("hang_up")
 
     def reconsider(self) -> None:
@@ -255,10 +235,6 @@ class Request:
 
     def enter(self, state: CallState) -> None:
         self._lifecycle.enter(state)
-
-    def marked(self, mark: Mark) -> None:
-        if isinstance(self._release, TickedRelease):
-            self._release.mark(mark)
 
     def overran(self) -> None:
         self._lifecycle.abort("overrun")

@@ -1,7 +1,7 @@
 """The scheduler's end of the control connection: whose table is in force, and what a gateway is told.
 
 Invariants:
-- Only a holder of the secret is heard, and only for a short time after it spoke.
+- An order is heard only for a short time after it was given.
 - A table gives way to one from a policy that was loaded later, or to any once nobody stands behind it.
 
 It may run on a thread of its own. It changes the dispatcher only in `carry_out_orders`, on the engine's thread.
@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from partywall.controls.shares.core.dispatch import Dispatcher
-from partywall.controls.shares.core.messages import Message, Seal, table_from
+from partywall.controls.shares.core.messages import Order, Proposal, ShareStatus, Status
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import Capacity, Table, divide
 
@@ -25,14 +25,14 @@ _HANG_UPS_KEPT = 100_000
 
 
 class Controller:
-    def __init__(self, dispatcher: Dispatcher[Any], seal: Seal, tokens_in: Callable[[Capacity], int]) -> None:
+    def __init__(self, dispatcher: Dispatcher[Any], tokens_in: Callable[[Capacity], int]) -> None:
         """`tokens_in` gives the longest request that so many blocks hold."""
-        self._dispatcher, self._seal, self._tokens_in = dispatcher, seal, tokens_in
+        self._dispatcher, self._tokens_in = dispatcher, tokens_in
         self._table: Table | None = None
         self._since = self._asserted_at = 0
         self._tables: deque[Callable[[], None]] = deque()
         self._hang_ups: deque[Callable[[], None]] = deque(maxlen=_HANG_UPS_KEPT)
-        self._steps: deque[tuple[int, ...]] = deque(maxlen=_STEPS_KEPT)
+        self._steps: deque[tuple[Work, int]] = deque(maxlen=_STEPS_KEPT)
         self._measuring_until = 0
         self._lag = 0
 
@@ -45,27 +45,20 @@ class Controller:
         """The step of the tick at `time` has ended."""
         self._lag = ended - time
         if work.tokens and ended < self._measuring_until:
-            self._steps.append((*work, ended - began))
+            self._steps.append((work, ended - began))
 
-    def answer(self, sealed: bytes, now: int) -> tuple[int, bytes]:
-        """An HTTP status and body. Calls must not overlap."""
-        try:
-            message = self._seal.open("control", sealed)
-        except ValueError as error:
-            return 403, str(error).encode()
-        if abs(message["time"] - now) > FRESH_MICROSECONDS:
-            return 403, b"its clock is more than 30 s from this one"
-        for stamp_id, time in message.get("hang_ups", ()):
+    def answer(self, order: Order, now: int) -> Status:
+        """Raises `ValueError` for an order that is stale."""
+        if abs(order.time - now) > FRESH_MICROSECONDS:
+            raise ValueError("its clock is more than 30 s from this one")
+        for stamp_id, time in order.hang_ups:
             self._hang_ups.append(partial(self._dispatcher.hang_up, stamp_id, time))
-        problem = self._consider(message, now) if "table" in message else None
-        status = self._status(now) | {"nonce": message["nonce"], "problem": problem}
-        if message.get("measure"):
+        if order.measure:
             self._measuring_until = now + FRESH_MICROSECONDS
-            status["steps"] = [self._steps.popleft() for _ in range(len(self._steps))]
-        return 200, self._seal.close("status", status)
+        return self._status(order, self._consider(order.proposal, now) if order.proposal else None, now)
 
-    def _consider(self, message: Message, now: int) -> str | None:
-        table, since = message["table"] and table_from(message["table"]), message["since"]
+    def _consider(self, proposal: Proposal, now: int) -> str | None:
+        table, since = proposal.table, proposal.since
         if table != self._table:
             if since <= self._since and now - self._asserted_at < _LAPSE_MICROSECONDS:
                 return "it has the shares of a policy that was loaded later; reload this gateway with the same one"
@@ -78,30 +71,22 @@ class Controller:
                 return str(error)
             self._table, self._since = table, since
             self._dispatcher.engine.prepare(table)
-            self._tables.append(partial(self._dispatcher.set_table, table, since, message.get("to_pool", ())))
+            self._tables.append(partial(self._dispatcher.set_table, table, since, proposal.to_pool))
         self._since, self._asserted_at = max(self._since, since), now
         return None
 
-    def _status(self, now: int) -> Message:
-        dispatcher = self._dispatcher
-        parts = divide(self._table, dispatcher.engine.whole) if self._table else {}
+    def _status(self, order: Order, problem: str | None, now: int) -> Status:
+        dispatcher, engine = self._dispatcher, self._dispatcher.engine
+        parts = divide(self._table, engine.whole) if self._table else {}
         shares = {
-            name: {
-                "requests": dispatcher.admitted[name],
-                "spent_ms": dispatcher.spent.get(name, 0.0),
-                "largest": self._tokens_in(part),
-                "sequences": part.sequences,
-            }
+            name: ShareStatus(
+                dispatcher.admitted[name], dispatcher.spent.get(name, 0.0), self._tokens_in(part), part.sequences
+            )
             for name, part in parts.items()
         }
-        return {
-            "time": now,
-            "scheduler": dispatcher.name,
-            "table": self._table,
-            "whole": dispatcher.engine.whole,
-            "kv_tokens": self._tokens_in(dispatcher.engine.whole),
-            "block": dispatcher.engine.block,
-            "shares": shares,
-            "lag": max(self._lag, now - dispatcher.time) if dispatcher.entries else 0,
-            "misses": dispatcher.misses,
-        }
+        lag = max(self._lag, now - dispatcher.time) if dispatcher.entries else 0
+        steps = [self._steps.popleft() for _ in range(len(self._steps) * order.measure)]
+        sizes = engine.whole, self._tokens_in(engine.whole), engine.block
+        return Status(
+            now, order.nonce, dispatcher.name, problem, self._table, *sizes, shares, lag, dispatcher.misses, steps
+        )

@@ -12,7 +12,7 @@ import heapq
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, Protocol, TypeVar
 
 from partywall.controls.shares.core.credit import NO_LOAN, Credit, Grant, Loan, Want
@@ -279,7 +279,7 @@ class Dispatcher(Generic[R]):
         self.misses += late and entry.stamp is not None
         entry.has_mark = False
         limit = queue.largest if ending == "too_large" else None
-        mark = self.mark(entry, self.time, cached)._replace(late=late or entry.late, ending=ending, limit=limit)
+        mark = replace(self.mark(entry, self.time, cached), late=late or entry.late, ending=ending, limit=limit)
         self._ended.append((entry, mark))
 
     def _rung(self, time: int) -> int:

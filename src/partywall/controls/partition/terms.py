@@ -1,0 +1,21 @@
+"""What a partition closes, in the words of `partywall check`."""
+
+from partywall.policy.plan import BackendPlan, TenantPlan
+
+
+def cache_exposure(backend: BackendPlan, sharers: int) -> Exposure:
+    if sharers > 1 and backend.config.prefix_cache:
+        return "open", f"shares a cache with {sharers - 1} other tenants, by choice"
+    if not backend.config.prefix_cache:
+        return "closed", "reuse is off in the engine; canaries check it"
+    return "closed", f"by {backend.abilities.partition or 'secret prefix'}; canaries check it"
+
+
+def unsalted_exposure(backend: BackendPlan, tenant: TenantPlan) -> Exposure:
+    if not backend.abilities.unsalted_caches:
+        return "closed", "this engine shares none"
+    if tenant.name in backend.shares:
+        return "closed", "its share compiles grammars into a cache of its own; images are refused"
+    if backend.refuses_unsalted(tenant):
+        return "closed", "tools, structured output and images are refused"
+    return "open", "tools, structured output and images use caches that no salt covers"

@@ -1,0 +1,60 @@
+"""Write and read the messages of shares. All but marks are authenticated by the secret that both ends have."""
+
+import hmac
+from typing import TypeVar
+
+import msgspec
+
+from partywall.controls.shares.core.controller import Controller
+from partywall.controls.shares.core.messages import SECRET_VARIABLE, VERSION, Mark, Order, Stamp, Status
+
+T = TypeVar("T")
+
+
+class Seal:
+    """A sealed message is good for one type of message, and one version."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._key = hmac.digest(secret, b"partywall shares %d" % VERSION, "sha256")
+
+    def close(self, message: Stamp | Order | Status) -> bytes:
+        body = msgspec.json.encode(message)
+        return b"%d %b %b" % (VERSION, self._code(type(message), body), body)
+
+    def open(self, kind: type[T], sealed: bytes) -> T:
+        """Raises `ValueError` with the cause."""
+        version, _, rest = sealed.partition(b" ")
+        code, _, body = rest.partition(b" ")
+        if version != b"%d" % VERSION:
+            raise ValueError(f"it does not speak version {VERSION}; install one release of Partywall on both sides")
+        if not hmac.compare_digest(code, self._code(kind, body)):
+            raise ValueError(f"its {SECRET_VARIABLE} is not the same")
+        return msgspec.json.decode(body, type=kind)
+
+    def read_stamp(self, text: object) -> Stamp | None:
+        try:
+            return self.open(Stamp, str(text).encode())
+        except ValueError:
+            return None
+
+    def answer(self, controller: Controller, sealed: bytes, now: int) -> tuple[int, bytes]:
+        """An HTTP status and body. Calls must not overlap."""
+        try:
+            return 200, self.close(controller.answer(self.open(Order, sealed), now))
+        except ValueError as error:
+            return 403, str(error).encode()
+
+    def _code(self, kind: type, body: bytes) -> bytes:
+        return hmac.digest(self._key, b"%b\0%b" % (kind.__name__.encode(), body), "sha256").hex().encode()
+
+
+def write_mark(mark: Mark) -> str:
+    return msgspec.json.encode({name: value for name, value in vars(mark).items() if value is not None}).decode()
+
+
+def read_marks(text: bytes) -> list[Mark]:
+    """From a list without its brackets. Raises `ValueError` for what no scheduler writes."""
+    written = msgspec.json.decode(b"[%b]" % text, type=list[dict[str, object]])
+    if any(fields.keys() - Mark.__annotations__.keys() for fields in written):
+        raise ValueError("a mark has an unknown field")
+    return msgspec.convert(written, list[Mark])
