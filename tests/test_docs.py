@@ -82,7 +82,12 @@ def test_the_architecture_page_has_the_codes_own_states_and_files():
         state: set(re.findall(r"`(\w+)`", causes)) for state, causes in re.findall(r"\| `(\w+)` \|.*\|(.*)\|", page)
     }
     assert rows | {"closed": set()} == STOPPED_BY
-    folders = [ROOT / folder for folder in ("src/partywall", "src/partywall/gateway", "tests", ".")]
+    source = ROOT / "src/partywall"
+    folders = [ROOT, ROOT / "tests", source, *(source / name for name in ("gateway", "controls/shares", "vllm"))]
+    for folder in (source / "controls/shares", source / "vllm"):
+        names = {str(path.relative_to(folder)) for path in folder.rglob("*.py")}
+        unnamed = {name for name in names if f"`{name}`" not in page and not name.endswith("__init__.py")}
+        assert unnamed <= {"metrics.py", "statistics.py"}
     assert [path for path in re.findall(r"`([\w/]+\.py)`", page) if not any((f / path).exists() for f in folders)] == []
 
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from partywall.controls.padding.terms import length_exposure, speculation_exposure
-from partywall.controls.partition.terms import cache_exposure, unsalted_exposure
-from partywall.controls.shares.terms import share_exposure
-from partywall.policy.plan import BackendPlan, Exposure, Plan, TenantPlan
+from partywall.controls.padding.terms import length_openness, speculation_openness
+from partywall.controls.partition.terms import cache_openness, unsalted_openness
+from partywall.controls.shares.terms import share_openness
+from partywall.policy.plan import BackendPlan, Openness, Plan, TenantPlan
 from partywall.policy.terms import terms_of, warnings_for
 
 _SEVERITY = ["closed", "bounded", "open"]
@@ -15,7 +15,7 @@ _SEVERITY = ["closed", "bounded", "open"]
 @dataclass(frozen=True)
 class Assessment:
     tenant: TenantPlan
-    channels: dict[str, Exposure]
+    channels: dict[str, Openness]
     """What others can learn about this tenant, on the worst of its backends."""
     terms: dict[str, str]
     warnings: list[str]
@@ -42,28 +42,28 @@ class _BackendView:
     def _proved(self, observer: TenantPlan) -> bool:
         return self._backend.charge(observer) == "slips" and observer.rules.metering.budget is not None
 
-    def channels(self, tenant: TenantPlan) -> dict[str, Exposure]:
+    def channels(self, tenant: TenantPlan) -> dict[str, Openness]:
         co_tenant = {
-            "cache": cache_exposure(self._backend, self._owners[tenant.cache_owner]),
+            "cache": cache_openness(self._backend, self._owners[tenant.cache_owner]),
             "batching, arrival, priority": self._batching(tenant),
             "ordering": self._batching(tenant),
             "eviction": self._eviction(tenant),
             "draft-pool": self._draft_pool(tenant),
-            "grammar and media caches": unsalted_exposure(self._backend, tenant),
+            "grammar and media caches": unsalted_openness(self._backend, tenant),
         }
         if self._backend.has_shares:
-            co_tenant |= share_exposure(self._backend, tenant, self._paced_apart(tenant, list(self._unproved)))
+            co_tenant |= share_openness(self._backend, tenant, self._paced_apart(tenant, list(self._unproved)))
         if self._backend.dedicated:
             co_tenant = dict.fromkeys(co_tenant, ("closed", f"{self._backend.name} is dedicated"))
         return co_tenant | {
-            "speculation": speculation_exposure(self._backend, tenant),
-            "token-length": length_exposure(self._backend, tenant),
+            "speculation": speculation_openness(self._backend, tenant),
+            "token-length": length_openness(self._backend, tenant),
         }
 
     def _paced_apart(self, tenant: TenantPlan, turns: list[str]) -> bool:
         return sum(self._unproved[turn] for turn in turns) == (not self._proved(tenant))
 
-    def _batching(self, tenant: TenantPlan) -> Exposure:
+    def _batching(self, tenant: TenantPlan) -> Openness:
         backend = self._backend
         if len(backend.batch_mates[tenant.turn]) == 1:
             allowance = backend.rules.metering.overrun_allowance_bits
@@ -75,7 +75,7 @@ class _BackendView:
         noise = "; noise only slows an observer" if tenant.rules.timing.noise != "none" else ""
         return "open", f"shares batches on {backend.name} with tenants that are not paced{noise}"
 
-    def _eviction(self, tenant: TenantPlan) -> Exposure:
+    def _eviction(self, tenant: TenantPlan) -> Openness:
         backend = self._backend
         if not backend.expects_reuse:
             return "closed", "nothing is reused"
@@ -88,7 +88,7 @@ class _BackendView:
             return "bounded", "pacing hides hits and misses alike"
         return "open", "it can push other tenants' entries out of the cache, which they can time"
 
-    def _draft_pool(self, tenant: TenantPlan) -> Exposure:
+    def _draft_pool(self, tenant: TenantPlan) -> Openness:
         if self._backend.config.speculation == "shared_pool":
             return "open", f"{self._backend.name} shares drafts between requests"
         return "closed", "no shared drafts, as declared"

@@ -18,7 +18,7 @@ from partywall.wire.overrides import FieldRules
 from partywall.wire.routes import TOKENISING_ROUTES
 
 Charge = Literal["free", "slips", "declared"]
-Exposure = tuple[Literal["closed", "bounded", "open"], str]
+Openness = tuple[Literal["closed", "bounded", "open"], str]
 """What others can learn of a tenant through one channel, and why."""
 SHARED_TURN = ""
 MASKED_MAX_TOKENS = 1024

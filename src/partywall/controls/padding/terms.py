@@ -1,9 +1,9 @@
 """What a watcher of a stream sees, in the words of `partywall check`."""
 
-from partywall.policy.plan import BackendPlan, TenantPlan
+from partywall.policy.plan import BackendPlan, Openness, TenantPlan
 
 
-def speculation_exposure(backend: BackendPlan, tenant: TenantPlan) -> Exposure:
+def speculation_openness(backend: BackendPlan, tenant: TenantPlan) -> Openness:
     if backend.config.speculation == "none":
         return "closed", "its backends do not speculate, as declared"
     if backend.has_shares and not tenant.may_get_drafts:
@@ -20,7 +20,7 @@ def speculation_exposure(backend: BackendPlan, tenant: TenantPlan) -> Exposure:
     return "open", f"{backend.name} speculates, and the stream is not padded"
 
 
-def length_exposure(backend: BackendPlan, tenant: TenantPlan) -> Exposure:
+def length_openness(backend: BackendPlan, tenant: TenantPlan) -> Openness:
     if tenant.padded and (backend.has_shares or tenant.rules.timing.pad_until == "reply"):
         return "bounded", "padded: a watcher sees the rounded duration, which follows its own cache hits and load"
     if tenant.padded:

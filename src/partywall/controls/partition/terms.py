@@ -1,9 +1,9 @@
 """What a partition closes, in the words of `partywall check`."""
 
-from partywall.policy.plan import BackendPlan, TenantPlan
+from partywall.policy.plan import BackendPlan, Openness, TenantPlan
 
 
-def cache_exposure(backend: BackendPlan, sharers: int) -> Exposure:
+def cache_openness(backend: BackendPlan, sharers: int) -> Openness:
     if sharers > 1 and backend.config.prefix_cache:
         return "open", f"shares a cache with {sharers - 1} other tenants, by choice"
     if not backend.config.prefix_cache:
@@ -11,7 +11,7 @@ def cache_exposure(backend: BackendPlan, sharers: int) -> Exposure:
     return "closed", f"by {backend.abilities.partition or 'secret prefix'}; canaries check it"
 
 
-def unsalted_exposure(backend: BackendPlan, tenant: TenantPlan) -> Exposure:
+def unsalted_openness(backend: BackendPlan, tenant: TenantPlan) -> Openness:
     if not backend.abilities.unsalted_caches:
         return "closed", "this engine shares none"
     if tenant.name in backend.shares:

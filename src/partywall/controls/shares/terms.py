@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from partywall.controls.shares.core.step_cost import Work, work_of
 from partywall.controls.shares.core.table import POOL, Table
-from partywall.policy.plan import BackendPlan, TenantPlan
+from partywall.policy.plan import BackendPlan, Openness, TenantPlan
 from partywall.policy.values import format_duration
 
 _CONTEXT = 2000
@@ -57,9 +57,9 @@ def _a_second(table: Table, name: str, work: Work) -> float:
     return a_tick * 1e6 / table.tick
 
 
-def share_exposure(backend: BackendPlan, tenant: TenantPlan, others_are_metered: bool) -> dict[str, Exposure]:
-    timing: Exposure = "bounded", "shares: only slips show, and each co-tenant's come out of its budget (proved)"
-    eviction: Exposure = "closed", "its share has KV blocks of its own"
+def share_openness(backend: BackendPlan, tenant: TenantPlan, others_are_metered: bool) -> dict[str, Openness]:
+    timing: Openness = "bounded", "shares: only slips show, and each co-tenant's come out of its budget (proved)"
+    eviction: Openness = "closed", "its share has KV blocks of its own"
     if tenant.share == POOL:
         timing = "open", f"it is in the pool of {backend.name}, whose tenants see each other"
         eviction = "open", "the pool's tenants can push out each other's entries"
