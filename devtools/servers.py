@@ -50,12 +50,12 @@ class Running:
 
 
 @contextlib.contextmanager
-def running(command, port, ready_path, core=None, env=None, patience=60):
+def running(command, port, ready_path, core=None, env=None, patience=60, kind=Running):
     pinned = [] if core is None else ["taskset", "-c", str(core)]
     with tempfile.TemporaryFile() as log:
         arguments = [*pinned, *map(str, command)]
         process = subprocess.Popen(arguments, stdout=log, stderr=log, env=os.environ | (env or {}))
-        server = Running(process, port, log)
+        server = kind(process, port, log)
         try:
             deadline = time.monotonic() + patience
             while not answers(port, ready_path):
