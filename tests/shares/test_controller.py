@@ -14,7 +14,7 @@ def controlling(dispatcher):
 
 
 def ask(controller, now=NOON, **proposal):
-    return controller.answer(Order(now, proposal=Proposal(**proposal) if proposal else None), now)
+    return controller.answer(Order(now, proposal=Proposal(**proposal) if proposal else None), lambda: now)
 
 
 def test_a_table_counts_as_loaded_when_its_newest_gateway_loaded_it():

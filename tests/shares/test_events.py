@@ -8,6 +8,7 @@ import pytest
 from partywall.controls.shares import canary, link
 from partywall.controls.shares.control import Shares
 from partywall.controls.shares.core.dispatch import Dispatcher
+from partywall.errors import UserError
 from partywall.net.clock import now, sleep_until
 from partywall.wire.words import random_text
 from tests.support.shares import TICKS, engine, link_of, shares_policy
@@ -55,6 +56,34 @@ async def a_reload(observer, busy):
         return await probes(w, observer, 3)
 
 
+async def a_late_reload(observer, busy):
+    """The control port is down while the gateway reloads, so the table comes after its time."""
+    controls = {("main", 0): MemoryTransport(app := engine(**SAMPLING))}
+    async with world(shares_policy(ticks=TICKS | {"tick": "200ms", "hold": "300ms"}), main=app, controls=controls) as w:
+        noise = asyncio.create_task(queue_up(w, 8 * busy, START - 3))
+        await sleep_until(START - 2.1)
+        controls["main", 0].down = True
+        await w.reload(shares_policy())
+        await sleep_until(START - 0.1)
+        controls["main", 0].down = False
+        seen, _ = await asyncio.gather(probes(w, observer, 3, 0.11), noise)
+    return seen
+
+
+async def a_stalled_control_port(observer, busy):
+    app = engine(**SAMPLING)
+
+    async def stalling(exchange):
+        await sleep_until(START + 25 if START < now() < START + 25 else 0)
+        await app(exchange)
+
+    async with world(shares_policy(), main=app, controls={("main", 0): MemoryTransport(stalling)}) as w:
+        await sleep_until(START - 1)
+        hang_ups = [w.send("victim", chat(max_tokens=500, stream=True), hang_up_after=1.05) for _ in range(busy)]
+        seen, *_ = await asyncio.gather(probes(w, observer, 30), *hang_ups)
+    return seen
+
+
 async def a_restart(observer, busy):
     controls = {("main", 0): MemoryTransport(app := engine(**SAMPLING))}
 
@@ -77,10 +106,10 @@ async def a_restart(observer, busy):
 
 
 @pytest.mark.parametrize("observer", ["prober", "other"])
-@pytest.mark.parametrize("event", [a_start, a_reload, a_restart])
+@pytest.mark.parametrize("event", [a_start, a_reload, a_late_reload, a_stalled_control_port, a_restart])
 def test_an_event_shows_nothing_of_a_sensitive_tenant(event, observer):
     alone = run(event(observer, busy=False))
-    assert alone[-1][0] == 200 and (event is a_reload or 503 in {status for status, *_ in alone})
+    assert alone[-1][0] == 200 and (event not in (a_start, a_restart) or 503 in {status for status, *_ in alone})
     assert run(event(observer, busy=True)) == alone
 
 
@@ -151,3 +180,19 @@ async def test_a_scheduler_that_fails_its_canaries_is_checked_ever_more_rarely(m
     async with world(shares_policy(), main=engine()):
         await asyncio.sleep(200)
     assert 4 <= len(times) <= 8
+
+
+async def test_a_reload_that_fails_moves_no_request_to_the_pool():
+    def document(sensitive, pool):
+        result = shares_policy(sensitive, pool)
+        main = result["backends"][0]
+        small = main | {"name": "small", "url": "http://small", "tenants": ["other"]}
+        return result | {"backends": [main | {"tenants": ["victim", "prober"]}, small]}
+
+    async with world(document(["victim", "other"], ["prober"]), main=(app := engine()), small=engine()) as w:
+        running = asyncio.create_task(w.send("victim", chat(max_tokens=500)))
+        with pytest.raises(UserError, match="KV blocks"):
+            await w.reload(document({"other": "0.1%"}, ["victim", "prober"]))
+        await asyncio.sleep(3)
+        assert [entry.share for entry in app.shares.dispatcher.entries.values()] == ["victim"]
+        assert (await running).status == 200

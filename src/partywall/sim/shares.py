@@ -44,7 +44,7 @@ class SharedEngine:
         self._runner: asyncio.Task[None] | None = None
 
     def answer(self, message: bytes) -> tuple[int, bytes]:
-        return self._seal.answer(self._controller, message, self._now())
+        return self._seal.answer(self._controller, message, self._now)
 
     async def run(self, job: Job, stamp: object, compiling: float, marked: Callable[[Mark], None]) -> None:
         """Returns when the job is finished, or when someone sets `job.done` to abort it."""

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
@@ -29,6 +29,7 @@ class Compiler:
     def __init__(self, manager: Any, config: Any) -> None:
         self.manager, self._start_compiling = manager, manager.grammar_init
         self._threads = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2), "partywall-grammars")
+        self._abandoned: set[Future[Any]] = set()
         self._built = self._threads.submit(self._build, config)
 
     def compile(self, request: Any) -> None:
@@ -41,8 +42,10 @@ class Compiler:
 
     def _compile(self, request: Any) -> Any:
         self._built.result()
+        # A share takes no new grammar while calls that were given up on still run, so they cannot pile up.
+        wait(list(self._abandoned))
         grammar = internals.compile_grammar(self.manager, request, self._start_compiling)
-        return grammar if isinstance(grammar, Exception) else BoundedGrammar(grammar)
+        return grammar if isinstance(grammar, Exception) else BoundedGrammar(grammar, self._abandoned)
 
 
 class _Runner:
@@ -61,8 +64,8 @@ class _Runner:
 class BoundedGrammar(StructuredOutputGrammar):  # type: ignore[misc]
     """Once it is too slow it allows every token. The scheduler then ends its request, and drops that token."""
 
-    def __init__(self, grammar: Any) -> None:
-        self._grammar, self._credit = grammar, GRAMMAR_BURST_SECONDS
+    def __init__(self, grammar: Any, abandoned: set[Future[Any]]) -> None:
+        self._grammar, self._abandoned, self._credit = grammar, abandoned, GRAMMAR_BURST_SECONDS
         self._row: Any = None
         self.is_too_slow = False
 
@@ -106,5 +109,7 @@ class BoundedGrammar(StructuredOutputGrammar):  # type: ignore[misc]
                 return value
         # No call can be interrupted. It finishes on a thread that nothing waits for.
         os.setpriority(os.PRIO_PROCESS, runner.id, _LOWEST_PRIORITY)
+        self._abandoned.add(result)
+        result.add_done_callback(self._abandoned.discard)
         self.is_too_slow, _own.runner = True, None
         return otherwise

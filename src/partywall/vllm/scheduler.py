@@ -79,9 +79,7 @@ class Scheduler:
         # vLLM starts a request's grammar before the scheduler sees the request.
         arguments["structured_output_manager"].grammar_init = self._compile_grammar
         address = settings.control_address(config.parallel_config.data_parallel_index)
-        self._port = ControlPort(
-            address, lambda message: self._seal.answer(self._controller, message, self._clock.now())
-        )
+        self._port = ControlPort(address, lambda message: self._seal.answer(self._controller, message, self._clock.now))
 
     def add_request(self, request: Any) -> None:
         if request.request_id in self._dispatcher.entries:

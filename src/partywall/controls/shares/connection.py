@@ -50,7 +50,7 @@ class Connection:
         self.skew = 0.0
         """Seconds by which the two clocks surely differ."""
         self.hang_ups: list[tuple[str, int]] = []
-        """They go with every order, until the scheduler has acknowledged them."""
+        """Kept until the scheduler has acknowledged them."""
         self._shares: set[str] | None = None
 
     async def offer(self, proposal: Proposal, tenants: frozenset[str]) -> Status:
@@ -61,11 +61,22 @@ class Connection:
         to_pool = tuple(sorted(self._shares.difference(proposal.table.shares) & tenants))
         return await self.ask(Order(proposal=dataclasses.replace(proposal, to_pool=to_pool)))
 
+    async def send_hang_ups(self) -> None:
+        """Nothing is learned from the answer, since its time is a tenant's."""
+        if sent := tuple(self.hang_ups):
+            await self._exchange(Order(hang_ups=sent))
+            del self.hang_ups[: len(sent)]
+
     async def ask(self, order: Order) -> Status:
         """The scheduler's status, once it has taken `order`."""
-        sent, nonce = self._epoch + now(), secrets.token_hex(16)
-        order = dataclasses.replace(order, time=microseconds(sent), nonce=nonce, hang_ups=tuple(self.hang_ups))
-        sealed = self._seal.close(order)
+        sent, status = self._epoch + now(), await self._exchange(order)
+        self.skew = max(0.0, sent - status.time / 1e6, status.time / 1e6 - self._epoch - now())
+        self._shares = set(status.shares)
+        return status
+
+    async def _exchange(self, order: Order) -> Status:
+        nonce = secrets.token_hex(16)
+        sealed = self._seal.close(dataclasses.replace(order, time=microseconds(self._epoch + now()), nonce=nonce))
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 response = await self._transport.request(
@@ -81,9 +92,6 @@ class Connection:
         status = self._open(response.status, body)
         if status.nonce != nonce:
             raise ControlError("the answer at `control` is to another question")
-        self.skew = max(0.0, sent - status.time / 1e6, status.time / 1e6 - self._epoch - now())
-        del self.hang_ups[: len(order.hang_ups)]
-        self._shares = set(status.shares)
         return status
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from partywall.controls.partition.core.salts import rank_of, salt_of
 from partywall.controls.shares import metrics
 from partywall.controls.shares.canary import check_shares
 from partywall.controls.shares.connection import share_seal
-from partywall.controls.shares.core.table import POOL
+from partywall.controls.shares.core.table import POOL, divide
 from partywall.controls.shares.link import ShareLink
 from partywall.controls.shares.own_requests import fetch_canary
 from partywall.controls.shares.release import InShare
@@ -60,11 +60,19 @@ class Shares(Control):
         await self.link.keep(lambda: self.backend.ranks, partial(check_shares, self.backend, self.link))
 
     async def take_policy(self, plan: BackendPlan) -> None:
-        if self.link.plan is not plan:
-            self.link.propose(plan)
+        link = self.link
+        assert plan.table
+        try:
+            for status in link.statuses:
+                divide(plan.table, status.whole)
+        except ValueError as error:
+            raise UserError(f"the backend {plan.name}: {error}") from None
+        # Requests that have moved to the pool could not be taken back if the reload failed, so that waits for `follow`.
+        if link.plan is not plan and plan.member_names.isdisjoint(link.plan.shares.keys() - plan.shares):
+            link.propose(plan)
             await self.settle()
-            if self.link.statuses and self.link.problem:
-                raise UserError(f"the backend {plan.name}: {self.link.problem}")
+            if link.statuses and link.problem:
+                raise UserError(f"the backend {plan.name}: {link.problem}")
 
     def follow(self, plan: BackendPlan) -> None:
         if self.link.plan is not plan:

@@ -7,12 +7,11 @@ Invariants:
 """
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Literal
 
 from partywall.controls.shares.connection import ConnectControl, Connection, ControlError
-from partywall.controls.shares.core.messages import Order, Proposal, Status, microseconds
+from partywall.controls.shares.core.messages import Proposal, Status, microseconds
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.seal import Seal
 from partywall.gateway.background import all_of
@@ -31,7 +30,7 @@ TRANSITIONS: dict[ShareStanding, dict[LinkEvent, ShareStanding]] = {
     "in_force": {"agree": "in_force", "disagree": "suspended", "pass": "in_force", "doubt": "unchecked"},
     "suspended": {"agree": "in_force", "disagree": "suspended", "pass": "suspended", "doubt": "absent"},
 }
-_POLL_SECONDS = 0.25
+_POLL_SECONDS, _RESEND_SECONDS = 0.25, 0.1
 # A new table starts at a stated time, so that its first step does not follow the engine's lag.
 _LEAD_SECONDS = 2 * _POLL_SECONDS
 _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 300.0
@@ -102,14 +101,14 @@ class ShareLink:
         checking: asyncio.Task[None] | None = None
         try:
             async with asyncio.TaskGroup() as checks:
+                checks.create_task(self._pass_on_hang_ups())
                 while True:
                     for rank in range(len(self._connections), ranks()):
                         self._connections.append(Connection(self._connect(self.plan, rank), self.seal, self.epoch))
                     await self._poll(proposal := self._proposal)
-                    # Hang-ups must get through while canaries run.
                     if proposal is self._proposal and (not checking or checking.done()):
                         checking = checks.create_task(self._check(proposal, check))
-                    await self._pass_on_hang_ups(until=next_multiple(_POLL_SECONDS, -self.epoch))
+                    await sleep_until(next_multiple(_POLL_SECONDS, -self.epoch))
         finally:
             self.statuses = []
             self._record("disagree", self._standings)
@@ -122,14 +121,14 @@ class ShareLink:
         for share in self._standings.keys() & shares:
             self._standings[share] = TRANSITIONS[self._standings[share]][event]
 
-    async def _pass_on_hang_ups(self, until: float) -> None:
-        while now() < until - 1e-9:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(until - now()):
-                    await self._has_hang_ups.wait()
+    async def _pass_on_hang_ups(self) -> None:
+        while await self._has_hang_ups.wait():
             self._has_hang_ups.clear()
-            waiting = [connection for connection in self._connections if connection.hang_ups]
-            await asyncio.gather(*(connection.ask(Order()) for connection in waiting), return_exceptions=True)
+            try:
+                await all_of(connection.send_hang_ups() for connection in self._connections)
+            except ControlError:
+                await asyncio.sleep(_RESEND_SECONDS)
+                self._has_hang_ups.set()
 
     async def _poll(self, proposal: Proposal) -> None:
         offers = (connection.offer(proposal, self.plan.member_names) for connection in self._connections)

@@ -1,6 +1,7 @@
 """Write and read the messages of shares. All but marks are authenticated by the secret that both ends have."""
 
 import hmac
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
@@ -37,10 +38,10 @@ class Seal:
         except ValueError:
             return None
 
-    def answer(self, controller: Controller, sealed: bytes, now: int) -> tuple[int, bytes]:
+    def answer(self, controller: Controller, sealed: bytes, clock: Callable[[], int]) -> tuple[int, bytes]:
         """An HTTP status and body. Calls must not overlap."""
         try:
-            return 200, self.close(controller.answer(self.open(Order, sealed), now))
+            return 200, self.close(controller.answer(self.open(Order, sealed), clock))
         except ValueError as error:
             return 403, str(error).encode()
 

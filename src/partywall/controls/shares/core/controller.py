@@ -19,6 +19,7 @@ from partywall.controls.shares.core.table import Capacity, Table, divide
 
 FRESH_MICROSECONDS = 30_000_000
 _LAPSE_MICROSECONDS = 5_000_000
+_LATE_GRID = 500_000
 _TABLES_KEPT = 1000
 _STEPS_KEPT = 20_000
 _HANG_UPS_KEPT = 100_000
@@ -47,18 +48,19 @@ class Controller:
         if work.tokens and ended < self._measuring_until:
             self._steps.append((work, ended - began))
 
-    def answer(self, order: Order, now: int) -> Status:
+    def answer(self, order: Order, clock: Callable[[], int]) -> Status:
         """Raises `ValueError` for an order that is stale."""
+        now = clock()
         if abs(order.time - now) > FRESH_MICROSECONDS:
             raise ValueError("its clock is more than 30 s from this one")
         for stamp_id, time in order.hang_ups:
             self._hang_ups.append(partial(self._dispatcher.hang_up, stamp_id, time))
         if order.measure:
             self._measuring_until = now + FRESH_MICROSECONDS
-        return self._status(order, self._consider(order.proposal, now) if order.proposal else None, now)
+        return self._status(order, self._consider(order.proposal, clock) if order.proposal else None, now)
 
-    def _consider(self, proposal: Proposal, now: int) -> str | None:
-        table, since = proposal.table, proposal.since
+    def _consider(self, proposal: Proposal, clock: Callable[[], int]) -> str | None:
+        table, since, now = proposal.table, proposal.since, clock()
         if table != self._table:
             if since <= self._since and now - self._asserted_at < _LAPSE_MICROSECONDS:
                 return "it has the shares of a policy that was loaded later; reload this gateway with the same one"
@@ -71,7 +73,9 @@ class Controller:
                 return str(error)
             self._table, self._since = table, since
             self._dispatcher.engine.prepare(table)
-            self._tables.append(partial(self._dispatcher.set_table, table, since, proposal.to_pool))
+            # An idle engine could start a late table in the past, and a busy one could not. So it starts ahead.
+            start = since if since >= clock() else (clock() // _LATE_GRID + 1) * _LATE_GRID
+            self._tables.append(partial(self._dispatcher.set_table, table, start, proposal.to_pool))
         self._since, self._asserted_at = max(self._since, since), now
         return None
 
