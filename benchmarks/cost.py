@@ -13,7 +13,7 @@ from benchmarks.harness import OTHER_CORE, OUT, main, policy_file, vllm
 from benchmarks.shares import FLAGS, POOL, QUICK, SENSITIVE, SHARES, UNPADDED, tenants
 from devtools.servers import PARTYWALL, free_port
 from partywall.cost.engine_model import engine_model
-from partywall.cost.simulate_free import simulate_pacing
+from partywall.cost.simulate_pacing import simulate_pacing
 from partywall.cost.simulate_windows import simulate_windows
 from partywall.cost.timeliness import LatencyGoals, sum_up
 from partywall.cost.traces import read_trace

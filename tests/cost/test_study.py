@@ -10,8 +10,8 @@ import pytest
 from devtools.servers import PARTYWALL, free_port, running
 from partywall.controls.shares.core.step_cost import StepCost
 from partywall.cost.engine_model import EngineModel
-from partywall.cost.simulate_free import simulate_pacing, simulate_partition
-from partywall.cost.simulate_shares import simulate_shares
+from partywall.cost.simulate_engine import simulate_partition, simulate_shares
+from partywall.cost.simulate_pacing import simulate_pacing
 from partywall.cost.simulate_windows import simulate_windows
 from partywall.cost.sizing import propose
 from partywall.cost.timeliness import REFUSED, LatencyGoals, Replay, Served, sum_up

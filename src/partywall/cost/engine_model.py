@@ -8,7 +8,8 @@ from partywall.controls.shares.core.table import Capacity
 from partywall.cost.traces import PREFIX_TOKENS, Request
 from partywall.errors import UserError
 from partywall.policy.plan import BackendPlan, step_cost
-from partywall.sim.batcher import Batcher, Sequence
+from partywall.sim.batcher import Sequence
+from partywall.sim.stepper import Stepper
 from partywall.wire.shape import Json
 
 BYTES_PER_TOKEN = 4
@@ -34,10 +35,8 @@ class EngineModel:
     def whole(self) -> Capacity:
         return Capacity(self.kv_tokens // PREFIX_TOKENS, self.sequences, self.step_tokens)
 
-    def batcher(self) -> Batcher:
-        batcher = Batcher(PREFIX_TOKENS)
-        batcher.resize(self.whole)
-        return batcher
+    def stepper(self) -> Stepper:
+        return Stepper(self.cost.of, self.whole, PREFIX_TOKENS)
 
     def ticks_at(self, tick: float) -> Json:
         """The calibrated ones, or else what suits this tick."""

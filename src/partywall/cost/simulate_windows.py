@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 from partywall.controls.core.demand import Costs, Demand
 from partywall.controls.pacing.core.timetable import Timetable
-from partywall.controls.shares.core.credit import Grant
 from partywall.controls.windows.control import fit_to_turn
 from partywall.controls.windows.core.boundaries import Boundaries
 from partywall.controls.windows.core.calendar import Calendar, Turn
 from partywall.cost.engine_model import PATIENCE_SECONDS, EngineModel, sequence_of, size_of
-from partywall.cost.simulate_free import simulate_partition
+from partywall.cost.simulate_engine import simulate_partition
 from partywall.cost.timeliness import REFUSED, Replay, Served
 from partywall.cost.traces import Request
 from partywall.gateway.refusal import Refusal
@@ -38,8 +37,8 @@ def simulate_windows(model: EngineModel, plan: Plan, requests: list[Request]) ->
 
 class _Windows:
     def __init__(self, model: EngineModel, plan: Plan, requests: list[Request]) -> None:
-        self._model, self._plan, self._backend, self._requests = model, plan, plan.backends[0], requests
-        self._calendar, self._batcher = Calendar(self._backend.turns, self._backend.guard, 0), model.batcher()
+        self._plan, self._backend, self._requests = plan, plan.backends[0], requests
+        self._calendar, self._stepper = Calendar(self._backend.turns, self._backend.guard, 0), model.stepper()
         self._served = [Served()] * len(requests)
         self._arrived, self._time = 0, 0.0
         self._lanes_taken = Counter[str]()
@@ -62,8 +61,7 @@ class _Windows:
         return Replay(self._served, overruns)
 
     def _run_turn(self, turn: Turn, is_open: bool) -> None:
-        self._time, no_room = max(self._time, turn.start), list[_Job]()
-        grant, waiting = Grant(self._model.step_tokens, self._model.sequences), self._waiting[turn.owner]
+        self._time, no_room, waiting = max(self._time, turn.start), list[_Job](), self._waiting[turn.owner]
         while self._time < turn.end:
             while self._next_arrival() <= self._time:
                 self._arrive(self._arrived)
@@ -72,8 +70,7 @@ class _Windows:
                 if not self._start(job := waiting.popleft(), turn):
                     no_room.append(job)
             if self._running:
-                self._time += self._model.cost.of(self._batcher.schedule(grant)) / 1000
-                self._settle()
+                self._step()
             else:
                 self._time = min(self._next_arrival(), turn.end)
         waiting.extendleft(reversed(no_room))
@@ -115,11 +112,16 @@ class _Windows:
         if job.done and scope:
             sequence.known = sequence.prompt  # At best, a segment finds the one before it in the cache.
         self._running[sequence] = job
-        self._batcher.add(sequence)
+        self._stepper.dispatcher.add(sequence.id, sequence, None, self._stepper.dispatcher.time)
         return True
 
-    def _settle(self) -> None:
-        begun, finished = self._batcher.settle()
+    def _step(self) -> None:
+        stepper, now = self._stepper, 1e6 * self._time
+        stepper.begin(stepper.next_time(now), now)
+        self._time = stepper.end / 1e6
+        for entry, _ in stepper.removed:
+            self._leave(self._running.pop(entry.request), REFUSED)
+        begun, finished = stepper.settle()
         for sequence in begun:
             self._running[sequence].first = min(self._running[sequence].first, self._time)
         for sequence in finished:
@@ -135,6 +137,9 @@ class _Windows:
         if job.tenant.padded and job.tenant.rules.timing.pad_until == "deadline":
             timetable = Timetable(job.demand._replace(tokens=job.request.output), job.start, self._calendar)
             first, last = max(first, timetable.first), max(last, timetable.last)
-        self._served[job.number] = Served(first - job.request.time, last - job.request.time)
+        self._leave(job, Served(first - job.request.time, last - job.request.time))
+
+    def _leave(self, job: _Job, served: Served) -> None:
+        self._served[job.number] = served
         self._lanes_taken[job.tenant.name] -= 1
         self._fill_lane(job.tenant)

@@ -13,8 +13,8 @@ import uvloop
 from partywall.calibrate.driver import driving, require_permission
 from partywall.cost.engine_model import EngineModel, engine_model
 from partywall.cost.replay import replay_for_real
-from partywall.cost.simulate_free import simulate_pacing, simulate_partition
-from partywall.cost.simulate_shares import simulate_shares
+from partywall.cost.simulate_engine import simulate_partition, simulate_shares
+from partywall.cost.simulate_pacing import simulate_pacing
 from partywall.cost.simulate_windows import simulate_windows
 from partywall.cost.sizing import Sizing, propose, propose_tick
 from partywall.cost.timeliness import ENOUGH, LatencyGoals, Replay, Run, Served, sum_up

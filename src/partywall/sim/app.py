@@ -24,8 +24,8 @@ class SimApp:
     def __init__(self, settings: SimSettings | None = None, scheduler: SchedulerSettings | None = None) -> None:
         """With `scheduler` it has shares, and answers the control connection on the same port."""
         self.settings = settings or SimSettings()
-        self.engine = Engine(self.settings)
         self.shares = SharedEngine(self.settings, scheduler) if scheduler else None
+        self.engine = self.shares or Engine(self.settings)
         self._previous_prompt: list[str] = []
         self._sampler = random.Random(0)
 
@@ -77,9 +77,6 @@ class SimApp:
         marks: list[str] = []
         stamp = dig(body, "vllm_xargs", FIELD)
 
-        def marked(mark: Mark) -> None:
-            marks[1:] = [write_mark(mark)] if stamp else []
-
         def framed(events: list[Json]) -> bytes:
             data = "".join(f'data: {{"{FIELD}":{mark}}}\n\n' for mark in marks).encode()
             data += b"".join(dialect.frame(event, 0) for event in events)
@@ -89,26 +86,23 @@ class SimApp:
         seed = dig(body, "vllm_xargs", SEED_ARGUMENT) if dialect.name == "messages" else body.get("seed")
         sampler = self._sampler if seed in (None, -1) else random.Random(seed)
 
-        def emit(tokens: list[str]) -> None:
+        def emit(tokens: list[str], mark: Mark) -> None:
+            marks[1:] = [write_mark(mark)] if stamp and self.shares else []
             if settings.samples and body.get("temperature") != 0:
                 tokens = [f" {sampler.choice(WORDS)}" for _ in tokens]
                 output[job.produced - len(tokens) : job.produced] = tokens
-            if streamed:
+            if streamed and not mark.ending:
                 opening = replies.opening(counts()) if job.produced == len(tokens) else []
                 outlet.write(framed([*opening, replies.delta("".join(tokens))]))
 
         salt = "" if dialect.name in settings.unsalted_routes else body.get("cache_salt", "")
-        job = Job(exchange.headers.get("authorization", ""), salt, prompt, output, body.get("priority", 0), emit)
+        grammar = body.get("response_format") or body.get("tools") or body.get("structured_outputs")
+        key, priority = exchange.headers.get("authorization", ""), body.get("priority", 0)
+        job = Job(key, salt, prompt, output, priority, encode(grammar) if grammar else b"", stamp, emit)
         exchange.on_hang_up = job.done.set
         if streamed:
             outlet.start(EVENT_STREAM)
-        grammar = body.get("response_format") or body.get("tools") or body.get("structured_outputs")
-        if self.shares:
-            await self.shares.run(job, stamp, settings.compile * len(encode(grammar)) if grammar else 0, marked)
-        else:
-            if grammar:
-                await self.engine.compile_grammar(job.key, encode(grammar))
-            await self.engine.run(job)
+        await self.engine.run(job)
         text = "".join(output[: job.produced])
         if streamed:
             outlet.end(framed(replies.closing(text, counts())) + dialect.terminator)

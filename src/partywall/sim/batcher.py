@@ -1,5 +1,6 @@
 """A simulated scheduler, after vLLM's: running requests first, prompts in chunks, a prefix cache, and preemption."""
 
+import bisect
 import heapq
 import itertools
 from collections import OrderedDict, deque
@@ -11,6 +12,13 @@ from partywall.controls.shares.core.credit import Grant, Want
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import POOL, Capacity, Table
 
+Cache = OrderedDict[Hashable, None]
+
+
+def evict(cache: Cache, kept: int) -> None:
+    while len(cache) > max(0, kept):
+        cache.popitem(last=False)
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
@@ -19,6 +27,9 @@ class Sequence:
     output: int
     blocks: Keys[Hashable] = ()
     """A key for each whole block of the prompt, with its salt and all that comes before it."""
+    cache: Cache | None = None
+    """Where its blocks are kept, if not in its batcher's spare blocks. Whoever gives one also evicts from it."""
+    priority: int = 0
     known: int = 0
     """Tokens that are taken to be cached, whatever its blocks."""
     ready: bool = True
@@ -46,7 +57,7 @@ class Batcher:
         self._decoding: list[Sequence] = []
         self._reading: list[Sequence] = []
         self._waiting: deque[Sequence] = deque()
-        self._cache: OrderedDict[Hashable, None] = OrderedDict()
+        self._cache = Cache()
         self._endings: list[tuple[int, int, Sequence]] = []
         self._serial = itertools.count()
         self._round = self._served = 0
@@ -66,7 +77,7 @@ class Batcher:
         self.largest = part.blocks * self._block
         while self._held > self.largest or len(self._decoding) + len(self._reading) > part.sequences:
             self._preempt_newest()
-        self._evict()
+        evict(self._cache, (self.largest - self._held) // self._block)
         self._endings = []
         for request in self._decoding:
             self._expect_end(request)
@@ -81,7 +92,7 @@ class Batcher:
         return request.prompt + self.produced(request)
 
     def add(self, request: Sequence) -> None:
-        self._waiting.append(request)
+        bisect.insort(self._waiting, request, key=lambda each: each.priority)
 
     def remove(self, request: Sequence) -> None:
         size = self.size(request)
@@ -101,7 +112,8 @@ class Batcher:
     withdraw = remove
 
     def look_up(self, request: Sequence) -> int:
-        hits = next((i for i, key in enumerate(request.blocks) if key not in self._cache), len(request.blocks))
+        cache = self._cache_of(request)
+        hits = next((i for i, key in enumerate(request.blocks) if key not in cache), len(request.blocks))
         return hits * self._block
 
     def wants(self) -> Iterator[Want]:
@@ -175,7 +187,7 @@ class Batcher:
         request.cached = request.computed if request.cached is None else request.cached
         self._reading.append(request)
         self._held += self.size(request)
-        self._evict()
+        evict(self._cache, (self.largest - self._held) // self._block)
         return True
 
     def _preempt_newest(self) -> None:
@@ -183,15 +195,15 @@ class Batcher:
         self.remove(request)
         self._waiting.appendleft(request)
 
+    def _cache_of(self, request: Sequence) -> Cache:
+        return self._cache if request.cache is None else request.cache
+
     def _keep_prefix(self, request: Sequence) -> None:
+        cache = self._cache_of(request)
         # A prompt's end is evicted before its beginning.
         for key in reversed(request.blocks[: request.computed // self._block]):
-            self._cache[key] = None
-            self._cache.move_to_end(key)
-
-    def _evict(self) -> None:
-        while self._cache and len(self._cache) * self._block > self.largest - self._held:
-            self._cache.popitem(last=False)
+            cache[key] = None
+            cache.move_to_end(key)
 
 
 class Batchers:

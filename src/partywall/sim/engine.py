@@ -1,14 +1,22 @@
-"""Continuous batching, a prefix cache and speculation. Every leak has a switch, so each has a sealed twin."""
+"""Run a stepper on the loop's clock. Every leak has a switch, so each has a sealed twin."""
 
 import asyncio
+import itertools
 import random
-from collections import OrderedDict
+import sys
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from partywall.controls.shares.core.messages import Mark, Stamp, microseconds
+from partywall.controls.shares.core.step_cost import StepCost, Work
+from partywall.controls.shares.core.table import Capacity
 from partywall.net.clock import now, sleep_until
+from partywall.sim.batcher import Cache, Sequence, evict
+from partywall.sim.stepper import Stepper
 
+_IDLE_STEP_SECONDS = 0.001
 _DRAFT_CONTEXT = 3
 _DRAFT_LENGTH = 4
 _DRAFT_POOL_SIZE = 50_000
@@ -18,7 +26,7 @@ Drafts = dict[tuple[str, ...], str]
 
 @dataclass(frozen=True)
 class SimSettings:
-    """Times are seconds. A step costs `step`, plus `prefill` a new prompt token, plus `decode` a request."""
+    """Times are seconds. A step costs `step`, plus `prefill` a token computed, plus `decode` a request."""
 
     step: float = 0.002
     prefill: float = 0.00005
@@ -58,7 +66,9 @@ class Job:
     prompt: list[str]
     output: list[str]
     priority: int
-    emit: Callable[[list[str]], None]
+    grammar: bytes
+    stamp: object
+    emit: Callable[[list[str], Mark], None]
     done: asyncio.Event = field(default_factory=asyncio.Event)
     cached: int = 0
     produced: int = 0
@@ -66,79 +76,86 @@ class Job:
 
 
 class Engine:
-    def __init__(self, settings: SimSettings) -> None:
-        self.settings = settings
-        self._rng = random.Random(settings.seed)
-        self._caches: dict[str, OrderedDict[int, None]] = {}
+    def __init__(self, settings: SimSettings, epoch: float = 0.0) -> None:
+        self.settings, self._epoch = settings, epoch
+        self._rng, self._ids = random.Random(settings.seed), itertools.count()
+        self._caches, self._grammars = defaultdict[str, Cache](Cache), Cache()
         self._pool: Drafts = {}
-        self._grammars: OrderedDict[int, None] = OrderedDict()
-        self._waiting: dict[str, list[Job]] = {}
-        self._runners: set[asyncio.Task[None]] = set()
-        self.active: set[Job] = set()
-
-    async def compile_grammar(self, key: str, grammar: bytes) -> None:
-        settings = self.settings
-        entry = hash((key if settings.grammars == "per_key" else "", grammar))
-        if entry not in self._grammars or settings.grammars == "off":
-            await sleep_until(now() + settings.compile * len(grammar))
-            self._grammars[entry] = None
-        if len(self._grammars) > _GRAMMARS_KEPT:
-            self._grammars.popitem(last=False)
+        whole = Capacity(sys.maxsize, settings.max_batch, sys.maxsize)
+        self._steppers = defaultdict[str, Stepper](lambda: Stepper(self._milliseconds, whole, settings.block))
+        self._runners: dict[Stepper, asyncio.Task[None]] = {}
+        self._jobs: dict[Sequence, Job] = {}
+        self.active = self._jobs.keys()
 
     async def run(self, job: Job) -> None:
         """Returns when the job is finished, or when someone sets `job.done` to abort it."""
-        group = "" if self.settings.contention else job.key
-        if group not in self._waiting:
-            self._waiting[group] = []
-            runner = asyncio.create_task(self._serve(group))
-            self._runners.add(runner)
-            runner.add_done_callback(self._runners.discard)
-        self._waiting[group].append(job)
-        self.active.add(job)
+        block, chain, blocks = self.settings.block, hash(job.salt), []
+        for end in range(block, len(job.prompt), block):
+            blocks.append(chain := hash((chain, *job.prompt[end - block : end])))
+        sequence = Sequence(str(next(self._ids)), max(1, len(job.prompt)), len(job.output), blocks)
+        stepper, stamp = await self._receive(job, sequence)
+        self._jobs[sequence] = job
+        stepper.dispatcher.add(sequence.id, sequence, stamp, self._now())
+        if stepper not in self._runners:
+            self._runners[stepper] = asyncio.create_task(self._serve(stepper))
         try:
             await job.done.wait()
         finally:
-            self.active.discard(job)
+            del self._jobs[sequence]
+            stepper.dispatcher.abort(sequence.id)
 
-    async def _serve(self, group: str) -> None:
-        settings, waiting = self.settings, self._waiting[group]
-        batch: list[Job] = []
-        while batch or waiting:
-            if settings.priorities:
-                waiting.sort(key=lambda job: job.priority)
-            cost = settings.step + abs(self._rng.gauss(0, settings.jitter))
-            while waiting and len(batch) < settings.max_batch:
-                batch.append(job := waiting.pop(0))
-                cost += settings.prefill * (len(job.prompt) - self._look_up(job))
-            await sleep_until(now() + cost + settings.decode * len(batch))
-            for job in batch:
-                if not job.done.is_set():
-                    self._advance(job)
-            batch = [job for job in batch if not job.done.is_set()]
-        del self._waiting[group]
-
-    def _look_up(self, job: Job) -> int:
+    async def _receive(self, job: Job, sequence: Sequence) -> tuple[Stepper, Stamp | None]:
+        """All that happens to a request before the dispatcher has it."""
         settings = self.settings
+        grammar = job.key if settings.grammars == "per_key" else "", job.grammar
+        if job.grammar and (grammar not in self._grammars or settings.grammars == "off"):
+            await sleep_until(now() + settings.compile * len(job.grammar))
+            self._grammars[grammar] = None
+            evict(self._grammars, _GRAMMARS_KEPT)
+        sequence.priority = job.priority if settings.priorities else 0
         if settings.cache == "off":
-            return 0
-        blocks = self._caches.setdefault(job.key if settings.cache == "per_key" else "", OrderedDict())
-        chain = hash(job.salt)
-        for end in range(settings.block, len(job.prompt), settings.block):
-            chain = hash((chain, *job.prompt[end - settings.block : end]))
-            if chain in blocks and job.cached == end - settings.block:
-                job.cached = end
-            blocks[chain] = None
-            blocks.move_to_end(chain)
-        while len(blocks) > settings.cache_blocks:
-            blocks.popitem(last=False)
-        return job.cached
+            sequence.blocks = ()
+        sequence.cache = self._caches[job.key if settings.cache == "per_key" else ""]
+        return self._steppers["" if settings.contention else job.key], None
 
-    def _advance(self, job: Job) -> None:
+    async def _serve(self, stepper: Stepper) -> None:
+        while stepper.dispatcher.has_work:
+            await self._wait_until(time := stepper.next_time(self._now()))
+            work = await self._step(stepper, time)
+            for sequence, mark in stepper.settle_with_marks():
+                if (job := self._jobs.get(sequence)) and not job.done.is_set():
+                    self._send(stepper, sequence, job, mark)
+            for cache in self._caches.values():
+                evict(cache, self.settings.cache_blocks)
+            if not work.tokens and stepper.dispatcher.has_work:
+                await asyncio.sleep(_IDLE_STEP_SECONDS)
+        del self._runners[stepper]
+
+    async def _step(self, stepper: Stepper, time: int) -> Work:
+        work = stepper.begin(time, self._now())
+        await self._wait_until(stepper.end)
+        return work
+
+    def _send(self, stepper: Stepper, sequence: Sequence, job: Job, mark: Mark) -> None:
         start = job.produced
-        job.produced = min(len(job.output), start + 1 + self._accepted_drafts(job))
-        job.emit(job.output[start : job.produced])
-        if job.produced == len(job.output):
+        if not mark.ending:
+            job.cached = sequence.cached or 0
+            job.produced = min(len(job.output), start + 1 + self._accepted_drafts(job))
+        job.emit(job.output[start : job.produced], mark)
+        if job.produced == len(job.output) or sequence.id not in stepper.dispatcher.entries:
+            stepper.dispatcher.abort(sequence.id)  # With drafts, a reply is whole before its batcher expects.
             job.done.set()
+
+    def _milliseconds(self, work: Work) -> float:
+        settings = self.settings
+        cost = StepCost(1000 * settings.step, 0, 1000 * settings.prefill, 1000 * settings.decode, 0, 0)
+        return cost.of(work) + 1000 * abs(self._rng.gauss(0, settings.jitter))
+
+    def _now(self) -> int:
+        return microseconds(self._epoch + now())
+
+    async def _wait_until(self, time: float) -> None:
+        await sleep_until(time / 1e6 - self._epoch)
 
     def _accepted_drafts(self, job: Job) -> int:
         if self.settings.speculation == "none":

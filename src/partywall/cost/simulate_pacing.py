@@ -1,4 +1,4 @@
-"""Simulate an engine that steps as fast as it can: with a partition alone, or with pacing in front."""
+"""Simulate pacing in front of an engine that steps as fast as it can."""
 
 import heapq
 import math
@@ -8,31 +8,11 @@ from partywall.controls.core.demand import Costs, Demand
 from partywall.controls.core.prices import ON_TIME_BITS
 from partywall.controls.pacing.core.prices import LADDER, slip_bits
 from partywall.controls.pacing.core.timetable import Timetable
-from partywall.controls.shares.core.credit import Grant
-from partywall.cost.engine_model import BYTES_PER_TOKEN, PATIENCE_SECONDS, EngineModel, sequence_of, size_of
+from partywall.cost.engine_model import BYTES_PER_TOKEN, EngineModel, size_of
+from partywall.cost.simulate_engine import simulate_partition
 from partywall.cost.timeliness import REFUSED, Replay, Served
 from partywall.cost.traces import Request
 from partywall.policy.plan import Plan
-
-
-def simulate_partition(model: EngineModel, plan: Plan, requests: list[Request]) -> Replay:
-    batcher, grant = model.batcher(), Grant(model.step_tokens, model.sequences)
-    scopes = {name: tenant.scope() for name, tenant in plan.tenants.items()}
-    first, last = [math.inf] * len(requests), [math.inf] * len(requests)
-    time, arrived = 0.0, 0
-    while (arrived < len(requests) or not batcher.is_idle) and time < requests[-1].time + PATIENCE_SECONDS:
-        if batcher.is_idle:
-            time = max(time, requests[arrived].time)
-        while arrived < len(requests) and (request := requests[arrived]).time <= time:
-            batcher.add(sequence_of(arrived, request, scopes[request.tenant]))
-            arrived += 1
-        time += model.cost.of(batcher.schedule(grant)) / 1000
-        begun, finished = batcher.settle()
-        for sequence in begun:
-            first[int(sequence.id)] = time
-        for sequence in finished:
-            last[int(sequence.id)] = time
-    return Replay([Served(f - r.time, e - r.time) for r, f, e in zip(requests, first, last, strict=True)])
 
 
 def simulate_pacing(model: EngineModel, plan: Plan, requests: list[Request]) -> Replay:
