@@ -74,8 +74,10 @@ async def a_stalled_control_port(observer, busy):
     app = engine(**SAMPLING)
 
     async def stalling(exchange):
+        message = await exchange.body()
         await sleep_until(START + 25 if START < now() < START + 25 else 0)
-        await app(exchange)
+        status, answer = app.shares.answer(message)
+        exchange.outlet.respond(status, {}, answer)
 
     async with world(shares_policy(), main=app, controls={("main", 0): MemoryTransport(stalling)}) as w:
         await sleep_until(START - 1)
@@ -122,9 +124,9 @@ def tables_wait_for_a_real_step(monkeypatch):
     monkeypatch.setattr(Dispatcher, "_idle_until", lambda self, now: setattr(self, "time", max(self.time, now)))
 
 
-def any_tenant_reports_an_outage(monkeypatch):
+def the_victim_reports_an_outage(monkeypatch):
     admit = Shares.admit
-    monkeypatch.setattr(Shares, "admit", lambda self, each: (admit(self, each), setattr(each, "is_public", True)))
+    monkeypatch.setattr(Shares, "admit", lambda self, each: (admit(self, each), setattr(each, "is_public", each.tenant.name != "other")))
 
 
 def requests_draw_from_one_stream(monkeypatch):
@@ -136,7 +138,7 @@ def requests_draw_from_one_stream(monkeypatch):
     [
         (a_start, "prober", canaries_join_the_shares_queue),
         (a_reload, "prober", tables_wait_for_a_real_step),
-        (a_restart, "other", any_tenant_reports_an_outage),
+        (a_restart, "other", the_victim_reports_an_outage),
         (a_reload, "prober", requests_draw_from_one_stream),
     ],
 )
