@@ -159,7 +159,8 @@ class Worker:
 class Engine:
     """Calls the scheduler in the order of `EngineCore.step`, or of `step_with_batch_queue`."""
 
-    def __init__(self, config, blocks=400):
+    def __init__(self, config, blocks=400, **arguments):
+        """`arguments` take the place of those that the scheduler of a model with full attention gets."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         os.environ.update(PARTYWALL_SECRET=SECRET, PARTYWALL_CONTROL=f"127.0.0.1:{self.port}")
@@ -168,14 +169,14 @@ class Engine:
         self.clock, self.worker, self.config = VirtualClock(), Worker(), config
         self.grammars = StructuredOutputManager(config)
         statistics = "log_stats" if IS_OLDEST else "collect_stats"
+        cache = kv.KVCacheConfig(blocks, [], [full_attention(config)])
+        self._hasher = get_request_block_hasher(arguments.get("hash_block_size", BLOCK), sha256)
         self.scheduler = partywall.vllm.Scheduler(
             clock=self.clock,
             vllm_config=config,
-            kv_cache_config=kv.KVCacheConfig(blocks, [], [full_attention(config)]),
             structured_output_manager=self.grammars,
             include_finished_set=True,
-            block_size=BLOCK,
-            **{statistics: True},
+            **{"kv_cache_config": cache, "block_size": BLOCK, statistics: True} | arguments,
         )
         self.worker.prompts = {}
         self.outputs, self.logprobs, self.statistics = defaultdict(list), defaultdict(list), []
@@ -202,7 +203,7 @@ class Engine:
         )
         sampling = SamplingParams(max_tokens=tokens, extra_args=stamp, **parameters)
         sampling.update_from_generation_config({}, 2)
-        request = Request(name, prompt, sampling, None, block_hasher=get_request_block_hasher(BLOCK, sha256))
+        request = Request(name, prompt, sampling, None, block_hasher=self._hasher)
         self.worker.prompts[name] = len(prompt)
         if request.use_structured_output:
             sampling.structured_outputs._backend = "xgrammar"

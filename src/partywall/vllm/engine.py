@@ -1,11 +1,11 @@
 """The engine as the dispatcher sees it: a stock scheduler for each share, and the blocks that they divide."""
 
 import threading
+from bisect import bisect_right
 from collections import deque
 from typing import Any
 
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.metrics.stats import SchedulerStats
 
 from partywall.controls.shares.core.table import POOL, Capacity, Table
 from partywall.vllm import internals
@@ -25,7 +25,7 @@ class StockEngine:
         self._prepared: deque[dict[str, StockShare]] = deque()
         """For each table that is yet to start, the shares that it adds."""
         self._promised, self._lock = {POOL}, threading.Lock()
-        self.shares = {POOL: self._new_share(self._compilers[POOL])}
+        self.shares = {POOL: StockShare(internals.new_stock(arguments))}
         self.retired: list[StockShare] = []
         """Shares that are gone, and may still have ended requests to tell the workers of."""
         stock, drafts = self.shares[POOL].stock, self._config.speculative_config
@@ -34,12 +34,12 @@ class StockEngine:
         tokens = min(stock.max_num_scheduled_tokens, self._config.scheduler_config.max_num_batched_tokens - draft_slots)
         # Block 0 is vLLM's null block.
         self.whole = Capacity(arguments["kv_cache_config"].num_blocks - 1, sequences, tokens)
-        self._block_sizes = [group.block_size for group in stock.kv_cache_manager.coordinator.single_type_managers]
+        self._blocks, self._groups = internals.blocks_of(stock), internals.groups_of(stock)
         self.drafts: int = stock.num_spec_tokens
         self._headroom = stock.num_lookahead_tokens + stock.num_spec_tokens
-        self._watermark = stock.kv_cache_manager.watermark_blocks
-        self.block: int = stock.block_size
-        self.shares[POOL].take_blocks(list(range(1, self.whole.blocks + 1)))
+        self._least_chunk = internals.least_chunk(stock)
+        self.block = internals.shortest_cached_prompt(stock)
+        internals.check("statistics", SchedulerStats())
         self.prepare(None)
         self.resize(None, {POOL: self.whole})
 
@@ -47,10 +47,17 @@ class StockEngine:
         return self.shares[share]
 
     def tokens_in(self, part: Capacity) -> int:
-        """The longest request that surely fits these blocks, where every group of layers keeps all of it."""
-        largest = max(self._block_sizes)
-        blocks_for_largest = sum(-(-largest // size) for size in self._block_sizes)
-        return int(max(0, (part.blocks - self._watermark) // blocks_for_largest * largest - self._headroom))
+        """The longest request that surely fits these blocks. It may be longer than the model's context."""
+
+        def blocks_for(tokens: int) -> int:
+            return sum(group.blocks_for(tokens + self._headroom) for group in self._groups)
+
+        # A model may have no layer whose blocks keep growing.
+        context = self._config.model_config.max_model_len
+        most = max(context + 1, *(part.blocks * group.block_size for group in self._groups))
+        if part.tokens < self._least_chunk:
+            most = part.tokens  # A longer prompt could never be read.
+        return bisect_right(range(1, most + 1), part.blocks, key=blocks_for)
 
     def compiler(self, share: str) -> Compiler:
         """Called from vLLM's input thread. A share that does not exist gets one that nobody else will use."""
@@ -66,7 +73,7 @@ class StockEngine:
             self._prepared.append(added)
 
     def resize(self, table: Table | None, parts: dict[str, Capacity]) -> None:
-        spare: list[int] = []
+        spare: list[Any] = []
         with self._lock:
             added = self._prepared.popleft()
             needed = set(parts).union(*self._prepared)
@@ -90,5 +97,5 @@ class StockEngine:
         return Compiler(type(self._compilers[POOL].manager)(self._config), self._config)
 
     def _new_share(self, compiler: Compiler) -> StockShare:
-        kind = AsyncScheduler if self._config.scheduler_config.async_scheduling else Scheduler
-        return StockShare(kind(**self._arguments | {"structured_output_manager": compiler.manager}))
+        arguments = self._arguments | {"structured_output_manager": compiler.manager}
+        return StockShare(internals.new_stock(arguments, self._blocks))

@@ -5,6 +5,7 @@ error, and never turns a protection off in silence. No other file may use a defa
 """
 
 import copy
+import dataclasses
 import importlib.util
 import sys
 import time
@@ -12,11 +13,15 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import vllm
 from vllm import envs
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.v1 import kv_cache_interface
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.request import Request, RequestStatus
 
@@ -31,17 +36,45 @@ def _names(text: str, since: tuple[int, int] = (0, 0), before: tuple[int, int] =
     return text.split() if since <= RELEASE < before else []
 
 
+CACHE_COUNTS = _names("requests queries hits preempted_requests preempted_queries preempted_hits")
+SCHEDULER_COUNTS = [*_names("kv_cache_eviction_events"), *_names("num_preempted_reqs", since=(0, 36))]
+HAS_PACKED_LOGPROBS = RELEASE >= (0, 36)
+"""Before that, each output holds its own."""
+_CLIP = "_clip_prefill_chunk_end" if RELEASE >= (0, 36) else "_reserve_prefill_lookahead"
 NAMES = {
+    "configuration": [
+        *_names("parallel_config.enable_eplb parallel_config.enable_elastic_ep max_concurrent_batches"),
+        *_names("mamba_config.enable_stochastic_rounding scheduler_config.stream_interval scheduler_config.watermark"),
+        *_names("cache_config.enable_prefix_caching"),
+    ],
+    "cache configuration": _names("num_blocks kv_cache_groups hisparse_host_num_blocks"),
+    "environment": _names("VLLM_USE_RUST_FRONTEND VLLM_BATCH_INVARIANT"),
+    "scheduler class": ["_mamba_block_aligned_split", _CLIP],
     "scheduler": [
         *_names("requests running waiting kv_holding_waiting reset_preempted_req_ids _preempt_request"),
         *_names("max_model_len max_num_running_reqs max_num_active_reqs max_num_scheduled_tokens"),
-        *_names("num_spec_tokens num_lookahead_tokens block_size"),
+        *_names("num_spec_tokens num_lookahead_tokens num_prefill_lookahead block_size hash_block_size"),
+        *_names("vllm_config kv_cache_config"),
+        *_names("prefill_chunk_alignment num_hash_lookahead_tokens", since=(0, 36)),
+        *_names("use_eagle_block_drop", before=(0, 33)),
         *_names("kv_cache_manager.watermark_blocks kv_cache_manager.get_computed_blocks"),
         *_names("kv_cache_manager.coordinator.single_type_managers kv_cache_manager.block_pool.blocks"),
         *_names("kv_cache_manager.block_pool.get_new_blocks kv_cache_manager.block_pool.free_blocks"),
-        *_names("kv_cache_manager.block_pool.get_num_free_blocks"),
+        *_names("kv_cache_manager.block_pool.get_num_free_blocks kv_cache_manager.block_pool.num_gpu_blocks"),
+        *_names("kv_cache_manager.block_pool.null_block.pool"),
         *_names("prev_step_scheduled_req_ids", before=(0, 33)),
     ],
+    "cache manager": _names("block_size max_admission_blocks_per_request"),
+    "cache group": [
+        *_names("kv_cache_spec.max_memory_usage_bytes kv_cache_spec.page_size_bytes", before=(0, 36)),
+        *_names("kv_cache_specs max_allocated_blocks_per_request", since=(0, 36)),
+    ],
+    "statistics": [
+        *SCHEDULER_COUNTS,
+        *(f"prefix_cache_stats.{name}" for name in CACHE_COUNTS),
+        *_names("spec_decoding_stats num_running_reqs num_waiting_reqs num_skipped_waiting_reqs kv_cache_usage"),
+    ],
+    "outputs": [*_names("outputs finished_requests"), *_names("packed_logprobs", since=(0, 36))],
     "grammar manager": _names("grammar_init _use_async_grammar_compilation"),
     "grammar manager with a tokenizer": _names("tokenizer"),
     "request": [
@@ -115,6 +148,145 @@ def set_seed(sampling: Any, seed: int) -> None:
     vars(sampling).pop("sampling_type", None)  # It is cached, and says whether there is a seed.
 
 
+class _AnyChunk:
+    """Lets a model with state-space layers read a prompt in chunks of less than a block, whatever the step's budget.
+
+    vLLM does that only if the whole budget is less than a block. Otherwise it waits for a step with room for a block,
+    and a share's grant may never leave that room.
+    """
+
+    _must_stop = False
+    """Whether the latest chunk had the tokens to finish its prompt, and was cut where a state must be saved."""
+
+    def _mamba_block_aligned_split(self: Any, request: Any, tokens: int, local: int = 0, external: int = 0) -> int:
+        """`local` and `external` are the tokens of a hit that the request has just had."""
+        # What a chunk leaves of the grant must not go to requests that the grant did not price.
+        if request in self.running[self.max_num_active_reqs :]:
+            return 0
+        budget, self.max_num_scheduled_tokens = self.max_num_scheduled_tokens, 0
+        chunk: int = Scheduler._mamba_block_aligned_split(self, request, tokens, local, external)
+        self.max_num_scheduled_tokens = budget
+        could_finish = request.num_computed_tokens + local + external + tokens >= request.num_tokens
+        self._must_stop = could_finish and chunk < tokens
+        return chunk
+
+    def _clip_prefill_chunk_end(self, request: Any, start: int, tokens: int) -> int:
+        """A block may end too near the prompt's end for a drafter or an alignment. Then no chunk would ever do.
+
+        The block wins: a chunk that ran past it would leave a wrong state in the prefix cache. The price is worse
+        drafts, or other kernels for the prompt's last token.
+        """
+        clipped: int = getattr(Scheduler, _CLIP)(self, request, start, tokens)
+        return tokens if self._must_stop and not clipped else clipped
+
+    _reserve_prefill_lookahead = _clip_prefill_chunk_end
+
+
+class _Synchronous(_AnyChunk, Scheduler):  # type: ignore[misc]
+    pass
+
+
+class _Asynchronous(_AnyChunk, AsyncScheduler):  # type: ignore[misc]
+    pass
+
+
+def new_stock(arguments: dict[str, Any], all_blocks: list[Any] | None = None) -> Any:
+    """A stock scheduler. Given the `blocks_of` another, it makes no blocks of its own, and has none that are free."""
+    kind = _Asynchronous if arguments["vllm_config"].scheduler_config.async_scheduling else _Synchronous
+    check("scheduler class", Scheduler)
+    if all_blocks:
+        arguments = arguments | {"kv_cache_config": dataclasses.replace(arguments["kv_cache_config"], num_blocks=1)}
+    stock = kind(**arguments)
+    check("scheduler", stock)
+    if all_blocks:
+        pool = stock.kv_cache_manager.block_pool
+        # In place, since the prefix cache finds a block by its id in this list. Block 0 is the pool's own null block.
+        pool.blocks[1:] = all_blocks[1:]
+        pool.num_gpu_blocks = len(all_blocks)
+    return stock
+
+
+def blocks_of(stock: Any) -> list[Any]:
+    return list(stock.kv_cache_manager.block_pool.blocks)
+
+
+def adopt_blocks(pool: Any, blocks: list[Any]) -> None:
+    """They come from some pool's `get_new_blocks`, which has taken them out of that pool's prefix cache."""
+    owner = pool.null_block.pool
+    for block in blocks:
+        block.pool = owner
+    pool.free_blocks(blocks)
+
+
+class Group(NamedTuple):
+    """Layers that keep their part of a request in the same blocks."""
+
+    block_size: int
+    most_growing: int
+    """The most blocks that hold a request's tokens. A sliding window lets go of the earlier ones."""
+    fixed: int
+    """The blocks that a request of any length may need beside those."""
+
+    def blocks_for(self, tokens: int) -> int:
+        return min(-(-tokens // self.block_size), self.most_growing) + self.fixed
+
+
+def groups_of(stock: Any) -> list[Group]:
+    config, managers, groups = stock.vllm_config, stock.kv_cache_manager.coordinator.single_type_managers, []
+    for manager, group in zip(managers, stock.kv_cache_config.kv_cache_groups, strict=True):
+        check("cache manager", manager)
+        # A hit that ends inside a block needs that block and a copy of it.
+        copies = int(manager.block_size > stock.hash_block_size)
+        if window := manager.max_admission_blocks_per_request:
+            groups.append(Group(manager.block_size, window, copies))
+        elif isinstance(manager, FullAttentionManager):
+            groups.append(Group(manager.block_size, sys.maxsize, copies))
+        else:
+            # State. vLLM's own count leaves out the state that a step in flight still reads.
+            groups.append(Group(manager.block_size, 0, _most_blocks(group, config) + 1 + copies))
+    return groups
+
+
+def _most_blocks(group: Any, config: Any) -> int:
+    if RELEASE >= (0, 36):
+        return int(group.max_allocated_blocks_per_request(config))
+    return int(-(-group.kv_cache_spec.max_memory_usage_bytes(config) // group.kv_cache_spec.page_size_bytes))
+
+
+def kinds_of_state(kv_cache: Any) -> set[str]:
+    """The attention backends of the model's state-space layers."""
+    specs = []
+    for group in kv_cache.kv_cache_groups:
+        check("cache group", group)
+        if RELEASE >= (0, 36):
+            specs += group.kv_cache_specs.values()
+        elif isinstance(group.kv_cache_spec, kv_cache_interface.UniformTypeKVCacheSpecs):
+            specs += group.kv_cache_spec.kv_cache_specs.values()
+        else:
+            specs.append(group.kv_cache_spec)
+    return {spec.mamba_type.name for spec in specs if isinstance(spec, kv_cache_interface.MambaSpec)}
+
+
+def least_chunk(stock: Any) -> int:
+    """With fewer tokens than this, vLLM may cut a prompt's next chunk to nothing.
+
+    A chunk ends on the model's alignment. It leaves of the prompt nothing, or as many tokens as the drafter reads
+    ahead, and at least two where there is an alignment.
+    """
+    alignment = stock.prefill_chunk_alignment if RELEASE >= (0, 36) else 1
+    return int(alignment - 1 + max(stock.num_prefill_lookahead, 2 if alignment > 1 else 1))
+
+
+def shortest_cached_prompt(stock: Any) -> int:
+    """A block, and what vLLM computes again after a hit: a token, or more for a drafter."""
+    if not stock.vllm_config.cache_config.enable_prefix_caching:
+        return 1  # No prompt is cached, and a block of state is then as long as the model's context.
+    if RELEASE >= (0, 36):
+        return int(stock.block_size + max(1, stock.num_hash_lookahead_tokens))
+    drops_a_block = RELEASE >= (0, 33) or stock.use_eagle_block_drop
+    return int(stock.block_size * (2 if drops_a_block else 1) + max(1, stock.num_prefill_lookahead))
+
+
 def waiting_in(stock: Any) -> Iterable[Any]:
     return chain(stock.kv_holding_waiting, stock.waiting)
 
@@ -138,6 +310,12 @@ def withdraw(stock: Any, request: Any) -> None:
 def uses_the_second_runner(config: Any) -> bool:
     """Later releases have no other."""
     return importlib.util.find_spec(FIRST_RUNNER) is None or bool(config.use_v2_model_runner)
+
+
+def uses_the_rust_front_end() -> bool:
+    """`vllm serve` has replaced a value of `auto` with its choice before the engine starts."""
+    check("environment", envs)
+    return bool(envs.VLLM_USE_RUST_FRONTEND)
 
 
 def has_one_scale_for_the_batch(config: Any) -> bool:

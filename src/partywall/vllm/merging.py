@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Callable
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy
 from vllm.v1.core.sched.output import CachedRequestData, GrammarOutput, SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 
+from partywall.vllm import internals
 from partywall.vllm.settings import CannotIsolate
 
 Join = Callable[[list[Any]], Any]
@@ -23,11 +25,19 @@ def _sets(values: list[Any]) -> Any:
 
 
 def _dicts(values: list[Any]) -> Any:
-    return {key: item for value in values for key, item in value.items()}
+    whole: dict[Any, Any] = {}
+    for value in values:
+        whole |= value
+    return whole
+
+
+def _dicts_by_group(values: list[Any]) -> Any:
+    groups = dict.fromkeys(chain.from_iterable(values))
+    return {group: _dicts([value[group] for value in values if group in value]) for group in groups}
 
 
 def _unused(values: list[Any]) -> Any:
-    raise CannotIsolate("a share's step uses a connector, an encoder, state-space layers or a profiler")
+    raise CannotIsolate("a share's step uses a connector, an encoder or a profiler")
 
 
 def _each(names: str, join: Join) -> dict[str, Join]:
@@ -48,6 +58,7 @@ _JOINS: dict[type, dict[str, Join]] = {
         **_each("has_structured_output_requests has_structured_output_spec_decode", any),
         "pending_structured_output_tokens": any,
         "scheduled_cached_reqs": lambda values: join(values),
+        "mamba_prefill_checkpoints": _dicts_by_group,
         "total_num_scheduled_tokens": sum,
         **_each("num_spec_tokens_to_schedule encoder_cache_epoch", max),
         # Shares have no block in common, and the drafter runs for those that may use it.
@@ -58,7 +69,7 @@ _JOINS: dict[type, dict[str, Join]] = {
         **_each("scheduled_encoder_inputs free_encoder_mm_hashes encoder_input_updates encoder_cache_events", _unused),
         **_each("kv_connector_metadata kv_connector_block_state has_sync_kv_loads has_pending_kv_transfers", _unused),
         **_each("aux_output_connector_metadata ec_connector_metadata ec_manager_metadata", _unused),
-        **_each("kv_checksum_scheduled kv_checksums_to_send mamba_prefill_checkpoints", _unused),
+        **_each("kv_checksum_scheduled kv_checksums_to_send", _unused),
     },
     GrammarOutput: {
         **_each("structured_output_request_ids num_acceptable_drafts", _lists),
@@ -66,6 +77,7 @@ _JOINS: dict[type, dict[str, Join]] = {
     },
 }
 _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _JOINS}
+_READERS = {kind: attrgetter(*names) for kind, names in _FIELDS.items()}
 _OUTPUT_FIELDS = {
     *("outputs", "finished_requests", "packed_logprobs"),
     # Added up by the scheduler.
@@ -76,6 +88,7 @@ _OUTPUT_FIELDS = {
 
 
 def refuse_unknown_fields() -> None:
+    internals.check("outputs", EngineCoreOutputs())
     unknown = {kind: set(names) - _JOINS[kind].keys() for kind, names in _FIELDS.items()}
     unknown[EngineCoreOutputs] = set(EngineCoreOutputs.__struct_fields__) - _OUTPUT_FIELDS
     for kind, names in unknown.items():
@@ -90,9 +103,8 @@ def join(parts: list[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
     kind, fields = type(parts[0]), {}
-    for name in _FIELDS[kind]:
-        values = [getattr(part, name) for part in parts]
-        present = values if name == "grammar_bitmask" else [value for value in values if value]
+    for name, values in zip(_FIELDS[kind], zip(*map(_READERS[kind], parts), strict=True), strict=True):
+        present = list(values if name == "grammar_bitmask" else filter(None, values))
         fields[name] = _JOINS[kind][name](present) if present else values[0]
     return kind(**fields)
 
@@ -101,8 +113,7 @@ def join_outputs(parts: list[Any]) -> Any:
     """What the shares made for one API server."""
     whole = EngineCoreOutputs(outputs=_lists([part.outputs for part in parts]))
     whole.finished_requests = _sets([part.finished_requests or () for part in parts]) or None
-    # Before vLLM 0.36, each output holds its own.
-    if any(getattr(part, "packed_logprobs", None) for part in parts):
+    if internals.HAS_PACKED_LOGPROBS and any(part.packed_logprobs for part in parts):
         whole.packed_logprobs = _join_logprobs(parts)
     return whole
 

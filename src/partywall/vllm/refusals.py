@@ -4,11 +4,17 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from partywall.vllm.internals import has_one_scale_for_the_batch, uses_the_second_runner
+from partywall.vllm import internals
 from partywall.vllm.settings import CannotIsolate
+
+# vLLM does not clear a block of state for its next owner. These backends ignore what is in it. `LINEAR` takes a first
+# chunk of one token for a step of a reply, and starts from the last owner's state.
+_STATE_THAT_STARTS_EMPTY = {"GDN_ATTN", "MAMBA1", "MAMBA2"}
 
 
 def refuse_what_is_shared(config: Any, kv_cache: Any) -> None:
+    internals.check("configuration", config)
+    internals.check("cache configuration", kv_cache)
     if found := list(_shared(config, kv_cache)):
         raise CannotIsolate("Partywall's shares cannot isolate " + "; nor ".join(found))
 
@@ -29,23 +35,34 @@ def _shared(config: Any, kv_cache: Any) -> Iterator[str]:
         yield "pipeline stages, which hold several steps at once (--pipeline-parallel-size)"
     elif config.max_concurrent_batches > 2:
         yield "more than two steps at once, since one share's grammar would drain them (--async-scheduling-depth)"
-    if parallel.enable_expert_parallel or parallel.data_parallel_size > 1:
-        yield "experts across ranks, which step together (--enable-expert-parallel, or data parallelism with experts)"
+    # Without experts, each data-parallel rank is an engine of its own, and sees a size of 1.
+    if parallel.data_parallel_size > 1 or parallel.enable_elastic_ep:
+        yield "experts across data-parallel ranks, which step together (--data-parallel-size, --enable-elastic-ep)"
+    if parallel.enable_eplb:
+        yield "experts that are moved between devices by the load of all requests (--enable-eplb)"
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         yield "context parallelism (--decode-context-parallel-size, --prefill-context-parallel-size)"
     if os.environ.get("VLLM_V1_USE_OUTLINES_CACHE") == "1":
         yield "grammars that are cached on disk for all requests (VLLM_V1_USE_OUTLINES_CACHE)"
-    if kv_cache.has_mamba_layers:
-        yield "state-space layers, whose chunks must be whole blocks"
+    if kv_cache.hisparse_host_num_blocks:
+        yield "KV blocks in the host's memory, which are not divided among the shares (HiSparse)"
+    if kinds := sorted(internals.kinds_of_state(kv_cache) - _STATE_THAT_STARTS_EMPTY):
+        yield f"state-space layers that may start from the state of a block's last owner ({', '.join(kinds)})"
+    if config.mamba_config.enable_stochastic_rounding:
+        yield "state that is rounded with one random generator for all (--enable-mamba-cache-stochastic-rounding)"
+    if internals.uses_the_rust_front_end():
+        yield "requests through the Rust front end, which loads no plug-in to carry marks (VLLM_USE_RUST_FRONTEND)"
     limits = config.scheduler_config
+    if limits.stream_interval > 1:
+        yield "outputs that are held back for several steps, since each needs its own mark (--stream-interval)"
     if limits.max_num_queued_reqs is not None or limits.max_num_queued_tokens is not None:
         yield "a limit that counts all tenants' requests together (--max-num-queued-reqs, --max-num-queued-tokens)"
-    if has_one_scale_for_the_batch(config):
+    if internals.has_one_scale_for_the_batch(config):
         yield (
             "quantisation with one dynamic scale for the whole batch, which lets one request's content move another's "
             "output (use a checkpoint with scales that are static, by block or by token)"
         )
-    if drafts and drafts.method != "ngram" and not uses_the_second_runner(config):
+    if drafts and drafts.method != "ngram" and not internals.uses_the_second_runner(config):
         yield "a drafter in vLLM's first model runner, which stops for all when any one sequence is long"
     if not config.scheduler_config.enable_chunked_prefill:
         yield "whole prompts in one step (--no-enable-chunked-prefill)"

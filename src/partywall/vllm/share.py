@@ -11,15 +11,14 @@ from partywall.vllm import internals
 
 
 class StockShare:
-    """Implements the dispatcher's `Queue`. It starts with no blocks."""
+    """Implements the dispatcher's `Queue`. It starts with the blocks that are free in `stock`."""
 
     def __init__(self, stock: Any) -> None:
-        internals.check("scheduler", stock)
         self.stock = stock
         self._pool = stock.kv_cache_manager.block_pool
-        self._pool.get_new_blocks(self._pool.get_num_free_blocks())
         self._context, self._drafts = stock.max_model_len, stock.num_spec_tokens
-        self.blocks = 0
+        self._least_chunk = internals.least_chunk(stock)
+        self.blocks: int = self._pool.get_num_free_blocks()
         self.largest, self.least = 0, 1
         self.output: Any = None
         """Its part of the step that is being scheduled."""
@@ -40,20 +39,21 @@ class StockShare:
         # One more where the model's context is the limit: vLLM itself decides on a prompt of just that length.
         self.largest = min(self._context + 1, tokens)
         stock.num_spec_tokens = self._drafts if speculates else 0
-        self.least = 1 + stock.num_spec_tokens
+        self.least = max(self._least_chunk, 1 + stock.num_spec_tokens)
+        stock.kv_cache_manager.watermark_blocks = int(stock.vllm_config.scheduler_config.watermark * self.blocks)
         for request in () if speculates else stock.running:
             request.spec_token_ids = []
 
-    def take_blocks(self, ids: list[int]) -> None:
-        self._pool.free_blocks([self._pool.blocks[block_id] for block_id in ids])
-        self.blocks += len(ids)
+    def take_blocks(self, blocks: list[Any]) -> None:
+        internals.adopt_blocks(self._pool, blocks)
+        self.blocks += len(blocks)
 
-    def give_blocks(self, count: int) -> list[int]:
+    def give_blocks(self, count: int) -> list[Any]:
         """At once: waiting for requests to end would show their length to whoever gets the blocks."""
         while self._pool.get_num_free_blocks() < count:
             self._preempt_newest()
         self.blocks -= count
-        return [block.block_id for block in self._pool.get_new_blocks(count)]
+        return list(self._pool.get_new_blocks(count))
 
     def empty_cache(self) -> None:
         self.take_blocks(self.give_blocks(self.blocks))
