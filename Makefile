@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: clients demo demo-llama test test-vllm lint tools
+.PHONY: clients demo demo-llama test test-vllm test-vllm-newest lint tools
 
 demo: .venv/installed
 	$(BIN)/partywall demo
@@ -15,6 +15,12 @@ test: tools
 
 test-vllm: tools
 	$(BIN)/python -m devtools.vllm_wheels
+	$(BIN)/pytest tests/whole_vllm
+
+# Not part of CI, so that a release of vLLM cannot break it.
+test-vllm-newest: tools
+	$(BIN)/python -m devtools.vllm_wheels --newest
+	STANDIN_WHEEL=newest $(BIN)/pytest tests/whole_vllm
 
 clients: .venv/installed
 	$(BIN)/python -m clients
