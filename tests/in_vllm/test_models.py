@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
+import xgrammar
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.scheduler import Scheduler as Stock
@@ -295,11 +296,30 @@ def test_a_new_share_makes_no_blocks_of_its_own():
         assert before >= 28_000 and count_blocks() - before < 100
 
 
+def test_new_shares_have_compilers_of_their_own_over_one_index_of_the_vocabulary(monkeypatch):
+    indexes, initialise = [], xgrammar.GrammarCompiler.__init__
+
+    def recording(compiler, index, **keywords):
+        indexes.append(index)
+        initialise(compiler, index, **keywords)
+
+    def built():
+        for compiler in engine.scheduler._engine._compilers.values():
+            compiler._built.result()
+        return len(indexes), len(set(map(id, indexes)))
+
+    monkeypatch.setattr(xgrammar.GrammarCompiler, "__init__", recording)
+    with Engine(configuration(tokenizer=True)) as engine:
+        compilers, distinct = built()
+        engine.tell(table=table(a=0.2, b=0.2), since=START)
+        assert compilers and built() == (3 * compilers, distinct)
+
+
 @pytest.mark.parametrize(
     "kind",
     [
         *("configuration", "cache configuration", "cache group", "cache manager"),
-        *("scheduler class", "statistics", "outputs", "environment"),
+        *("scheduler class", "statistics", "outputs", "environment", "xgrammar", "xgrammar backend"),
     ],
 )
 def test_a_name_that_vllm_has_dropped_stops_the_engine(kind, monkeypatch):

@@ -126,7 +126,9 @@ def tables_wait_for_a_real_step(monkeypatch):
 
 def the_victim_reports_an_outage(monkeypatch):
     admit = Shares.admit
-    monkeypatch.setattr(Shares, "admit", lambda self, each: (admit(self, each), setattr(each, "is_public", each.tenant.name != "other")))
+    monkeypatch.setattr(
+        Shares, "admit", lambda self, each: (admit(self, each), setattr(each, "is_public", each.tenant.name != "other"))
+    )
 
 
 def requests_draw_from_one_stream(monkeypatch):

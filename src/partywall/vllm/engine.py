@@ -21,6 +21,7 @@ class StockEngine:
         self._arguments, self._config = arguments, arguments["vllm_config"]
         manager = arguments["structured_output_manager"]
         self.tokenizer = internals.tokenizer_of(manager, self._config)
+        internals.index_the_vocabulary_once()
         self._compilers = {POOL: Compiler(manager, self._config)}
         self._prepared: deque[dict[str, StockShare]] = deque()
         """For each table that is yet to start, the shares that it adds."""

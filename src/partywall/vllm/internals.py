@@ -10,6 +10,7 @@ import importlib.util
 import sys
 import time
 from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import chain
 from operator import attrgetter
 from types import SimpleNamespace
@@ -47,7 +48,7 @@ NAMES = {
         *_names("mamba_config.enable_stochastic_rounding scheduler_config.stream_interval scheduler_config.watermark"),
         *_names("cache_config.enable_prefix_caching"),
     ],
-    "cache configuration": _names("num_blocks kv_cache_groups hisparse_host_num_blocks"),
+    "cache configuration": _names("num_blocks kv_cache_groups has_mamba_layers hisparse_host_num_blocks"),
     "environment": _names("VLLM_USE_RUST_FRONTEND VLLM_BATCH_INVARIANT"),
     "scheduler class": ["_mamba_block_aligned_split", _CLIP],
     "scheduler": [
@@ -75,6 +76,8 @@ NAMES = {
         *_names("spec_decoding_stats num_running_reqs num_waiting_reqs num_skipped_waiting_reqs kv_cache_usage"),
     ],
     "outputs": [*_names("outputs finished_requests"), *_names("packed_logprobs", since=(0, 36))],
+    "xgrammar": _names("TokenizerInfo.from_huggingface"),
+    "xgrammar backend": _names("_filter_special_tokens", since=(0, 36)),
     "grammar manager": _names("grammar_init _use_async_grammar_compilation"),
     "grammar manager with a tokenizer": _names("tokenizer"),
     "request": [
@@ -121,6 +124,35 @@ def tokenizer_of(manager: Any, config: Any) -> Any:
         return None
     check("grammar manager with a tokenizer", manager)
     return manager.tokenizer
+
+
+def index_the_vocabulary_once() -> None:
+    """Each share's grammar compiler would index it again, and hold the interpreter's lock for far longer than a tick.
+
+    The index follows from the tokenizer alone, and never changes.
+    """
+    import xgrammar
+    from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
+
+    check("xgrammar", xgrammar)
+    check("xgrammar backend", XgrammarBackend)
+    _remember(xgrammar.TokenizerInfo, "from_huggingface")
+    for name in NAMES["xgrammar backend"]:
+        _remember(XgrammarBackend, name)
+
+
+@cache
+def _remember(owner: type, name: str) -> None:
+    """Make a static method give one result for the same objects and equal keywords."""
+    method, known = getattr(owner, name), {}
+
+    def remembering(*objects: Any, **keywords: Any) -> Any:
+        key = (*map(id, objects), repr(keywords))
+        if key not in known:
+            known[key] = method(*objects, **keywords), objects  # Kept, so that no other object gets their ids.
+        return known[key][0]
+
+    setattr(owner, name, staticmethod(remembering))
 
 
 def compile_grammar(manager: Any, request: Any, start_compiling: Callable[[Any], None]) -> Any:
@@ -192,7 +224,10 @@ class _Asynchronous(_AnyChunk, AsyncScheduler):  # type: ignore[misc]
 
 def new_stock(arguments: dict[str, Any], all_blocks: list[Any] | None = None) -> Any:
     """A stock scheduler. Given the `blocks_of` another, it makes no blocks of its own, and has none that are free."""
-    kind = _Asynchronous if arguments["vllm_config"].scheduler_config.async_scheduling else _Synchronous
+    plain, for_state = Scheduler, _Synchronous
+    if arguments["vllm_config"].scheduler_config.async_scheduling:
+        plain, for_state = AsyncScheduler, _Asynchronous
+    kind = for_state if arguments["kv_cache_config"].has_mamba_layers else plain
     check("scheduler class", Scheduler)
     if all_blocks:
         arguments = arguments | {"kv_cache_config": dataclasses.replace(arguments["kv_cache_config"], num_blocks=1)}
