@@ -123,9 +123,9 @@ def program(name, executable):
 
 
 @contextlib.contextmanager
-def vllm(*flags, layers=None, env=None):
+def vllm(*flags, layers=None, env=None, model=None):
     vllm_wheels.unpacked("cpu")
-    model, port = first_layers(checkpoint(), layers) if layers else checkpoint(), free_port()
+    model, port = model or (first_layers(checkpoint(), layers) if layers else checkpoint()), free_port()
     env = {
         **vllm_wheels.environment("cpu"),
         **(env or {}),

@@ -3,6 +3,7 @@
 import gc
 import random
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import xgrammar
@@ -84,17 +85,22 @@ def transcript(model, others, asynchronous=False, tables=(), looks_up=False):
         return own
 
 
+@cache
+def transcript_alone(model, asynchronous):
+    return transcript(model, [], asynchronous)
+
+
 @each_model
 @each_schedule
 def test_a_shares_transcript_is_the_same_alone_and_beside_others(model, asynchronous):
-    first = transcript(model, [], asynchronous)
+    first = transcript_alone(model, asynchronous)
     assert any(outputs[0][0]["cached"] for outputs in first.values())
     assert transcript(model, ["", "b"], asynchronous) == first
 
 
-@each_model
-def test_the_leaky_twin_lends_the_pools_time(model):
-    lending = [(5 * TICK, table(lending=True, a=0.25, b=0.25))]
+@pytest.mark.parametrize("family", ["hybrid", "windows", "experts"])
+def test_the_leaky_twin_lends_the_pools_time(family):
+    model, lending = MODELS[family], [(5 * TICK, table(lending=True, a=0.25, b=0.25))]
     assert transcript(model, [""], tables=lending) != transcript(model, [], tables=lending)
 
 
@@ -142,7 +148,7 @@ def test_a_look_up_finds_any_prompt_from_the_shortest_that_the_engine_names(mode
 
 @each_model
 def test_look_ups_change_nothing_in_a_share(model):
-    assert transcript(model, [], looks_up=True) == transcript(model, [])
+    assert transcript(model, [], looks_up=True) == transcript_alone(model, False)
 
 
 def test_the_leaky_twin_of_a_look_up_makes_what_it_finds_recent(monkeypatch):
