@@ -73,15 +73,15 @@ def test_a_shared_prefix_is_a_hit_only_within_its_tenant():
     assert warm < cold / 10 and other == pytest.approx(cold)
 
 
-def test_what_a_control_refuses_or_cuts_is_counted_and_an_engine_that_lags_slips():
+def test_what_a_control_refuses_or_cuts_is_counted_and_an_engine_that_lags_is_slower():
     shares, too_long = plan_of(shares_policy()), [Request(0, "victim", 20_000, 5), Request(0, "victim", 16_000, 900)]
     assert simulate_shares(MODEL, shares, too_long).served == [REFUSED] * 2
     masked = [Request(0, "victim", 1000, 5), Request(0, "prober", 10, 65)]
     assert simulate_pacing(MODEL, plan_of(policy(PACED)), masked).served == [REFUSED] * 2
     assert simulate_windows(MODEL, plan_of(policy(WINDOWS, sensitive=True)), masked).served == [REFUSED] * 2
     slow = EngineModel("slow", MODEL.cost._replace(token=0.5), 65_536, 8192, 64, 2048)
-    for model, slips in ((MODEL, False), (slow, True)):
-        assert any(each.slipped for each in simulate_shares(model, shares, trace(100, 0.01)).served) is slips
+    usual, lagging = (simulate_shares(model, shares, trace(100, 0.01)).served for model in (MODEL, slow))
+    assert REFUSED not in lagging and median(each.last for each in lagging) > 2 * median(each.last for each in usual)
 
 
 def test_a_refused_request_is_not_timely_and_the_worst_party_decides():
@@ -96,7 +96,8 @@ def test_a_bursty_tenant_is_proposed_more_than_a_steady_one_with_the_same_work()
     steady = [Request(n, "steady", 1000, 10) for n in range(200)]
     bursty = [Request(n // 20 * 20, "bursty", 1000, 10) for n in range(200)]
     rest = [Request(n / 10, "pool", 1000, 10) for n in range(2000)]
-    sizing = propose(MODEL, sorted(steady + bursty + rest), ["steady", "bursty"], 0.02, LIMITS)
+    table = plan_of(shares_policy(ticks=TICKS)).backends[0].table
+    sizing = propose(MODEL, sorted(steady + bursty + rest), ["steady", "bursty"], table, LIMITS)
     assert sizing.shares["steady"] == 0.11 and sizing.shares["bursty"] > 0.4
 
 

@@ -31,11 +31,15 @@ IS_OLDEST = vllm.__version__.startswith("0.32.")
 SECRET = "a secret for the tests in vLLM"
 SEAL = Seal(SECRET.encode())
 BLOCK, TICK, START, DRAFTS = 16, 10_000, 10**15, 3
+GRACE = 10**9
 COST = StepCost(1.0, 0.0, 0.02, 0.05, 1e-4, 1e-6)
 
 
 def table(lending=False, speculating=(), **fractions):
-    return Table(TICK, COST, lending, {name: Share(part, name in speculating) for name, part in fractions.items()})
+    """Its grace is so long that no step stalls."""
+    return Table(
+        TICK, COST, lending, {name: Share(part, name in speculating) for name, part in fractions.items()}, GRACE
+    )
 
 
 class VirtualClock:
@@ -178,7 +182,7 @@ class Engine:
             include_finished_set=True,
             **{"kv_cache_config": cache, "block_size": BLOCK, statistics: True} | arguments,
         )
-        self.worker.prompts = {}
+        self.worker.prompts, self.grace, self.noise = {}, GRACE, [100, 200, 400]
         self.outputs, self.logprobs, self.statistics = defaultdict(list), defaultdict(list), []
         self._unsettled, self._events, self._noise = deque(), [], random.Random(0)
 
@@ -234,7 +238,7 @@ class Engine:
             self._settle()
         output = self.worker.sample(step, done, scheduler.get_grammar_bitmask(step))
         # Steps take any time, some far longer than a tick.
-        self.clock.time += self._noise.choice([100, 200, 400]) * len(done)
+        self.clock.time += self._noise.choice(self.noise) * len(done)
         self._settle()
         self._unsettled.append((step, output))
         if not self.config.scheduler_config.async_scheduling:
@@ -250,7 +254,10 @@ class Engine:
                 if rows := packed.slice_request(index) if packed else getattr(output, "new_logprobs", None):
                     self.logprobs[output.request_id] += rows.logprobs[:, 0].tolist()
                 mark = json.loads((output.trace_headers or {}).get("partywall", "{}"))
-                mark.pop("scheduler", None)
+                # As the start of its step. No tenant sees the rest.
+                mark |= {"time": mark["time"] - self.grace - TICK} if mark else {}
+                for unseen in ("scheduler", "cutoff", "misses"):
+                    mark.pop(unseen, None)
                 self.outputs[output.request_id].append((mark, list(output.new_token_ids), output.finish_reason))
 
     def tokens(self, name):

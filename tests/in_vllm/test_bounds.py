@@ -19,7 +19,7 @@ from tests.in_vllm.engine import START, TICK, Engine, alone, configuration, prom
 AMBIGUOUS = "([a-z ]+,? ?){1,200}\x01"
 SLOW = {
     "regex": StructuredOutputsParams(regex=AMBIGUOUS),
-    "pattern": StructuredOutputsParams(json={"type": "string", "pattern": f"^{AMBIGUOUS[:-1]}#$"}),
+    "pattern": StructuredOutputsParams(json={"type": "string", "pattern": "^([a-z ]+,? ?)+([a-z ]+,? ?){1,40}#$"}),
 }
 
 
@@ -102,7 +102,7 @@ def test_a_look_up_reads_one_shares_cache_and_does_not_wait_in_its_queue(engine)
     for share in ("", "a", "b"):
         engine.request(f"in {share}", share, 9 * TICK, prompt(0, 100), 1, looks_up=True)
     marks = [engine.run().outputs[f"in {share}"][0][0] for share in ("", "a", "b")]
-    assert [(mark["time"] - START, mark["cached"]) for mark in marks] == [(9 * TICK, n) for n in (0, 96, 0)]
+    assert [(mark["time"] - START, mark["cached"]) for mark in marks] == [(10 * TICK, n) for n in (0, 96, 0)]
 
 
 @pytest.mark.parametrize("kind", ["scheduler", "grammar manager", "grammar manager with a tokenizer", "request"])

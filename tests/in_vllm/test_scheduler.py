@@ -16,7 +16,7 @@ from vllm.v1.request import RequestStatus
 from partywall.controls.shares.core.messages import CONTROL_PATH, Order, Status
 from partywall.vllm import Scheduler, merging
 from partywall.vllm.settings import CannotIsolate
-from tests.in_vllm.engine import DRAFTS, IS_OLDEST, SEAL, START, TICK, Engine, alone, configuration, prompt, table
+from tests.in_vllm.engine import COST, DRAFTS, IS_OLDEST, SEAL, START, TICK, Engine, alone, configuration, prompt, table
 
 MODES = {"plain": {}, "asynchronous": {"asynchronous": True}, "drafts": {"drafts": True}}
 TABLE = table(a=0.25, b=0.25)
@@ -57,6 +57,38 @@ def test_a_shares_tokens_and_ticks_do_not_depend_on_the_others(observer, others,
     assert len(first) == 30 and not any(mark.get("late") for outputs in first.values() for mark, *_ in outputs)
     assert any(outputs[0][0].get("cached") for outputs in first.values())
     assert transcript(observer, others, {0: TABLE}, **MODES[mode]) == first
+
+
+def following(observer, others, stalls=(), **mode):
+    """A step is as long as the pool's work. The first that the pool has after each of those times stalls."""
+    with Engine(configuration(**mode)) as engine:
+        engine.noise, engine.grace, waiting = [1, 2, 3], 30_000, list(stalls)
+        engine.tell(
+            table=table(True, a=0.25, b=0.25)._replace(tick=0, cost=COST._replace(base=4), grace=engine.grace),
+            since=START,
+        )
+        for share in [*others, observer]:
+            traffic(engine, share, 1)
+        update = engine.scheduler.update_from_output
+
+        def stalling(batch, output):
+            end = engine.scheduler._steps[id(batch)].step.end
+            if waiting and end > START + waiting[0][0] and any(name[0] == "/" for name in batch.num_scheduled_tokens):
+                engine.clock.time = end + waiting.pop(0)[1]
+            return update(batch, output)
+
+        engine.scheduler.update_from_output = stalling
+        engine.run()
+        assert engine.scheduler._dispatcher.clock.stalls == len(stalls) and not engine.scheduler._dispatcher.misses
+        return {name: outputs for name, outputs in engine.outputs.items() if name.startswith(f"{observer}/")}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("observer", "company"), [("", []), ("a", [""])])
+def test_nor_do_they_on_a_clock_that_follows_the_pool_and_stalls(observer, company, mode):
+    stalls = [(40 * TICK, 50_000), (90 * TICK, 400_000)]
+    first = following(observer, company, stalls, **MODES[mode])
+    assert len(first) == 30 and following(observer, [*company, "b"], stalls, **MODES[mode]) == first
 
 
 def test_the_leaky_twin_lends_the_pools_time():
@@ -126,7 +158,7 @@ def test_a_closed_connection_ends_its_request_at_a_rung_and_a_shutdown_at_once(e
     engine.request("closed", "a", TICK, prompt(0, 5), 500)
     engine.at(20 * TICK, engine.scheduler.finish_requests, ["closed"], RequestStatus.FINISHED_ABORTED)
     mark = engine.run().outputs["closed"][-1][0]
-    assert (mark["time"] - START, mark["late"]) == (32 * TICK, True)
+    assert (mark["time"] - START, mark["late"]) == (33 * TICK, True)
     for name, due in (("running", 40), ("held", 400)):
         engine.request(name, "a", due * TICK, prompt(0, 5), 500)
     for _ in range(20):

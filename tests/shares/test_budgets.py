@@ -6,13 +6,10 @@ from itertools import product
 
 import pytest
 
-from partywall.controls.core.prices import ON_TIME_BITS
-from partywall.controls.shares.core.credit import DEPTH_TICKS
-from partywall.controls.shares.core.holding import Holding
+from partywall.controls.shares.core.clock import DEPTH_TICKS
 from partywall.controls.shares.core.messages import Order, Stamp
-from partywall.controls.shares.core.prices import DISPATCH_RUNGS, HOLD_RUNGS, share_positions, share_slip_bits
 from partywall.controls.shares.core.step_cost import work_of
-from partywall.controls.shares.core.table import FEWEST_TOKENS, POOL, Capacity, Table, divide
+from partywall.controls.shares.core.table import FEWEST_TOKENS, POOL, Capacity, Share, Table, divide
 from partywall.controls.shares.own_requests import Marks
 from partywall.controls.shares.seal import Seal
 from partywall.wire.sse import WireError
@@ -64,33 +61,6 @@ def test_a_small_share_reads_a_long_prompt_without_spending_itself_on_chunks():
     assert in_one_piece * 0.99 < dispatcher.spent["a"] < in_one_piece * 1.4
 
 
-def test_every_outcome_of_a_release_is_priced():
-    """A part every 20 ms, of which any can be late by any time."""
-    outcomes = set()
-    for late_at, lateness, foreseen in product(range(6), [1.17**power / 1000 for power in range(100)], (True, False)):
-        holding, times = Holding(0.0, 0.05, tokens=4), []
-        for position in range(5):
-            holding.mark(position * 0.02)
-            times.append(holding.part(position * 0.02 + 0.05 + lateness * (position >= late_at)))
-        times.append(holding.end(0.13 + lateness, foreseen))
-        assert holding.slipped and times[-1] >= 0.13 + lateness - 1e-9
-        outcomes.add((*(time and round(time, 6) for time in times), foreseen))
-    assert 300 < len(outcomes) <= 6 * HOLD_RUNGS * 2
-    slips = 2 * DISPATCH_RUNGS**2 * share_positions(4) * HOLD_RUNGS * 2
-    assert 2**-ON_TIME_BITS + slips * 2 ** -share_slip_bits(4) <= 1
-
-
-def test_a_mark_from_the_past_does_not_bring_a_release_forward():
-    holding = Holding(10.0, 1.0, tokens=1)
-    holding.mark(5.0)
-    assert holding.part(0.0) == 11.0
-
-
-def test_a_reply_with_more_parts_than_its_price_allows_slips():
-    holding = Holding(0.0, 1.0, tokens=1)
-    assert sum(holding.part(0.0) is not None for _ in range(1000)) < share_positions(1)
-
-
 def test_an_engine_is_divided_whole_and_too_small_a_part_is_named():
     parts = divide(Table(TICK, COST, True, SHARES), WHOLE)
     assert tuple(map(sum, zip(*parts.values(), strict=True))) == WHOLE
@@ -117,3 +87,8 @@ def test_a_stamp_needs_the_secret_and_cannot_be_changed():
     assert seal.read_stamp(text) == stamp
     forged = [text.replace('"a"', '"b"'), Seal(b"two").close(stamp).decode(), seal.close(Order()).decode()]
     assert [seal.read_stamp(each) for each in [*forged, "", None, 5, ["x"], "1 é \ud800"]] == [None] * 8
+
+
+def test_memory_is_divided_apart_from_time():
+    parts = divide(Table(0, COST, True, {"agent": Share(0.05, memory=0.25)}), WHOLE)
+    assert parts["agent"] == Capacity(7000, 12, 409) and parts[POOL].blocks == 21_000

@@ -2,9 +2,8 @@
 
 from partywall.controls.shares.core.controller import Controller
 from partywall.controls.shares.core.messages import Order, Proposal
-from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import Table
-from tests.support.dispatching import COST, NOON, SHARES, TICK, add, dispatcher_with
+from tests.support.dispatching import COST, NOON, SHARES, TICK, add, dispatcher_with, step
 
 ONE, ANOTHER = (Table(TICK, COST, lending, SHARES) for lending in (True, False))
 
@@ -28,5 +27,18 @@ def test_the_lag_is_that_of_the_last_step_or_of_one_that_is_stuck():
     dispatcher = dispatcher_with()
     controller = controlling(dispatcher)
     add(dispatcher, "r", "a", 10, 1000)
-    controller.record(Work(), NOON - TICK, NOON - TICK, NOON + 100)
-    assert [ask(controller, NOON + later).lag for later in (100, 10**6)] == [TICK + 100, 10**6]
+    step(dispatcher, lag=100)
+    assert ask(controller, NOON + 3 * TICK + 100).lag == 100
+    end = dispatcher.step(dispatcher.next_time(0)).end
+    assert ask(controller, end + 10**6).lag == 10**6
+
+
+def test_a_table_that_comes_after_its_time_starts_ahead():
+    dispatcher = dispatcher_with()
+    controller = controlling(dispatcher)
+    ask(controller, NOON + 10**6 + 1, table=ANOTHER, since=NOON)
+    controller.carry_out_orders()
+    add(dispatcher, "r", "a", 10, 1000)
+    while dispatcher.table != ANOTHER:
+        step(dispatcher)
+    assert 0 <= dispatcher.clock.began - (NOON + 1_500_000) < TICK

@@ -27,8 +27,8 @@ def test_late_requests_hang_ups_and_closed_connections_wait_for_a_rung():
         entry, marks = dispatcher.entries["r"], []
         while not marks and (kind != "admitted" or entry.admitted is None):
             marks = [mark for _, mark in step(dispatcher)[1]]
-        seen[kind].add((dispatcher.time - NOON) // TICK - 1)
-        assert (marks[0].late if marks else entry.late) == (delay > 0 or kind == "abort")
+        seen[kind].add((dispatcher.cutoff - NOON) // TICK - 1)
+        assert (marks[0].late if marks else bool(entry.rung)) == (delay > 0 or kind == "abort")
     assert list(seen.values()) == [{0, 1, 3, 7, 15, 31, 63}] * 3
 
 
@@ -54,7 +54,7 @@ def test_a_request_that_overtakes_its_new_share_waits_for_it():
     dispatcher.set_table(Table(TICK, COST, True, SHARES | {"new": Share(0.1)}), NOON + 3 * TICK)
     add(dispatcher, "r", "new", 10, 1000)
     assert [step(dispatcher)[1] for _ in range(4)] == [[]] * 4
-    assert dispatcher.entries["r"].admitted == NOON + 3 * TICK
+    assert dispatcher.entries["r"].admitted == NOON + 4 * TICK
 
 
 def test_a_request_that_was_hung_up_on_is_not_admitted_later():
@@ -82,12 +82,12 @@ def test_a_request_whose_grammar_is_not_ready_waits_for_a_rung():
     for tick in range(10):
         entry.request.ready = tick >= 2
         step(dispatcher)
-    assert (entry.admitted, entry.late) == (NOON + 4 * TICK, True)
+    assert (entry.admitted, entry.rung) == (NOON + 5 * TICK, 2)
 
 
 def test_a_clock_that_is_set_back_repeats_no_step():
     dispatcher, earlier = Dispatcher(Batchers(WHOLE, 16), "x"), NOON - 10**6
-    dispatcher.step(NOON)
+    step(dispatcher)
     dispatcher.add("r", Sequence("r", 10, 10), None, earlier)
     assert dispatcher.next_time(earlier) > NOON
 
@@ -100,12 +100,18 @@ def test_the_steps_of_others_leave_an_idle_pool_alone():
     assert not budgets
 
 
-def test_only_the_first_mark_says_where_the_request_ran():
+def test_only_the_first_and_last_marks_say_where_the_request_ran():
     dispatcher = dispatcher_with()
     add(dispatcher, "r", "a", 10, 1000)
-    step(dispatcher)
-    marks = [dispatcher.mark(dispatcher.entries["r"], time, 0) for time in (1, 2)]
-    assert marks == [Mark(1, "x", "a", NOON + TICK, 0, False), Mark(2)]
+    marks = []
+    for is_last in (False, False, True):
+        end = dispatcher.step(dispatcher.next_time(0)).end
+        marks += dispatcher.finish(end, [(dispatcher.entries["r"], is_last)])
+    first, where = (
+        NOON + 3 * TICK + dispatcher.table.grace,
+        {"scheduler": "x", "share": "a", "admitted": NOON + 2 * TICK},
+    )
+    assert marks == [Mark(first, **where), Mark(first + TICK), Mark(first + 2 * TICK, **where, cutoff=NOON + 3 * TICK)]
 
 
 def test_a_request_that_is_gone_is_not_kept_in_memory():

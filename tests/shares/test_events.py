@@ -121,7 +121,7 @@ def canaries_join_the_shares_queue(monkeypatch):
 
 
 def tables_wait_for_a_real_step(monkeypatch):
-    monkeypatch.setattr(Dispatcher, "_idle_until", lambda self, now: setattr(self, "time", max(self.time, now)))
+    monkeypatch.setattr(Dispatcher, "_idle_until", lambda self, now: self._pass_steps(now))
 
 
 def the_victim_reports_an_outage(monkeypatch):
@@ -152,7 +152,7 @@ def test_leaky_twins_are_told_apart(event, observer, twin, monkeypatch):
 def test_a_start_takes_as_long_with_a_hundred_shares_as_with_one():
     async def seconds(count):
         sizes, app = dict.fromkeys(map(str, range(count)), "0.5%"), engine(cache_blocks=8192, sequences=256)
-        async with world(shares_policy(sizes), main=app) as w:
+        async with world(shares_policy(sizes, ticks=TICKS), main=app) as w:
             assert all(map(link_of(w).serves, sizes))
             return now() - 1000
 
@@ -178,7 +178,7 @@ async def test_sensitive_tenants_are_back_as_soon_after_the_eighth_restart_as_af
 
 
 async def test_a_scheduler_that_fails_its_canaries_is_checked_ever_more_rarely(monkeypatch):
-    monkeypatch.setattr(Dispatcher, "_rung", lambda self, time: self.time + 1)
+    monkeypatch.setattr(Dispatcher, "_rung", lambda self, time: (0, self.cutoff + 1))
     times, put_off = [], link.ShareLink._put_off_check
     monkeypatch.setattr(link.ShareLink, "_put_off_check", lambda *a: (times.append(now()), put_off(*a)))
     async with world(shares_policy(), main=engine()):
@@ -188,7 +188,7 @@ async def test_a_scheduler_that_fails_its_canaries_is_checked_ever_more_rarely(m
 
 async def test_a_reload_that_fails_moves_no_request_to_the_pool():
     def document(sensitive, pool):
-        result = shares_policy(sensitive, pool)
+        result = shares_policy(sensitive, pool, TICKS)
         main = result["backends"][0]
         small = main | {"name": "small", "url": "http://small", "tenants": ["other"]}
         return result | {"backends": [main | {"tenants": ["victim", "prober"]}, small]}

@@ -52,7 +52,8 @@ async def test_a_reply_says_what_it_would_without_shares(route, who):
 
 
 async def test_a_share_keeps_its_cache_hits_and_their_speed_while_the_pool_floods():
-    async with world(shares_policy(scheduling={"lending": False}, timing={"round_frames": 1}), main=engine()) as w:
+    document = shares_policy(ticks=TICKS, scheduling={"lending": False}, timing={"round_frames": 1})
+    async with world(document, main=engine()) as w:
         cold = await w.send("victim", chat(words(1500), tools=TOOLS))
         await asyncio.gather(*(w.send("prober", chat(words(2000, seed))) for seed in range(1, 20)))
         warm = await w.send("victim", chat(words(1500), tools=TOOLS))
@@ -109,7 +110,7 @@ async def test_a_hang_up_that_comes_too_late_to_matter_is_still_charged():
         status, answer = app.shares.answer(message)
         exchange.outlet.respond(status, {}, answer)
 
-    async with world(shares_policy(), main=app, controls={("main", 0): MemoryTransport(slow)}) as w:
+    async with world(shares_policy(ticks=TICKS), main=app, controls={("main", 0): MemoryTransport(slow)}) as w:
         await w.send("prober", chat(max_tokens=20, stream=True), hang_up_after=0.2)
         await asyncio.sleep(2)
         assert w.state("prober").events["slips"] == 1
@@ -120,7 +121,6 @@ async def test_a_hang_up_that_comes_too_late_to_matter_is_still_charged():
     [
         (SimApp, "not a scheduler"),
         (lambda: engine(secret=b"another secret, as long"), "PARTYWALL_SECRET is not the same"),
-        (lambda: engine(epoch=EPOCH + 0.05), "clock is 50 ms"),
         (lambda: engine(epoch=EPOCH - 100), "clock is more than 30 s"),
         (lambda: engine(cache_blocks=7, block=1024), "would have 1 of the engine's 7 KV blocks"),
     ],
@@ -134,7 +134,7 @@ async def test_without_a_scheduler_that_agrees_only_the_pool_is_served(app, caus
 
 
 def ignores_stamps(monkeypatch):
-    monkeypatch.setattr(Dispatcher, "_rung", lambda self, time: self.time + 1)
+    monkeypatch.setattr(Dispatcher, "_rung", lambda self, time: (0, self.cutoff + 1))
 
 
 def has_one_cache(monkeypatch):
@@ -236,7 +236,7 @@ async def test_the_control_port_hears_only_fresh_messages_of_its_version_with_th
 
 
 async def test_metrics_show_each_shares_use_and_the_lag():
-    async with world(shares_policy(), main=engine()) as w:
+    async with world(shares_policy(ticks=TICKS), main=(app := engine())) as w:
 
         async def metrics():
             await asyncio.sleep(0.3)
@@ -245,9 +245,15 @@ async def test_metrics_show_each_shares_use_and_the_lag():
 
         before, used = await metrics(), 'partywall_share_used_seconds_total{backend="main",rank="0",share="victim"}'
         reply = asyncio.create_task(w.send("victim", chat(words(1000), max_tokens=100)))
-        assert 0 < (await metrics())['partywall_engine_lag_seconds{backend="main",rank="0"}'] < 0.07
         await reply
         assert (await metrics())[used] - before[used] == pytest.approx(0.09, abs=0.01)
+        reply = asyncio.create_task(w.send("victim", chat(max_tokens=200)))
+        await metrics()
+        app.shares.paused_until = now() + 1
+        await asyncio.sleep(0.3)
+        assert 0.3 < (await metrics())['partywall_engine_lag_seconds{backend="main",rank="0"}'] < 0.6
+        await reply
+        assert (await metrics())['partywall_stalls_total{backend="main",kind="stall"}'] == 1
         assert before['partywall_share_in_force{backend="main",share="victim"}'] == 1
 
 
@@ -304,10 +310,11 @@ async def test_a_late_admission_is_charged_even_if_the_reply_is_an_error():
 
         async def rejecting(exchange):
             mark = {
-                "time": int((EPOCH + now()) * 1e6),
+                "time": int((EPOCH + now() + 0.1) * 1e6),
                 "scheduler": app.shares.dispatcher.name,
                 "share": "",
-                "late": True,
+                "rung": 3,
+                "cutoff": 1,
             }
             exchange.outlet.respond(400, {"x-partywall-marks": json.dumps([mark])}, b"{}")
 
@@ -349,7 +356,7 @@ async def test_the_replies_of_a_tenant_that_is_no_longer_sensitive_finish(stream
         running = asyncio.gather(*(w.send("victim", body) for _ in range(5)))
         await asyncio.sleep(1)
         await w.reload(shares_policy(["other"], ["victim", "prober"]))
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(0.6)
         assert "victim" not in app.shares.batchers.shares
         assert [(reply.status, reply.text) for reply in await running] == [(200, whole.text)] * 5
         assert not w.state("victim").events["slips"]

@@ -5,19 +5,19 @@ import random
 
 import pytest
 
-from partywall.controls.core.prices import ON_TIME_BITS, millibits
+from partywall.controls.core.prices import millibits
 from partywall.controls.shares.core.credit import Loan
 from partywall.controls.shares.core.dispatch import Dispatcher
-from partywall.controls.shares.core.holding import Holding
-from partywall.controls.shares.core.prices import share_slip_bits
+from partywall.controls.shares.core.prices import LATE_REQUEST_BITS, share_slip_bits
+from partywall.controls.shares.relay import Relay
 from partywall.net.clock import now, sleep_until
 from partywall.sim.batcher import Batcher, Batchers
 from partywall.wire.routes import DIALECTS
 from partywall.wire.words import random_text
 from tests.support.auditing import audit_app, verdicts
-from tests.support.shares import TICKS, engine, shares_policy
+from tests.support.shares import FOLLOWING, TICKS, decisions, engine, shares_policy
 from tests.support.virtual import run
-from tests.support.world import chat, policy, world
+from tests.support.world import EPOCH, chat, policy, world
 
 START = 1100
 ROUTES = ["chat", "chat", "completions", "responses", "messages", "count_tokens"]
@@ -51,7 +51,7 @@ async def traffic(w, who, seed, count, seconds=3):
 
 
 def transcript(observer, others, seed, document=None, during=None, **engine_settings):
-    """What the observer saw, and its slips and balance."""
+    """What the observer saw, its slips and balance, and what all tenants saw."""
 
     async def scenario():
         async with world(document or shares_policy(), main=engine(seed=len(others), **engine_settings)) as w:
@@ -62,12 +62,12 @@ def transcript(observer, others, seed, document=None, during=None, **engine_sett
             await asyncio.gather(*noise)
             await asyncio.sleep(60)
             assert not w.engines["main"].app.shares.dispatcher.entries
-            return seen, w.state(observer).events["slips"], w.account(observer, "leakage").remaining
+            return seen, w.state(observer).events["slips"], w.account(observer, "leakage").remaining, decisions(w)
 
     return run(scenario())
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "ticks"), [(0, FOLLOWING), (1, FOLLOWING), (2, TICKS)], ids=["0", "1", "fixed"])
 @pytest.mark.parametrize(
     ("observer", "others", "rules"),
     [
@@ -77,10 +77,11 @@ def transcript(observer, others, seed, document=None, during=None, **engine_sett
         ("other", ["victim", "prober"], NO_LENDING | {"timing": {"pad_to_quantum": "none"}}),
     ],
 )
-def test_a_transcript_does_not_depend_on_other_shares(observer, others, rules, seed):
-    alone = transcript(observer, [], seed, shares_policy(**rules))
-    assert alone[1] == 0 and sum(status == 200 for status, *_ in alone[0]) > 8
-    assert transcript(observer, others, seed, shares_policy(**rules)) == alone
+def test_a_transcript_does_not_depend_on_other_shares(observer, others, rules, seed, ticks):
+    document = shares_policy(ticks=TICKS if rules else ticks, **rules)
+    alone = transcript(observer, [], seed, document)
+    assert (alone[1], alone[3]) == (0, {}) and sum(status == 200 for status, *_ in alone[0]) > 8
+    assert transcript(observer, others, seed, document) == alone
 
 
 def test_lending_shows_the_pools_load_and_not_a_sensitive_tenants():
@@ -99,6 +100,15 @@ def test_shares_that_come_go_and_change_size_do_not_move_another():
     assert transcript("other", ["victim", "prober"], 1, document, reloads) == transcript("other", [], 1, document)
 
 
+def test_a_shorter_hold_starts_at_the_same_time_whatever_the_shares_hold():
+    async def reload(w):
+        await sleep_until(START + 0.5)
+        await w.reload(shares_policy(ticks=FOLLOWING | {"relay": "25ms"}))
+
+    document = shares_policy(ticks=FOLLOWING | {"hold": "900ms", "relay": "25ms"})
+    assert transcript("prober", ["victim"], 2, document, reload) == transcript("prober", [], 2, document, reload)
+
+
 def test_the_pool_shrinks_at_the_same_tick_whatever_the_shares_hold():
     async def reload(w):
         await sleep_until(START + 1)
@@ -110,9 +120,9 @@ def test_the_pool_shrinks_at_the_same_tick_whatever_the_shares_hold():
 def lend_what_any_share_leaves(monkeypatch):
     spend_on = Dispatcher._spend_on
 
-    def generous(self, name, loan, table):
+    def generous(self, name, income, loan, table):
         idle = sum(not self.admitted[share] for share in table.shares)
-        return spend_on(self, name, Loan(4 * idle, 4 * idle), table)
+        return spend_on(self, name, income, Loan(4 * idle, 4 * idle), table)
 
     monkeypatch.setattr(Dispatcher, "_spend_on", generous)
 
@@ -122,13 +132,26 @@ def one_queue_for_all(monkeypatch):
 
 
 def release_on_arrival(monkeypatch):
-    monkeypatch.setattr(Holding, "part", lambda self, now: now)
+    monkeypatch.setattr(Relay, "arrive", lambda self, reply, mark, parts: reply.hand_over(parts) or True)
 
 
-@pytest.mark.parametrize("twin", [lend_what_any_share_leaves, one_queue_for_all, release_on_arrival])
+def the_clock_follows_every_share(monkeypatch):
+    spend = Dispatcher._spend
+
+    def following_all(self, table):
+        work = spend(self, table)
+        self.clock.end = self.clock.began + table.length(work)
+        return work
+
+    monkeypatch.setattr(Dispatcher, "_spend", following_all)
+
+
+@pytest.mark.parametrize(
+    "twin", [lend_what_any_share_leaves, one_queue_for_all, release_on_arrival, the_clock_follows_every_share]
+)
 def test_leaky_twins_are_told_apart(twin, monkeypatch):
     twin(monkeypatch)
-    document = shares_policy()
+    document = shares_policy(ticks=TICKS if twin is lend_what_any_share_leaves else FOLLOWING)
     if twin is one_queue_for_all:
         monkeypatch.setattr(Batcher, "look_up", lambda self, request: 0)  # Or the canaries would refuse it.
         document = shares_policy(main={"prefix_cache": False})
@@ -140,13 +163,39 @@ async def flood(w):
     await asyncio.gather(*(w.send("victim", chat(random_text(random.Random(seed), 1500))) for seed in range(20)))
 
 
-def test_an_engine_slower_than_calibrated_changes_only_replies_that_are_charged_as_slips():
-    document = shares_policy(metering={"leakage_budget_bits": 100_000}, scheduling={"ordering_leak_mitigation": False})
-    alone, none, before = transcript("prober", [], 0, document, prefill=0.00009)
-    beside, slips, after = transcript("prober", [], 0, document, flood, prefill=0.00009)
-    changed = sum(first != second for first, second in zip(alone, beside, strict=True))
-    assert none == 0 and 0 < changed <= slips
-    assert before - after >= slips * (millibits(share_slip_bits(0)) - millibits(ON_TIME_BITS))
+def test_an_engine_slower_than_calibrated_changes_a_transcript_only_by_stalls_that_are_charged():
+    document = shares_policy(ticks=TICKS, scheduling={"ordering_leak_mitigation": False})
+    alone, _, _, none = transcript("prober", [], 0, document, prefill=0.00009)
+    beside, slips, _, stalls = transcript("prober", [], 0, document, flood, prefill=0.00009)
+    assert not none and not slips
+    assert beside != alone and 0 < stalls["stall"] < 10
+
+
+def stalls_at(*moments):
+    """The first step that ends by the clock after each moment is made to finish that much later."""
+
+    async def force(w):
+        shares, waiting = w.engines["main"].app.shares, list(moments)
+        step = shares.dispatcher.step
+
+        def stalling(time):
+            made = step(time)
+            if waiting and made.end >= (EPOCH + START + waiting[0][0]) * 1e6 and shares.dispatcher.admitted[""]:
+                shares.paused_until = made.end / 1e6 - EPOCH + waiting.pop(0)[1]
+            return made
+
+        shares.dispatcher.step = stalling
+
+    return force
+
+
+@pytest.mark.parametrize("ticks", [FOLLOWING, TICKS], ids=["following", "fixed"])
+@pytest.mark.parametrize(("observer", "company"), [("prober", []), ("other", ["prober"])])
+def test_with_the_same_stalls_a_transcript_is_the_same(observer, company, ticks):
+    document, stalls = shares_policy(ticks=ticks), stalls_at((0.5, 0.07), (1.2, 0.9), (2.9, 0.04))
+    alone = transcript(observer, company, 0, document, stalls)
+    assert alone[3] == {"stall": 3} and alone[1] == 0 and alone != transcript(observer, company, 0, document)
+    assert transcript(observer, [*company, "victim"], 0, document, stalls) == alone
 
 
 async def test_a_late_request_joins_at_a_rung_and_is_charged():
@@ -161,7 +210,8 @@ async def test_a_late_request_joins_at_a_rung_and_is_charged():
         # Compiling took from 150 to 210 ms, and the rungs near that are 7 and 15 ticks after the stamp.
         assert len(ends) <= 4 and max(ends) - min(ends) >= 3
         assert w.state("prober").events["slips"] == 7
-        assert w.account("prober", "leakage").remaining == 10_000_000 - 7 * millibits(share_slip_bits(1, True))
+        in_hand = 3 * millibits(share_slip_bits(1, True))
+        assert w.account("prober", "leakage").remaining == 6_000_000 - in_hand - 7 * millibits(LATE_REQUEST_BITS)
 
 
 @pytest.mark.parametrize("channel", ["arrival", "batching"])

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from devtools.servers import PARTYWALL, free_port, gateway, running
+from devtools.standin.cost import step_ms
 from partywall.calibrate.driver import driving
 from partywall.calibrate.proposals import write_into
 from partywall.calibrate.shares import ShareCalibration
@@ -15,11 +16,12 @@ from partywall.calibrate.step_fit import fit
 from partywall.controls.shares.core.step_cost import StepCost, work_of
 from partywall.controls.shares.seal import Seal
 from partywall.errors import UserError
+from partywall.net.clock import now
 from partywall.policy.assessment import assess
 from partywall.policy.editing import editing
 from partywall.policy.loading import load_policy
 from partywall.wire.words import random_text
-from tests.support.shares import SECRET, TICKS, engine, shares_policy
+from tests.support.shares import FOLLOWING, SECRET, TICKS, engine, shares_policy
 from tests.support.virtual import MemoryTransport
 from tests.support.world import EPOCH, chat, plan_of, world
 
@@ -50,13 +52,15 @@ def test_the_fit_finds_a_known_cost_with_its_floor():
     assert [fitted.of(work) for work, _ in steps] == pytest.approx([truth.of(work) for work, _ in steps], rel=0.03)
 
 
-async def test_what_is_calibrated_serves_a_flood_of_every_share_without_slips():
+@pytest.mark.parametrize("tick", [None, 0.02])
+async def test_what_is_calibrated_serves_a_flood_of_every_share_without_slips(tick):
     app, plan = engine(), plan_of(shares_policy(ticks=None)).backends[0]
     async with driving(plan, MemoryTransport(app), random.Random(0), dense=False) as driver:
         calibration = ShareCalibration(driver, MemoryTransport(app), Seal(SECRET), EPOCH)
-        proposal = await calibration.run(requests=300, seconds=30, miss_rate=0.005, tick=None)
-    assert proposal.step.token == pytest.approx(0.05, rel=0.15) and proposal.engine["kv_tokens"] == 8192
-    async with world(shares_policy(ticks=proposal.as_policy()), main=app) as w:
+        proposal = await calibration.run(seconds=30, miss_rate=0.005, tick=tick)
+    assert proposal.keys["step"]["token_ms"] == pytest.approx(0.05, rel=0.15) and proposal.keys["kv_tokens"] == 8192
+    assert ("tick" in proposal.keys) == bool(tick) and not proposal.forecast.problem
+    async with world(shares_policy(ticks=proposal.keys), main=app) as w:
         rng, names = random.Random(1), ["victim", "other", "prober", "mate"]
 
         async def client(name):
@@ -95,7 +99,7 @@ def test_writing_adds_to_what_is_there_and_follows_an_alias(tmp_path, ticks):
     plan = load_policy(path)
     own = plan.tenants["a"].rules
     assert (own.timing.per_token, own.timing.first_token, own.scheduling.window) == (0.007, 1.5, 2)
-    assert plan.backends[0].config.ticks == plan_of(shares_policy()).backends[0].config.ticks
+    assert plan.backends[0].config.ticks == plan_of(shares_policy(ticks=TICKS)).backends[0].config.ticks
     assert "    per_token: 7ms  # A guess.\n" in path.read_text()
     assert re.findall("#.*", path.read_text()) == re.findall("#.*", text)
 
@@ -108,7 +112,7 @@ def test_a_change_that_would_break_the_policy_leaves_it_as_it_was(tmp_path):
 
 
 def test_check_says_what_a_share_closes_gives_and_reveals():
-    victim, _, prober, _ = assess(plan_of(shares_policy()))
+    victim, _, prober, _ = assess(plan_of(shares_policy(ticks=TICKS)))
     assert "open" not in {state for state, _ in victim.channels.values()}
     assert prober.channels["eviction"][0] == prober.channels["ordering"][0] == "open"
     assert "4,183 prompt or 601 output" in victim.terms["speed"] and "2,048" in victim.terms["its KV blocks hold"]
@@ -133,3 +137,49 @@ def test_init_calibrate_and_serve_as_processes(tmp_path):
         assert "output tokens a second" in " ".join(partywall("check", path).split())
         with gateway(path, patience=200) as server:
             assert '"shares_in_force"' in server.output()
+
+
+@pytest.mark.parametrize("bend", ["experts", "graphs"])
+def test_the_fit_follows_a_cost_that_bends(bend):
+    rng, steps = random.Random(0), []
+    for _ in range(3000):
+        decoding = [(1, rng.randint(0, 4000)) for _ in range(int(2 ** rng.uniform(0, 7)))]
+        work = work_of([*decoding, (int(2 ** rng.uniform(0, 13)) if rng.random() < 0.3 else 1, rng.randint(0, 8000))])
+        steps.append((work, step_ms(work.tokens, work.context, work.attention, **{bend: True})))
+
+    def worst(may_bend):
+        fitted = fit([(work, ms * rng.gauss(1, 0.02)) for work, ms in steps], may_bend)
+        return sorted(abs(fitted.of(work) / ms - 1) for work, ms in steps)[-30]
+
+    assert worst(may_bend=True) < 0.1 < worst(may_bend=False)
+
+
+async def test_a_calibration_on_a_host_that_keeps_pausing_is_not_taken_for_the_engines_own():
+    async def pausing():
+        while True:
+            await asyncio.sleep(2)
+            app.shares.paused_until = now() + 1.2
+
+    app, plan = engine(), plan_of(shares_policy(ticks=None)).backends[0]
+    pauses = asyncio.create_task(pausing())
+    async with driving(plan, MemoryTransport(app), random.Random(0), dense=False) as driver:
+        proposal = await ShareCalibration(driver, MemoryTransport(app), Seal(SECRET), EPOCH).run(30, 0.005, None)
+    pauses.cancel()
+    assert proposal.keys["step"]["token_ms"] == pytest.approx(0.05, rel=0.15)
+    assert "busy or paused" in proposal.forecast.problem
+
+
+def test_a_new_calibration_takes_a_fixed_tick_away(tmp_path):
+    (path := tmp_path / "policy.yaml").write_text(POLICY)
+    bent = FOLLOWING | {"step": FOLLOWING["step"] | {"curve": [[0, 0.0], [16, 2.5]]}}
+    for ticks in (TICKS, bent, FOLLOWING):
+        write_into(path, {"backends": [{"name": "main", "ticks": ticks}]})
+        table = load_policy(path).backends[0].table
+        assert (bool(table.tick), bool(table.cost.curve)) == (ticks is TICKS, ticks is bent)
+
+
+def test_check_says_what_memory_holds_and_that_an_alert_is_no_bound():
+    document = shares_policy(scheduling={"share": "5%", "memory": "40%"}, metering={"when_spent": "alert"})
+    victim, _, prober, _ = assess(plan_of(document))
+    assert "3,276" in victim.terms["its KV blocks hold"] and "1,638" in prober.terms["its KV blocks hold"]
+    assert victim.channels["ordering"][0] == "open" and "NO BOUND HOLDS" in prober.terms["queries allowed"]

@@ -11,20 +11,22 @@ TICK, WHOLE, NOON = 14_000, Capacity(28_000, 256, 8192), 14_000 * 10**11
 SHARES = {"a": Share(0.05), "b": Share(0.2)}
 
 
-def dispatcher_with(lending=True):
+def dispatcher_with(lending=True, tick=TICK):
+    """Its latest cutoff is noon."""
     dispatcher = Dispatcher(Batchers(WHOLE, 16), "x")
-    dispatcher.set_table(Table(TICK, COST, lending, SHARES), 0)
-    dispatcher.step(NOON)
+    dispatcher.set_table(Table(tick, COST, lending, SHARES), NOON)
+    for _ in range(2):
+        step(dispatcher)
     return dispatcher
 
 
 def add(dispatcher, name, share, prompt, output, not_before=NOON + 1):
-    dispatcher.add(name, Sequence(name, prompt, output), Stamp(name, share, not_before), dispatcher.time)
+    dispatcher.add(name, Sequence(name, prompt, output), Stamp(name, share, not_before), dispatcher.cutoff)
 
 
-def step(dispatcher):
-    work, ended = dispatcher.step(dispatcher.next_time(0))
-    for batcher in dispatcher.engine.shares.values():
-        for sequence in batcher.settle()[1]:
-            dispatcher.forget(sequence.id)
-    return work, ended
+def step(dispatcher, lag=0):
+    """Gives the step's work, and each request that it ended with its mark."""
+    made = dispatcher.step(dispatcher.next_time(NOON))
+    finished = [each for batcher in dispatcher.engine.shares.values() for each in batcher.settle()[1]]
+    marks = dispatcher.finish(made.end + lag, [(dispatcher.entries[each.id], True) for each in finished])
+    return made.work, [(entry, mark) for (entry, _, _), mark in zip(made.ended, marks[len(finished) :], strict=True)]

@@ -62,7 +62,8 @@ class DistantStore(InlineStore):
         return self.leases_hold
 
     async def raise_flag(self, name, seconds):
-        self._flags[name] = now() + seconds
+        is_first, self._flags[name] = not await self.flag_is_raised(name), now() + seconds
+        return is_first
 
     async def flag_is_raised(self, name):
         return now() < self._flags.get(name, 0)

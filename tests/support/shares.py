@@ -15,10 +15,13 @@ TICKS = {
     "step": {"base_ms": 2.6, "token_ms": 0.052, "sequence_ms": 0.31},
     "kv_tokens": 8192,
 }
+FOLLOWING = {name: value for name, value in TICKS.items() if name != "tick"}
+FOLLOWING |= {"hold": "50ms", "spacing": "0.5ms", "chunk_spacing": "0.2ms"}
+"""A step is as long as the pool's work in it."""
 RULES = {"scheduling": {"sensitive_tenants": "shares", "share": "25%", "ordering_leak_mitigation": "bursts"}}
 
 
-def shares_policy(sensitive=("victim", "other"), pool=("prober", "mate"), ticks=TICKS, main=None, **sections):
+def shares_policy(sensitive=("victim", "other"), pool=("prober", "mate"), ticks=FOLLOWING, main=None, **sections):
     """`sensitive` may map names to their shares."""
     sizes = sensitive if isinstance(sensitive, dict) else dict.fromkeys(sensitive)
     tenants = [tenant(name, sensitive=True, scheduling={"share": size} if size else {}) for name, size in sizes.items()]
@@ -32,3 +35,8 @@ def engine(secret=SECRET, epoch=EPOCH, sequences=64, **settings):
 
 def link_of(w, name="main"):
     return w.backend(name).controls[-1].link
+
+
+def decisions(w, name="main"):
+    """How many of each kind of event all the backend's tenants have seen."""
+    return {kind: count for kind, count in w.backend(name).controls[-1].funds.decisions.items() if count}

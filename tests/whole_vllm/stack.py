@@ -29,9 +29,9 @@ backends:
     speculation: {speculation}
     canary_kb: 1
     ticks:
-      tick: 20ms
-      hold: 400ms
-      allowance: 300ms
+      hold: 200ms
+      allowance: 100ms
+      chunk_spacing: 10ms
       allowance_per_kb: 1ms
       grammar_allowance: 300ms
       step: {{base_ms: 1.1, floor_ms: 5.8, token_ms: 0.0175, sequence_ms: 0.02, context_ms: 0.0000415,

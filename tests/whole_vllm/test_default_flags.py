@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -32,6 +33,15 @@ def test_a_reply_is_whole_and_its_marks_stop_at_the_gateway(stack, route, stream
     assert shows_marks(*stack.tap.from_engine.decode().split("\r\n\r\n", 1))
     assert stack.is_in_force(SENSITIVE)
     eventually(lambda: stack.seconds_used(tenant) > used, "the tenant's share was charged")
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_many_streams_get_the_same_text_in_fewer_chunks(stack, route):
+    expected = stack.ask(None, route, 100).text
+    with ThreadPoolExecutor(8) as threads:
+        replies = list(threads.map(lambda _: stack.ask(POOL_TENANT, route, 100, stream=True), range(8)))
+    assert all(reply.text.split() == expected.split() for reply in replies)
+    assert min(len(reply.parts) for reply in replies) < 70
 
 
 def test_scheduling_is_asynchronous(stack):

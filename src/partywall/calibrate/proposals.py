@@ -8,7 +8,7 @@ from typing import Any
 
 from partywall.calibrate.deadlines import DeadlineCalibration, Proposal
 from partywall.calibrate.driver import driving, require_permission
-from partywall.calibrate.shares import ShareCalibration, ShareProposal
+from partywall.calibrate.shares import USUAL_SECONDS, ShareCalibration, ShareProposal
 from partywall.controls.shares.connection import control_over_network, share_seal
 from partywall.errors import UserError
 from partywall.gateway.backend.backend import network
@@ -17,11 +17,13 @@ from partywall.policy.editing import editing, merge
 from partywall.policy.plan import Plan
 from partywall.policy.values import format_duration
 
+_DEADLINE_SECONDS = 600.0
+
 
 async def calibrate_plan(
     plan: Plan,
     requests: int,
-    seconds: float,
+    seconds: float | None,
     miss_rate: float,
     dense: bool,
     authorized: bool,
@@ -38,9 +40,11 @@ async def calibrate_plan(
             if backend.has_shares:
                 with contextlib.closing(control_over_network(backend, 0)) as control:
                     shares = ShareCalibration(driver, control, share_seal(), time.time() - now())
-                    proposals[backend.name] = await shares.run(requests, seconds, miss_rate, tick)
+                    proposals[backend.name] = await shares.run(seconds or USUAL_SECONDS, miss_rate, tick)
             else:
-                proposals[backend.name] = await DeadlineCalibration(driver).run(requests, seconds, miss_rate)
+                proposals[backend.name] = await DeadlineCalibration(driver).run(
+                    requests, seconds or _DEADLINE_SECONDS, miss_rate
+                )
     return proposals
 
 
@@ -58,7 +62,7 @@ def as_policy(proposals: dict[str, Proposal | ShareProposal]) -> dict[str, Any]:
         }
     ticked = {name: each for name, each in proposals.items() if isinstance(each, ShareProposal)}
     if ticked:
-        document["backends"] = [{"name": name, "ticks": each.as_policy()} for name, each in ticked.items()]
+        document["backends"] = [{"name": name, "ticks": each.keys} for name, each in ticked.items()]
     return document
 
 
@@ -68,4 +72,15 @@ def write_into(path: Path, keys: dict[str, Any]) -> None:
         for measured in keys.get("backends", ()):
             for backend in document["backends"]:
                 if str(backend["name"]) == measured["name"]:
-                    merge(backend, {"ticks": measured["ticks"]})
+                    _replace(backend, "ticks", measured["ticks"])
+
+
+def _replace(section: dict[str, Any], key: str, value: Any) -> None:
+    """A key that the new measurement lacks must go: a `tick` that stayed would keep the clock fixed."""
+    if isinstance(value, dict) and isinstance(old := section.get(key), dict):
+        for name in old.keys() - value.keys():
+            del old[name]
+        for name, each in value.items():
+            _replace(old, name, each)
+    else:
+        section[key] = value

@@ -1,171 +1,234 @@
-"""Measure an engine with shares: what a step costs, and the tick, hold and allowances that it can keep."""
+"""Measure an engine with shares: what a step costs, and the hold and allowances that it can keep.
+
+The cost is measured with no table, where no step waits for the clock. The rest is measured under the fitted table, at
+a load that the API server can carry, so that no queue of the calibration's own making is taken for the engine's.
+"""
 
 import asyncio
 import math
 import statistics
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-from partywall.calibrate.driver import Driver
-from partywall.calibrate.share_load import Load, MarkedReply
-from partywall.calibrate.step_fit import Timed, fit, with_margin
+from partywall.calibrate.driver import TEMPLATE_TOKENS, Driver
+from partywall.calibrate.forecast import Forecast, forecast
+from partywall.calibrate.share_load import Load, MarkedReply, keep_busy
+from partywall.calibrate.step_fit import Timed, fit, margin_for
 from partywall.controls.shares.connection import Connection, ControlError
 from partywall.controls.shares.core.messages import Order, Proposal, Status, microseconds
-from partywall.controls.shares.core.step_cost import StepCost, Work
-from partywall.controls.shares.core.table import POOL, Table
+from partywall.controls.shares.core.spacing import BUSY
+from partywall.controls.shares.core.step_cost import Work
+from partywall.controls.shares.core.table import POOL, Table, usual_tick
 from partywall.controls.shares.seal import Seal
 from partywall.errors import UserError
+from partywall.gateway.background import all_of
 from partywall.net.clock import now
 from partywall.net.response import Transport
+from partywall.policy.plan import step_terms
+from partywall.policy.schema import DENSE_OVER_PROSE, Ticks
 from partywall.policy.values import whole_ms
 
-# A tick is so many times the part of a step that every step has, and so many times an empty step.
-_BASES_PER_TICK, _EMPTY_STEPS_PER_TICK = 10, 2.5
-_SHORTEST_TICK = 0.005
-_ROUND_SECONDS = 30.0
-_MARGIN, _IDLE_MARGIN = 1.1, 2.0
-_GATEWAY_SECONDS = 0.005
-_TRIES = 5
+T = TypeVar("T")
+USUAL_SECONDS = 100.0
+# Parts of the time: for each of the four loads that the cost is fitted to, and for the run under the table.
+_FOR_EACH_LOAD, _FOR_THE_TABLE = 0.13, 0.38
+_LONGEST_PROMPT, _USUAL_PROMPT, _SHORT_PROMPT, _LONG_REPLY = 24_000, 2000, 32, 128
+_MOST_CLIENTS, _STREAMS, _PREFIXES, _BURST, _TRIES = 128, 24, 4, 16, 5
+_MARGIN, _IDLE_MARGIN, _CHUNK_MARGIN = 1.25, 2.0, 6.0
+_LEAST_GRACE, _LEAST_RELAY, _GATEWAY_SECONDS = 0.03, 0.03, 0.01
+# No step stalls while it is measured how late they finish.
+_TRIAL_GRACE = 2.0
+_TYPICAL_RUN, _SLOW_RUN = 0.5, 0.9
 
 
 @dataclass(frozen=True)
 class ShareProposal:
-    """Seconds, but for the step's cost."""
-
-    tick: float
-    hold: float
-    allowance: float
-    allowance_per_kb: float
-    grammar_allowance: float
-    step: StepCost
-    engine: dict[str, float]
-    """What `check` and `cost` need to know of it, by its key in the policy."""
+    keys: dict[str, Any]
+    """The backend's `ticks`."""
+    forecast: Forecast
     samples: int
     missed: int
-
-    def as_policy(self) -> dict[str, Any]:
-        names = ("tick", "hold", "allowance", "allowance_per_kb", "grammar_allowance")
-        times = {name: f"{1000 * getattr(self, name):.3f}".rstrip("0").rstrip(".") + "ms" for name in names}
-        step = {f"{name}_ms": value for name, value in self.step._asdict().items()}
-        return times | {"step": step} | self.engine
 
 
 class ShareCalibration:
     def __init__(self, driver: Driver, control: Transport, seal: Seal, epoch: float) -> None:
-        self._driver, self._plan, self._epoch = driver, driver.plan, epoch
-        self._load = Load(driver, seal, epoch)
-        self._control = Connection(control, seal, epoch)
-        self._table: Table | None = None
-        self._steps: list[Timed] = []
+        self._driver, self._plan, self._rng, self._epoch = driver, driver.plan, driver.rng, epoch
+        self._load, self._control = Load(driver, seal, epoch), Connection(control, seal, epoch)
+        self._proposal, self._streams = Proposal(None, 0), 0
+        self._steps: list[tuple[Work, int, int]] = []
 
-    async def run(self, requests: int, seconds: float, miss_rate: float, tick: float | None) -> ShareProposal:
-        """A fifth of the time runs without ticks, a fifth tries the first fit, and the rest counts misses."""
-        deadline, a_round = now() + seconds, min(_ROUND_SECONDS, seconds / 5)
+    async def run(self, seconds: float, miss_rate: float, tick: float | None) -> ShareProposal:
         status = await self._set(None)
-        context = self._driver.context or int(status.kv_tokens)
-        per_kb, grammar = await self._time_when_idle(min(context, status.kv_tokens) * 3 // 4)
-        cost = fit(free := await self._run_freely(status.whole[1], context, a_round))
+        self._context = min(self._driver.context or status.kv_tokens, status.kv_tokens)
+        keys: dict[str, Any] = await self._time_the_api_server()
+        is_fixed = bool(tick) or not self._plan.rules.scheduling.lending
 
-        first = await self._saturate(self._table_for(cost, tick), context, a_round)
-        cost = with_margin(fit([*free, *first]), first)
-        table = self._table_for(cost, tick)
-        self._load.samples, steps = [], list[Timed]()
-        while not steps or (len(self._load.samples) < requests and now() < deadline):
-            steps += await self._saturate(table, context, min(a_round, max(a_round / 3, deadline - now())))
-        # The hold was measured with this cost, so it may only grow.
-        cost = max(cost, with_margin(cost, steps))
-        margin = sum(cost.of(work) for work, _ in steps) / sum(taken for _, taken in steps)
-        _, sequences, step_tokens = status.whole
-        engine: dict[str, float] = {"kv_tokens": status.kv_tokens, "context_tokens": context, "sequences": sequences}
-        engine |= {"step_tokens": step_tokens, "margin": round(margin, 3)}
-        return self._propose(table.tick / 1e6, cost, per_kb, grammar, engine, miss_rate)
+        timed = await self._time_steps(status.whole.sequences, _FOR_EACH_LOAD * seconds)
+        cost = fit(timed, may_bend=not is_fixed)
+        # A fixed tick leaves no room when every share is busy, so its cost must cover nearly every run of steps.
+        margin = margin_for(cost, timed, _SLOW_RUN if is_fixed else _TYPICAL_RUN)
+        cost = cost.scaled(margin)
+        if tick and 1000 * tick <= 1.1 * cost.empty:
+            raise UserError(f"an empty step takes {cost.empty:.1f} ms, which leaves nothing of that tick")
+        length = microseconds(tick or (usual_tick(cost) / 1000 if is_fixed else 0))
+        table = Table(length, cost, self._plan.rules.scheduling.lending, self._plan.shares, microseconds(_TRIAL_GRACE))
+        table = table._replace(chunk_spacing=microseconds(keys["chunk_spacing"]))
 
-    async def _time_when_idle(self, longest: int) -> tuple[float, float]:
-        """What a kB and a schema add to a request's way to the scheduler."""
+        replies = await self._stream(table, _FOR_THE_TABLE * seconds)
+        lags = [lag / 1e6 for _, _, lag in self._steps]
+        lateness = [reply.lateness + _TRIAL_GRACE for reply in replies]
+        # A gateway allows for the pool's streams by itself, and must allow for others' that it may not count.
+        for_streams = keys["chunk_spacing"] * self._streams / 2
+        needs = [each.to_scheduler - keys["allowance_per_kb"] * each.size / 1024 - for_streams for each in replies]
+        # One pause of the host holds up every stream, and is a stall: the hold need not cover it.
+        spare = max(miss_rate, min(0.1, _STREAMS / max(1, len(replies))))
+        grace = whole_ms(max(_LEAST_GRACE, _MARGIN * _all_but(lags, miss_rate)))
+        relay = whole_ms(max(_LEAST_RELAY, _MARGIN * _all_but(lateness, spare) - grace))
+        allowance = whole_ms(_MARGIN * max(0.0, _all_but(needs, miss_rate)) + _GATEWAY_SECONDS)
+        keys = {"hold": grace + relay + (tick or 0), "relay": relay, "allowance": allowance} | keys
+        keys = {
+            name: f"{1000 * value:.3f}".rstrip("0").rstrip(".") + "ms"
+            for name, value in (({"tick": tick} if tick else {}) | keys).items()
+        }
+        keys |= {
+            "step": step_terms(cost),
+            "kv_tokens": status.kv_tokens,
+            "context_tokens": self._driver.context or status.kv_tokens,
+        }
+        keys |= {"sequences": status.whole.sequences, "step_tokens": status.whole.tokens, "margin": round(margin, 3)}
+        if overhead := _kv_overhead(await self._ask(), table):
+            keys["kv_overhead_tokens"] = overhead
+        missed = sum(need > allowance for need in needs)
+        return ShareProposal(keys, forecast(self._plan, Ticks.model_validate(keys), table), len(replies), missed)
+
+    async def _time_the_api_server(self) -> dict[str, float]:
+        """What a request, a kB and a schema add to the way to the scheduler. A look-up costs the engine nothing."""
         load = self._load
 
-        async def median(tokens: int, has_schema: bool = False) -> MarkedReply:
-            load.samples = []
-            for _ in range(_TRIES):
-                await load.send(POOL, text if tokens == longest else load.text(tokens), 1, has_schema)
-            return load.samples[0]._replace(to_admission=statistics.median(s.to_admission for s in load.samples))
+        async def median(send: Callable[[], Awaitable[MarkedReply]]) -> MarkedReply:
+            return sorted([await send() for _ in range(_TRIES)], key=lambda reply: reply.to_mark)[_TRIES // 2]
 
-        text = load.text(longest)  # One for all tries: only its tokenising is timed, and that is not cached.
-        await median(8, has_schema=True)
-        small, large, schema = await median(8), await median(longest), await median(8, has_schema=True)
-        per_kb = 1024 * (large.to_admission - small.to_admission) / max(1, large.size - small.size)
-        return _IDLE_MARGIN * max(0.0, per_kb), _IDLE_MARGIN * max(0.0, schema.to_admission - small.to_admission)
+        async def burst() -> float:
+            began = now()
+            await all_of(load.send(load.text(_SHORT_PROMPT), 1, looks_up=True) for _ in range(_BURST))
+            return (now() - began) / _BURST
 
-    async def _run_freely(self, sequences: int, context: int, seconds: float) -> list[Timed]:
+        longest = min(_LONGEST_PROMPT, self._context // 2)
+        await load.send(load.text(8), 1, has_schema=True)  # The first request is slow.
+        small = await median(lambda: load.send(load.text(8), 1, looks_up=True))
+        large = await median(lambda: load.send(load.text(longest), 1, looks_up=True))
+        plain = await median(lambda: load.send(load.text(8), 1))
+        schema = await median(lambda: load.send(load.text(8), 1, has_schema=True))
+        per_kb = 1024 * (large.to_mark - small.to_mark) / max(1, large.size - small.size)
+        load.spacing = _IDLE_MARGIN * statistics.median([await burst() for _ in range(_TRIES)])
+        per_kb = _IDLE_MARGIN * max(0.0, per_kb)
+        load.spacing_per_kb = per_kb / DENSE_OVER_PROSE
+        return {
+            "spacing": load.spacing,
+            "chunk_spacing": _CHUNK_MARGIN * await self._time_a_chunk(),
+            "allowance_per_kb": per_kb,
+            "grammar_allowance": whole_ms(_IDLE_MARGIN * max(0.0, schema.to_mark - plain.to_mark)),
+        }
+
+    async def _time_a_chunk(self) -> float:
+        """From how long the chunks of one step take to come, one after another."""
+        load, by_step = self._load, defaultdict(list)
+        for reply in await all_of(load.send(load.text(8), 2 * _BURST, streamed=True) for _ in range(_BURST)):
+            for time, arrival in reply.arrivals:
+                by_step[time].append(arrival)
+        gaps = [(max(each) - min(each)) / (len(each) - 1) for each in by_step.values() if len(each) > 1]
+        return statistics.median(gaps or [0.0])
+
+    async def _time_steps(self, sequences: int, seconds: float) -> list[Timed]:
+        """Under loads that each bring out one term of the cost."""
+        load, rng, room = self._load, self._rng, max(_SHORT_PROMPT, self._context - TEMPLATE_TOKENS - _LONG_REPLY)
+        many, usual = max(1, min(_MOST_CLIENTS, sequences // 2)), min(room // 2, _USUAL_PROMPT)
+        prefixes = [load.text(min(room // 2, 2 * _USUAL_PROMPT) >> number) for number in range(_PREFIXES)]
+
+        def one_prompt() -> Awaitable[MarkedReply]:
+            return load.send(load.text(load.length(8, min(room * 3 // 4, _LONGEST_PROMPT))), rng.randint(1, 12))
+
+        def a_mixture() -> Awaitable[MarkedReply]:
+            return load.send(load.text(load.length(8, usual)), rng.randint(1, _LONG_REPLY // 2))
+
+        def short_contexts() -> Awaitable[MarkedReply]:
+            return load.send(load.text(_SHORT_PROMPT), rng.randint(1, _LONG_REPLY))
+
+        def long_contexts() -> Awaitable[MarkedReply]:
+            return load.send(rng.choice(prefixes) + load.text(8), rng.randint(_LONG_REPLY // 2, _LONG_REPLY))
+
         await self._ask()
         self._steps = []
-        for clients in (1, max(1, sequences // 32), max(1, sequences // 8)):
-            until = now() + seconds / 3
-            await self._beside_asking(self._load.keep_busy(POOL, clients, min(context // 4, 2048), until, seconds / 9))
-        return self._steps
+        for client, counts in (
+            (one_prompt, [1]),
+            (a_mixture, [2, 8]),
+            (short_contexts, [many // 4, many]),
+            (long_contexts, [many // 16, many // 2]),
+        ):
+            for count in counts:
+                await self._beside_asking(keep_busy([client] * max(1, min(count, sequences)), seconds / len(counts)))
+        if not self._steps:
+            raise UserError("the engine finished no step in the time; raise --max-seconds")
+        return [(work, max(1, taken) / 1000) for work, taken, _ in self._steps]
 
-    async def _saturate(self, table: Table, context: int, seconds: float) -> list[Timed]:
-        status, cost = await self._set(table), table.cost
-        for share in table.shares:
-            await self._load.send(share, self._load.text(8), 1, has_schema=True)  # Builds its compiler.
-            self._load.samples.pop()
+    async def _stream(self, table: Table, seconds: float) -> list[MarkedReply]:
+        status, load, rng = await self._set(table), self._load, self._rng
+
+        def client(share: str) -> Awaitable[MarkedReply]:
+            room = min(self._context, status.shares[share].largest) - TEMPLATE_TOKENS - _LONG_REPLY
+            text = load.text(load.length(8, max(8, min(room // 2, _USUAL_PROMPT))))
+            return load.send(text, rng.randint(1, _LONG_REPLY), share, streamed=True)
+
+        # On a slow engine, as many as can each get a few replies in the time.
+        affordable = int(1000 * seconds / table.cost.token / _USUAL_PROMPT)
+        streams = self._streams = max(1, min(_STREAMS, affordable, status.shares[POOL].sequences // 2))
+        clients: list[Callable[[], Awaitable[MarkedReply]]] = [
+            partial(client, share) for share in (*table.shares, *[POOL] * streams)
+        ]
+        # A gateway allows for what a faster rate would add.
+        load.spacing, load.spacing_per_kb = BUSY * load.spacing, BUSY * load.spacing_per_kb
+        await load.send(load.text(8), 1, looks_up=True)
         await self._ask()
-        self._steps, until, loads = [], now() + seconds, []
-        for share, size in status.shares.items():
-            rate = table.rates(share)[0]
-            # Enough clients to use the share up with replies alone, and prompts that it can read in a while.
-            clients = min(size.sequences, math.ceil(rate / (cost.token + cost.sequence)) + 1)
-            in_a_while = int(seconds * 1e6 / table.tick * rate / cost.token / clients / 2)
-            longest = min(size.largest, context, max(in_a_while, 256))
-            loads.append(self._load.keep_busy(share, clients, longest, until, seconds / 3))
-        await self._beside_asking(asyncio.gather(*loads))
-        return self._steps
-
-    def _table_for(self, cost: StepCost, tick: float | None) -> Table:
-        empty = cost.of(Work()) / 1000
-        tick = tick or whole_ms(max(_SHORTEST_TICK, _BASES_PER_TICK * cost.base / 1000, _EMPTY_STEPS_PER_TICK * empty))
-        if tick <= _MARGIN * empty:
-            raise UserError(f"an empty step takes {1000 * empty:.1f} ms, which leaves nothing of that tick")
-        return Table(microseconds(tick), cost, self._plan.rules.scheduling.lending, self._plan.shares)
-
-    def _propose(
-        self, tick: float, cost: StepCost, per_kb: float, grammar: float, engine: dict[str, float], miss_rate: float
-    ) -> ShareProposal:
-        samples = self._load.samples
-
-        def need(sample: MarkedReply) -> float:
-            """Beyond the tick that every stamp allows."""
-            return sample.to_admission - tick - per_kb * sample.size / 1024
-
-        # Half of the misses each. One late step slips every reply in it, and a few minutes show too few such steps
-        # to place the worst, so the hold has a tick to spare.
-        hold = whole_ms(_MARGIN * _all_but([sample.lateness for sample in samples], miss_rate / 2) + tick)
-        plain = _all_but([need(sample) for sample in samples if not sample.has_schema], miss_rate / 2)
-        allowance = whole_ms(_MARGIN * max(0.0, plain) + _GATEWAY_SECONDS)
-        grammar = whole_ms(max([grammar, *(_MARGIN * need(s) - allowance for s in samples if s.has_schema)]))
-        missed = sum(s.lateness > hold or need(s) > allowance + grammar * s.has_schema for s in samples)
-        return ShareProposal(tick, hold, allowance, per_kb, grammar, cost, engine, len(samples), missed)
+        self._steps = []
+        return await self._beside_asking(keep_busy(clients, seconds))
 
     async def _set(self, table: Table | None) -> Status:
-        self._table, self._since = table, microseconds(self._epoch + now())
-        return await self._ask()
-
-    async def _ask(self) -> Status:
-        status = await self._control.ask(Order(proposal=Proposal(self._table, self._since), measure=True))
-        if status.problem:
-            raise ControlError(status.problem)
-        self._steps += [(work, max(1, taken) / 1000) for work, taken in status.steps]
+        """Returns when it has started."""
+        await self._control.ask(Order())
+        self._load.epoch = self._epoch + sum(self._control.offset) / 2
+        self._proposal = Proposal(table, microseconds(self._load.epoch + now() + 0.5))
+        status = await self._ask()
+        await asyncio.sleep(1)
         return status
 
-    async def _beside_asking(self, work: Any) -> None:
+    async def _ask(self) -> Status:
+        status = await self._control.ask(Order(proposal=self._proposal, measure=True))
+        if status.problem:
+            raise ControlError(status.problem)
+        self._steps += status.steps
+        return status
+
+    async def _beside_asking(self, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
         try:
             while not task.done():
                 await asyncio.wait([task], timeout=1)
                 await self._ask()
-            task.result()
+            return task.result()
         finally:
             task.cancel()
+
+
+def _kv_overhead(status: Status, table: Table) -> int:
+    """From how much less than its fraction of the whole each share holds. A block or two of that is rounding."""
+    short = {name: status.kv_tokens * table.memory(name) - status.shares[name].largest for name in table.shares}
+    return max(
+        (round(tokens / (1 - table.memory(name))) for name, tokens in short.items() if tokens > 2 * status.block),
+        default=0,
+    )
 
 
 def _all_but(values: list[float], share: float) -> float:

@@ -7,7 +7,7 @@ from partywall.controls.shares.core.step_cost import StepCost
 from partywall.controls.shares.core.table import Capacity
 from partywall.cost.traces import PREFIX_TOKENS, Request
 from partywall.errors import UserError
-from partywall.policy.plan import BackendPlan, step_cost
+from partywall.policy.plan import BackendPlan, step_cost, step_terms
 from partywall.sim.batcher import Sequence
 from partywall.sim.stepper import Stepper
 from partywall.wire.shape import Json
@@ -17,7 +17,6 @@ PATIENCE_SECONDS = 300.0
 """A request that has not finished so long after the trace's end never does."""
 _ENVELOPE_BYTES = 100
 _SPARE = 1.02
-_HOLD_TICKS = 3
 
 
 @dataclass(frozen=True)
@@ -38,11 +37,10 @@ class EngineModel:
     def stepper(self) -> Stepper:
         return Stepper(self.cost.of, self.whole, PREFIX_TOKENS)
 
-    def ticks_at(self, tick: float) -> Json:
-        """The calibrated ones, or else what suits this tick."""
-        step = {f"{name}_ms": value * _SPARE for name, value in self.cost._asdict().items()}
-        times = {"tick": f"{1000 * tick:.0f}ms", "hold": f"{1000 * _HOLD_TICKS * tick:.0f}ms"}
-        return self.ticks or times | {"allowance": "10ms", "allowance_per_kb": "0.5ms", "step": step}
+    def ticks_to_try(self) -> Json:
+        """The calibrated ones, or else those that `calibrate` gives such an engine."""
+        step = step_terms(self.cost.scaled(_SPARE))
+        return self.ticks or {"hold": "60ms", "allowance": "15ms", "allowance_per_kb": "0.5ms", "step": step}
 
 
 # Llama-3-8B in BF16 on one H100, summed from the vLLM kernel times in NVIDIA's aiconfigurator. No host time.
@@ -59,7 +57,7 @@ def engine_model(name: str, backend: BackendPlan, ticks: Json | None) -> EngineM
         raise UserError(f"--simulate takes {', '.join(_PRESETS)} or calibrated")
     if not ((fitted := backend.config.ticks) and fitted.kv_tokens):
         raise UserError(f"the backend {backend.name} has no `ticks` to model it by; run `partywall calibrate --write`")
-    cost = StepCost(*(term / fitted.margin for term in step_cost(fitted.step)))
+    cost = step_cost(fitted.step).scaled(1 / fitted.margin)
     context = fitted.context_tokens or fitted.kv_tokens
     return EngineModel(name, cost, fitted.kv_tokens, context, fitted.sequences, fitted.step_tokens, ticks)
 

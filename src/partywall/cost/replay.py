@@ -18,7 +18,7 @@ from partywall.controls.shares.core.messages import Order, Proposal, microsecond
 from partywall.cost.engine_model import PATIENCE_SECONDS
 from partywall.cost.timeliness import REFUSED, Replay, Served
 from partywall.cost.traces import PREFIX_TOKENS, Request
-from partywall.cost.variants import BUDGET_BITS, Variants
+from partywall.cost.variants import Variants
 from partywall.errors import UserError
 from partywall.net.address import Address
 from partywall.net.client import Client
@@ -32,7 +32,9 @@ TEMPLATE_TOKENS = 30
 Lane = Iterable[Request]
 """Requests that are sent one after another, each no earlier than its time."""
 _PAUSE_AFTER_REFUSAL = 0.5
-_SAMPLE = re.compile(r'^partywall_(slips_total|budget_remaining_bits|overruns_total){.*"([^"]*)"} (\S+)$', re.MULTILINE)
+_SAMPLE = re.compile(
+    r'^partywall_(slips_total|budget_remaining_bits|budget_bits|overruns_total){.*"([^"]*)"} (\S+)$', re.MULTILINE
+)
 
 
 async def play(
@@ -64,7 +66,7 @@ def fields_for(backend: BackendPlan) -> Json:
 
 async def replay_for_real(variants: Variants, backend: BackendPlan, control: str, requests: list[Request]) -> Replay:
     if backend.has_shares and control != "shares":
-        await _turn_shares_off(backend)
+        await run_freely(backend)
     async with throwaway.gateway(variants.document(control)) as (url, admin_url):
         senders = throwaway.identities(url, variants.tenants)
         seen = await play(senders, [[request] for request in requests], fields_for(backend))
@@ -73,7 +75,7 @@ async def replay_for_real(variants: Variants, backend: BackendPlan, control: str
     return _with_charges(served, requests, page.decode(), charges_slips=control in ("shares", "pacing"))
 
 
-async def _turn_shares_off(backend: BackendPlan) -> None:
+async def run_freely(backend: BackendPlan) -> None:
     """With no table, the scheduler is one stock scheduler."""
     epoch = time.time() - now()
     for rank in range(backend.config.ranks or 1):
@@ -102,6 +104,8 @@ def _with_charges(served: list[Served], requests: list[Request], metrics: str, c
     figures = {(name, holder): float(value) for name, holder, value in _SAMPLE.findall(metrics)}
     for number, request in enumerate(requests if charges_slips else ()):
         slips = figures["slips_total", request.tenant] = figures.get(("slips_total", request.tenant), 0) - 1
-        bits = BUDGET_BITS - figures.pop(("budget_remaining_bits", request.tenant), BUDGET_BITS)
+        bits = figures.pop(("budget_bits", request.tenant), 0) - figures.pop(
+            ("budget_remaining_bits", request.tenant), 0
+        )
         served[number] = served[number]._replace(slipped=slips >= 0, bits=bits)
     return Replay(served, int(sum(value for (name, _), value in figures.items() if name == "overruns_total")))

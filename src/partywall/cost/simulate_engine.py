@@ -4,7 +4,6 @@ import math
 
 from partywall.controls.core.prices import ON_TIME_BITS
 from partywall.controls.shares.core.messages import Stamp, microseconds
-from partywall.controls.shares.core.prices import share_slip_bits
 from partywall.controls.shares.core.table import Table, divide
 from partywall.cost.engine_model import PATIENCE_SECONDS, EngineModel, sequence_of, size_of
 from partywall.cost.timeliness import REFUSED, Replay, Served
@@ -18,9 +17,9 @@ def simulate_partition(model: EngineModel, plan: Plan, requests: list[Request]) 
 
 
 def simulate_shares(model: EngineModel, plan: Plan, requests: list[Request]) -> Replay:
-    """Requests are taken to reach the scheduler in time. A reply slips if a step that served it ends after the hold."""
-    table, ticks = plan.backends[0].table, plan.backends[0].config.ticks
-    assert table and ticks
+    """Requests are taken to reach the scheduler in time, and tokens the gateway. A slow step is a stall."""
+    table = plan.backends[0].table
+    assert table
     try:
         divide(table, model.whole)
     except ValueError as error:
@@ -29,20 +28,18 @@ def simulate_shares(model: EngineModel, plan: Plan, requests: list[Request]) -> 
     for number, (request, each) in enumerate(zip(requests, served, strict=True)):
         if each is not REFUSED:
             tenant = plan.tenants[request.tenant]
-            phase = (tenant.rules.timing.quantum if tenant.padded else ticks.tick) / 2  # On average.
-            bits = share_slip_bits(model.context) if each.slipped else ON_TIME_BITS
-            served[number] = Served(each.first + phase, each.last + phase, slipped=each.slipped, bits=bits)
+            frame = tenant.padded * tenant.rules.timing.quantum / 2  # On average.
+            served[number] = Served(each.first + frame, each.last + frame, bits=ON_TIME_BITS)
     return Replay(served)
 
 
 def _run(model: EngineModel, plan: Plan, requests: list[Request], table: Table | None) -> list[Served]:
     stepper, ticks = model.stepper(), plan.backends[0].config.ticks if table else None
-    dispatcher, hold = stepper.dispatcher, ticks.hold if ticks else 0.0
+    dispatcher = stepper.dispatcher
     if table:
         dispatcher.set_table(table, 0)
-        stepper.begin(0, 0)
     scopes = {name: tenant.scope() for name, tenant in plan.tenants.items()}
-    first, last, refused, slipped = [math.inf] * len(requests), [math.inf] * len(requests), set[int](), set[int]()
+    first, last, refused = [math.inf] * len(requests), [math.inf] * len(requests), set[int]()
     arrived, now, limit = 0, 0.0, requests[-1].time + PATIENCE_SECONDS
     while (arrived < len(requests) or dispatcher.entries) and now < limit:
         if not dispatcher.entries:
@@ -52,23 +49,22 @@ def _run(model: EngineModel, plan: Plan, requests: list[Request], table: Table |
             if ticks:
                 not_before = microseconds(request.time + ticks.allowance_for(size_of(request)))
                 stamp = Stamp(sequence.id, plan.tenants[request.tenant].share, not_before)
-            dispatcher.add(sequence.id, sequence, stamp, microseconds(now) if ticks else dispatcher.time)
+            dispatcher.add(sequence.id, sequence, stamp, microseconds(now) if ticks else dispatcher.cutoff)
             arrived += 1
         stepper.begin(time := stepper.next_time(1e6 * now), 1e6 * now)
-        end = stepper.end / 1e6
-        now = time / 1e6 if ticks else end
-        if end > now + hold:
-            slipped.update(int(sequence.id) for sequence in stepper.sampled())
-        for entry, _ in stepper.removed:
-            refused.add(int(entry.id))
+        refused.update(int(entry.id) for entry, _, _ in stepper.step.ended)
         begun, finished = stepper.settle()
+        now = leaves = stepper.end / 1e6
+        if table and ticks:
+            end = stepper.step.end
+            now, leaves = max(time / 1e6, now), (end + dispatcher.clock.grace(table, end)) / 1e6 + ticks.holds[1]
         for sequence in begun:
-            first[int(sequence.id)] = now + hold
+            first[int(sequence.id)] = leaves
         for sequence in finished:
-            last[int(sequence.id)] = max(now + hold, end)
+            last[int(sequence.id)] = leaves
             if sequence.produced < sequence.output:
                 refused.add(int(sequence.id))
     return [
-        REFUSED if n in refused else Served(first[n] - each.time, last[n] - each.time, slipped=n in slipped)
+        REFUSED if n in refused else Served(first[n] - each.time, last[n] - each.time)
         for n, each in enumerate(requests)
     ]

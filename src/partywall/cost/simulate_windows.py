@@ -112,14 +112,14 @@ class _Windows:
         if job.done and scope:
             sequence.known = sequence.prompt  # At best, a segment finds the one before it in the cache.
         self._running[sequence] = job
-        self._stepper.dispatcher.add(sequence.id, sequence, None, self._stepper.dispatcher.time)
+        self._stepper.dispatcher.add(sequence.id, sequence, None, self._stepper.dispatcher.cutoff)
         return True
 
     def _step(self) -> None:
         stepper, now = self._stepper, 1e6 * self._time
         stepper.begin(stepper.next_time(now), now)
         self._time = stepper.end / 1e6
-        for entry, _ in stepper.removed:
+        for entry, _, _ in stepper.step.ended:
             self._leave(self._running.pop(entry.request), REFUSED)
         begun, finished = stepper.settle()
         for sequence in begun:

@@ -1,57 +1,49 @@
-"""Propose each sensitive tenant's share, and the tick, from its traffic."""
+"""Propose each sensitive tenant's share and memory from its traffic."""
 
 import math
 from dataclasses import dataclass
 
-from partywall.controls.shares.core.step_cost import StepCost, Work, work_of
+from partywall.controls.shares.core.step_cost import StepCost, work_of
+from partywall.controls.shares.core.table import Table
 from partywall.cost.engine_model import EngineModel
-from partywall.cost.timeliness import ENOUGH, POOL, LatencyGoals, Run
+from partywall.cost.timeliness import ENOUGH, LatencyGoals
 from partywall.cost.traces import Request
-from partywall.policy.values import whole_ms
 
 _HEADROOM = 1.25
 _LONGEST_FITTED = 0.99
 _TOO_LARGE_A_SHARE = 0.5
-_EMPTY_STEPS_PER_TICK = 2
-# A reply is mostly its gaps, so this leaves it under twice as long.
-_GAPS_PER_TICK = 1.6
-_TICKS_IN_THE_LIMIT = 2
 
 
 @dataclass(frozen=True)
 class Sizing:
     tick: float
+    """The shortest step."""
     shares: dict[str, float]
     better_dedicated: list[str]
     """Tenants that need so much that an engine of their own costs little more."""
-
-
-def propose_tick(cost: StepCost, unprotected: Run, limits: LatencyGoals) -> float:
-    """A longer tick wastes less. `unprotected` is a run at a usual load."""
-    gaps = (unprotected.parties.get(POOL) or next(iter(unprotected.parties.values()))).per_token
-    longest = min(_GAPS_PER_TICK * gaps[0] if gaps else math.inf, limits.per_token / _TICKS_IN_THE_LIMIT)
-    return whole_ms(max(longest, _EMPTY_STEPS_PER_TICK * cost.of(Work()) / 1000))
+    memory: dict[str, float]
 
 
 def propose(
-    model: EngineModel, requests: list[Request], sensitive: list[str], tick: float, limits: LatencyGoals
+    model: EngineModel, requests: list[Request], sensitive: list[str], table: Table, limits: LatencyGoals
 ) -> Sizing:
-    """A share covers its tenant's part of the work with room to spare, its bursts, and its longest requests.
+    """A share covers its tenant's part of the work with room to spare, and its bursts.
 
-    Lending and cache hits are left out, so it errs on the large side.
+    Its memory holds its longest requests. Free tokens and cache hits are left out, so it errs on the large side.
     """
-    usable, seconds = 1 - model.cost.base / 1000 / tick, [_seconds(model.cost, request) for request in requests]
-    shares = {}
+    usable = 1 - 1000 * model.cost.base / table.tick if table.tick else 1.0
+    seconds = [_seconds(model.cost, request) for request in requests]
+    shares, memory = {}, {}
     for name in sensitive:
         own = [(request, work) for request, work in zip(requests, seconds, strict=True) if request.tenant == name]
-        lengths = sorted(request.prompt + request.output for request, _ in own) or [0]
-        least = max(
-            _HEADROOM * sum(work for _, work in own) / sum(seconds),
-            lengths[math.ceil(_LONGEST_FITTED * len(lengths)) - 1] / model.kv_tokens,
-        )
+        least = _HEADROOM * sum(work for _, work in own) / sum(seconds)
         percents = range(max(1, math.ceil(100 * least)), 100)
         shares[name] = next((p for p in percents if _keeps_up(own, p / 100 * usable, limits)), 100) / 100
-    return Sizing(tick, shares, [name for name, share in shares.items() if share >= _TOO_LARGE_A_SHARE])
+        lengths = sorted(request.prompt + request.output for request, _ in own) or [0]
+        longest = lengths[math.ceil(_LONGEST_FITTED * len(lengths)) - 1]
+        memory[name] = max(shares[name], math.ceil(100 * longest / model.kv_tokens) / 100)
+    too_large = [name for name, part in memory.items() if part >= _TOO_LARGE_A_SHARE]
+    return Sizing(table.shortest_step / 1e6, shares, too_large, memory)
 
 
 def _seconds(cost: StepCost, request: Request) -> float:

@@ -16,7 +16,7 @@ from partywall.cost.replay import replay_for_real
 from partywall.cost.simulate_engine import simulate_partition, simulate_shares
 from partywall.cost.simulate_pacing import simulate_pacing
 from partywall.cost.simulate_windows import simulate_windows
-from partywall.cost.sizing import Sizing, propose, propose_tick
+from partywall.cost.sizing import Sizing, propose
 from partywall.cost.timeliness import ENOUGH, LatencyGoals, Replay, Run, Served, sum_up
 from partywall.cost.traces import Request
 from partywall.cost.traffic import Traffic, traffic_from
@@ -159,39 +159,36 @@ def study_traces(path: Path, settings: TraceSettings, authorized: bool, say: Cal
         traffic.notes.append(f"Only the first backend, {backend.name}, is priced, with all of its tenants' traffic.")
     bench = _Bench(traffic, variants.sensitive, settings)
     if model and settings.simulate:
-        priced, tick = _simulate(bench, variants, model, controls, say)
+        priced = _simulate(bench, variants, model, controls, say)
     else:
         priced = _run_for_real(bench, variants, plan, controls, say)
-        tick = (
-            propose_tick(model.cost, priced[0].runs[0], settings.limits) if model and priced[0].runs[0].parties else 0
-        )
-    sizing = propose(model, traffic.requests, variants.sensitive, tick, settings.limits) if model and tick else None
-    used = backend.config.ticks.tick if backend.config.ticks and model and model.ticks else tick
-    return Study(settings, len(traffic.requests), traffic.notes, priced, used if "shares" in controls else None, sizing)
+    table = variants.plan("shares", model.ticks_to_try()).backends[0].table if model else None
+    sizing = propose(model, traffic.requests, variants.sensitive, table, settings.limits) if model and table else None
+    used = sizing.tick if sizing and "shares" in controls else None
+    return Study(settings, len(traffic.requests), traffic.notes, priced, used, sizing)
 
 
 def _simulate(
     bench: _Bench, variants: Variants, model: EngineModel, controls: list[str], say: Callable[[str], None]
-) -> tuple[list[Priced], float]:
-    def replayer(control: str, tick: float) -> Replayer:
-        plan = variants.plan(control, model.ticks_at(tick))
+) -> list[Priced]:
+    def replayer(control: str) -> Replayer:
+        plan = variants.plan(control, model.ticks_to_try())
         return partial(_SIMULATORS.get(control, simulate_partition), model, plan)
 
     for control in controls:
-        replayer(control, 1.0)  # A policy that cannot be tried is refused before the wait.
+        replayer(control)  # A policy that cannot be tried is refused before the wait.
     say("Simulating a partition alone.")
-    unprotected = bench.price("partition", replayer("partition", 1.0), partial(_search, 1.0, ()))
+    unprotected = bench.price("partition", replayer("partition"), partial(_search, 1.0, ()))
     capacity = unprotected.capacity or 1.0
     loads = tuple(part * capacity for part in USUAL_LOADS)
-    usual = bench.price_at(loads, replayer("partition", 1.0))
+    usual = bench.price_at(loads, replayer("partition"))
     runs = sorted({run.load: run for run in (*unprotected.runs, *usual)}.values(), key=lambda run: run.load)
     priced = [Priced("partition", unprotected.capacity, unprotected.is_limit, 1, runs)]
-    tick = propose_tick(model.cost, usual[-1] if usual[-1].parties else runs[-1], bench.settings.limits)
     say(f"Simulating {', '.join(controls)}.")
     with ProcessPoolExecutor(max(1, min(len(controls), os.cpu_count() or 1))) as processes:
         search = partial(_search, capacity, loads)
-        started = [processes.submit(bench.price, control, replayer(control, tick), search) for control in controls]
-        return priced + [each.result() for each in started], tick
+        started = [processes.submit(bench.price, control, replayer(control), search) for control in controls]
+        return priced + [each.result() for each in started]
 
 
 def _run_for_real(

@@ -118,12 +118,11 @@ def _advice(study: Study) -> list[str]:
 def _policy_lines(study: Study) -> list[str]:
     if not (sizing := study.sizing):
         return []
-    tried = f" This run used {duration(study.tick)}." if study.tick else ""
-    lines = [f"# Proposed. For the tick: partywall calibrate --write --tick-ms {1000 * sizing.tick:.0f}.{tried}"]
-    lines += ["tenants:"]
+    lines = ["# Proposed.", "tenants:"]
     for name, share in sizing.shares.items():
         setting = "  # better on a backend of its own" if name in sizing.better_dedicated else ""
-        lines += [f'  - name: "{name}"', f"    scheduling: {{share: {min(share, 0.99):.0%}}}{setting}"]
+        memory = f", memory: {min(sizing.memory[name], 0.99):.0%}" if sizing.memory[name] > share else ""
+        lines += [f'  - name: "{name}"', f"    scheduling: {{share: {min(share, 0.99):.0%}{memory}}}{setting}"]
     return lines
 
 

@@ -77,6 +77,7 @@ class Variants:
         scheduling |= {"sensitive_tenants": _ISOLATION.get(control, "shared"), "max_choices": 1}
         if is_tenant and not (control == "shares" and section.get("sensitive")):
             scheduling.pop("share", None)
+            scheduling.pop("memory", None)
         timing["noise"] = self._noise if control == "noise" else "none"
         if control == "pacing":
             timing |= {"pad_to_quantum": "all_requests", "pad_until": "deadline"}

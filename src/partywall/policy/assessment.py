@@ -40,7 +40,7 @@ class _BackendView:
         self._slot_users = Counter(self._slots.values())
 
     def _proved(self, observer: TenantPlan) -> bool:
-        return self._backend.charge(observer) == "slips" and observer.rules.metering.budget is not None
+        return self._backend.charge(observer) == "slips" and observer.rules.metering.bound is not None
 
     def channels(self, tenant: TenantPlan) -> dict[str, Openness]:
         co_tenant = {
@@ -65,6 +65,8 @@ class _BackendView:
 
     def _batching(self, tenant: TenantPlan) -> Openness:
         backend = self._backend
+        if len(backend.batch_mates[tenant.turn]) == 1 and backend.rules.metering.when_spent == "alert":
+            return "open", "windows: only overruns show, but with `when_spent: alert` no bound holds"
         if len(backend.batch_mates[tenant.turn]) == 1:
             allowance = backend.rules.metering.overrun_allowance_bits
             return "bounded", f"windows: only overruns show, up to {allowance:,g} bits a period (proved)"

@@ -1,6 +1,7 @@
 """A policy with every default, override and consequence worked out. The gateway and `check` both read this."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Literal
 
 from partywall.controls.partition.core.salts import Scope
 from partywall.controls.shares.core.messages import microseconds
+from partywall.controls.shares.core.prices import decision_bits
 from partywall.controls.shares.core.step_cost import StepCost
-from partywall.controls.shares.core.table import POOL, Share, Table
+from partywall.controls.shares.core.table import POOL, Share, Table, usual_tick
 from partywall.net.address import Address
 from partywall.policy.engines import ABILITIES, STAMPED_ROUTES, Abilities
 from partywall.policy.rules import Rules
@@ -22,10 +24,20 @@ Openness = tuple[Literal["closed", "bounded", "open"], str]
 """What others can learn of a tenant through one channel, and why."""
 SHARED_TURN = ""
 MASKED_MAX_TOKENS = 1024
+STALL_PART = 0.4
+"""Of a tenant's budget under shares, for what all the tenants of a backend see."""
+_NO_BUDGET = 1e9
 
 
 def step_cost(step: StepTimes) -> StepCost:
-    return StepCost(step.base_ms, step.floor_ms, step.token_ms, step.sequence_ms, step.context_ms, step.attention_ms)
+    terms = step.base_ms, step.floor_ms, step.token_ms, step.sequence_ms, step.context_ms, step.attention_ms
+    return StepCost(*terms, step.curve)
+
+
+def step_terms(cost: StepCost) -> dict[str, object]:
+    """The inverse of `step_cost`, as a policy has it."""
+    terms: dict[str, object] = {f"{name}_ms": value for name, value in cost._asdict().items() if name != "curve"}
+    return terms | {"curve": [[int(tokens), ms] for tokens, ms in cost.curve]} if cost.curve else terms
 
 
 @dataclass(eq=False)
@@ -180,14 +192,38 @@ class BackendPlan:
     @cached_property
     def shares(self) -> dict[str, Share]:
         owners = sorted((m for m in self.members if m.share != POOL and self.has_shares), key=lambda m: m.name)
-        return {owner.name: Share(owner.rules.scheduling.share, owner.may_get_drafts) for owner in owners}
+        return {
+            owner.name: Share(owner.rules.scheduling.share, owner.may_get_drafts, owner.rules.scheduling.memory or 0.0)
+            for owner in owners
+        }
 
     @cached_property
     def table(self) -> Table | None:
         """None before it is calibrated."""
         if not (ticks := self.config.ticks):
             return None
-        return Table(microseconds(ticks.tick), step_cost(ticks.step), self.rules.scheduling.lending, self.shares)
+        cost, lending, metering = step_cost(ticks.step), self.rules.scheduling.lending, self.rules.metering
+        tick = microseconds(ticks.tick or (0 if lending else usual_tick(cost) / 1000))
+        table = Table(tick, cost, lending, self.shares, microseconds(ticks.holds[0]))
+        table = table._replace(
+            period=microseconds(metering.leakage_period), chunk_spacing=microseconds(ticks.chunk_spacing)
+        )
+        # Half are the scheduler's stalls, and half a gateway's pauses.
+        decisions = self.stall_bits / decision_bits(table.shortest_step, table.period, self.config.ranks or 1)
+        return table._replace(stalls=max(2.0, decisions / 2 / (self.config.ranks or 1)))
+
+    @cached_property
+    def stall_bits(self) -> float:
+        """What the decisions that all its tenants see should cost in a period. Holds grow to keep them within it."""
+        return STALL_PART * (self.rules.metering.budget or _NO_BUDGET)
+
+    def stall_bound(self, tenant: TenantPlan) -> float:
+        """How many of those bits this tenant may see. It is not served beyond that."""
+        metering = tenant.rules.metering
+        if metering.bound is None:
+            return math.inf
+        periods = max(1.0, metering.leakage_period / self.rules.metering.leakage_period)
+        return STALL_PART * metering.bound / periods / sum(backend.has_shares for backend in tenant.backends)
 
     @cached_property
     def routes(self) -> tuple[str, ...]:

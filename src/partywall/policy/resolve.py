@@ -158,8 +158,8 @@ def _tenant_problems(tenant: TenantPlan, i: int, policy: Policy) -> Iterator[Pro
     has_slots = any(backend.abilities.partition == "slot" for backend in tenant.backends)
     if (tenant.masked or tenant.padded or tenant.follows_ticks or has_slots) and rules.scheduling.max_choices > 1:
         yield at("scheduling", "max_choices"), "must be 1 with padding, windows, shares or llama.cpp"
-    if "share" in config.scheduling.model_fields_set and tenant.share == POOL:
-        yield at("scheduling", "share"), "needs `sensitive: true`, and `sensitive_tenants: shares`"
+    for key in sorted({"share", "memory"} & config.scheduling.model_fields_set if tenant.share == POOL else ()):
+        yield at("scheduling", key), "needs `sensitive: true`, and `sensitive_tenants: shares`"
     for backend in tenant.backends:
         if tenant.share != POOL and not (backend.has_shares or backend.dedicated):
             yield (

@@ -36,8 +36,10 @@ class Scheduling(Section):
     """Without a dedicated backend: a window for `isolated_batches`, and a part of every step for `shares`."""
     share: Percentage = 0.1
     """A sensitive tenant's part of the engine, under `shares`. The rest is the pool."""
+    memory: Percentage | None = None
+    """A sensitive tenant's part of the KV blocks, under `shares`. Unset: its `share`."""
     lending: bool = True
-    """Give the sensitive shares the time that the pool leaves in a step. They then learn the pool's load."""
+    """Let steps follow the pool's work, so the sensitive tenants learn the pool's load. False fixes the tick."""
     ordering_leak_mitigation: bool | Literal["bursts"] = True
     """A tenant's replies start in the order it sent them. `bursts`: only those sent within one quantum."""
     window: Duration = 5.0
@@ -107,6 +109,13 @@ class Metering(Section):
     """The estimated cost of an unmasked query beside a sensitive tenant."""
     overrun_allowance_bits: Annotated[Amount, Field(ge=32)] = 2000.0
     """Per backend with windows, per `leakage_period`."""
+    when_spent: Literal["refuse", "alert"] = "refuse"
+    """`alert` counts and warns, and goes on serving, when a budget of bits or the `enforced` quota is spent."""
+
+    @property
+    def bound(self) -> float | None:
+        """The budget, if it is enforced."""
+        return self.budget if self.when_spent == "refuse" else None
 
     @property
     def quota(self) -> Quota | None:

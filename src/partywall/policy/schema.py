@@ -1,5 +1,6 @@
 """The policy file."""
 
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -22,15 +23,35 @@ class StepTimes(Section):
     """For each token whose keys and values are read."""
     attention_ms: Milliseconds = 0.0
     """For each pair of a new token and an earlier one."""
+    curve: tuple[tuple[Annotated[int, Field(ge=0)], Milliseconds], ...] = ()
+    """Points of [new tokens, ms], in place of the `max`, where the cost bends. After the last, `token_ms` goes on."""
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        starts = not self.curve or self.curve[0][0] == 0
+        if not (starts and all(a[0] < b[0] and a[1] <= b[1] for a, b in pairwise(self.curve))):
+            raise ValueError("its curve must start at 0 tokens, and never fall")
+        return self
+
+
+# The allowance covers the densest prompt, which the API server reads this many times more slowly than prose.
+DENSE_OVER_PROSE = 4
+_CHUNKS_WAITED_FOR, _MOST_STREAMS = 1.5, 200
 
 
 class Ticks(Section):
     """What `partywall calibrate --write` measures, on an engine with shares."""
 
-    tick: Duration
-    """The time between steps."""
+    tick: Duration | None = None
+    """A fixed time between steps. Unset: a step is as long as the pool's work in it."""
     hold: Duration
-    """From a token's tick to its release."""
+    """From the end of a token's step to its release. With a `tick`, from the start of that step."""
+    relay: Duration | None = None
+    """The part of the hold that is for the way from the scheduler to the gateway. Unset: half."""
+    spacing: DurationOrZero = 0.0
+    """The least time between two requests of one share, so that a burst does not hold up the API server."""
+    chunk_spacing: DurationOrZero = 0.0
+    """The API server's time for each chunk of a stream. Where streams are many, their chunks hold several tokens."""
     allowance: DurationOrZero
     """For a request to reach the scheduler, before its size is counted."""
     allowance_per_kb: DurationOrZero = 0.0
@@ -39,15 +60,28 @@ class Ticks(Section):
     step: StepTimes
     kv_tokens: Count | None = None
     """What the engine's KV blocks hold. Only `check` and `cost` read this and what follows."""
+    kv_overhead_tokens: Annotated[int, Field(ge=0)] = 0
+    """What a long request needs beside its own length, for a window or a state, in tokens of that size."""
     context_tokens: Count | None = None
     sequences: Count = 256
     step_tokens: Count = 2048
     margin: Annotated[float, Field(ge=0.1, le=10)] = 1.0
     """How many times its average time a step is priced at."""
 
-    def allowance_for(self, size: int, has_grammar: bool = False) -> float:
-        """From a request's arrival to its stamp. The engine takes nothing in while it waits for a tick."""
-        return self.tick + self.allowance + self.allowance_per_kb * size / 1024 + self.grammar_allowance * has_grammar
+    @property
+    def holds(self) -> tuple[float, float]:
+        """From a step's end: the time in which it may still finish, and then the time for its way to the gateway."""
+        whole = max(self.hold - (self.tick or 0), self.hold / 3)
+        relay = min(self.relay or whole / 2, 0.9 * whole)
+        return whole - relay, relay
+
+    def spacing_for(self, size: int) -> float:
+        return self.spacing and self.spacing + self.allowance_per_kb * size / 1024 / DENSE_OVER_PROSE
+
+    def allowance_for(self, size: int, has_grammar: bool = False, streams: int = 0) -> float:
+        """From a request's sending to its stamp. In the API server it takes turns with the chunks of `streams`."""
+        own = self.allowance + self.allowance_per_kb * size / 1024 + self.grammar_allowance * has_grammar
+        return own + _CHUNKS_WAITED_FOR * self.chunk_spacing * min(streams, _MOST_STREAMS)
 
 
 class Backend(Section):

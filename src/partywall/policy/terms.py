@@ -3,14 +3,12 @@
 from partywall.controls.core.demand import Costs
 from partywall.controls.core.prices import ON_TIME_BITS, millibits
 from partywall.controls.pacing.core.prices import slip_bits
-from partywall.controls.shares.core.prices import share_slip_bits
 from partywall.controls.shares.core.table import POOL
-from partywall.controls.shares.terms import added_wait, describe_share, share_terms
+from partywall.controls.shares.terms import added_wait, describe_budget, describe_share, share_terms
 from partywall.controls.windows.terms import largest_request, usable_seconds, window_cost, window_warnings
 from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, TenantPlan
 from partywall.policy.values import format_duration
 
-_LONG_CONTEXT = 131_072
 _AN_AGENTS_PROMPT = 30 * 1024
 _LONG_WAIT_SECONDS = 5.0
 
@@ -107,12 +105,14 @@ def _queries(tenant: TenantPlan) -> str:
         return f"{text}; they cost no bits"
     if budget is None:
         return f"{text}; no leakage budget"
+    if metering.bound is None:
+        return f"{text}; {budget:,g} bits per {period} are counted, but with `when_spent: alert` NO BOUND HOLDS"
     if "declared" in charges:
         queries = int(budget * 1000) // millibits(tenant.bits_per_query)
         return f"{text}; {queries:,} per {period} by budget, at an ESTIMATED {tenant.bits_per_query:g} bits each"
     slip = slip_bits(timing, tenant.max_tokens or MASKED_MAX_TOKENS)
     if tenant.follows_ticks:
-        slip = share_slip_bits(tenant.max_tokens or _LONG_CONTEXT)
+        return f"{text}; {budget:,g} bits per {period} (a proved bound) pay for {describe_budget(tenant, budget)}"
     on_time = max(0, int((budget - slip) * 1000) // millibits(ON_TIME_BITS))
     replies = f"{on_time:,} replies on time, or {int(budget // slip):,} slips"
     return f"{text}; {budget:,g} bits per {period} (a proved bound) pay for {replies}"

@@ -16,11 +16,18 @@ from partywall.report.wording import duration
 
 if TYPE_CHECKING:
     from partywall.calibrate.deadlines import Proposal
+    from partywall.calibrate.forecast import Forecast
     from partywall.calibrate.shares import ShareProposal
     from partywall.gateway.ledger.statement import Entry
 
 _STATES = {"closed": ("closed", "green"), "bounded": ("bounded", "cyan"), "open": ("OPEN", "bold red")}
-_BASES = {"proved": "bits, a proved bound", "estimate": "bits, an ESTIMATE", "uncharged": "bits, never charged", "": ""}
+_BASES = {
+    "proved": "bits, a proved bound",
+    "estimate": "bits, an ESTIMATE",
+    "uncharged": "bits, never charged",
+    "unbounded": "bits, NO BOUND",
+    "": "",
+}
 _NAMES_SHOWN = 8
 
 
@@ -92,11 +99,28 @@ def print_proposals(
     console: Console, proposals: dict[str, "Proposal | ShareProposal"], keys: dict[str, Any], miss_rate: float
 ) -> None:
     """YAML, to merge into the policy."""
-    for name, each in proposals.items():
-        load = f"{each.concurrency} at once" if hasattr(each, "concurrency") else "every share busy"
-        say(console, f"# {name}: {load}; {each.missed} of {each.samples} replies would have slipped.")
-        if each.samples * miss_rate < 3:
-            say(console, f"# So few can show a miss rate of only about {3 / each.samples:.1%}; send more to be surer.")
     yaml = YAML()
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.dump(keys, console.file)
+    for name, each in proposals.items():
+        load = f"{each.concurrency} at once" if hasattr(each, "concurrency") else "with shares"
+        lines = [f"{name}: {load}; {each.missed} of {each.samples} replies would have slipped."]
+        if hasattr(each, "forecast"):
+            lines += _forecast_lines(each.forecast)
+        elif each.samples * miss_rate < 3:
+            lines.append(f"So few can show a miss rate of only about {3 / each.samples:.1%}; send more to be surer.")
+        # Never wrapped, or the output would not be YAML.
+        console.file.write("".join(f"# {line}\n" for line in lines))
+
+
+def _forecast_lines(forecast: "Forecast") -> list[str]:
+    stock = forecast.stock
+    lines = [
+        f"For one request of {forecast.prompt:,} tokens in and {forecast.reply} out, on a quiet engine:",
+        f"  Stock vLLM starts the reply after {duration(stock.first)}, and ends it after {duration(stock.whole)}.",
+    ]
+    for who, wait in (("An ordinary tenant", forecast.ordinary), ("A sensitive tenant", forecast.sensitive)):
+        if wait:
+            times = f"{duration(wait.first)} for the start, and {duration(wait.whole)} for the end"
+            lines.append(f"  {who} will wait {times} ({wait.whole / stock.whole:.2f} times stock's).")
+    return lines + [f"WARNING: {forecast.problem}."] * bool(forecast.problem)

@@ -75,25 +75,32 @@ class SimApp:
             return Counts(len(prompt), job.produced, job.cached if settings.report_cache else None)
 
         marks: list[str] = []
+        unsent: list[Json] = []
         stamp = dig(body, "vllm_xargs", FIELD)
 
-        def framed(events: list[Json]) -> bytes:
-            data = "".join(f'data: {{"{FIELD}":{mark}}}\n\n' for mark in marks).encode()
-            data += b"".join(dialect.frame(event, 0) for event in events)
+        def framed(events: list[Json], last: bytes = b"") -> bytes:
+            data = b"".join(dialect.frame(event, 0) for event in events) + last
+            data += "".join(f'data: {{"{FIELD}":{mark}}}\n\n' for mark in marks).encode()
             marks.clear()
             return data + filler(-len(data) % _PADDED_EVENT_BYTES) if settings.padded_events else data
 
         seed = dig(body, "vllm_xargs", SEED_ARGUMENT) if dialect.name == "messages" else body.get("seed")
         sampler = self._sampler if seed in (None, -1) else random.Random(seed)
 
-        def emit(tokens: list[str], mark: Mark) -> None:
-            marks[1:] = [write_mark(mark)] if stamp and self.shares else []
+        def emit(tokens: list[str], mark: Mark | None) -> None:
+            if stamp and self.shares and (mark or job.produced == len(tokens)):
+                # Without a mark for its first output, the scheduler has not accepted its stamp.
+                marks[:] = [write_mark(mark or Mark(0, scheduler=""))]
             if settings.samples and body.get("temperature") != 0:
                 tokens = [f" {sampler.choice(WORDS)}" for _ in tokens]
                 output[job.produced - len(tokens) : job.produced] = tokens
-            if streamed and not mark.ending:
-                opening = replies.opening(counts()) if job.produced == len(tokens) else []
-                outlet.write(framed([*opening, replies.delta("".join(tokens))]))
+            if streamed and tokens:
+                unsent.extend(replies.opening(counts()) if job.produced == len(tokens) else [])
+                unsent.append(replies.delta("".join(tokens)))
+                # The last mark closes all that is left of the reply.
+                if not (mark and mark.cutoff is not None):
+                    outlet.write(framed(unsent))
+                    unsent.clear()
 
         salt = "" if dialect.name in settings.unsalted_routes else body.get("cache_salt", "")
         grammar = body.get("response_format") or body.get("tools") or body.get("structured_outputs")
@@ -101,11 +108,11 @@ class SimApp:
         job = Job(key, salt, prompt, output, priority, encode(grammar) if grammar else b"", stamp, emit)
         exchange.on_hang_up = job.done.set
         if streamed:
-            outlet.start(EVENT_STREAM)
+            outlet.start({**EVENT_STREAM, MARKS_HEADER: "[]"} if self.shares else EVENT_STREAM)
         await self.engine.run(job)
         text = "".join(output[: job.produced])
         if streamed:
-            outlet.end(framed(replies.closing(text, counts())) + dialect.terminator)
+            outlet.end(framed([*unsent, *replies.closing(text, counts())], dialect.terminator))
         else:
-            headers = {**JSON, MARKS_HEADER: f"[{','.join(marks)}]"} if marks else JSON
+            headers = {**JSON, MARKS_HEADER: f"[{','.join(marks)}]"} if self.shares else JSON
             outlet.respond(200, headers, encode(replies.reply(text, counts())))

@@ -68,10 +68,11 @@ class Job:
     priority: int
     grammar: bytes
     stamp: object
-    emit: Callable[[list[str], Mark], None]
+    emit: Callable[[list[str], Mark | None], None]
     done: asyncio.Event = field(default_factory=asyncio.Event)
     cached: int = 0
     produced: int = 0
+    sent: int = 0
     drafts: Drafts = field(default_factory=dict)
 
 
@@ -86,6 +87,8 @@ class Engine:
         self._runners: dict[Stepper, asyncio.Task[None]] = {}
         self._jobs: dict[Sequence, Job] = {}
         self.active = self._jobs.keys()
+        self.slowdown, self.paused_until = 1.0, 0.0
+        """Trouble, which can begin while it runs."""
 
     async def run(self, job: Job) -> None:
         """Returns when the job is finished, or when someone sets `job.done` to abort it."""
@@ -122,7 +125,7 @@ class Engine:
         while stepper.dispatcher.has_work:
             await self._wait_until(time := stepper.next_time(self._now()))
             work = await self._step(stepper, time)
-            for sequence, mark in stepper.settle_with_marks():
+            for sequence, mark in stepper.settle_with_marks(self._now()):
                 if (job := self._jobs.get(sequence)) and not job.done.is_set():
                     self._send(stepper, sequence, job, mark)
             for cache in self._caches.values():
@@ -134,22 +137,26 @@ class Engine:
     async def _step(self, stepper: Stepper, time: int) -> Work:
         work = stepper.begin(time, self._now())
         await self._wait_until(stepper.end)
+        await sleep_until(self.paused_until)
         return work
 
-    def _send(self, stepper: Stepper, sequence: Sequence, job: Job, mark: Mark) -> None:
-        start = job.produced
-        if not mark.ending:
+    def _send(self, stepper: Stepper, sequence: Sequence, job: Job, mark: Mark | None) -> None:
+        if all(entry.request is not sequence for entry, _, _ in stepper.step.ended):
             job.cached = sequence.cached or 0
-            job.produced = min(len(job.output), start + 1 + self._accepted_drafts(job))
+            job.produced = min(len(job.output), job.produced + 1 + self._accepted_drafts(job))
+        entry = stepper.dispatcher.entries.get(sequence.id)
+        if entry and entry.is_withheld and job.produced < len(job.output):
+            return
+        start, job.sent = job.sent, job.produced
         job.emit(job.output[start : job.produced], mark)
-        if job.produced == len(job.output) or sequence.id not in stepper.dispatcher.entries:
+        if job.produced == len(job.output) or not entry:
             stepper.dispatcher.abort(sequence.id)  # With drafts, a reply is whole before its batcher expects.
             job.done.set()
 
     def _milliseconds(self, work: Work) -> float:
         settings = self.settings
         cost = StepCost(1000 * settings.step, 0, 1000 * settings.prefill, 1000 * settings.decode, 0, 0)
-        return cost.of(work) + 1000 * abs(self._rng.gauss(0, settings.jitter))
+        return self.slowdown * cost.of(work) + 1000 * abs(self._rng.gauss(0, settings.jitter))
 
     def _now(self) -> int:
         return microseconds(self._epoch + now())

@@ -52,5 +52,5 @@ class SharedEngine(Engine):
         began = self._now()
         self._controller.carry_out_orders()
         work = await super()._step(stepper, time)
-        self._controller.record(work, time, began, self._now())
+        self._controller.record(stepper.step, began, self._now())
         return work

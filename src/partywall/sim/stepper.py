@@ -5,7 +5,7 @@ It never waits and reads no clock. Times are microseconds. With no table it runs
 
 from collections.abc import Callable, Iterator
 
-from partywall.controls.shares.core.dispatch import Dispatcher, Entry
+from partywall.controls.shares.core.dispatch import Dispatcher, Step
 from partywall.controls.shares.core.messages import Mark
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import GRAMMAR_BURST_SECONDS, Capacity
@@ -19,25 +19,42 @@ class Stepper:
         """`cost` gives a step's milliseconds."""
         self._cost, self.batchers = cost, Batchers(whole, block)
         self.dispatcher = Dispatcher[Sequence](self.batchers, name)
-        self.dispatcher.time = -1  # So that a step can start at 0.
+        self.dispatcher.cutoff = -1  # So that a step can start at 0.
         self.end = 0.0
-        self.removed: list[tuple[Entry[Sequence], Mark]] = []
-        """The requests that the latest step took out unfinished."""
+        self.step = Step[Sequence](0, Work(), [], None, 0)
 
     def next_time(self, now: float) -> int:
         return self.dispatcher.next_time(int(now))
 
     def begin(self, time: int, now: float) -> Work:
         """The step that is due at `time` starts no sooner than `now`, nor before the step before it has ended."""
-        work, self.removed = self.dispatcher.step(time)
+        self.step = self.dispatcher.step(time)
+        work = self.step.work
         self.end = max(time, now, self.end) + (1000 * self._cost(work) if work.tokens else 0)
         return work
 
-    def sampled(self) -> list[Sequence]:
-        return [sequence for batcher in self.batchers.shares.values() for sequence in batcher.sampled]
-
     def settle(self) -> tuple[list[Sequence], list[Sequence]]:
         """Gives those that have their first token, and those that have finished. It does not visit the others."""
+        begun, finished = self._settle_batchers()
+        self.dispatcher.finish(int(self.end), [(self.dispatcher.entries[sequence.id], True) for sequence in finished])
+        return begun, finished
+
+    def settle_with_marks(self, now: int) -> Iterator[tuple[Sequence, Mark | None]]:
+        """Gives each sequence that has a token from the step, and then each that the step removed, with its mark."""
+        dispatcher, outputs = self.dispatcher, []
+        sampled = [sequence for batcher in self.batchers.shares.values() for sequence in batcher.sampled]
+        _, finished = self._settle_batchers()
+        for sequence in sampled:
+            entry = dispatcher.entries[sequence.id]
+            entry.cached = sequence.cached
+            if sequence.mask > GRAMMAR_BURST_SECONDS and sequence not in finished:
+                dispatcher.end(entry, "slow_grammar", late=True)
+            else:
+                outputs.append((entry, sequence in finished))
+        sequences = [entry.request for entry, _ in outputs] + [entry.request for entry, _, _ in self.step.ended]
+        return zip(sequences, dispatcher.finish(now, outputs), strict=True)
+
+    def _settle_batchers(self) -> tuple[list[Sequence], list[Sequence]]:
         begun: list[Sequence] = []
         finished: list[Sequence] = []
         for batcher in self.batchers.shares.values():
@@ -45,18 +62,4 @@ class Stepper:
                 first, last = batcher.settle()
                 begun += first
                 finished += last
-        for sequence in finished:
-            self.dispatcher.forget(sequence.id)
         return begun, finished
-
-    def settle_with_marks(self) -> Iterator[tuple[Sequence, Mark]]:
-        """Gives a mark for each token of the step, and for each request that the step removed."""
-        dispatcher = self.dispatcher
-        sampled = [dispatcher.entries[sequence.id] for sequence in self.sampled()]
-        _, finished = self.settle()
-        for entry in sampled:
-            if entry.request.mask > GRAMMAR_BURST_SECONDS and entry.request not in finished:
-                dispatcher.end(entry, "slow_grammar", late=True)
-            else:
-                yield entry.request, dispatcher.mark(entry, dispatcher.time, entry.request.cached)
-        yield from ((entry.request, mark) for entry, mark in self.removed)

@@ -1,8 +1,8 @@
 """Carry the scheduler's marks through vLLM's API server, to the gateway.
 
-vLLM merges a request's outputs when its reader falls behind, so its chunks show load. Here they are never merged,
-and the marks of the outputs that a response has read go out ahead of its next chunk. That holds for every route,
-whatever its parsers make of the text. If any of this stops working there are no marks, and the gateway says so.
+vLLM merges a request's outputs when its reader falls behind, so its chunks show load. Here only the scheduler says
+which to merge. All that a route makes of an output goes out in one write, which that output's mark closes, also where
+its parsers make nothing of it. If any of this stops working there are no marks, and the gateway says so.
 """
 
 from collections import deque
@@ -14,38 +14,79 @@ from starlette.middleware import Middleware
 from vllm.v1.engine import async_llm
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
 
-from partywall.controls.shares.core.messages import FIELD, MARKS_HEADER
+from partywall.controls.shares.core.messages import FIELD, MARKS_HEADER, WITHHELD
 from partywall.vllm import internals
 
-_unsent_marks: ContextVar[list[str]] = ContextVar("unsent_marks")
+_MARK_EVENT = b'data: {"%b":%%b}\n\n' % FIELD.encode()
+
+
+class _Response:
+    def __init__(self, send: Any) -> None:
+        self._send = send
+        self._chunks: list[bytes] = []
+        self.marks: list[bytes] = []
+        """Of the outputs that the route has read, and that have not gone out."""
+        self.is_stream = False
+
+    async def send(self, message: dict[str, Any]) -> None:
+        if message["type"] == "http.response.start":
+            self.is_stream = any(b"text/event-stream" in value for _, value in message["headers"])
+            marks = b"" if self.is_stream else b",".join(self.marks)
+            message["headers"] = [*message["headers"], (MARKS_HEADER.encode(), b"[%b]" % marks)]
+        elif self.is_stream and self.marks and message["type"] == "http.response.body":
+            self._chunks.append(message.get("body", b""))
+            if not message.get("more_body"):
+                await self.flush(more_body=False)
+            return
+        await self._send(message)
+
+    async def flush(self, more_body: bool = True) -> None:
+        body = b"".join([*self._chunks, *(_MARK_EVENT % mark for mark in self.marks)])
+        self._chunks, self.marks = [], []
+        await self._send({"type": "http.response.body", "body": body, "more_body": more_body})
+
+
+_response: ContextVar[_Response | None] = ContextVar("response", default=None)
 
 
 class _Collector(RequestOutputCollector):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._marks: list[str] = []
-        self._backlog: deque[tuple[list[str], Any]] = deque()
-
-    def note(self, mark: str) -> None:
-        # A plain reply has one output for all its ticks, and only the first and the last mark matter.
-        self._marks[1:] = [mark]
+        self.mark: str | None = None
+        """Of the output that is put next."""
+        self._withheld: Any = None
+        self._backlog: deque[tuple[str, Any]] = deque()
 
     def put(self, output: Any) -> None:
-        if self._marks and not isinstance(output, Exception):
-            self._backlog.append((self._marks, output))
-            self._marks = []
+        mark, self.mark = self.mark, None
+        if isinstance(output, Exception):
+            super().put(output)
+            return
+        if self._withheld:
+            self._withheld.add(output, aggregate=self.aggregate)
+            output, self._withheld = self._withheld, None
+        if mark == WITHHELD and not output.finished:
+            self._withheld = output
+        elif mark and mark != WITHHELD:
+            self._backlog.append((mark, output))
             self.ready.set()
         else:
             super().put(output)
 
     def get_nowait(self) -> Any:
+        response = _response.get()
+        if response and response.is_stream and response.marks:
+            return None  # The route is done with the last output, and `get` sends what it made of that.
         if not self._backlog:
             return super().get_nowait()
-        marks, output = self._backlog.popleft()
-        _unsent_marks.get([]).extend(marks)
+        mark, output = self._backlog.popleft()
+        if response:
+            response.marks.append(mark.encode())
         return output
 
     async def get(self) -> Any:
+        if (response := _response.get()) and response.is_stream and response.marks:
+            await response.flush()
         while (output := self.get_nowait()) is None:
             self.ready.clear()
             await self.ready.wait()
@@ -57,20 +98,8 @@ class _SendMarks:
         self._app = app
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        marks: list[str] = []
-
-        async def send_with_marks(message: dict[str, Any]) -> None:
-            if marks and message["type"] == "http.response.start":
-                header = MARKS_HEADER.encode(), f"[{','.join(marks)}]".encode()
-                message["headers"] = [*message["headers"], header]
-            elif marks and message["type"] == "http.response.body":
-                events = "".join(f'data: {{"{FIELD}":{mark}}}\n\n' for mark in marks)
-                message["body"] = events.encode() + message.get("body", b"")
-            marks.clear()
-            await send(message)
-
-        _unsent_marks.set(marks)
-        await self._app(scope, receive, send_with_marks)
+        _response.set(response := _Response(send))
+        await self._app(scope, receive, response.send)
 
 
 def install() -> None:
@@ -83,7 +112,7 @@ def install() -> None:
         for output in outputs:
             mark = output.trace_headers and output.trace_headers.get(FIELD)
             if mark and (state := self.request_states.get(output.request_id)) and state.queue:
-                state.queue.note(mark)
+                state.queue.mark = mark
         return process_outputs(self, outputs, *args, **kwargs)
 
     def build_with_marks(self: Any) -> Any:

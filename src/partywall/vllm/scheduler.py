@@ -1,4 +1,4 @@
-"""The scheduler that vLLM is given. It merges one stock scheduler a share into one batch a tick."""
+"""The scheduler that vLLM is given. It merges one stock scheduler a share into one batch a step."""
 
 import secrets
 import time
@@ -15,9 +15,9 @@ from vllm.v1.outputs import DraftTokenIds
 
 from partywall.controls.shares.core.controller import Controller
 from partywall.controls.shares.core.credit import Grant
-from partywall.controls.shares.core.dispatch import Dispatcher, Entry
-from partywall.controls.shares.core.messages import FIELD, Mark, Stamp, microseconds
-from partywall.controls.shares.core.step_cost import Work
+from partywall.controls.shares.core.dispatch import Dispatcher, Step
+from partywall.controls.shares.core.marking import Entry
+from partywall.controls.shares.core.messages import FIELD, WITHHELD, Mark, Stamp, microseconds
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.seal import write_mark
 from partywall.vllm import internals, settings
@@ -50,9 +50,9 @@ class _Step:
 
     batch: Any
     parts: list[tuple[StockShare, Any]]
-    ended: list[tuple[Entry[Any], Mark]]
-    work: Work
-    time: int
+    step: Step[Any]
+    stopped: list[Entry[Any]]
+    """Those that reached a stop string in the step before."""
     began: int
 
 
@@ -68,7 +68,7 @@ class Scheduler:
         self._clock, self._seal = clock or Clock(), settings.seal()
         internals.request_with_a_grammar(config)
         self._engine = StockEngine(arguments)
-        self._dispatcher = Dispatcher[Any](self._engine, secrets.token_hex(8))
+        self._dispatcher = Dispatcher[Any](self._engine, secrets.token_hex(8), config.max_concurrent_batches > 1)
         self._controller = Controller(self._dispatcher, self._engine.tokens_in)
         self._steps: dict[int, _Step] = {}
         self._stopped: list[Entry[Any]] = []
@@ -106,15 +106,12 @@ class Scheduler:
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         clock, dispatcher = self._clock, self._dispatcher
-        tick_time = dispatcher.next_time(clock.now())
-        has_to_wait = tick_time > clock.now()
-        clock.sleep_until(tick_time)
+        start = dispatcher.next_time(clock.now())
+        has_to_wait = start > clock.now() + 1
+        clock.sleep_until(start)
         began = clock.now() if has_to_wait or not self._free_since else self._free_since
         self._controller.carry_out_orders()
-        work, ended = dispatcher.step(tick_time)
-        # If the API server did not find the stop string too, this ends its request.
-        ended += [(entry, Mark(tick_time)) for entry in self._stopped]
-        self._stopped = []
+        step = dispatcher.step(start)
         parts = []
         for share in self._all_shares():
             if share.output is None and (share.stock.has_finished_requests() or share in self._engine.retired):
@@ -127,7 +124,8 @@ class Scheduler:
         if batch.num_spec_tokens_to_schedule != self._engine.drafts:
             # Some drafters run only at their full length, even where no share will take their drafts.
             batch = replace(batch, num_spec_tokens_to_schedule=self._engine.drafts)
-        self._steps[id(batch)] = _Step(batch, parts, ended, work, tick_time, began)
+        self._steps[id(batch)] = _Step(batch, parts, step, self._stopped, began)
+        self._stopped = []
         return batch
 
     def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
@@ -142,24 +140,29 @@ class Scheduler:
         return join(masks) if masks else None
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> dict[int, Any]:
-        step = self._steps.pop(id(scheduler_output))
+        step, now = self._steps.pop(id(scheduler_output)), self._clock.now()
         parts: dict[int, list[Any]] = defaultdict(list)
-        statistics = []
+        statistics, outputs = [], []
+        made: list[tuple[Entry[Any], bool]] = []
         for share, part in step.parts:
             for client, own in share.stock.update_from_output(part, model_runner_output).items():
-                own.outputs = [self._take(output, step.time) for output in own.outputs]
+                outputs += own.outputs
+                made += map(self._take, own.outputs)
                 parts[client].append(own)
                 if own.scheduler_stats:
                     statistics.append(own.scheduler_stats)
-        for entry, mark in step.ended:
-            output = EngineCoreOutput(entry.id, [], finish_reason=FinishReason.ABORT)
-            parts[entry.request.client_index].append(EngineCoreOutputs(outputs=[_marked(output, entry, mark)]))
+        entries = [entry for entry, _ in made] + [entry for entry, _, _ in step.step.ended]
+        # If the API server did not find a stop string too, its request ends here.
+        for entry in (*entries[len(made) :], *step.stopped):
+            outputs.append(output := EngineCoreOutput(entry.id, [], finish_reason=FinishReason.ABORT))
+            parts[entry.request.client_index].append(EngineCoreOutputs(outputs=[output]))
+        for output, entry, mark in zip(outputs, entries, self._dispatcher.finish(now, made), strict=False):
+            _put_mark(output, entry, mark, now)
         by_client = {client: join_outputs(own) for client, own in parts.items()}
         if statistics:
             whole = add_up(statistics, self.get_request_counts(), self.get_kv_cache_usage())
             next(iter(by_client.values())).scheduler_stats = whole
-        now = self._clock.now()
-        self._controller.record(step.work, step.time, max(step.began, self._free_since), now)
+        self._controller.record(step.step, max(step.began, self._free_since), now)
         self._free_since = now if self._dispatcher.entries else 0
         return by_client
 
@@ -246,16 +249,15 @@ class Scheduler:
         stamp = self._stamp_of(request)
         self._engine.compiler(stamp.share if stamp else POOL).compile(request)
 
-    def _take(self, output: Any, tick_time: int) -> Any:
-        dispatcher = self._dispatcher
-        entry = dispatcher.entries[output.request_id]
-        if self._reaches_stop_string(entry, output):
+    def _take(self, output: Any) -> tuple[Entry[Any], bool]:
+        """The request of an output, and whether this is its last."""
+        entry = self._dispatcher.entries[output.request_id]
+        if self._stop_finders and self._reaches_stop_string(entry, output):
             self._engine.shares[entry.share].remove(entry.request)
             self._stopped.append(entry)
-        if entry.request.is_finished():
-            dispatcher.forget(entry.id)
-        cached = output.prefill_stats.num_cached_tokens if output.prefill_stats else None
-        return _marked(output, entry, dispatcher.mark(entry, tick_time, cached))
+        if output.prefill_stats and entry.cached is None:
+            entry.cached = output.prefill_stats.num_cached_tokens
+        return entry, entry.request.is_finished()
 
     def _reaches_stop_string(self, entry: Entry[Any], output: Any) -> bool:
         """The API server finds the same one, but its abort would come after a delay that depends on load."""
@@ -263,11 +265,13 @@ class Scheduler:
         return bool(finder and finder.update(output.new_token_ids, False))
 
 
-def _marked(output: Any, entry: Entry[Any], mark: Mark) -> Any:
-    """The one field of an output that can carry anything of ours to the API server."""
-    if FIELD in (entry.request.sampling_params.extra_args or ()):
-        output.trace_headers = {**(output.trace_headers or {}), FIELD: write_mark(mark)}
-    return output
+def _put_mark(output: Any, entry: Entry[Any], mark: Mark | None, now: int) -> None:
+    """In the one field of an output that can carry anything of ours to the API server."""
+    if not (entry.stamp or entry.has_mark) and FIELD in (entry.request.sampling_params.extra_args or ()):
+        # Its stamp was not accepted, and its gateway must be told.
+        mark, entry.has_mark = Mark(now, scheduler=""), True
+    if mark or entry.is_withheld:
+        output.trace_headers = {**(output.trace_headers or {}), FIELD: write_mark(mark) if mark else WITHHELD}
 
 
 def _own_drafts(share: StockShare, drafts: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Check by behaviour that shares are in force: requests wait for their stamps, move by ticks, and share no block.
+"""Check by behaviour that shares are in force: requests wait for their stamps, move by steps, and share no block.
 
 Invariant: no canary joins a sensitive share, so the check takes the same time whatever those shares hold.
 """
@@ -19,7 +19,8 @@ from partywall.wire.routes import DIALECTS
 _WORDS = 160
 # Far longer than an engine would take by itself to start on a request.
 _WAIT_SECONDS = 0.3
-_TOKENS = 3
+_TOKENS = 8
+_CLOCK_ERROR = 10_000
 _NO_MARKS = (
     "a reply came without marks: `url` leads to an engine without the scheduler, or VLLM_PLUGINS leaves out partywall"
 )
@@ -77,13 +78,9 @@ class _RankCheck:
             raise Misbehaved(_NO_MARKS)
         if (got.marks[0].scheduler, got.marks[0].share) != (self._scheduler, share):
             raise Misbehaved("a request ran outside its share: `url` and `control` do not lead to one engine")
-        tick = self._table.tick
-        for mark, arrival in zip(got.marks, got.arrivals, strict=True):
-            # The clocks may differ by a tick.
-            if (
-                mark.time < got.stamp.not_before
-                or mark.time % tick
-                or microseconds(link.epoch + arrival) < mark.time - tick
-            ):
-                raise Misbehaved("the engine does not wait for stamps and ticks")
+        not_before, step = got.stamp.not_before, self._table.shortest_step
+        for number, (mark, arrival) in enumerate(zip(got.marks, got.arrivals, strict=True)):
+            earliest = not_before + number * step
+            if min(mark.time, microseconds(link.epoch + arrival) + _CLOCK_ERROR) < earliest:
+                raise Misbehaved("the engine does not wait for stamps and steps")
         return got.marks[0]

@@ -24,7 +24,8 @@ from partywall.policy.plan import BackendPlan
 
 ConnectControl = Callable[[BackendPlan, int], Transport]
 """To a backend's rank."""
-_PATIENCE_SECONDS = 3.0
+# Longer than the pauses that a stall makes up for.
+_PATIENCE_SECONDS = 10.0
 
 
 class ControlError(Exception):
@@ -47,8 +48,8 @@ def share_seal() -> Seal:
 class Connection:
     def __init__(self, transport: Transport, seal: Seal, epoch: float) -> None:
         self._transport, self._seal, self._epoch = transport, seal, epoch
-        self.skew = 0.0
-        """Seconds by which the two clocks surely differ."""
+        self.offset = 0.0, 0.0
+        """The least and the most seconds by which the scheduler's clock can be ahead of this one."""
         self.hang_ups: list[tuple[str, int]] = []
         """Kept until the scheduler has acknowledged them."""
         self._shares: set[str] | None = None
@@ -70,7 +71,7 @@ class Connection:
     async def ask(self, order: Order) -> Status:
         """The scheduler's status, once it has taken `order`."""
         sent, status = self._epoch + now(), await self._exchange(order)
-        self.skew = max(0.0, sent - status.time / 1e6, status.time / 1e6 - self._epoch - now())
+        self.offset = status.time / 1e6 - self._epoch - now(), status.time / 1e6 - sent
         self._shares = set(status.shares)
         return status
 

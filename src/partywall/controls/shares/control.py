@@ -1,6 +1,7 @@
 """The gateway's side of shares: give each request its stamp, and serve a share only while it is in force."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
@@ -10,16 +11,26 @@ from partywall.controls.partition.core.salts import rank_of, salt_of
 from partywall.controls.shares import metrics
 from partywall.controls.shares.canary import check_shares
 from partywall.controls.shares.connection import share_seal
+from partywall.controls.shares.core.messages import Status, microseconds
+from partywall.controls.shares.core.prices import running_bits, share_slip_bits
+from partywall.controls.shares.core.spacing import Spacer
 from partywall.controls.shares.core.table import POOL, divide
+from partywall.controls.shares.funds import Funds
 from partywall.controls.shares.link import ShareLink
-from partywall.controls.shares.own_requests import fetch_canary
-from partywall.controls.shares.release import InShare
+from partywall.controls.shares.own_requests import fetch_canary, probe_engine
+from partywall.controls.shares.relay import Relay, budget_spent, engine_down
+from partywall.controls.shares.release import HeldRelease, Terms
 from partywall.controls.shares.stamped import not_in_force
 from partywall.errors import UserError
 from partywall.gateway.backend.backend import Backend
 from partywall.gateway.backend.ticket import Answer, Ticket
+from partywall.gateway.background import all_of
 from partywall.gateway.control import Admission, Control, Services
+from partywall.gateway.ledger.meter import Meter
+from partywall.gateway.ledger.terms import stall_account
 from partywall.gateway.refusal import Refusal
+from partywall.gateway.release.interface import Recipient, Release, Schedule
+from partywall.net.clock import sleep_until
 from partywall.policy.plan import BackendPlan, TenantPlan
 
 _COMPILED = ("tools", "structured_output", "grammar")
@@ -29,7 +40,10 @@ _DESCRIBED_POLL_SECONDS = 0.25
 class Shares(Control):
     def __init__(self, backend: Backend, services: Services) -> None:
         super().__init__(backend, services)
-        self.link = ShareLink(backend.plan, services.connect_control, share_seal(), services.epoch)
+        self.link = ShareLink(backend.plan, services.connect_control, share_seal(), services.epoch, self._take_statuses)
+        self.funds = Funds(backend, services, self._cut_the_spent)
+        self.relays: dict[int, Relay] = {}
+        self._spacers: defaultdict[str, Spacer] = defaultdict(Spacer)
 
     @staticmethod
     def applies_to(plan: BackendPlan) -> bool:
@@ -38,7 +52,11 @@ class Shares(Control):
         return plan.has_shares
 
     def refusal(self, tenant: TenantPlan) -> Refusal | None:
-        return None if tenant.share == POOL or self.link.serves(tenant.share) else not_in_force()
+        if any(relay.is_down for relay in self.relays.values()):
+            return engine_down()
+        if tenant.share != POOL and not self.link.serves(tenant.share):
+            return not_in_force()
+        return self.funds.refusal(tenant)
 
     def admit(self, admission: Admission) -> None:
         backend, tenant, tokens = self.backend, admission.tenant, admission.demand.tokens
@@ -50,14 +68,21 @@ class Shares(Control):
         most_tokens = min(tokens, backend.context_tokens.get(admission.request["model"], tokens))
         has_grammar = not admission.features.keys().isdisjoint(_COMPILED)
         assert backend.config.ticks
-        admission.schedule = InShare(
-            self.link, tenant.share, backend.config.ticks, most_tokens, has_grammar, admission.schedule
-        )
+        relay, spacer = self._relay(admission.rank or 0), self._spacers[tenant.share]
+        terms = Terms(self.link, relay, self.funds, tenant, backend.config.ticks, most_tokens, has_grammar, spacer)
+        admission.schedule = InShare(self, terms, admission.demand.costs.size, admission.schedule)
+
+    def streams_seen_by(self, share: str, time: float) -> int:
+        seen = {share, POOL} if self.backend.plan.rules.scheduling.lending else {share}
+        return sum(self._spacers[each].streams_at(time) for each in seen)
 
     async def keep(self) -> None:
-        while not self.backend.first_model:
-            await asyncio.sleep(_DESCRIBED_POLL_SECONDS)
-        await self.link.keep(lambda: self.backend.ranks, partial(check_shares, self.backend, self.link))
+        try:
+            while not self.backend.first_model:
+                await asyncio.sleep(_DESCRIBED_POLL_SECONDS)
+            await self.link.keep(lambda: self.backend.ranks, partial(check_shares, self.backend, self.link))
+        finally:
+            self.funds.close()
 
     async def take_policy(self, plan: BackendPlan) -> None:
         link = self.link
@@ -77,6 +102,9 @@ class Shares(Control):
     def follow(self, plan: BackendPlan) -> None:
         if self.link.plan is not plan:
             self.link.propose(plan)
+        self.services.ledger.account(stall_account(plan))
+        for relay in self.relays.values():
+            self._set_terms(relay)
 
     async def settle(self) -> None:
         await self.link.settled.wait()
@@ -86,4 +114,52 @@ class Shares(Control):
 
     @staticmethod
     def metrics(controls: list["Shares"]) -> Iterator[Metric]:
-        return metrics.of_links([control.link for control in controls])
+        return metrics.of_shares([(control.link, control.funds, control.relays) for control in controls])
+
+    def _relay(self, rank: int) -> Relay:
+        if not (relay := self.relays.get(rank)):
+            probe = partial(probe_engine, self.backend, self.link, rank)
+            relay = self.relays[rank] = Relay(self.link, rank, self.funds, self.services.timer, probe)
+            self._set_terms(relay)
+        return relay
+
+    def _set_terms(self, relay: Relay) -> None:
+        ticks, table, barrier = self.backend.config.ticks, self.backend.plan.table, relay.barrier
+        assert ticks and table
+        barrier.hold, barrier.pauses_allowed, barrier.period = microseconds(ticks.holds[1]), table.stalls, table.period
+
+    def _take_statuses(self, statuses: list[Status], clock_moved: bool) -> None:
+        if clock_moved:
+            self.funds.decide("offset", milliseconds=round(1000 * (self.link.epoch - self.link.own_epoch)))
+        for rank, status in enumerate(statuses):
+            self._relay(rank).count(status.scheduler, status.stalls, status.misses)
+
+    async def _cut_the_spent(self) -> None:
+        await all_of(relay.cut_the_spent() for relay in self.relays.values())
+
+
+class InShare(Schedule):
+    has_deadlines = True
+
+    def __init__(self, shares: Shares, terms: Terms, size: int, inner: Schedule) -> None:
+        self._shares, self._terms, self._size, self._inner = shares, terms, size, inner
+        self.worst_bits = running_bits(terms.most_tokens, terms.has_grammar)
+
+    async def wait(self, time: float, meter: Meter) -> float:
+        terms, slip = self._terms, share_slip_bits(self._terms.most_tokens, self._terms.has_grammar)
+        await terms.funds.prepare(terms.tenant, meter, slip, terms.link.own_epoch + time)
+        streams = self._shares.streams_seen_by(terms.tenant.share, time)
+        allowance = terms.ticks.allowance_for(self._size, terms.has_grammar, streams)
+        time, not_before = terms.spacer.take(time, terms.ticks.spacing_for(self._size), allowance)
+        self._allowance = not_before - time
+        await sleep_until(time)
+        return time
+
+    def start(self, to: Recipient, time: float) -> Release:
+        shares, terms = self._shares, self._terms
+        # Any of this may have changed while the request waited.
+        if refusal := shares.refusal(terms.tenant) or shares.backend.refusal(to.ticket.dialect.name):
+            raise refusal
+        if terms.funds.is_spent(terms.tenant):
+            raise budget_spent()
+        return HeldRelease(to, terms, self._inner, time, time + self._allowance)

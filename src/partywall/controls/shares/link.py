@@ -7,11 +7,13 @@ Invariants:
 """
 
 import asyncio
+import secrets
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Literal
 
 from partywall.controls.shares.connection import ConnectControl, Connection, ControlError
 from partywall.controls.shares.core.messages import Proposal, Status, microseconds
+from partywall.controls.shares.core.prices import DECISION_OUTCOMES
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.seal import Seal
 from partywall.gateway.background import all_of
@@ -33,6 +35,7 @@ TRANSITIONS: dict[ShareStanding, dict[LinkEvent, ShareStanding]] = {
 _POLL_SECONDS, _RESEND_SECONDS = 0.25, 0.1
 # A new table starts at a stated time, so that its first step does not follow the engine's lag.
 _LEAD_SECONDS = 2 * _POLL_SECONDS
+_OFFSET_UNIT = 0.002
 _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 300.0
 
 
@@ -45,8 +48,19 @@ class NoProof(Exception):
 
 
 class ShareLink:
-    def __init__(self, plan: BackendPlan, connect: ConnectControl, seal: Seal, epoch: float) -> None:
-        self.seal, self.epoch, self._connect = seal, epoch, connect
+    def __init__(
+        self,
+        plan: BackendPlan,
+        connect: ConnectControl,
+        seal: Seal,
+        epoch: float,
+        on_poll: Callable[[list[Status], bool], None],
+    ) -> None:
+        """`on_poll` is given each rank's status, and whether the offset between the clocks had to be corrected."""
+        self.seal, self.own_epoch, self._connect, self._on_poll = seal, epoch, connect, on_poll
+        self.epoch = epoch
+        """With the loop's time, this gives the scheduler's time of day."""
+        self.name, self.is_closed = secrets.token_hex(4), False
         self._connections: list[Connection] = []
         self._standings: dict[str, ShareStanding] = {}
         self._proposal = Proposal(None, 0)
@@ -65,8 +79,10 @@ class ShareLink:
         self.propose(plan)
 
     def propose(self, plan: BackendPlan) -> None:
+        assert plan.table
         since = max(self._proposal.since + 1, microseconds(self.epoch + now() + _LEAD_SECONDS))
         self.plan, self._proposal, self._check_due = plan, Proposal(plan.table, since), 0.0
+        self.shortest_step = plan.table.shortest_step / 1e6
         # A share that the new policy lacks keeps its standing until the scheduler has dropped it.
         for name in (POOL, *plan.shares):
             self._standings.setdefault(name, "absent")
@@ -104,13 +120,13 @@ class ShareLink:
                 checks.create_task(self._pass_on_hang_ups())
                 while True:
                     for rank in range(len(self._connections), ranks()):
-                        self._connections.append(Connection(self._connect(self.plan, rank), self.seal, self.epoch))
+                        self._connections.append(Connection(self._connect(self.plan, rank), self.seal, self.own_epoch))
                     await self._poll(proposal := self._proposal)
                     if proposal is self._proposal and (not checking or checking.done()):
                         checking = checks.create_task(self._check(proposal, check))
-                    await sleep_until(next_multiple(_POLL_SECONDS, -self.epoch))
+                    await sleep_until(next_multiple(_POLL_SECONDS, -self.own_epoch))
         finally:
-            self.statuses = []
+            self.statuses, self.is_closed = [], True
             self._record("disagree", self._standings)
             self.settled.set()
             for connection in self._connections:
@@ -148,13 +164,24 @@ class ShareLink:
             self.schedulers, self._check_due, self._failures = schedulers, 0.0, 0
             self._record("doubt", self._standings)
         self.problem = next((f"the scheduler disagrees: {each.problem}" for each in statuses if each.problem), None)
-        if is_off := (skew := max(connection.skew for connection in self._connections)) > table.tick / 1e6:
-            self.problem = f"the scheduler's clock is {skew * 1000:.0f} ms from this one; keep them within a tick"
+        is_serving, epoch = self.is_checked, self.epoch
+        if is_off := not self._follow_clock():
+            self.problem = "the scheduler's clock is off, and `control` answers too slowly to tell by how much"
+        self._on_poll(statuses, is_serving and epoch != self.epoch)
         self._standings = {name: self._standings[name] for name in (POOL, *self.plan.shares)}
         for name in self._standings:
             is_same = all(each.table and each.table.terms_of(name) == table.terms_of(name) for each in statuses)
             is_offered = name == POOL or name in table.shares
             self._record("agree" if is_same and is_offered and not is_off else "disagree", [name])
+
+    def _follow_clock(self) -> bool:
+        """The offset changes only when it is surely wrong, since a measurement also shows how busy the engine is."""
+        low, high = self._connections[0].offset
+        if low - _OFFSET_UNIT <= self.epoch - self.own_epoch <= high + _OFFSET_UNIT:
+            return True
+        if is_precise := high - low < _OFFSET_UNIT * DECISION_OUTCOMES:
+            self.epoch = self.own_epoch + _OFFSET_UNIT * round((low + high) / 2 / _OFFSET_UNIT)
+        return is_precise
 
     async def _check(self, proposal: Proposal, check: Check) -> None:
         unchecked = sorted(name for name, standing in self._standings.items() if standing == "unchecked")

@@ -4,29 +4,47 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from partywall.controls.shares.core.messages import microseconds
 from partywall.controls.shares.core.table import POOL
+from partywall.controls.shares.funds import Funds
 from partywall.controls.shares.link import ShareLink
+from partywall.controls.shares.relay import Relay
+from partywall.net.clock import now
 
 
-def of_links(links: list[ShareLink]) -> Iterator[Metric]:
+def of_shares(backends: list[tuple[ShareLink, Funds, dict[int, Relay]]]) -> Iterator[Metric]:
     by_rank, by_share = ["backend", "rank"], ["backend", "rank", "share"]
     in_force = GaugeMetricFamily("partywall_share_in_force", "Whether it gets traffic.", labels=["backend", "share"])
-    lag = GaugeMetricFamily("partywall_engine_lag_seconds", "From a tick to the end of its step.", labels=by_rank)
+    lag = GaugeMetricFamily(
+        "partywall_engine_lag_seconds", "How long after its end by the clock a step finished.", labels=by_rank
+    )
     misses = CounterMetricFamily("partywall_scheduler_misses", "Late requests and hang-ups.", labels=by_rank)
     used = CounterMetricFamily("partywall_share_used_seconds", "Of the engine's time, as priced.", labels=by_share)
     size = GaugeMetricFamily("partywall_share_size", "The seconds that it may use in each second.", labels=by_share)
     requests = GaugeMetricFamily("partywall_share_requests", "Running or waiting in the engine.", labels=by_share)
-    for link in links:
+    pace = GaugeMetricFamily("partywall_engine_pace", "Times its calibrated length that a step has.", labels=by_rank)
+    hold = GaugeMetricFamily("partywall_relay_hold_seconds", "From a mark to its release.", labels=by_rank)
+    decisions = CounterMetricFamily("partywall_stalls", "Events that all its tenants see.", labels=["backend", "kind"])
+    left = GaugeMetricFamily("partywall_stall_budget_remaining_bits", "As this process last saw.", labels=["backend"])
+    limit = GaugeMetricFamily("partywall_stall_budget_bits", "For a whole period.", labels=["backend"])
+    for link, funds, relays in backends:
         name = link.plan.name
+        for kind, count in funds.decisions.items():
+            decisions.add_metric([name, kind], count)
+        left.add_metric([name], funds.common.account.remaining / 1000)
+        limit.add_metric([name], funds.common.account.limit / 1000)
+        for rank, relay in relays.items():
+            hold.add_metric([name, str(rank)], relay.barrier.hold_at(microseconds(link.epoch + now())) / 1e6)
         for share in link.plan.shares:
             in_force.add_metric([name, share], link.serves(share))
         for rank, status in enumerate(link.statuses):
             lag.add_metric([name, str(rank)], status.lag / 1e6)
+            pace.add_metric([name, str(rank)], status.pace)
             misses.add_metric([name, str(rank)], status.misses)
             for share, use in status.shares.items():
                 assert status.table
                 labels, table = [name, str(rank), "(pool)" if share == POOL else share], status.table
                 used.add_metric(labels, use.spent_ms / 1000)
-                size.add_metric(labels, 1000 * table.rates(share)[0] / table.tick)
+                size.add_metric(labels, table.rates(share)[0])
                 requests.add_metric(labels, use.requests)
-    yield from (in_force, lag, misses, used, size, requests)
+    yield from (in_force, lag, misses, used, size, requests, pace, hold, decisions, left, limit)

@@ -1,26 +1,34 @@
 """A request of the gateway's own to a share, with the marks that came back."""
 
+import asyncio
 import os
 
 from msgspec.structs import replace
 
-from partywall.controls.shares.core.holding import Holding
+from partywall.controls.shares.core.holding import slip_deadline
 from partywall.controls.shares.core.messages import Mark, Stamp, microseconds
+from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.link import ShareLink
 from partywall.controls.shares.seal import Seal
 from partywall.controls.shares.stamped import Stamped, share_ended
+from partywall.gateway.backend.backend import Backend
 from partywall.gateway.backend.fetching import fetch
-from partywall.gateway.backend.ticket import Answer, Ticket
+from partywall.gateway.backend.ticket import Answer, Ticket, own_ticket
+from partywall.gateway.refusal import Refusal
 from partywall.net.clock import next_multiple, now, sleep_until
+from partywall.policy.engines import STAMPED_ROUTES
+from partywall.wire.routes import DIALECTS
 
 _GRID_SECONDS, _SLACK_SECONDS = 0.05, 0.02
+_LONGEST_HOLD_SECONDS = 60.0
+_PROBE_SECONDS, _PROBE_STEPS = 8.0, 4
 
 
 class Marks(Stamped):
-    def __init__(self, seal: Seal, share: str, not_before: int, looks_up: bool = False) -> None:
+    def __init__(self, seal: Seal, share: str, not_before: int, looks_up: bool = False, streamed: bool = True) -> None:
         """A `not_before` of 0 asks for the first step at which the request is ready."""
-        super().__init__(seal, Stamp(os.urandom(12).hex(), share, not_before, looks_up))
+        super().__init__(seal, Stamp(os.urandom(12).hex(), share, not_before, looks_up, streamed=streamed))
         self.marks: list[Mark] = []
         self.arrivals: list[float] = []
 
@@ -42,14 +50,13 @@ async def fetch_on_schedule(
     assert ticks
     start = next_multiple(_GRID_SECONDS, _SLACK_SECONDS - link.epoch)
     not_before = start + wait + ticks.allowance_for(ticket.demand.costs.size + len(ticket.bulk))
-    got = Marks(link.seal, share, microseconds(link.epoch + not_before), looks_up)
+    got = Marks(link.seal, share, microseconds(link.epoch + not_before), looks_up, ticket.streamed)
     try:
         return await fetch(ticket, got), got
     finally:
-        holding = Holding(not_before, ticks.hold, 1)
-        for mark in got.marks:
-            holding.mark(min(now(), mark.time / 1e6 - link.epoch))
-        await sleep_until(holding.end(now(), is_foreseen=True))
+        last = got.marks[-1].time / 1e6 - link.epoch if got.marks else not_before + ticks.holds[0]
+        deadline = min(last + ticks.holds[1], now() + _LONGEST_HOLD_SECONDS)
+        await sleep_until(deadline if now() <= deadline else slip_deadline(deadline, now()))
         await sleep_until(next_multiple(_GRID_SECONDS, -link.epoch))
 
 
@@ -60,3 +67,21 @@ async def fetch_canary(link: ShareLink, ticket: Ticket) -> Answer:
         return answer
     usage = replace(answer.usage, cached=got.marks[0].cached)
     return replace(answer, usage=usage, first_seconds=(got.marks[0].time - got.stamp.not_before) / 1e6)
+
+
+async def probe_engine(backend: Backend, link: ShareLink, rank: int) -> str | None:
+    """Implements the relay's `Probe`, with a look-up. That passes through a step, and no tenant can see it."""
+    route = next((route for route in STAMPED_ROUTES if route in backend.open_routes), STAMPED_ROUTES[0])
+    dialect, got = DIALECTS[route], Marks(link.seal, POOL, 0, looks_up=True, streamed=False)
+    body = dialect.simple_request("Canary: alive?", dialect.fewest_tokens)
+    ticket = own_ticket(backend, dialect, body, None, rank=rank if backend.ranks > 1 else None, is_public=False)
+    table, status = link.plan.table, next(iter(link.statuses), None)
+    longest_step = table.length(Work(status.whole.tokens, 1)) / 1e6 * status.pace if table and status else 0
+    try:
+        async with asyncio.timeout(_PROBE_SECONDS + _PROBE_STEPS * longest_step):
+            await fetch(ticket, got)
+    except TimeoutError:
+        return None
+    except Refusal as refusal:
+        return "" if refusal.status < 500 else None
+    return got.marks[0].scheduler or "" if got.marks else ""

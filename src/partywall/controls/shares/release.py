@@ -1,221 +1,311 @@
-"""Hold each part of a reply from a share until its mark's deadline, and then hand it to another release.
+"""One reply from a share: give its parts to the relay, hand them on when they may leave, and price what went wrong.
 
 Invariants:
 - A release moves only by `TRANSITIONS`. Only in `unheld` does a part leave when it comes.
 - A reply is `unheld` only in the pool of an engine whose scheduler has not passed its canaries.
+- A reply that has slipped shows nothing more until it is over, and then leaves at a rung of its own ladder.
 """
 
-from collections import deque
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 from msgspec.structs import replace
 
-from partywall.controls.padding.release import DITHER_SECONDS, FIXED_ERRORS
-from partywall.controls.shares.core.holding import Holding
-from partywall.controls.shares.core.messages import Mark, Stamp, microseconds
-from partywall.controls.shares.core.prices import share_slip_bits
+from partywall.controls.padding.release import FIXED_ERRORS
+from partywall.controls.shares.core.holding import slip_deadline
+from partywall.controls.shares.core.messages import MARKS_HEADER, Mark, Stamp, microseconds
+from partywall.controls.shares.core.prices import (
+    LATE_REQUEST_BITS,
+    TURNED_AWAY_BITS,
+    running_bits,
+    share_positions,
+    share_slip_bits,
+)
+from partywall.controls.shares.core.spacing import Spacer
 from partywall.controls.shares.core.table import POOL
+from partywall.controls.shares.funds import Funds
 from partywall.controls.shares.link import ShareLink
+from partywall.controls.shares.relay import Part, Relay, engine_down
 from partywall.controls.shares.stamped import Stamped, not_in_force, share_ended
 from partywall.gateway.backend.ticket import Answer
-from partywall.gateway.events import log
+from partywall.gateway.events import log, warn
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.release.interface import Ending, Recipient, Release, Schedule
 from partywall.net.clock import now
+from partywall.policy.plan import TenantPlan
 from partywall.policy.schema import Ticks
 from partywall.wire.shape import Json
 
-Part = Json | Answer | Refusal
-ReleaseState = Literal["awaiting_mark", "held", "unheld"]
-TRANSITIONS: dict[ReleaseState, dict[Literal["mark", "text"], ReleaseState]] = {
-    "awaiting_mark": {"mark": "held", "text": "unheld"},
-    "held": {"mark": "held", "text": "held"},
-    "unheld": {"mark": "held", "text": "unheld"},
+ReleaseState = Literal["sent", "held", "unheld", "slipped", "failed", "over"]
+ReleaseEvent = Literal["mark", "no_scheduler", "miss", "failure", "end"]
+TRANSITIONS: dict[ReleaseState, dict[ReleaseEvent, ReleaseState]] = {
+    # No mark has come yet.
+    "sent": {"mark": "held", "no_scheduler": "unheld", "miss": "slipped", "failure": "failed", "end": "over"},
+    # Each mark sends a part to the barrier.
+    "held": {"mark": "held", "miss": "slipped", "failure": "failed", "end": "over"},
+    "unheld": {"end": "over"},
+    "slipped": {"failure": "failed", "end": "over"},
+    # Its call has failed, and the relay is finding out whether the engine has.
+    "failed": {"end": "over"},
+    # Its end has a time, or a place in the barrier.
+    "over": {},
 }
 _UNMARKED = "a tenant's reply came without this scheduler's marks; `url` may lead to more than one engine"
+_STEPS_FOR_A_TOKEN = 100
+_PAST_THIS_RUNG = 0.001
 
 
-@dataclass
-class InShare(Schedule):
+@dataclass(frozen=True)
+class Terms:
+    """Fixed when a request is admitted."""
+
     link: ShareLink
-    share: str
+    relay: Relay
+    funds: Funds
+    tenant: TenantPlan
     ticks: Ticks
     most_tokens: int
     has_grammar: bool
-    inner: Schedule
-    has_deadlines = True
-
-    def __post_init__(self) -> None:
-        self.worst_bits = share_slip_bits(self.most_tokens, self.has_grammar)
-
-    def start(self, to: Recipient, time: float) -> Release:
-        if self.share != POOL and not self.link.serves(self.share):
-            raise not_in_force()  # It stopped while this request waited for a lane.
-        return TickedRelease(to, self, time + self.ticks.allowance_for(to.ticket.demand.costs.size, self.has_grammar))
+    spacer: Spacer
 
 
-class TickedRelease(Stamped, Release):
-    def __init__(self, to: Recipient, terms: InShare, not_before: float) -> None:
-        link, ticks = terms.link, terms.ticks
-        super().__init__(link.seal, Stamp(to.ticket.heading.id, terms.share, microseconds(link.epoch + not_before)))
-        self._to: Recipient | None = to
-        self._ticket, self._ticks, self._link, self._timer, self._rng = to.ticket, ticks, link, to.timer, to.rng
-        self._state: ReleaseState = "awaiting_mark"
-        if not to.ticket.dialect.runs_model:
-            self._state, self.engine_fields = "held", None
-        self._deadline = not_before
-        self._holding = Holding(not_before, ticks.hold, terms.most_tokens)
-        self._groups: deque[list[Part]] = deque()
-        self._held: list[Part] = []
-        """Parts that came before the first mark, or after a slip."""
-        self._missed = False
-        self._hang_up_time: int | None = None
-        self._last_mark = 0
-        self._ending: Refusal | None = None
-        # Every share's tokens have the same deadlines, and one tenant's writes must not queue behind another's.
-        self._phase, self._dither = to.rng.uniform(0, ticks.tick), min(DITHER_SECONDS, ticks.tick / 4)
-        self._inner = terms.inner.start_behind_a_hold(
-            replace(to, on_end=self._end), not_before + ticks.tick + ticks.hold
+class HeldRelease(Stamped, Release):
+    """Implements the relay's `HeldReply`."""
+
+    def __init__(self, to: Recipient, terms: Terms, inner: Schedule, sent: float, not_before: float) -> None:
+        link, relay, ticket = terms.link, terms.relay, to.ticket
+        slot, self.serial = relay.take_slot()
+        stamped = microseconds(link.epoch + not_before)
+        super().__init__(
+            link.seal, Stamp(ticket.heading.id, terms.tenant.share, stamped, False, link.name, slot, ticket.streamed)
         )
-        if not self._inner.takes_frames:
-            self._phase = self._dither = 0.0
+        self._to: Recipient | None = to
+        self.tenant, self.rng, self._sent = terms.tenant, to.rng, sent
+        self._terms, self._relay, self._timer, self._rank = terms, relay, to.timer, ticket.rank or 0
+        self._state: ReleaseState = "sent"
+        self._parts: list[Part] = []
+        """Since the last mark, or since it slipped."""
+        self._last_mark: Mark | None = None
+        self._failure: Refusal | None = None
+        self._hang_up_time: int | None = None
+        self._misses_before, self._rung, self._bits = relay.misses, 0, 0.0
+        self._positions = share_positions(terms.most_tokens)
+        self._in_barrier: list[Part] = []
+        self._is_closed = False
+        """Its end has been handed over."""
+        step = link.shortest_step
+        self._kept = not_before + 2 * step + sum(terms.ticks.holds)
+        """The last deadline that it kept, or the earliest that it can have."""
+        self._inner = inner.start_behind_a_hold(replace(to, on_end=self._end), self._kept)
+        self.takes_frames = self._inner.takes_frames
+        self.more_silence = 0.0 if ticket.streamed else _STEPS_FOR_A_TOKEN * step * terms.most_tokens
+        relay.join(self)
+        terms.spacer.count_stream(sent, ticket.streamed)
+        if not ticket.dialect.runs_model:
+            self.engine_fields = None
+            relay.expect_no_more(self, engine_is_done=True)
 
-    @property
-    def is_holding(self) -> bool:
-        return self._holding.slipped or self._inner.is_holding
-
-    def mark(self, mark: Mark) -> None:
-        if self._state == "awaiting_mark":
-            self._check_first(mark)
-        self._state = TRANSITIONS[self._state]["mark"]
-        self._holding.mark(mark.time / 1e6 - self._link.epoch)
-        self._missed |= bool(mark.late)
-        self._last_mark = mark.time
-        if mark.ending:
-            self._ending, self._held = share_ended(mark), self._held if self._holding.slipped else []
-            raise self._ending
-        if self._held and not self._holding.slipped:
-            early, self._held = self._held, []
-            for part in early:
-                self._hold(part)
+    def read_headers(self, status: int, headers: dict[str, str]) -> None:
+        if status == 200 and self.engine_fields and MARKS_HEADER not in headers:
+            self._go_without_scheduler()
+        super().read_headers(status, headers)
 
     def add(self, event: Json) -> None:
-        if self._state == "awaiting_mark" and any(p.channel is not None for p in self._ticket.dialect.split(event)):
-            self._go_without_marks()
+        self._inner.add(event) if self._state == "unheld" else self._parts.append(event)
+
+    def forward(self, frame: bytes) -> None:
+        self._inner.forward(frame) if self._state == "unheld" else self._parts.append(frame)
+
+    def mark(self, mark: Mark) -> None:
+        if self._state == "sent":
+            self._check_first(mark)
         if self._state == "unheld":
-            self._inner.add(event)
-        elif self._state == "awaiting_mark":
-            self._held.append(event)
-        else:
-            self._hold(event)
+            return
+        if mark.scheduler is not None:
+            self._rung = mark.rung
+            self._slip_if(mark.late, "it left the engine late")
+        if mark.cutoff is not None:
+            # The step is whole only once the reply's end has come too.
+            self._last_mark = mark
+            if mark.ending:
+                self._parts, self._failure = [], share_ended(mark)
+                raise self._failure
+        elif self._state == "held":
+            self._send_to_barrier(mark)
 
     def finish(self, answer: Answer) -> None:
-        try:
-            if self._state == "awaiting_mark":
-                self._go_without_marks()
-        except Refusal as refusal:
-            self.fail(refusal)
-        else:
-            self._note_lost_hang_up()
-            self._hold_the_end(answer, is_foreseen=True)
+        if self._state == "sent" and self.engine_fields:
+            try:
+                self._go_without_scheduler()
+            except Refusal as refusal:
+                self.fail(refusal)
+                return
+        self._parts.append(answer)
+        self._conclude()
 
     def fail(self, refusal: Refusal) -> None:
-        if self._state == "awaiting_mark":
-            self._held = []
-        if refusal is not self._ending:
-            self._note_lost_hang_up()
-        # Any other cause could follow load, so it is not shown.
-        is_foreseen = refusal.code == "engine_rejected" or refusal is self._ending
-        self._hold_the_end(refusal if is_foreseen or self._state == "unheld" else FIXED_ERRORS["failed"], is_foreseen)
+        is_own = refusal is self._failure or (
+            refusal.code == "engine_rejected" and (self._state == "sent" or self._last_mark)
+        )
+        if is_own or self._state == "unheld":
+            self._parts = [refusal] if self._state == "sent" else [*self._parts, refusal]
+            self._conclude()
+        elif self._state != "over":
+            # Any other cause could follow load, so it is not shown.
+            never_ran = self._state == "sent" and refusal.code in ("engine_busy", "engine_unreachable")
+            self._failure = engine_down() if never_ran else FIXED_ERRORS["failed"]
+            self._record("failure")
+            self._relay.suspect(self)
 
     def hang_up(self, at: float) -> bool:
-        """Have the scheduler take the request out at a tick that `at` fixes. Returns whether it can be told."""
+        """Have the scheduler take the request out at a step that `at` fixes. Returns whether it can be told."""
         if not self.engine_fields:
             return True  # It has no tokens to make.
-        time = max(microseconds(self._link.epoch + at + self._ticks.allowance_for(0)), self.stamp.not_before)
-        self._hang_up_time = time
-        return self._link.hang_up(self._ticket.rank or 0, self._ticket.heading.id, time)
+        link = self._terms.link
+        self._hang_up_time = max(microseconds(link.epoch + at + self._terms.ticks.allowance), self.stamp.not_before)
+        return link.hang_up(self._rank, self.stamp.id, self._hang_up_time)
 
     def stop(self) -> None:
-        self._to = None
+        if self._to:
+            self._slip_if(self._state != "unheld", "it was cut short")
+            self._settle()
         self._inner.stop()
 
-    def _note_lost_hang_up(self) -> None:
-        """For a reply that ended by itself. An engine may schedule a step before it has read the last one's output."""
-        if self._hang_up_time is not None:
-            self._missed |= self._last_mark + microseconds(self._ticks.tick) >= self._hang_up_time
+    def hand_over(self, parts: list[Part]) -> None:
+        if self._in_barrier and not self._is_closed:
+            del self._in_barrier[: len(parts)]
+            self._kept = self._timer.time
+            self._write(parts)
+
+    def miss(self) -> None:
+        self._relay.expect_no_more(self, engine_is_done=False)
+        self._slip_if(self._state != "failed", "a part of it was late")
+        self._record("miss")
+
+    def fail_alone(self) -> None:
+        if self._state == "failed" and self._failure:
+            self._owe(TURNED_AWAY_BITS if self._failure.did_no_work else self._slip_bits, "its call failed")
+            self._in_barrier, self._parts = [], [self._failure]
+            self._leave_at(slip_deadline(self._kept, now()))
+
+    def cut(self, refusal: Refusal) -> None:
+        if not self._is_closed and self._state != "unheld":
+            # Its first mark would have told whether it joined late.
+            self._rung |= self._state in ("sent", "failed") and self._relay.misses != self._misses_before
+            self._record("end")
+            self._write([refusal])
+            self._is_closed = True
+
+    def _record(self, event: ReleaseEvent) -> None:
+        self._state = TRANSITIONS[self._state].get(event, self._state)
 
     def _check_first(self, mark: Mark) -> None:
-        link = self._link
-        expected = link.schedulers[self._ticket.rank or 0 :][:1]
-        if [mark.scheduler] != expected or mark.share != self.stamp.share:
-            self._allow_outside_shares()
+        if [mark.scheduler] == self._terms.link.schedulers[self._rank :][:1] and mark.share == self.stamp.share:
+            self._record("mark")
+        else:
+            self._go_without_scheduler()
 
-    def _go_without_marks(self) -> None:
-        """The engine has no scheduler. The pool is served as it was before there were shares."""
-        self._allow_outside_shares()
-        self._state = TRANSITIONS[self._state]["text"]
-        self._hand_over(self._held)
-        self._held = []
-
-    def _allow_outside_shares(self) -> None:
-        was_checked = self._link.is_checked
-        if was_checked:
-            self._link.doubt(_UNMARKED)
+    def _go_without_scheduler(self) -> None:
+        """The pool is then served as it was before there were shares."""
+        link = self._terms.link
+        if was_checked := link.is_checked:
+            link.doubt(_UNMARKED)
         if was_checked or self.stamp.share != POOL:
             raise not_in_force()
+        self._record("no_scheduler")
+        self._relay.expect_no_more(self, engine_is_done=False)
+        parts, self._parts = self._parts, []
+        self._write(parts)
 
-    def _hold(self, part: Part) -> None:
-        if (deadline := self._holding.part(now())) is None:
-            self._held.append(part)
+    def _send_to_barrier(self, mark: Mark) -> None:
+        self._positions -= 1
+        if self._positions > 0 and self._relay.arrive(self, mark, self._parts):
+            self._in_barrier += self._parts
+            self._parts = []
         else:
-            self._release_at(deadline, [part])
+            self.miss()
 
-    def _hold_the_end(self, end: Answer | Refusal, is_foreseen: bool) -> None:
-        if self._state == "unheld":
-            self._deadline = now()
-            self._hand_over([end])
-            return
-        deadline = self._holding.end(now(), is_foreseen)
-        # How far a reply came before it failed could follow load too.
-        self._release_at(deadline, [*self._held, end] if is_foreseen else [end])
-        self._held = []
+    def _conclude(self) -> None:
+        """The call is over, and `_parts` ends with its result."""
+        mark, hung_up = self._last_mark, self._hang_up_time
+        if mark and mark.cutoff and hung_up and not mark.ending:
+            self._slip_if(hung_up <= mark.cutoff, "its hang-up was late")
+        if self._state == "held":
+            self._send_to_barrier(mark) if mark else self.miss()
+        self._relay.expect_no_more(self, engine_is_done=mark is not None or self._state == "sent")
+        if self._state == "held":
+            self._record("end")
+        elif self._state == "unheld":
+            self._leave_at(now())
+        elif self._state == "sent" and now() <= self._kept:
+            self._leave_at(self._kept)
+        elif self._state != "over":
+            self._owe(TURNED_AWAY_BITS, "its answer was late")
+            self._leave_at(slip_deadline(self._kept, now()))
 
-    def _release_at(self, deadline: float, parts: list[Part]) -> None:
-        if self._groups and deadline == self._deadline:
-            self._groups[-1] += parts
-            return
-        self._groups.append(parts)
-        self._deadline = deadline
-        due = deadline + self._phase + (self._rng.uniform(0, self._dither) if self._dither else 0)
-        self._timer.at(due, partial(self._release_next, due))
+    def _leave_at(self, deadline: float) -> None:
+        self._record("end")
+        self._relay.expect_no_more(self, engine_is_done=False)
+        self._in_barrier, self._parts = [], self._in_barrier + self._parts
+        self._timer.at(deadline, self._leave_if_paid)
 
-    def _release_next(self, due: float) -> None:
+    def _leave_if_paid(self) -> None:
+        if self._bits and not self._terms.funds.are_covered:
+            self._timer.at(slip_deadline(self._kept, now() + _PAST_THIS_RUNG), self._leave_if_paid)
+        elif not self._is_closed:
+            self._write(self._parts)
+
+    @property
+    def _slip_bits(self) -> float:
+        return share_slip_bits(self._terms.most_tokens, self._terms.has_grammar)
+
+    def _slip_if(self, condition: bool, cause: str) -> None:
+        if condition:
+            self._owe(self._slip_bits, cause)
+
+    def _owe(self, bits: float, cause: str) -> None:
+        """The request's reservation pays the first of them."""
+        terms = self._terms
+        if bits > self._bits:
+            paid = max(self._bits, running_bits(terms.most_tokens, terms.has_grammar))
+            terms.funds.charge(self.tenant.name, bits - paid)
+            warn("slip", tenant=self.tenant.name, backend=terms.link.plan.name, cause=cause, bits=round(bits, 1))
+            self._bits = bits
+
+    def _write(self, parts: list[Part]) -> None:
         if not (to := self._to):
             return
         try:
+            if len(parts) == 1 and type(frame := parts[0]) is bytes:
+                self._inner.forward(frame)
+                return
             # The gap between two writes would show whether another tenant has kept this core warm.
             with to.outlet.corked():
-                self._hand_over(self._groups.popleft())
+                for part in parts:
+                    self._pass_on(part)
         except Exception:
             log.exception("release_crashed")
-            self.stop()
             to.outlet.abort()
             to.on_end(Ending(FIXED_ERRORS["failed"], on_time=False))
-        self._timer.lateness.observe(now() - due)
 
-    def _hand_over(self, parts: list[Part]) -> None:
-        for part in parts:
-            if isinstance(part, Answer):
-                self._inner.finish(part)
-            elif isinstance(part, Refusal):
-                self._inner.fail(part)
-            else:
-                self._inner.add(part)
+    def _pass_on(self, part: Part) -> None:
+        if isinstance(part, bytes):
+            self._inner.forward(part)
+        elif isinstance(part, dict):
+            self._inner.add(part)
+        else:
+            self._is_closed = True
+            self._inner.finish(part) if isinstance(part, Answer) else self._inner.fail(part)
+
+    def _settle(self) -> None:
+        self._to = None
+        self._relay.leave(self)
+        self._terms.spacer.count_stream(self._timer.time, -self.stamp.streamed)
+        if self._rung:
+            self._owe(LATE_REQUEST_BITS, "it reached the scheduler late")
+            self._terms.spacer.note_late(self._rung, self._sent, self._timer.time)
 
     def _end(self, ending: Ending) -> None:
         if to := self._to:
-            on_time = ending.on_time and not (self._missed or self._holding.slipped)
-            to.on_end(Ending(ending.refusal, on_time, self._timer.time))
+            self._settle()
+            to.on_end(Ending(ending.refusal, ending.on_time and not self._bits, self._timer.time))

@@ -2,6 +2,7 @@
 
 import hmac
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeVar
 
 import msgspec
@@ -49,13 +50,17 @@ class Seal:
         return hmac.digest(self._key, b"%b\0%b" % (kind.__name__.encode(), body), "sha256").hex().encode()
 
 
+# Most of a step's marks are alike, so each is written and read once.
+@lru_cache(maxsize=64)
 def write_mark(mark: Mark) -> str:
-    return msgspec.json.encode({name: value for name, value in vars(mark).items() if value is not None}).decode()
+    written = {name: value for name, value in vars(mark).items() if value != getattr(Mark, name, None)}
+    return msgspec.json.encode(written).decode()
 
 
-def read_marks(text: bytes) -> list[Mark]:
+@lru_cache(maxsize=256)
+def read_marks(text: bytes) -> tuple[Mark, ...]:
     """From a list without its brackets. Raises `ValueError` for what no scheduler writes."""
     written = msgspec.json.decode(b"[%b]" % text, type=list[dict[str, object]])
     if any(fields.keys() - Mark.__annotations__.keys() for fields in written):
         raise ValueError("a mark has an unknown field")
-    return msgspec.convert(written, list[Mark])
+    return msgspec.convert(written, tuple[Mark, ...])

@@ -21,9 +21,9 @@ class Stamped(Sink, ABC):
 
     @abstractmethod
     def mark(self, mark: Mark) -> None:
-        """What follows of the reply was made in this step. Raises a `Refusal` if the reply ends here."""
+        """What has come since the last mark was made in this step. Raises a `Refusal` if the reply ends here."""
 
-    def read_headers(self, headers: dict[str, str]) -> None:
+    def read_headers(self, status: int, headers: dict[str, str]) -> None:
         if marks := headers.get(MARKS_HEADER):
             self._read(marks.encode()[1:-1])
 

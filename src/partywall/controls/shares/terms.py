@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from partywall.controls.core.prices import ON_TIME_BITS, millibits
+from partywall.controls.shares.core.prices import decision_bits, share_slip_bits
 from partywall.controls.shares.core.step_cost import Work, work_of
 from partywall.controls.shares.core.table import POOL, Table
-from partywall.policy.plan import BackendPlan, Openness, TenantPlan
+from partywall.policy.plan import STALL_PART, BackendPlan, Openness, TenantPlan
 from partywall.policy.values import format_duration
 
-_CONTEXT = 2000
+_CONTEXT, _LONG_CONTEXT = 2000, 131_072
 _MOST_SHARED_OUT = 0.99
 
 
@@ -19,9 +21,18 @@ def describe_share(backend: BackendPlan, tenant: TenantPlan) -> str:
 
 
 def added_wait(backend: BackendPlan) -> float:
-    """For a small request: a tick each for the stamp, the next step and the reply's random phase."""
-    ticks = backend.config.ticks
-    return ticks.allowance + 3 * ticks.tick + ticks.hold if ticks else 0.0
+    """For a small request on a quiet engine. It waits up to a step for a cutoff, and one more to join."""
+    ticks, table = backend.config.ticks, backend.table
+    return ticks.allowance + 2 * table.shortest_step / 1e6 + sum(ticks.holds) if ticks and table else 0.0
+
+
+def describe_budget(tenant: TenantPlan, budget: float) -> str:
+    own, slip = (1 - STALL_PART) * budget, share_slip_bits(tenant.max_tokens or _LONG_CONTEXT)
+    on_time = max(0, int((own - slip) * 1000) // millibits(ON_TIME_BITS))
+    tables = [backend.table for backend in tenant.backends if backend.table]
+    price = max((decision_bits(table.shortest_step, table.period) for table in tables), default=None)
+    stalls = f", and for {int(STALL_PART * budget // price):,} stalls of the engine" if price else ""
+    return f"{on_time:,} replies on time or {int(own // slip):,} slips{stalls}"
 
 
 def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
@@ -31,19 +42,21 @@ def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
         reading = _a_second(table, name, Work(1, 0, 0, _CONTEXT // 2))
         writing = _a_second(table, name, work_of([(1, _CONTEXT)]))
         terms["speed"] = (
-            f"{reading:,.0f} prompt or {writing:,.0f} output tokens a second at a context of {_CONTEXT:,}, unlent; "
-            f"a reply gets a token each {format_duration(ticks.tick)} at best"
+            f"at least {reading:,.0f} prompt or {writing:,.0f} output tokens a second at a context of {_CONTEXT:,}; "
+            f"a reply gets a token each {format_duration(round(table.shortest_step / 1e6, 4))} at best"
         )
     if table and ticks and ticks.kv_tokens:
-        tokens = int(ticks.kv_tokens * table.fraction(name))
+        tokens = max(
+            0, int((ticks.kv_tokens + ticks.kv_overhead_tokens) * table.memory(name)) - ticks.kv_overhead_tokens
+        )
         terms["its KV blocks hold"] = f"about {tokens:,} tokens: its largest request, or the model's context if less"
     if backend.shares and backend.rules.scheduling.lending:
         terms["lending"] = (
-            "the sensitive tenants get the time that the pool leaves, so they can see the pool's load"
+            "the sensitive tenants' steps follow the pool's work, so they can see the pool's load"
             if name == POOL
-            else "it gets a fixed part of what the pool leaves, so it sees the pool's load; nobody sees its own"
+            else "its steps follow the pool's work, so it sees the pool's load; nobody sees its own"
         )
-    budgets = [member.rules.metering.budget for member in backend.members if member.share == POOL]
+    budgets = [member.rules.metering.bound for member in backend.members if member.share == POOL]
     if name != POOL and budgets and None not in budgets:
         together = sum(filter(None, budgets))
         terms["the pool as one observer"] = f"{together:,g} bits a period, since its tenants see each other's slips"
@@ -53,18 +66,20 @@ def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
 def _a_second(table: Table, name: str, work: Work) -> float:
     total, beside = table.rates(name)
     reading = table.cost.beside_weights(work)
-    a_tick = min(total / (reading + table.cost.token), beside / reading if reading else float("inf"))
-    return a_tick * 1e6 / table.tick
+    return 1000 * min(total / (reading + table.cost.token), beside / reading if reading else float("inf"))
 
 
 def share_openness(backend: BackendPlan, tenant: TenantPlan, others_are_metered: bool) -> dict[str, Openness]:
-    timing: Openness = "bounded", "shares: only slips show, and each co-tenant's come out of its budget (proved)"
+    timing: Openness = (
+        "bounded",
+        "shares: only slips and stalls show, and they come out of each co-tenant's budget (proved)",
+    )
     eviction: Openness = "closed", "its share has KV blocks of its own"
     if tenant.share == POOL:
         timing = "open", f"it is in the pool of {backend.name}, whose tenants see each other"
         eviction = "open", "the pool's tenants can push out each other's entries"
     elif not others_are_metered:
-        timing = "open", "it has a share, but a co-tenant's slips come out of no budget"
+        timing = "open", "it has a share, but no bound holds: a co-tenant has no budget, or `when_spent: alert`"
     return {"batching, arrival, priority": timing, "ordering": timing, "eviction": eviction}
 
 
@@ -82,5 +97,11 @@ def share_problems(backend: BackendPlan) -> Iterator[tuple[str, str]]:
         yield "replicas", "a scheduler is of one engine; make each replica a backend with a `control` of its own"
     if (taken := sum(share.fraction for share in backend.shares.values())) > _MOST_SHARED_OUT + 1e-9:
         yield "control", f"its tenants' shares add up to {taken:.0%}; leave the pool {1 - _MOST_SHARED_OUT:.0%} or more"
-    if config.ticks and config.ticks.step.base_ms + config.ticks.step.floor_ms >= 1000 * config.ticks.tick:
+        return
+    if (taken := sum(share.memory or share.fraction for share in backend.shares.values())) > _MOST_SHARED_OUT + 1e-9:
+        yield (
+            "control",
+            f"its tenants' memory adds up to {taken:.0%}; leave the pool {1 - _MOST_SHARED_OUT:.0%} or more",
+        )
+    if (table := backend.table) and 0 < table.tick <= 1000 * table.cost.empty:
         yield "ticks", "an empty step would fill the tick; run `partywall calibrate --write` again"

@@ -53,14 +53,14 @@ class Call:
                 ticket.dialect.path,
                 backend.headers if ticket.rank is None else backend.headers | {_RANK_HEADER: str(ticket.rank)},
                 parts,
-                silence=backend.config.timeout,
+                silence=backend.config.timeout + self._sink.more_silence,
                 pool=ticket.demand.turn,
             )
         except ConnectError:
             self.may_be_working = False
             raise
         try:
-            self._sink.read_headers(response.headers)
+            self._sink.read_headers(response.status, response.headers)
             if response.status != 200:
                 self.may_be_working = response.status in _FROM_A_PROXY
                 raise refusal_for(response.status, await _error_body(response))

@@ -73,6 +73,8 @@ class Sink:
     own_events: bytes = b""
     """How the engine's events start that are meant for the sink itself."""
     takes_frames = False
+    more_silence = 0.0
+    """For how much longer than its `timeout` the engine may rightly say nothing."""
 
     def add(self, event: Json) -> None:
         """Take one rebuilt event."""
@@ -80,7 +82,7 @@ class Sink:
     def forward(self, frame: bytes) -> None:
         """With `takes_frames`: an event that repeats an earlier one with other text, ready to be written."""
 
-    def read_headers(self, headers: dict[str, str]) -> None:
+    def read_headers(self, status: int, headers: dict[str, str]) -> None:
         """Like `read_own_event`, it may raise a `Refusal` to stop the call."""
 
     def read_own_event(self, data: bytes) -> None:

@@ -12,10 +12,12 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from partywall.gateway.background import spawn
+from partywall.gateway.events import warn
 from partywall.gateway.store.interface import Balance, Draw, Store, StoreError
 
 _BLOCKS_PER_LIMIT = 100
 _ASK_AGAIN_SECONDS = 1.0
+_NO_CAP = 10**13
 
 
 class Exhausted(Exception):
@@ -42,6 +44,9 @@ class Account:
         self._changed = {} if changed is None else changed
         self._set_aside = 0
         self.limit, self.period = limit, period
+        self.refuses = True
+        """False: it warns when it is spent, and goes on."""
+        self._warned_for = 0.0
         self._credit = 0
         self._seen = Balance()
         self.highest = Balance()
@@ -53,6 +58,11 @@ class Account:
     def remaining(self) -> int:
         """Exact for one process. With replicas, it leaves out what the others hold."""
         return max(0, self.limit - self._seen.used + self._credit) if self.seconds_left else self.limit
+
+    @property
+    def used(self) -> int:
+        """By all processes, as this one last saw, with the credit that the others hold."""
+        return self._seen.used - self._credit if self.seconds_left else 0
 
     @property
     def unused(self) -> Balance:
@@ -86,9 +96,18 @@ class Account:
                 raise StoreError(str(error))
         self._credit -= amount
         self._changed[self.name] = self
-        if self._credit <= self._block // 2 and self._drawing is None and self._seen.used < self.limit:
+        if self._credit <= self._block // 2 and self._drawing is None and self._seen.used < self._cap:
             self._start_drawing(0)
+        if not self.refuses and not self.remaining and self._warned_for != self._seen.ends_at:
+            self._warned_for = self._seen.ends_at
+            warn("limit_passed", account=self.name)
         return Receipt(amount, self._seen.ends_at)
+
+    async def refresh(self) -> None:
+        """Learn what other processes have drawn."""
+        (balance,) = await self._store.balances([self.name])
+        if balance.ends_at == self._seen.ends_at:
+            self._seen = max(self._seen, balance)
 
     def refund(self, receipt: Receipt, amount: int) -> None:
         """A negative amount is a debt, which the next draw pays."""
@@ -97,7 +116,7 @@ class Account:
             self._changed[self.name] = self
 
     def set_terms(self, limit: int, period: float) -> None:
-        if limit < self.limit:
+        if limit < self.limit and self.refuses:
             # Credit that was drawn under the higher limit may be more than the new one allows.
             self._credit = min(self._credit, max(0, self._credit + limit - self._seen.used))
         self.limit, self.period, self._dry_until = limit, period, 0.0
@@ -110,6 +129,10 @@ class Account:
         if credit:
             with contextlib.suppress(StoreError):
                 await self._store.give_back(self.name, credit, self._seen.ends_at)
+
+    @property
+    def _cap(self) -> int:
+        return self.limit if self.refuses else _NO_CAP
 
     @property
     def _block(self) -> int:
@@ -131,12 +154,12 @@ class Account:
     async def _draw_or_refuse(self, needed: int) -> None:
         time = self._clock()
         in_hand = self._credit if time < self._seen.ends_at else 0
-        wanted = 0 if needed > self.limit else max(0, needed - in_hand) + self._block
-        granted, balance = await self._store.draw(Draw(self.name, wanted, self.limit, self.period, time, self._seen))
+        wanted = 0 if needed > self._cap else max(0, needed - in_hand) + self._block
+        granted, balance = await self._store.draw(Draw(self.name, wanted, self._cap, self.period, time, self._seen))
         if balance.ends_at != self._seen.ends_at:
             self._credit = 0
         # The limit may have been lowered while the store was answering.
-        usable = min(granted, max(0, self.limit - (balance.used - granted)))
+        usable = min(granted, max(0, self._cap - (balance.used - granted)))
         if (granted < wanted or not wanted) and self._credit + usable < needed:
             # Too little for this request. Holding it would keep it from smaller ones on other replicas.
             self._refused, self._dry_until, usable = needed, self._clock() + _ASK_AGAIN_SECONDS, 0

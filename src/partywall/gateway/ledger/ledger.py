@@ -22,8 +22,13 @@ class Ledger:
     def account(self, terms: Terms) -> Account:
         if account := self._accounts.get(terms.name):
             account.set_terms(terms.limit, terms.period)
-            return account
-        return self._accounts.setdefault(terms.name, Account(self._store, *terms, self._clock, self._changed))
+        else:
+            account = Account(self._store, terms.name, terms.limit, terms.period, self._clock, self._changed)
+        account.refuses, self._accounts[terms.name] = terms.refuses, account
+        return account
+
+    def existing(self, name: str) -> Account | None:
+        return self._accounts.get(name)
 
     async def keep_reporting(self) -> None:
         while True:

@@ -62,7 +62,7 @@ class Meter:
         except BaseException as error:
             reservation.cancel()
             if isinstance(error, Exhausted):
-                raise self._refusal(kind, amounts[kind], arrived) from None
+                raise self.refusal(kind, amounts[kind], arrived) from None
             raise
         return reservation
 
@@ -82,7 +82,7 @@ class Meter:
                 headers[reset] = f"{account.whole_seconds_left(arrived)}s"
         return headers
 
-    def _refusal(self, kind: str, amount: int, arrived: float) -> Refusal:
+    def refusal(self, kind: str, amount: int, arrived: float) -> Refusal:
         account, (code, what) = self.accounts[kind], _SPENT[kind]
         problem = "is smaller than this request's worst case" if amount > account.limit else "is spent"
         headers = self.headers(arrived) | {"retry-after": str(max(1, account.whole_seconds_left(arrived)))}

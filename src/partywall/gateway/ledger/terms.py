@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from partywall.controls.windows.core.boundaries import bits_for_overruns
-from partywall.policy.plan import BackendPlan, TenantPlan
+from partywall.policy.plan import STALL_PART, BackendPlan, TenantPlan
 
 
 class Terms(NamedTuple):
@@ -11,28 +11,40 @@ class Terms(NamedTuple):
     limit: int
     """Requests, tokens, or thousandths of a bit."""
     period: float
+    refuses: bool = True
+    """False: it goes on counting beyond its limit."""
 
 
 def tenant_accounts(tenant: TenantPlan) -> dict[str, Terms]:
-    metering, limits = tenant.rules.metering, {}
+    metering, name, accounts = tenant.rules.metering, tenant.name, {}
+    refuses = metering.when_spent == "refuse"
     if rate := metering.rate_limit:
-        limits["rate"] = rate.requests, rate.per
+        accounts["rate"] = Terms(f"rate:{name}", rate.requests, rate.per)
     if quota := metering.quota:
-        limits["requests"] = quota.requests, quota.per
+        is_own = metering.per_tenant_query_quota != "enforced"
+        accounts["requests"] = Terms(f"requests:{name}", quota.requests, quota.per, refuses or is_own)
         if quota.tokens:
-            limits["tokens"] = quota.tokens, quota.per
+            accounts["tokens"] = Terms(f"tokens:{name}", quota.tokens, quota.per)
     if metering.budget is not None:
-        limits["leakage"] = int(metering.budget * 1000), metering.leakage_period
-    return {kind: Terms(f"{kind}:{tenant.name}", *limit) for kind, limit in limits.items()}
+        own = metering.budget * (1 - STALL_PART * tenant.follows_ticks)
+        accounts["leakage"] = Terms(f"leakage:{name}", int(own * 1000), metering.leakage_period, refuses)
+    return accounts
 
 
 def overrun_account(backend: BackendPlan) -> Terms:
     metering = backend.rules.metering
     limit = int(bits_for_overruns(metering.overrun_allowance_bits) * 1000)
-    return Terms(f"overruns:{backend.name}", limit, metering.leakage_period)
+    return Terms(f"overruns:{backend.name}", limit, metering.leakage_period, metering.when_spent == "refuse")
+
+
+def stall_account(backend: BackendPlan) -> Terms:
+    """Each tenant is held to its own `stall_bound` in it."""
+    return Terms(f"stalls:{backend.name}", int(backend.stall_bits * 1000), backend.rules.metering.leakage_period, False)
 
 
 def leakage_basis(tenant: TenantPlan) -> str:
     """Whether a tenant's leakage figure is a proved bound or an estimate. They are never shown as one thing."""
     charges = {backend.charge(tenant) for backend in tenant.backends}
+    if tenant.rules.metering.bound is None and charges != {"free"}:
+        return "unbounded"
     return "estimate" if "declared" in charges else "proved" if "slips" in charges else "uncharged"

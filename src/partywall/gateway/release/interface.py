@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from partywall.controls.core.ordering import Place
 from partywall.gateway.backend.ticket import Answer, Sink, Ticket
+from partywall.gateway.ledger.meter import Meter
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.release.timer import DeadlineTimer
 from partywall.net.exchange import Outlet
@@ -58,7 +59,11 @@ class Schedule(ABC):
     has_deadlines = False
     """Whether all that the tenant sees of the request is by this schedule."""
     worst_bits = 0.0
-    """The price of its slip."""
+    """What is reserved for it."""
+
+    async def wait(self, time: float, meter: Meter) -> float:
+        """Once the request has its lane, from `time`. Returns when it starts. May raise a `Refusal`."""
+        return time
 
     @abstractmethod
     def start(self, to: Recipient, time: float) -> Release:

@@ -20,8 +20,8 @@ def choose(tenant: Tenant, route: str, model: str | None, flagged: bool) -> tupl
     refusals = []
     for backend, name in offers:
         refusal = backend.refusal(route, name)
-        for control in backend.controls:
-            refusal = refusal or control.refusal(tenant.plan)
+        for control in backend.controls if not refusal or refusal.status >= 500 else ():
+            refusal = control.refusal(tenant.plan) or refusal
         if not refusal:
             return backend, name
         refusals.append(refusal)

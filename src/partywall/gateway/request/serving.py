@@ -152,6 +152,8 @@ class Request(Progress):
             start += rng.uniform(0, timing.noise)
             await sleep_until(start)
         self._lifecycle.enter("waiting")
+        if schedule.has_deadlines:
+            start = self._lane_start = await schedule.wait(start, self._tenant.meter)
         recipient = Recipient(ticket, self._exchange.outlet, headers, self._place, self._settle, context.timer, rng)
         self._release = schedule.start(recipient, start)
         if self._hung_up_at is not None:

@@ -31,8 +31,8 @@ class Leases(Protocol):
 
     def still_held(self, lease: Lease) -> bool: ...
 
-    async def raise_flag(self, name: str, seconds: float) -> None:
-        """Tell the other replicas, if there are any."""
+    async def raise_flag(self, name: str, seconds: float) -> bool:
+        """Tell the other replicas, if there are any. Returns whether this call was the first to raise it."""
 
     async def flag_is_raised(self, name: str) -> bool:
         """Also true if the store may have forgotten it."""
@@ -82,8 +82,9 @@ class LocalLeases:
     def still_held(self, lease: Lease) -> bool:
         return True
 
-    async def raise_flag(self, name: str, seconds: float) -> None:
+    async def raise_flag(self, name: str, seconds: float) -> bool:
         """There is nobody to tell."""
+        return True
 
     async def flag_is_raised(self, name: str) -> bool:
         return False

@@ -25,7 +25,7 @@ TRUSTED_SECONDS = 1.5
 """Since its last renewal. Shorter than a recovery, so a holder that is cut off stops before the next one starts."""
 _POLL_SECONDS = 0.004
 _RETRY_SECONDS = 0.1
-_RAISE = "redis.call('SET', KEYS[1], 1, 'PX', ARGV[1])"
+_RAISE = "local had = redis.call('EXISTS', KEYS[1]); redis.call('SET', KEYS[1], 1, 'PX', ARGV[1]); return had"
 _IS_RAISED = "return redis.call('EXISTS', KEYS[1])"
 
 
@@ -83,9 +83,10 @@ class SharedLeases:
         holding = self._held.get(lease)
         return holding is not None and not self._is_lost(holding) and now() - holding.renewed_at < TRUSTED_SECONDS
 
-    async def raise_flag(self, name: str, seconds: float) -> None:
+    async def raise_flag(self, name: str, seconds: float) -> bool:
         self._flags = {flag: ends for flag, ends in self._flags.items() if ends > now()} | {name: now() + seconds}
-        await self._link.pipeline(_raise(name, seconds))
+        (was_raised,) = await self._link.pipeline(_raise(name, seconds))
+        return not was_raised
 
     async def flag_is_raised(self, name: str) -> bool:
         epoch = self._epoch.name

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from partywall.controls.shares.core.dispatch import Dispatcher
+from partywall.controls.shares.core.dispatch import Dispatcher, Step
 from partywall.controls.shares.core.messages import Order, Proposal, ShareStatus, Status
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import Capacity, Table, divide
@@ -33,20 +33,17 @@ class Controller:
         self._since = self._asserted_at = 0
         self._tables: deque[Callable[[], None]] = deque()
         self._hang_ups: deque[Callable[[], None]] = deque(maxlen=_HANG_UPS_KEPT)
-        self._steps: deque[tuple[Work, int]] = deque(maxlen=_STEPS_KEPT)
+        self._steps: deque[tuple[Work, int, int]] = deque(maxlen=_STEPS_KEPT)
         self._measuring_until = 0
-        self._lag = 0
 
     def carry_out_orders(self) -> None:
         for orders in (self._tables, self._hang_ups):
             while orders:
                 orders.popleft()()
 
-    def record(self, work: Work, time: int, began: int, ended: int) -> None:
-        """The step of the tick at `time` has ended."""
-        self._lag = ended - time
-        if work.tokens and ended < self._measuring_until:
-            self._steps.append((work, ended - began))
+    def record(self, step: Step[Any], began: int, ended: int) -> None:
+        if step.work.tokens and ended < self._measuring_until:
+            self._steps.append((step.work, ended - began, step.end and ended - step.end))
 
     def answer(self, order: Order, clock: Callable[[], int]) -> Status:
         """Raises `ValueError` for an order that is stale."""
@@ -88,9 +85,20 @@ class Controller:
             )
             for name, part in parts.items()
         }
-        lag = max(self._lag, now - dispatcher.time) if dispatcher.entries else 0
+        lag = dispatcher.lag_at(now) if dispatcher.entries else 0
         steps = [self._steps.popleft() for _ in range(len(self._steps) * order.measure)]
         sizes = engine.whole, self._tokens_in(engine.whole), engine.block
         return Status(
-            now, order.nonce, dispatcher.name, problem, self._table, *sizes, shares, lag, dispatcher.misses, steps
+            now,
+            order.nonce,
+            dispatcher.name,
+            problem,
+            self._table,
+            *sizes,
+            shares,
+            lag,
+            dispatcher.misses,
+            dispatcher.clock.stalls,
+            dispatcher.clock.pace(now),
+            steps,
         )

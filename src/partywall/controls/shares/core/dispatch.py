@@ -1,8 +1,9 @@
-"""Run an engine's steps by ticks: let each request in and out at its own time, and give each share its grant.
+"""Run an engine's steps by the clock: let each request in and out at its own time, and give each share its grant.
 
 Invariants:
-- Each tick has one step while any request is here. A step is never skipped, and never starts before its tick.
-- A request joins its share at the first tick from its stamp, and a hang-up takes it out likewise.
+- A step never starts before the last one has ended by the clock, and none is skipped while any request is here.
+- A step's *cutoff* is the start of the step before it. An engine has read its input by then, however it is loaded.
+- A request joins its share in the first step whose cutoff has reached its stamp, and a hang-up takes it out likewise.
 - Whatever comes too late for that waits for a rung of a ladder that starts at the stamp, so it has few outcomes.
 
 Times are whole microseconds of the time of day.
@@ -12,17 +13,19 @@ import heapq
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+from partywall.controls.shares.core.clock import Clock, Income
 from partywall.controls.shares.core.credit import NO_LOAN, Credit, Grant, Loan, Want
+from partywall.controls.shares.core.marking import Entry, Marker, withhold
 from partywall.controls.shares.core.messages import Mark, Removal, Stamp
 from partywall.controls.shares.core.step_cost import Work, total
 from partywall.controls.shares.core.table import POOL, Capacity, Table, divide
 
 R = TypeVar("R")
 Taken = TypeVar("Taken", contravariant=True)
-_TICK_WITHOUT_A_TABLE = 1000
+_STEP_WITHOUT_A_TABLE = 1000
 _EARLY_HANG_UPS_KEPT = 4096
 # Within a step: the table, then arrivals, then departures.
 _ADMIT, _END = range(2)
@@ -68,37 +71,41 @@ class Engine(Protocol[Taken]):
 
 
 @dataclass(eq=False)
-class Entry(Generic[R]):
-    id: str
-    request: R
-    stamp: Stamp | None
-    share: str
-    not_before: int
-    admitted: int | None = None
-    late: bool = False
-    has_mark: bool = False
+class Step(Generic[R]):
+    end: int
+    work: Work
+    ended: list[tuple[Entry[R], Removal, int | None]]
+    """The requests that were taken out for it. One that was too large comes with its share's limit."""
+    table: Table | None
+    length: int
 
 
 class Dispatcher(Generic[R]):
-    def __init__(self, engine: Engine[R], name: str) -> None:
-        """`name` tells this scheduler from any other, and from its own successor."""
-        self.engine, self.name = engine, name
+    def __init__(self, engine: Engine[R], name: str, overlaps: bool = False) -> None:
+        """`name` tells it from any other. One that `overlaps` schedules a step before the last has finished."""
+        self.engine, self.name, self._overlaps = engine, name, overlaps
         self.table: Table | None = None
-        self.time = 0
-        """Of the latest step. While nothing is here, steps are taken as done."""
+        self.clock = Clock()
+        self.cutoff = 0
+        """Of the latest step."""
         self.entries: dict[str, Entry[R]] = {}
         self.admitted: Counter[str] = Counter()
         self.spent: dict[str, float] = {}
         """Milliseconds, by share."""
-        self.misses = 0
+        self.misses = self.lag = 0
+        self._running: deque[Step[R]] = deque()
+        self._marker = Marker()
+        self._last_of_old_table = 0, 0
+        """The end of its last step, and the time of that step's mark."""
         self._by_stamp: dict[str, Entry[R]] = {}
         self._early_hang_ups: dict[str, None] = {}
         self._agenda: list[tuple[int, int, int, str, int, Callable[[], None]]] = []
         self._serial = itertools.count()
         self._next_tables: deque[tuple[Table | None, int, frozenset[str]]] = deque()
         self._to_pool = frozenset[str]()
+        self._parts = {POOL: engine.whole}
         self._credits: dict[str, Credit] = {}
-        self._ended: list[tuple[Entry[R], Mark]] = []
+        self._ended: list[tuple[Entry[R], Removal, int | None]] = []
 
     @property
     def has_work(self) -> bool:
@@ -109,24 +116,24 @@ class Dispatcher(Generic[R]):
         self._next_tables.append((table, since, frozenset(to_pool)))
 
     def add(self, request_id: str, request: R, stamp: Stamp | None, now: int) -> None:
-        if not self.entries:
+        if not (self.has_work or self._running):
             self._idle_until(now)
         share, not_before = (stamp.share, stamp.not_before) if stamp else (POOL, 0)
         if self._next_tables and stamp and not (self.table and (share == POOL or share in self.table.shares)):
             not_before = max(not_before, self._next_tables[-1][1])
-        self.entries[request_id] = entry = Entry(request_id, request, stamp, share, not_before)
+        self.entries[request_id] = entry = Entry(request_id, request, stamp, share, not_before, self.cutoff)
         if stamp:
             self._by_stamp[stamp.id] = entry
         self._await_admission(entry)
 
     def hang_up(self, stamp_id: str, time: int) -> None:
-        late = time <= self.time
-        self._plan(self._rung(time), _END, time, stamp_id, lambda: self._end_hung_up(stamp_id, late))
+        late = time <= self.cutoff
+        self._plan(self._rung(time)[1], _END, time, stamp_id, lambda: self._end_hung_up(stamp_id, late))
 
     def abort(self, request_id: str) -> None:
         """For a connection that closed, which happened at no stated time."""
         if entry := self.entries.get(request_id):
-            time = self._rung(entry.not_before) if entry.not_before else 0
+            time, entry.is_closed = self._rung(entry.not_before)[1] if entry.not_before else 0, True
             self._plan(time, _END, entry.not_before, request_id, lambda: self.end(entry, "hung_up", late=True))
 
     def forget(self, request_id: str) -> None:
@@ -138,73 +145,123 @@ class Dispatcher(Generic[R]):
             self.admitted[entry.share] -= 1
         if not self.entries:
             # What is planned for requests that are gone must not keep them in memory.
-            self._agenda = [item for item in self._agenda if item[1] == _END and item[0] < self.time + 60_000_000]
+            self._agenda = [item for item in self._agenda if item[1] == _END and item[0] < self.cutoff + 60_000_000]
             heapq.heapify(self._agenda)
 
     def next_time(self, now: int) -> int:
+        return self.clock.end if self.table else max(now, self.cutoff + 1)
+
+    def step(self, time: int) -> Step[R]:
+        """Schedule the step of `next_time`. Steps must be finished in their order."""
         if not self.table:
-            return max(now, self.time + 1)
-        return (self.time // self.table.tick + 1) * self.table.tick
-
-    def step(self, time: int) -> tuple[Work, list[tuple[Entry[R], Mark]]]:
-        """Schedule the step of `next_time`. Also gives the requests that it ended, each with its last mark."""
-        self.time = time
-        while self._next_tables and self._next_tables[0][1] <= time:
+            self._idle_until(time - 1)
+        while self._next_tables and self._next_tables[0][1] <= self.next_time(time):
             self._adopt_next()
-        while self._agenda and self._agenda[0][0] <= time:
+        self.cutoff = max(self.cutoff, self.clock.began if self.table else time)
+        while self._agenda and self._agenda[0][0] <= self.cutoff:
             heapq.heappop(self._agenda)[-1]()
-        work = self._spend(self.table) if self.table else self._run_freely()
-        ended, self._ended = self._ended, []
-        return work, ended
+        work = self._spend(self.table) if self.table else self._run_pool()
+        end = self.clock.end if self.table else 0
+        self._running.append(step := Step(end, work, self._ended, self.table, end - self.clock.began))
+        self._ended = []
+        return step
 
-    def mark(self, entry: Entry[R], time: int, cached: int | None = None) -> Mark:
-        """For an output of the step at `time`."""
-        if entry.has_mark:
-            return Mark(time)
-        entry.has_mark = True
-        name = self.name if self.table and entry.stamp else ""
-        return Mark(time, name, entry.stamp.share if entry.stamp else POOL, entry.admitted, cached, entry.late)
+    def finish(self, now: int, outputs: list[tuple[Entry[R], bool]]) -> list[Mark | None]:
+        """The oldest step has made an output for each of these requests, and for some that is the last.
+
+        Gives the mark of each output, and then of each request that the step `ended`.
+        """
+        step = self._running.popleft()
+        time = now
+        if table := step.table:
+            if step.work.tokens or step.ended:
+                self._keep_time(table, step, now)
+            time = step.end + self.clock.grace(table, step.end)
+            # After a table that shortens the grace, marks catch up at half speed, and so keep their order.
+            since, last = self._last_of_old_table
+            time = max(time, last + (step.end - since) // 2) if step.end > since else time
+        withhold(outputs, table, step.length)
+        for entry, is_last in outputs:
+            if is_last:
+                self.forget(entry.id)
+        name = self.name if self.table else ""
+        return self._marker.marks(Mark(time, self.clock.stalls, self.misses), name, self.cutoff, outputs, step.ended)
+
+    def lag_at(self, now: int) -> int:
+        """That of the last step, or of one that is stuck."""
+        return max(0, self.lag, now - self._running[0].end if self._running and self._running[0].end else 0)
+
+    def _keep_time(self, table: Table, step: Step[R], now: int) -> None:
+        grace, earlier_lag = self.clock.grace(table, step.end), self.lag
+        self.lag = now - step.end
+        if self.lag <= grace:
+            return
+        if self._overlaps and not self._running:
+            # Had anyone had work, the next step would be under way already.
+            self._idle_until(self.clock.end)
+        moved = self.clock.stall(table, step.end, now, is_creeping=earlier_lag > grace / 2)
+        self.lag = 0
+        for each in (step, *self._running):
+            each.end += moved
 
     def _idle_until(self, now: int) -> None:
-        """Tables start at the steps at which they would have, had anyone caused those steps."""
-        while self._next_tables:
-            self.time = max(self.time, min(now, self._next_tables[0][1] - 1))
-            if (time := self.next_time(self.time)) > now:
+        """Take on paper the steps that start by then. Tables start at the steps at which they would have."""
+        while self._next_tables and (since := self._next_tables[0][1]) <= now:
+            self._pass_steps(since - 1)
+            if self.table and self.clock.end > now:
                 break
-            self.time = time
-            while self._next_tables and self._next_tables[0][1] <= time:
-                self._adopt_next()
-        self.time = max(self.time, now)
+            self._adopt_next()
+        self._pass_steps(now)
+
+    def _pass_steps(self, time: int) -> None:
+        if self.table and self.clock.end <= time:
+            self.cutoff = max(self.cutoff, self.clock.idle_until(self.table, time))
 
     def _spend(self, table: Table) -> Work:
-        works = [self._spend_on(POOL, NO_LOAN, table)]
-        unused = NO_LOAN
-        if table.lending and table.shares:
-            unused = self._credits[POOL].unused(self.time, works[0]).part(1 / (1 - table.fraction(POOL)))
-        for name, share in table.shares.items():
-            if self.admitted[name]:
-                works.append(self._spend_on(name, unused.part(share.fraction), table))
-        return total(works)
+        clock, loan = self.clock, NO_LOAN
+        if table.tick:
+            income = clock.income(table, Work())
+            pool = self._spend_on(POOL, income, NO_LOAN, table)
+            if table.lending and table.shares:
+                loan = self._credits[POOL].unused(income, pool).part(1 / table.reserved)
+        else:
+            pool = self._run_pool()
+            income = clock.income(table, pool)
+            loan = Loan(free=income.free_ms)
+            self._count(POOL, pool, table)
+        clock.advance(table, pool)
+        busy = (name for name in table.shares if self.admitted[name])
+        return total([pool, *(self._spend_on(name, income, loan.part(table.fraction(name)), table) for name in busy)])
 
-    def _spend_on(self, name: str, loan: Loan, table: Table) -> Work:
+    def _spend_on(self, name: str, income: Income, loan: Loan, table: Table) -> Work:
         # An idle share is left alone: the steps that others cause must not touch its credit.
         if not self.admitted[name]:
             return Work()
         queue, credit = self.engine.queue(name), self._credits[name]
-        work = queue.schedule(credit.grant(self.time, queue.wants(), loan, queue.least))
-        credit.spend(self.time, work, loan)
-        cost = table.cost.token * work.tokens + table.cost.beside_weights(work)
-        self.spent[name] = self.spent.get(name, 0.0) + cost
+        work = queue.schedule(credit.grant(income, queue.wants(), loan, queue.least))
+        credit.spend(income, work, loan)
+        self._count(name, work, table)
         return work
 
-    def _run_freely(self) -> Work:
-        whole = self.engine.whole
-        return self.engine.queue(POOL).schedule(Grant(whole.tokens, whole.sequences))
+    def _run_pool(self) -> Work:
+        """As stock vLLM would, within the pool's own part of the engine."""
+        part = self._parts[POOL]
+        return self.engine.queue(POOL).schedule(Grant(part.tokens, part.sequences)) if self.admitted[POOL] else Work()
+
+    def _count(self, name: str, work: Work, table: Table) -> None:
+        self.spent[name] = self.spent.get(name, 0.0) + table.cost.token * work.tokens + table.cost.beside_weights(work)
 
     def _adopt_next(self) -> None:
-        table, _, self._to_pool = self._next_tables.popleft()
+        table, since, self._to_pool = self._next_tables.popleft()
+        if table and not self.table:
+            self.clock.began = self.clock.end = since
+        if self.table:
+            end, (earlier, last) = self.clock.end, self._last_of_old_table
+            self._last_of_old_table = end, max(end + self.clock.grace(self.table, end), last + (end - earlier) // 2)
+        if not (table and self.table and table.cost == self.table.cost):
+            self.clock.reset_pace()
         self.table = table
-        parts = divide(table, self.engine.whole) if table else {POOL: self.engine.whole}
+        parts = self._parts = divide(table, self.engine.whole) if table else {POOL: self.engine.whole}
         # In the order of their stamps, since that in which they reached the engine follows its load.
         for entry in sorted((e for e in self.entries.values() if e.admitted is not None), key=lambda e: e.not_before):
             if entry.share in self._to_pool:
@@ -225,11 +282,11 @@ class Dispatcher(Generic[R]):
                 self.end(entry, "too_large")
 
     def _await_admission(self, entry: Entry[R]) -> None:
-        time = self.time + 1
+        time = self.cutoff + 1
         if entry.not_before:
-            time = self._rung(entry.not_before)
-            self.misses += time > entry.not_before and not entry.late
-            entry.late = time > entry.not_before
+            rung, time = self._rung(entry.not_before)
+            self.misses += bool(rung) and not entry.rung
+            entry.rung = rung
         order = entry.stamp.id if entry.stamp else ""
         self._plan(time, _ADMIT, entry.not_before, order, lambda: self._admit(entry))
 
@@ -248,7 +305,7 @@ class Dispatcher(Generic[R]):
         elif not self.engine.queue(entry.share).is_ready(entry.request):
             self._await_admission(entry)
         else:
-            entry.admitted = self.time
+            entry.admitted = self.clock.end if self.table else self.cutoff
             self._join(entry, entry.share)
 
     def _join(self, entry: Entry[R], share: str) -> None:
@@ -271,22 +328,20 @@ class Dispatcher(Generic[R]):
     def end(self, entry: Entry[R], ending: Removal, late: bool = False) -> None:
         if self.entries.get(entry.id) is not entry:
             return
-        has_queue = entry.admitted is not None or entry.share in self._credits
-        queue = self.engine.queue(entry.share if has_queue else POOL)
-        cached = queue.look_up(entry.request) if ending == "looked_up" else None
+        queue = self.engine.queue(entry.share if entry.share in self._parts or entry.admitted is not None else POOL)
+        if ending == "looked_up":
+            entry.cached = queue.look_up(entry.request)
         queue.remove(entry.request)
         self.forget(entry.id)
         self.misses += late and entry.stamp is not None
-        entry.has_mark = False
-        limit = queue.largest if ending == "too_large" else None
-        mark = replace(self.mark(entry, self.time, cached), late=late or entry.late, ending=ending, limit=limit)
-        self._ended.append((entry, mark))
+        entry.late = late
+        self._ended.append((entry, ending, queue.largest if ending == "too_large" else None))
 
-    def _rung(self, time: int) -> int:
-        """The first that no step has passed: `time` itself, or 1, 3, 7 and so on ticks after it."""
-        tick = self.table.tick if self.table else _TICK_WITHOUT_A_TABLE
-        ticks_behind = max(0, (self.time - time) // tick + 1)
-        return time + tick * ((1 << ticks_behind.bit_length()) - 1)
+    def _rung(self, time: int) -> tuple[int, int]:
+        """The first that no step has passed, and its time: `time` itself, or 1, 3, 7 and so on steps after it."""
+        unit = self.table.shortest_step if self.table else _STEP_WITHOUT_A_TABLE
+        rung = max(0, (self.cutoff - time) // unit + 1).bit_length()
+        return rung, time + unit * ((1 << rung) - 1)
 
     def _plan(self, time: int, kind: int, stamped: int, order: str, action: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (time, kind, stamped, order, next(self._serial), action))

@@ -1,45 +1,137 @@
-"""Decide when each part of a reply from a share may leave.
+"""Decide when the parts of a step may leave the gateway.
 
 Invariants:
-- A part leaves at the time of its mark plus the hold, if it and all before it were here by then.
-- Otherwise the reply has slipped. Nothing more leaves until it is over, and that is looked for only at the rungs
-  of a ladder, which starts at the last deadline that was kept.
-So the times are a function of the marks and of one decision, which `share_slip_bits` prices.
+- A step leaves whole: at its mark's time plus the hold, if all its parts, and all earlier steps, were here by then.
+- Otherwise nothing leaves until a rung of a ladder that starts at that deadline. That is a *pause*, and one decision
+  however many replies it holds up. So every time is a function of the marks and of the pauses.
+
+Times are whole microseconds of the scheduler's time of day.
 """
 
+import heapq
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
-from partywall.controls.shares.core.prices import HOLD_RUNGS, share_positions
+from partywall.controls.shares.core.caution import Hold, rung_for
+from partywall.controls.shares.core.messages import Mark
+from partywall.controls.shares.core.prices import HOLD_RUNGS, STALL_RUNGS
 
-_FIRST_RUNG_SECONDS = 0.1
-_RUNG_GROWTH = 1.3
+P = TypeVar("P")
+_SMALL_RUNG = 2
+_PATIENCE = 1_000_000
+"""How long a pause waits for a few replies, once the others are on time again."""
+_FIRST_RUNG_SECONDS, _RUNG_GROWTH = 0.1, 1.3
 
 
-class Holding:
-    def __init__(self, first: float, hold: float, tokens: int) -> None:
-        """`first` is the earliest mark that the reply can have."""
-        self._hold, self._positions = hold, share_positions(tokens)
-        self._kept = self._due = first + hold
-        self.slipped = False
+@dataclass(slots=True)
+class HeldStep(Generic[P]):
+    mark: Mark
+    known_at: int
+    missing: int
+    """The slots whose parts have not come."""
+    parts: list[P] = field(default_factory=list)
 
-    def mark(self, time: float) -> None:
-        self._due = max(self._due, time + self._hold)
 
-    def part(self, now: float) -> float | None:
-        """The deadline of a part that has just come. None: it leaves with the end."""
-        self._positions -= 1
-        self.slipped |= now > self._due or self._positions <= 0
-        if self.slipped:
+class Barrier(Generic[P]):
+    def __init__(self) -> None:
+        self.hold, self.pauses_allowed, self.period = 0, 1.0, 1
+        self.pauses = 0
+        self.released = 0
+        """The time of the last step that left."""
+        self._steps: dict[int, HeldStep[P]] = {}
+        self._times: list[int] = []
+        self._heard: dict[int, int] = {}
+        """For each slot in use: its reply has sent all that it has up to this time."""
+        self._caution = Hold()
+        self._left_at = self._last_arrival = 0
+        self._is_paused = self._is_behind = False
+
+    @property
+    def first(self) -> int | None:
+        """The time of the step that is next to leave."""
+        return self._times[0] if self._times else None
+
+    def deadline(self, time: int) -> int:
+        return max(self._left_at, time + self.hold_at(time))
+
+    def hold_at(self, time: int) -> int:
+        return round(self.hold * self._caution.factor(time)) if self.pauses else self.hold
+
+    def join(self, slot: int, not_before: int) -> None:
+        self._heard[slot] = not_before
+
+    def leave(self, slot: int) -> None:
+        self._heard.pop(slot, None)
+
+    def arrive(self, slot: int, mark: Mark, part: P, now: int) -> bool:
+        """Returns False if a later step has left already. The reply has then slipped."""
+        if (time := mark.time) <= self.released:
+            return False
+        if not (step := self._steps.get(time)):
+            step = self._steps[time] = HeldStep(mark, now, mark.due)
+            heapq.heappush(self._times, time)
+        step.missing &= ~(1 << slot)
+        step.parts.append(part)
+        self._heard[slot], self._last_arrival = time, now
+        self._is_behind = now > time + self.hold and now > self.deadline(time)
+        return True
+
+    def next_time(self, now: int) -> int | None:
+        """When to call `release`. It changes with the `first` step."""
+        if not self._times:
             return None
-        self._kept = self._due
-        return self._due
+        step = self._steps[self._times[0]]
+        deadline, hold = self.deadline(step.mark.time), self.hold_at(step.mark.time)
+        self._is_paused |= step.known_at > deadline
+        return deadline + (hold << rung_for(now + 1 - deadline, hold)) if self._is_paused else deadline
 
-    def end(self, now: float, is_foreseen: bool) -> float:
-        """The deadline of the end. A failure that the request alone did not decide is not foreseen, and slips."""
-        self.slipped |= not is_foreseen
-        if (deadline := self.part(now)) is not None:
-            return deadline
-        waited = max(now - self._kept, _FIRST_RUNG_SECONDS)
-        # The last rung is centuries away.
-        rung = min(math.ceil(math.log(waited / _FIRST_RUNG_SECONDS, _RUNG_GROWTH) - 1e-9), HOLD_RUNGS - 1)
-        return self._kept + _FIRST_RUNG_SECONDS * _RUNG_GROWTH**rung
+    def release(self, time: int, now: int, is_paid: bool = True) -> tuple[list[HeldStep[P]], set[int]]:
+        """At the `next_time`. Gives the steps that leave, and the slots that are waited for no longer.
+
+        `is_paid`: the decisions so far have been paid for, or are covered by what is in hand.
+        """
+        first = self._steps[self._times[0]].mark.time
+        deadline, hold = self.deadline(first), self.hold_at(first)
+        due = (
+            [self._steps[each] for each in sorted(self._times) if self.deadline(each) <= time]
+            if self._is_paused
+            else [self._steps[first]]
+        )
+        awaited = {slot for step in due for slot in self._awaited(step)}
+        is_catching_up = self._is_paused and self._is_behind and now - self._last_arrival < hold
+        # A gateway that is late itself must not show by how much.
+        if now > time + hold or is_catching_up or not is_paid or (awaited and time - deadline < _PATIENCE):
+            self._is_paused = True
+            return [], set()
+        for step in due:
+            del self._steps[heapq.heappop(self._times)]
+            self.released = step.mark.time
+        if self._is_paused:
+            rung = rung_for(time - deadline, hold)
+            self.pauses += 1 + rung // STALL_RUNGS
+            self._caution.record(time, rung <= _SMALL_RUNG, self.pauses_allowed, self.period)
+        self._is_paused, self._left_at = False, time
+        return due, awaited
+
+    def clear(self) -> bool:
+        """After an outage. Returns whether a pause was under way."""
+        was_paused, self._steps, self._times, self._is_paused = self._is_paused, {}, [], False
+        return was_paused
+
+    def _awaited(self, step: HeldStep[P]) -> Iterator[int]:
+        mark = step.mark
+        awaited = [(step.missing, mark.time)]
+        if mark.previous > self.released and mark.previous not in self._steps:
+            awaited.append((mark.previous_due, mark.previous))  # Nothing has come of the step before.
+        for slots, time in awaited:
+            if slots:
+                yield from (slot for slot, heard in self._heard.items() if slots >> slot & 1 and heard < time)
+
+
+def slip_deadline(kept: float, now: float) -> float:
+    """For a reply that has slipped: a rung of a ladder that starts at the last deadline that it kept. In seconds."""
+    waited = max(now - kept, _FIRST_RUNG_SECONDS)
+    rung = min(math.ceil(math.log(waited / _FIRST_RUNG_SECONDS, _RUNG_GROWTH) - 1e-9), HOLD_RUNGS - 1)
+    return kept + _FIRST_RUNG_SECONDS * _RUNG_GROWTH**rung

@@ -9,7 +9,10 @@ from partywall.controls.shares.core.table import Capacity, Table
 VERSION = 2
 FIELD = "partywall"
 """Holds the stamp in a request's `vllm_xargs`, and a mark in a stream's event."""
+WITHHELD = "later"
+"""In place of a mark, from the scheduler to the API server: this output goes with the next."""
 MARKS_HEADER = "x-partywall-marks"
+"""Holds a plain reply's mark. On a stream it is an empty list, and says that marks will come."""
 CONTROL_PATH = "/partywall/control"
 SECRET_VARIABLE = "PARTYWALL_SECRET"
 SHORTEST_SECRET = 16
@@ -26,20 +29,40 @@ class Stamp(NamedTuple):
     not_before: int
     looks_up: bool = False
     """For a canary: only say how much of its prompt the share has cached. It never joins the share."""
+    gateway: str = ""
+    slot: int = 0
+    """Its bit in the `due` of that gateway's marks."""
+    streamed: bool = True
 
 
 @dataclass(frozen=True)
 class Mark:
-    """Stands before the part of a reply that was made in one tick. All but `time` is on the first and last alone."""
+    """Closes the part of a reply that one step made. The first six fields are the same for a gateway's whole step."""
 
     time: int
+    """By when the step had to finish."""
+    stalls: int = 0
+    """How many this scheduler has had."""
+    misses: int = 0
+    """How many requests and hang-ups have reached it late."""
+    due: int = 0
+    """A bit for each of the gateway's requests that has a part from this step."""
+    previous: int = 0
+    """The `time` of the last step that had a part for the gateway."""
+    previous_due: int = 0
     scheduler: str | None = None
-    """Which one ran the request. Empty if it had no table, or did not accept the stamp."""
+    """From here on, only in a reply's first and last marks. Empty if it had no table, or did not accept the stamp."""
     share: str | None = None
+    arrived: int | None = None
+    """For a stamp with no time: the latest cutoff when the request came. A stamp up to then would have been late."""
     admitted: int | None = None
     cached: int | None = None
-    late: bool | None = None
-    """The request or its hang-up reached the scheduler after its tick."""
+    rung: int = 0
+    """On which the request joined its share. Above 0 it was late."""
+    late: bool = False
+    """It left its share at a time that its own stamps did not fix."""
+    cutoff: int | None = None
+    """Only in the last mark: every hang-up up to this time should have been carried out."""
     ending: Removal | None = None
     limit: int | None = None
     """With `too_large`: the tokens that the share holds."""
@@ -90,5 +113,7 @@ class Status:
     shares: dict[str, ShareStatus]
     lag: int
     misses: int
-    steps: list[tuple[Work, int]]
-    """If asked to `measure`: each step's work, and how long it took."""
+    stalls: int
+    pace: float
+    steps: list[tuple[Work, int, int]]
+    """If asked to `measure`: each step's work, how long it took, and how late it finished."""

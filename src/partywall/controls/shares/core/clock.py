@@ -1,0 +1,109 @@
+"""When each step starts and ends. `docs/shares-spec.md` has the formulas.
+
+Invariants:
+- Every time is a function of the tables, of the pool's work and of the stalls.
+- A step with no work of the pool's is the same whether it is run, or only taken on paper.
+
+Times are whole microseconds of the time of day.
+"""
+
+import math
+from typing import NamedTuple
+
+from partywall.controls.shares.core.caution import Hold, Notches, rung_for
+from partywall.controls.shares.core.prices import STALL_RUNGS
+from partywall.controls.shares.core.step_cost import Work
+from partywall.controls.shares.core.table import Table
+
+DEPTH_TICKS = 1.5
+"""How many steps' income an idle share keeps."""
+_PACE_NOTCH = 1.1
+_SMALL_RUNG = 3
+
+
+class Income(NamedTuple):
+    """What a step gives the shares, before each takes its part."""
+
+    earned: int
+    """All the time that has been shared out, with this step's."""
+    most: float
+    """How much of it can be in hand at once."""
+    token_ms: float
+    """The price of a token in this step."""
+    free_ms: float = 0.0
+    """The worth of the tokens that hide behind the reading of the weights."""
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.began = self.end = 0
+        """Of the latest step. A stall moves only its end."""
+        self.stalls = 0
+        self._earned = 0
+        self._pace, self._hold = Notches(), Hold()
+
+    def reset_pace(self) -> None:
+        self._pace = Notches()
+
+    def pace(self, time: int) -> float:
+        notches = math.ceil(self._pace.at(time))
+        # Ever larger notches, so that a much slower engine is followed after a few stalls.
+        return float(_PACE_NOTCH ** (notches * (notches - 1) // 2 + 1)) if notches else 1.0
+
+    def grace(self, table: Table, time: int) -> int:
+        return round(table.grace * self._hold.factor(time))
+
+    def income(self, table: Table, pool: Work) -> Income:
+        """Of the next step. With a fixed tick it does not depend on `pool`."""
+        span, cost = _span(table, pool), table.cost
+        most = span + (DEPTH_TICKS - 1) * _span(table, Work())
+        if table.tick or not span:
+            return Income(self._earned + span, most, cost.token)
+        # Together the shares may add as many tokens as the time that is theirs can buy, however the cost bends.
+        taken, theirs = cost.of_tokens(pool.tokens), table.reserved * span / 1000
+        free_up_to = max(pool.tokens, cost.tokens_within(taken))
+        token_ms = theirs / max(1e-6, cost.tokens_within(taken + theirs) - free_up_to)
+        return Income(self._earned + span, most, token_ms, token_ms * (free_up_to - pool.tokens) / table.reserved)
+
+    def advance(self, table: Table, pool: Work, steps: int = 1) -> None:
+        """By steps that are alike, and have one pace."""
+        length = round(table.length(pool) * self.pace(self.end))
+        self.end += steps * length
+        self.began = self.end - length
+        self._earned += steps * _span(table, pool)
+
+    def idle_until(self, table: Table, time: int) -> int:
+        """Take on paper every step that starts by then. Returns the cutoff of the last."""
+        cutoff = 0
+        while self.end <= time:
+            notches = math.ceil(self._pace.at(self.end))
+            # One step short of a change of pace, so that rounding cannot take a step at the wrong one.
+            last = min(time, self._pace.falls_to(notches - 1) - 3) if notches else time
+            length = round(table.shortest_step * self.pace(self.end))
+            steps = max(1, (last - self.end) // length + 1)
+            cutoff = self.began if steps == 1 else self.end + (steps - 2) * length
+            self.advance(table, Work(), steps)
+        return cutoff
+
+    def stall(self, table: Table, end: int, now: int, is_creeping: bool) -> int:
+        """The step that should have ended at `end` has finished too late. Returns how far the clock moves.
+
+        `is_creeping`: the step before it was late too, so the engine is slower than its pace, and did not just pause.
+        """
+        grace = self.grace(table, end)
+        rung = rung_for(now - end, grace)
+        # A stall beyond the last rung counts as several.
+        self.stalls += 1 + rung // STALL_RUNGS
+        moved = grace << rung
+        self.end += moved
+        self._hold.record(end + moved, rung <= _SMALL_RUNG and not is_creeping, table.stalls, table.period)
+        if is_creeping:
+            self._pace.record(end + moved, 2 * table.period / table.stalls)
+        return moved
+
+
+def _span(table: Table, pool: Work) -> int:
+    """The time that a step shares out. A share of 5% gets 5% of it."""
+    if table.tick or not table.shares:
+        return table.tick
+    return max(0, round((table.length(pool) - 1000 * table.cost.of(pool)) / table.reserved))

@@ -1,0 +1,47 @@
+"""When a share's requests go to the API server, and how long each is given to reach the scheduler.
+
+Invariant: both follow only the share's own requests and slips, and the pool's streams where the policy lends.
+
+Times are seconds.
+"""
+
+import heapq
+
+from partywall.controls.shares.core.caution import Notches
+from partywall.controls.shares.core.messages import microseconds
+
+BUSY = 2.0
+"""How many times longer an API server takes over a request while it streams."""
+_LONGEST_BACKLOG = 0.5
+# A stream counts once its start or end is surely past, however late the gateway has carried that out.
+_SETTLED_SECONDS = 0.05
+_SMALL_RUNG, _NOTCH, _LATE_INTERVAL = 4, 1.5, 600_000_000
+
+
+class Spacer:
+    def __init__(self) -> None:
+        self._next_send = self._busy_until = self._raised_at = 0.0
+        self._lateness = Notches()
+        self._streams = 0
+        self._changes: list[tuple[float, int]] = []
+
+    def count_stream(self, time: float, change: int) -> None:
+        heapq.heappush(self._changes, (time, change))
+
+    def streams_at(self, time: float) -> int:
+        while self._changes and self._changes[0][0] <= time - _SETTLED_SECONDS:
+            self._streams += heapq.heappop(self._changes)[1]
+        return self._streams
+
+    def take(self, time: float, spacing: float, allowance: float) -> tuple[float, float]:
+        """The times of a request's sending and of its stamp. It keeps the API server for `spacing`."""
+        sent = max(time, self._next_send) if spacing else time
+        backlog = min(max(0.0, self._busy_until - sent), _LONGEST_BACKLOG) if spacing else 0.0
+        self._next_send, self._busy_until = sent + spacing, sent + backlog + BUSY * spacing
+        return sent, sent + backlog + allowance * _NOTCH ** self._lateness.at(microseconds(sent))
+
+    def note_late(self, rung: int, sent: float, time: float) -> None:
+        # Those that were on their way when the allowance last grew tell nothing about the new one.
+        if rung <= _SMALL_RUNG and sent > self._raised_at:
+            self._raised_at = time
+            self._lateness.record(microseconds(time), _LATE_INTERVAL)

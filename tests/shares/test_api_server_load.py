@@ -1,0 +1,57 @@
+"""A share's streams and requests get a bounded part of the API server, by rules that follow only that share."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from partywall.controls.shares.core import dispatch, marking
+from partywall.controls.shares.core.spacing import Spacer
+from tests.shares.test_non_interference import transcript
+from tests.support.shares import FOLLOWING, decisions, engine, shares_policy
+from tests.support.world import chat, world
+
+SLOW_CHUNKS = FOLLOWING | {"chunk_spacing": "4ms"}
+
+
+async def test_many_streams_get_fewer_chunks_and_the_same_text():
+    async with world(shares_policy(ticks=SLOW_CHUNKS), main=engine()) as w:
+        alone = await w.send("prober", body := chat(max_tokens=60, stream=True, temperature=0))
+        crowd = await asyncio.gather(*(w.send("prober", body) for _ in range(24)))
+        assert len(alone.writes) >= 60 and all(len(reply.writes) < 20 for reply in crowd)
+        assert {reply.text for reply in crowd} == {alone.text}
+        assert not decisions(w) and not w.state("prober").events["slips"]
+        # They take turns.
+        assert max(Counter(at for reply in crowd for at, _ in reply.writes[2:-3]).values()) < 12
+
+
+@pytest.mark.parametrize("counts_everyone", [False, True], ids=["sealed", "leaky twin"])
+def test_chunks_do_not_show_another_shares_streams(monkeypatch, counts_everyone):
+    def by_all_streams(outputs, table, length):
+        marking.withhold(outputs, table, length * sum(not entry.share for entry, _ in outputs) // max(1, len(outputs)))
+
+    if counts_everyone:
+        monkeypatch.setattr(dispatch, "withhold", by_all_streams)
+    document = shares_policy(ticks=SLOW_CHUNKS)
+    is_the_same = transcript("prober", ["victim", "other"], 0, document) == transcript("prober", [], 0, document)
+    assert is_the_same != counts_everyone
+
+
+def test_a_burst_is_spaced_and_its_stamps_allow_for_its_queue():
+    spacer = Spacer()
+    sent, stamps = zip(*(spacer.take(100, 0.01, 0.04) for _ in range(200)), strict=True)
+    assert sent[:3] == pytest.approx((100, 100.01, 100.02)) and stamps[:3] == pytest.approx((100.04, 100.06, 100.08))
+    assert stamps[-1] - sent[-1] == pytest.approx(0.54)
+    assert spacer.take(200, 0.01, 0.04) == pytest.approx((200, 200.04))
+
+
+def test_requests_that_were_late_together_lengthen_the_allowance_once():
+    def allowance_after(episodes):
+        spacer = Spacer()
+        for episode in range(episodes):
+            for _ in range(30):
+                spacer.note_late(1, sent=100 + episode, time=100.5 + episode)
+        sent, stamp = spacer.take(100 + episodes, 0, 0.04)
+        return stamp - sent
+
+    assert allowance_after(1) == pytest.approx(0.04) and 0.04 < allowance_after(2) < 0.06 < allowance_after(3) < 0.09

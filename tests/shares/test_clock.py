@@ -1,0 +1,99 @@
+"""A step is as long as the pool's own work, on paper as in the engine."""
+
+import random
+from itertools import product
+
+import pytest
+
+from partywall.controls.shares.core.clock import Clock
+from partywall.controls.shares.core.step_cost import Work, work_of
+from partywall.controls.shares.core.table import POOL, Share, Table, usual_tick
+from tests.support.dispatching import COST, NOON, SHARES, add, dispatcher_with, step
+
+TABLE = Table(0, COST, True, SHARES)
+BENT = COST._replace(floor=0, curve=((0, 2.0), (8, 4.0), (64, 12.0), (512, 16.0), (544, 22.0)))
+
+
+def test_the_pool_is_slowed_by_its_part_at_every_load():
+    for work in (Work(), work_of([(1, 1000)] * 64), work_of([(6000, 0)])):
+        assert TABLE.length(work) == pytest.approx(1000 * COST.of(work) / 0.75, abs=1)
+
+
+def test_a_pool_of_almost_nothing_does_not_make_empty_steps_long():
+    assert Table(0, COST, True, {"a": Share(0.99)}).shortest_step == round(1000 * usual_tick(COST))
+
+
+@pytest.mark.parametrize("cost", [COST, BENT], ids=["straight", "bent"])
+@pytest.mark.parametrize("busy", [(POOL, "a", "b"), ("a", "b")])
+@pytest.mark.parametrize(("prompt", "output"), [(20_000, 5), (50, 3000), (3000, 300)])
+def test_full_shares_fill_the_steps_and_never_outrun_them(busy, prompt, output, cost):
+    dispatcher, rng, lag, used = dispatcher_with(tick=0), random.Random(1), 0.0, 0.0
+    dispatcher.set_table(TABLE._replace(cost=cost), 0)
+    for number, share in product(range(150), busy):
+        add(dispatcher, f"{share}{number}", share, rng.randint(1, prompt), rng.randint(1, output))
+    clock, start = dispatcher.clock, dispatcher.clock.end
+    for _ in range(150):
+        taken = cost.of(step(dispatcher)[0])
+        lag, used = max(0.0, lag + taken - (clock.end - clock.began) / 1000), used + taken
+        assert lag <= 25
+    assert prompt == 50 or used > 0.9 * (clock.end - start) / 1000
+
+
+def test_a_share_gets_its_part_of_the_tokens_that_are_free():
+    dispatcher = dispatcher_with(tick=0)
+    add(dispatcher, "r", "a", 20_000, 1)
+    step(dispatcher), step(dispatcher)  # It joins, and spends what it had saved.
+    free, own = COST.floor / COST.token * 0.05 / 0.25, 0.05 * TABLE.shortest_step / 1000 / COST.token
+    assert step(dispatcher)[0].tokens == pytest.approx(free + own, rel=0.05)
+
+
+@pytest.mark.parametrize("seconds", [0.001, 7, 45, 400])
+def test_steps_on_paper_are_the_steps_that_would_have_run(seconds):
+    run, paper = Clock(), Clock()
+    for clock in (run, paper):
+        clock.began = clock.end = NOON
+        for _ in range(4):
+            clock.advance(TABLE, Work())
+            clock.stall(TABLE, clock.end, clock.end + 50_000, is_creeping=True)
+    until = run.end + round(seconds * 1e6)
+    assert run.pace(run.end) > 1.2
+    while run.end <= until:
+        cutoff = run.began
+        run.advance(TABLE, Work())
+    assert paper.idle_until(TABLE, until) == cutoff
+    assert (paper.began, paper.end, paper.income(TABLE, Work())) == (run.began, run.end, run.income(TABLE, Work()))
+    assert (run.pace(run.end) == 1) == (seconds == 400)
+
+
+def test_a_stall_moves_the_clock_to_a_rung_and_makes_no_request_late():
+    moves = set()
+    for lag in range(0, 2_000_000, 9973):
+        dispatcher = dispatcher_with(tick=0)
+        add(dispatcher, "running", POOL, 10, 1000)
+        add(dispatcher, "inside", "a", 10, 1000, NOON + 40_000)
+        before = dispatcher.clock.end + TABLE.length(work_of([(10, 0)]))
+        step(dispatcher, lag)
+        moves.add(dispatcher.clock.end - before)
+        assert dispatcher.clock.stalls == (lag > TABLE.grace) and (lag <= TABLE.grace or lag <= max(moves))
+        for _ in range(6):
+            step(dispatcher)
+        assert dispatcher.entries["inside"].admitted and not dispatcher.misses
+    assert moves == {0, *(TABLE.grace << rung for rung in range(1, 8))}
+
+
+def test_with_steps_that_overlap_a_stall_is_the_same_whether_or_not_the_next_step_is_real():
+    def end_after(next_is_real):
+        dispatcher = dispatcher_with(tick=0)
+        dispatcher._overlaps = True
+        add(dispatcher, "r", POOL, 10, 1000)
+        step(dispatcher)
+        add(dispatcher, "other", "a", 10, 1000, NOON + 10**7) if next_is_real else None
+        dispatcher.hang_up("r", dispatcher.cutoff + 1)
+        dispatcher.lag = TABLE.grace
+        dispatcher.clock.stall(TABLE, NOON, NOON + 40_000, is_creeping=True)
+        late = dispatcher.step(dispatcher.next_time(0))
+        dispatcher.step(dispatcher.next_time(0)) if next_is_real else None
+        dispatcher.finish(late.end + 100_000, [])
+        return dispatcher.clock.began, dispatcher.clock.end, dispatcher.cutoff
+
+    assert end_after(True) == end_after(False)
