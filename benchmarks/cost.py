@@ -49,6 +49,8 @@ def simulate(label, rules, *flags, sizes=None, **backend):
         cells = [each["control"], f"{report['capacity_kept'][each['control']]:.0%}", pool["reply"], pool["first_token"]]
         cells += [f"{pool['timely']:.0%}", f"{agent['timely']:.0%}", sum(party["slips"] for party in parties.values())]
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+        medians = {f"{run['load'] / at_60 * 0.6:.0%}": run["parties"]["the pool"]["reply"][:1] for run in each["runs"]}
+        print(f"  The pool's median reply at each load: {medians}", flush=True)
 
 
 def conversation():

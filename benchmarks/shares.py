@@ -7,7 +7,6 @@ import json
 import os
 import random
 import re
-import statistics
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -24,7 +23,6 @@ from benchmarks.harness import (
     key_of,
     main,
     policy_file,
-    read_metrics,
     tenant,
     total,
     vllm,
@@ -71,10 +69,10 @@ def with_shares(shares, pool, *flags, layers=3, rules=None, calibration=(), tick
     flags = (*FLAGS, *flags, "--scheduler-cls", "partywall.vllm.Scheduler")
     with vllm(*flags, layers=layers, env={"PARTYWALL_CONTROL": control}) as engine:
         with policy_file(engine, "vllm", rules, **options) as path:
-            command = [*PARTYWALL, "calibrate", path, "--prose", *calibration]
+            command = [*PARTYWALL, "calibrate", path, "--prose", "--force", *calibration]
             proposal = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True).stdout
         measured = YAML(typ="safe").load(proposal)["backends"][0]["ticks"]
-        print(f"  {proposal.splitlines()[0]} {json.dumps(measured)}", flush=True)
+        print(f"  {json.dumps(measured)}", flush=True)
         with guarded(engine, "vllm", rules, ticks=measured | (ticks or {}), **options) as server:
             server.engine, server.ticks = engine, measured
             yield server
@@ -93,56 +91,6 @@ async def client(server, name, rng, until, outcomes, prompt=(128, 384), reply=(3
     while now() < until:
         body = CHAT.simple_request(random_text(rng, rng.randint(*prompt)), rng.randint(*reply))
         outcomes.append(await caller.call(TimedCall("chat", body | {"stream": True, "ignore_eos": True})))
-
-
-async def tokens_a_second(server, names, seconds, warm_up=20):
-    """By the engine's own count, over a time in which every client is busy."""
-
-    def made():
-        return total(read_metrics(server.engine.port), "vllm:generation_tokens_total"), now()
-
-    rng, outcomes, until = random.Random(1), [], now() + warm_up + seconds
-    clients = asyncio.gather(*(client(server, name, rng, until, outcomes) for name in names))
-    await asyncio.sleep(warm_up)
-    before = await asyncio.to_thread(made)
-    await asyncio.sleep(seconds)
-    after = await asyncio.to_thread(made)
-    clients.cancel()
-    await asyncio.gather(clients, return_exceptions=True)
-    assert all(outcome.served for outcome in outcomes)
-    return (after[0] - before[0]) / (after[1] - before[1])
-
-
-async def light_load(server, name):
-    outcomes = []
-    await client(server, name, random.Random(2), now() + 15, outcomes, (256, 256), (16, 16))
-    first, end = (
-        statistics.median(getattr(o, field) for o in outcomes) for field in ("first_token_seconds", "seconds")
-    )
-    return f"first token {1000 * first:.0f} ms, 16 tokens {1000 * end:.0f} ms"
-
-
-def throughput():
-    """30 tenants. 84 clients keep every share busy; without the sensitive tenants' 30, their shares are idle."""
-    loads = {"every share busy": ([*SENSITIVE * 10, *POOL * 2], 90), "only the pool busy": (POOL * 2, 20)}
-
-    def measure(label, server, stock_rates=None):
-        print(f"{label}, one client: {uvloop.run(light_load(server, POOL[0]))}", flush=True)
-        rates = {}
-        for load, (names, seconds) in loads.items():
-            rates[load] = uvloop.run(tokens_a_second(server, names, seconds))
-            kept = rates[load] / (stock_rates or rates)[load]
-            print(f"{label}, {load}: {rates[load]:.1f} tokens/s, {kept:.1%}; {slips(server)}", flush=True)
-        return rates
-
-    sizes, calibration = dict.fromkeys(SENSITIVE, "10%"), ("--max-seconds", 90)
-    with stock([*SENSITIVE, *POOL]) as server:
-        stock_rates = measure("stock", server)
-    with with_shares(sizes, POOL, calibration=calibration) as server:
-        measure("shares", server, stock_rates)
-    doubled = ("--tick-ms", 2 * int(server.ticks["tick"].removesuffix("ms")))
-    with with_shares(sizes, POOL, calibration=(*calibration, *doubled)) as server:
-        measure("shares, twice the tick", server, stock_rates)
 
 
 def conversation(server, name):
@@ -259,18 +207,6 @@ def contention():
         print(f"  {slips(server)}")
 
 
-def long_arrival():
-    """Short prompts and replies, and times that suit two requests at once, so that 0.01 bit takes about an hour."""
-    probes = ("--routes", "completions", "--prompt-tokens", 200, "--output-tokens", 2)
-    options = {"calibration": ("--max-seconds", 20, "--tick-ms", 40), "ticks": {"hold": "120ms", "allowance": "40ms"}}
-    with with_shares({"victim": "70%"}, ["pool"], layers=1, rules=UNPADDED, **options) as server:
-        flags = ("--expect-no-reuse", "--resolution", 0.01, *CAP)
-        audit_pair("vLLM 1L, shares, long", server, "arrival", "victim", "pool", *probes, *flags)
-        print(f"  {slips(server)}")
-    with stock(["victim", "pool"], layers=1) as server:
-        audit_pair("vLLM 1L, partition, long", server, "arrival", "victim", "pool", *probes, "--max-seconds", 120)
-
-
 def contention_twins():
     with stock([name for pair in PAIRS for name in pair[1:3]], layers=1) as server:
         for pair in PAIRS:
@@ -315,4 +251,4 @@ def resident_megabytes(pid):
 if __name__ == "__main__":
     os.sched_setaffinity(0, {OTHER_CORE})
     os.environ["PARTYWALL_SECRET"] = os.urandom(16).hex()
-    main([throughput, agent, sampled_text, contention_twins, contention, long_arrival, eviction, speculation])
+    main([agent, sampled_text, contention_twins, contention, eviction, speculation])
