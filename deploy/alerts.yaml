@@ -24,8 +24,11 @@ groups:
         for: 2m
         annotations: {summary: "{{ $labels.share }} is refused on {{ $labels.backend }}. The log's shares_stopped says why."}
       - alert: PartywallEngineLags
-        expr: min_over_time(partywall_engine_lag_seconds[2m]) > 1
+        expr: min_over_time(partywall_engine_lag_seconds[2m]) > 1 or min_over_time(partywall_engine_pace[10m]) > 1
         annotations: {summary: "{{ $labels.backend }} is slower than it was calibrated. Run partywall calibrate."}
+      - alert: PartywallStallBudgetLow
+        expr: partywall_stall_budget_remaining_bits < 0.5 * partywall_stall_budget_bits
+        annotations: {summary: "{{ $labels.backend }} has spent half of its bits for stalls, and its replies are held longer."}
       - alert: PartywallQuotaLow
         expr: partywall_quota_remaining{kind!="rate"} < 0.2 * partywall_quota_limit
         annotations: {summary: "{{ $labels.tenant }} has used 80% of its quota of {{ $labels.kind }}."}
