@@ -12,7 +12,7 @@ from partywall.net.limits import ConnectionLimits
 from partywall.net.reply import Reply
 from partywall.net.server import Server
 from tests.net.harness import attach
-from tests.support.shares import SECRET, engine, shares_policy
+from tests.support.shares import SECRET, TICKS, engine, shares_policy
 from tests.support.world import chat, policy, world
 
 ONE_FRAME = {
@@ -20,8 +20,8 @@ ONE_FRAME = {
     "timing": {"pad_until": "reply", "first_token": "1s", "round_frames": 1, "frame_bytes": 4096},
 }
 CASES = {
-    "pool": (shares_policy(), "prober", 5),
-    "pool, one tick": (shares_policy(), "prober", 1),
+    "pool": (shares_policy(ticks=TICKS), "prober", 5),
+    "pool, one tick": (shares_policy(ticks=TICKS | {"allowance_per_kb": "50ms"}), "prober", 1),
     "share": (shares_policy(timing={"pad_to_quantum": "none"}), "victim", 5),
     "padded, one frame": (policy(ONE_FRAME, sensitive=True), "victim", 1),
 }
@@ -32,12 +32,12 @@ def secret(nothing_crashes_in_the_background, monkeypatch):
     monkeypatch.setenv("PARTYWALL_SECRET", SECRET.decode())
 
 
-async def ask(server, who, tokens, connection):
+async def ask(server, who, tokens, connection, words):
     """Returns when each write was made."""
     wire, times = attach(server), []
     write = wire.write
     wire.write = lambda data: (times.append(now()), write(data))
-    body = json.dumps(chat(stream=True, max_tokens=tokens))
+    body = json.dumps(chat("word " * words, stream=True, max_tokens=tokens))
     head = f"authorization: Bearer {who}-key\r\nconnection: {connection}\r\ncontent-length: {len(body)}"
     await wire.deliver(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
     await asyncio.sleep(5)
@@ -52,7 +52,7 @@ async def split_replies(case, connection="keep-alive"):
     async with world(document, **({} if "padded" in case else {"main": engine()})) as w:
         server, replies = Server(w.app, ConnectionLimits()), []
         for _ in range(4):
-            replies += await asyncio.gather(*(ask(server, who, tokens, connection) for _ in range(2)))
+            replies += await asyncio.gather(*(ask(server, who, tokens, connection, words) for words in (300, 1)))
     return sum(len(set(times)) < len(times) for times in replies)
 
 

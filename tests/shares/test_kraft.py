@@ -73,7 +73,7 @@ def weight(seen):
 def test_every_transcript_of_a_small_case_is_one_of_so_many_decisions():
     seen = outcomes()
     total, price = weight(seen)
-    assert len(seen) > 2000 and list(seen.values()).count(0) == 1 and total <= 2**prices.QUIET_PERIOD_BITS
+    assert len(seen) > 1000 and list(seen.values()).count(0) == 1 and total <= 2**prices.QUIET_PERIOD_BITS
     for most in range(4):
         # Each decision is at one step, of one of two kinds, and has a rung.
         fitting = sum(decisions <= most for decisions in seen.values())

@@ -210,7 +210,7 @@ async def test_a_late_request_joins_at_a_rung_and_is_charged():
         # Compiling took from 150 to 210 ms, and the rungs near that are 7 and 15 ticks after the stamp.
         assert len(ends) <= 4 and max(ends) - min(ends) >= 3
         assert w.state("prober").events["slips"] == 7
-        in_hand = 3 * millibits(share_slip_bits(1, True))
+        in_hand = 4 * millibits(share_slip_bits(1, True))
         assert w.account("prober", "leakage").remaining == 6_000_000 - in_hand - 7 * millibits(LATE_REQUEST_BITS)
 
 

@@ -5,6 +5,7 @@ a load that the API server can carry, so that no queue of the calibration's own 
 """
 
 import asyncio
+import gc
 import math
 import statistics
 from collections import defaultdict
@@ -38,7 +39,7 @@ _FOR_EACH_LOAD, _FOR_THE_TABLE = 0.13, 0.38
 _LONGEST_PROMPT, _USUAL_PROMPT, _SHORT_PROMPT, _LONG_REPLY = 24_000, 2000, 32, 128
 _MOST_CLIENTS, _STREAMS, _PREFIXES, _BURST, _TRIES = 128, 24, 4, 16, 5
 _MARGIN, _IDLE_MARGIN, _CHUNK_MARGIN = 1.25, 2.0, 6.0
-_LEAST_GRACE, _LEAST_RELAY, _GATEWAY_SECONDS = 0.03, 0.03, 0.01
+_LEAST_GRACE, _LEAST_RELAY, _GATEWAY_SECONDS = 0.03, 0.03, 0.02
 # No step stalls while it is measured how late they finish.
 _TRIAL_GRACE = 2.0
 _TYPICAL_RUN, _SLOW_RUN = 0.5, 0.9
@@ -193,7 +194,11 @@ class ShareCalibration:
         await load.send(load.text(8), 1, looks_up=True)
         await self._ask()
         self._steps = []
-        return await self._beside_asking(keep_busy(clients, seconds))
+        gc.disable()  # This process's own pauses would be taken for the API server's.
+        try:
+            return await self._beside_asking(keep_busy(clients, seconds))
+        finally:
+            gc.enable()
 
     async def _set(self, table: Table | None) -> Status:
         """Returns when it has started."""

@@ -56,8 +56,8 @@ def _run(model: EngineModel, plan: Plan, requests: list[Request], table: Table |
         begun, finished = stepper.settle()
         now = leaves = stepper.end / 1e6
         if table and ticks:
-            end = stepper.step.end
-            now, leaves = max(time / 1e6, now), (end + dispatcher.clock.grace(table, end)) / 1e6 + ticks.holds[1]
+            end = stepper.step.end + stepper.step.grace
+            now, leaves = max(time / 1e6, now), end / 1e6 + ticks.holds[1]
         for sequence in begun:
             first[int(sequence.id)] = leaves
         for sequence in finished:

@@ -19,6 +19,7 @@ DEPTH_TICKS = 1.5
 """How many steps' income an idle share keeps."""
 _PACE_NOTCH = 1.1
 _SMALL_RUNG = 3
+_SEQUENCES_PER_GRACE = 128
 
 
 class Income(NamedTuple):
@@ -40,6 +41,8 @@ class Clock:
         """Of the latest step. A stall moves only its end."""
         self.stalls = 0
         self._earned = 0
+        self._longer_grace = 0, 0
+        """The end of a step, and its grace."""
         self._pace, self._hold = Notches(), Hold()
 
     def reset_pace(self) -> None:
@@ -52,6 +55,16 @@ class Clock:
 
     def grace(self, table: Table, time: int) -> int:
         return round(table.grace * self._hold.factor(time))
+
+    def latest_grace(self, table: Table) -> int:
+        """Of the latest step. Where it shrinks, it does so at half speed, so that marks keep their order."""
+        since, grace = self._longer_grace
+        return max(self.grace(table, self.end), grace - (self.end - since) // 2)
+
+    def keep_grace(self, table: Table, sequences: int = 0) -> None:
+        """The host's own time for a step grows with its sequences. It delays every step, but does not add up."""
+        for_these = round(self.grace(table, self.end) * (1 + sequences / _SEQUENCES_PER_GRACE))
+        self._longer_grace = self.end, max(for_these, self.latest_grace(table))
 
     def income(self, table: Table, pool: Work) -> Income:
         """Of the next step. With a fixed tick it does not depend on `pool`."""
@@ -71,6 +84,8 @@ class Clock:
         self.end += steps * length
         self.began = self.end - length
         self._earned += steps * _span(table, pool)
+        if pool.sequences and not table.tick:
+            self.keep_grace(table, pool.sequences)
 
     def idle_until(self, table: Table, time: int) -> int:
         """Take on paper every step that starts by then. Returns the cutoff of the last."""
@@ -96,6 +111,7 @@ class Clock:
         self.stalls += 1 + rung // STALL_RUNGS
         moved = grace << rung
         self.end += moved
+        self._longer_grace = self._longer_grace[0] + moved, self._longer_grace[1]
         self._hold.record(end + moved, rung <= _SMALL_RUNG and not is_creeping, table.stalls, table.period)
         if is_creeping:
             self._pace.record(end + moved, 2 * table.period / table.stalls)

@@ -78,6 +78,7 @@ class Step(Generic[R]):
     """The requests that were taken out for it. One that was too large comes with its share's limit."""
     table: Table | None
     length: int
+    grace: int = 0
 
 
 class Dispatcher(Generic[R]):
@@ -95,8 +96,6 @@ class Dispatcher(Generic[R]):
         self.misses = self.lag = 0
         self._running: deque[Step[R]] = deque()
         self._marker = Marker()
-        self._last_of_old_table = 0, 0
-        """The end of its last step, and the time of that step's mark."""
         self._by_stamp: dict[str, Entry[R]] = {}
         self._early_hang_ups: dict[str, None] = {}
         self._agenda: list[tuple[int, int, int, str, int, Callable[[], None]]] = []
@@ -162,7 +161,8 @@ class Dispatcher(Generic[R]):
             heapq.heappop(self._agenda)[-1]()
         work = self._spend(self.table) if self.table else self._run_pool()
         end = self.clock.end if self.table else 0
-        self._running.append(step := Step(end, work, self._ended, self.table, end - self.clock.began))
+        grace = self.clock.latest_grace(self.table) if self.table else 0
+        self._running.append(step := Step(end, work, self._ended, self.table, end - self.clock.began, grace))
         self._ended = []
         return step
 
@@ -176,10 +176,7 @@ class Dispatcher(Generic[R]):
         if table := step.table:
             if step.work.tokens or step.ended:
                 self._keep_time(table, step, now)
-            time = step.end + self.clock.grace(table, step.end)
-            # After a table that shortens the grace, marks catch up at half speed, and so keep their order.
-            since, last = self._last_of_old_table
-            time = max(time, last + (step.end - since) // 2) if step.end > since else time
+            time = step.end + self._grace(table, step)
         withhold(outputs, table, step.length)
         for entry, is_last in outputs:
             if is_last:
@@ -191,8 +188,12 @@ class Dispatcher(Generic[R]):
         """That of the last step, or of one that is stuck."""
         return max(0, self.lag, now - self._running[0].end if self._running and self._running[0].end else 0)
 
+    def _grace(self, table: Table, step: Step[R]) -> int:
+        """A stall may have lengthened it since the step was scheduled."""
+        return max(step.grace, self.clock.grace(table, step.end))
+
     def _keep_time(self, table: Table, step: Step[R], now: int) -> None:
-        grace, earlier_lag = self.clock.grace(table, step.end), self.lag
+        grace, earlier_lag = self._grace(table, step), self.lag
         self.lag = now - step.end
         if self.lag <= grace:
             return
@@ -256,8 +257,7 @@ class Dispatcher(Generic[R]):
         if table and not self.table:
             self.clock.began = self.clock.end = since
         if self.table:
-            end, (earlier, last) = self.clock.end, self._last_of_old_table
-            self._last_of_old_table = end, max(end + self.clock.grace(self.table, end), last + (end - earlier) // 2)
+            self.clock.keep_grace(self.table)
         if not (table and self.table and table.cost == self.table.cost):
             self.clock.reset_pace()
         self.table = table
