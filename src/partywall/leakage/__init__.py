@@ -1,4 +1,4 @@
-"""How much do observations reveal about a one-bit secret? Numbers in, numbers out.
+"""How much do observations reveal about a secret? Numbers in, numbers out.
 
 >>> result = measure([0.1, 0.9, 0.9, 0.1, 0.9, 0.1, 0.1, 0.9] * 8, [0, 1, 1, 0, 1, 0, 0, 1] * 8)
 >>> result.detected_at is not None
@@ -6,7 +6,17 @@ True
 """
 
 from partywall.leakage.exposure import Exposure, exposure
+from partywall.leakage.levels import LevelsTest
 from partywall.leakage.measurement import Measurement, ObservableSummary, measure
 from partywall.leakage.sequential import Bits, SequentialTest
 
-__all__ = ["Bits", "Exposure", "Measurement", "ObservableSummary", "SequentialTest", "exposure", "measure"]
+__all__ = [
+    "Bits",
+    "Exposure",
+    "LevelsTest",
+    "Measurement",
+    "ObservableSummary",
+    "SequentialTest",
+    "exposure",
+    "measure",
+]

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from partywall.leakage.predictor import CLIP, Floats
+from partywall.leakage.predictor import Floats
 
 DELTA = 0.05
 _STAKES = np.array([0.97, 0.7, 0.4, 0.2, 0.08])
@@ -15,11 +15,8 @@ _MIXTURE_SCALE = 60.0
 class LowerBound:
     """Bounds the mean log-score from below, and so the mutual information."""
 
-    def __init__(self, shuffled_share: float | None) -> None:
-        worst_loss = -math.log2(2 * CLIP)
-        if shuffled_share is not None:
-            worst_loss = math.log2((1 - CLIP) / CLIP) + abs(math.log2(shuffled_share / (1 - shuffled_share)))
-        self._stakes = _STAKES / worst_loss
+    def __init__(self, worst_loss: float, most: float = 1.0) -> None:
+        self._stakes, self._most = _STAKES / worst_loss, most
         self._log_wealth = np.zeros(len(_STAKES))
         self._trials = 0
 
@@ -31,7 +28,7 @@ class LowerBound:
         if not self._trials:
             return 0.0
         growth = (self._log_wealth - math.log(len(_STAKES) / DELTA)) / self._trials
-        return float(np.clip((np.expm1(growth) / self._stakes).max(), 0, 1))
+        return float(np.clip((np.expm1(growth) / self._stakes).max(), 0, self._most))
 
 
 class AdvantageBound:

@@ -1,7 +1,7 @@
 """Measure a finished set of trials."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,12 +48,14 @@ def measure(
     *,
     shuffled: bool = False,
     resolution: float = 1e-6,
+    rehearsals: Iterable[tuple[Mapping[str, float | None], int]] = (),
 ) -> Measurement:
     """Test trials, given in the order they were run, for a leak, and size it.
 
     `observations` is one number a trial, or a mapping from names to such columns; None or NaN means
     absent. `secrets` are fair coin flips, or with `shuffled` a fixed set of labels in random order.
     `resolution` is the smallest step of the clock, which floors the noise in `separation`.
+    `rehearsals` are earlier rounds, each an observation and its secret, that the predictor only learns from.
     """
     named = observations if isinstance(observations, Mapping) else {"value": observations}
     labels = np.asarray(secrets, dtype=float)
@@ -63,6 +65,8 @@ def measure(
             raise ValueError(f"{name} needs one number for each of the {labels.size} secrets")
     share = float(np.clip(labels.mean(), CLIP, 1 - CLIP)) if shuffled and len(labels) else None
     test = SequentialTest(list(columns), alpha, _share=share)
+    for observation, secret in rehearsals:
+        test.rehearse(observation, secret)
     priors = np.full(len(labels), 0.5)
     if shuffled:
         priors = np.cumsum(labels[::-1])[::-1] / np.arange(len(labels), 0, -1)

@@ -13,7 +13,7 @@ import numpy as np
 from partywall.leakage.bounds import AdvantageBound, LowerBound
 from partywall.leakage.cells import Fences, assign_cells, count_rules
 from partywall.leakage.information import InformationBound
-from partywall.leakage.predictor import RULES_PER_OBSERVABLE, Floats, Predictor
+from partywall.leakage.predictor import CLIP, RULES_PER_OBSERVABLE, Floats, Predictor
 
 _BLOCK = 64
 _LARGEST_VALUE = 1e150
@@ -21,7 +21,7 @@ _LARGEST_VALUE = 1e150
 
 @dataclass(frozen=True)
 class Bits:
-    """Bits per query about a one-bit secret. `lower` and `upper` each hold at 95%."""
+    """Bits per query about a secret. `lower` and `upper` each hold at 95%."""
 
     estimate: float
     lower: float
@@ -52,13 +52,23 @@ class SequentialTest:
         self.detected_at: int | None = None
         self._base_rate = _share or 0.5
         self._predictor = Predictor(len(observables), self._base_rate)
-        self._lower = LowerBound(_share)
+        worst_loss = -math.log2(2 * CLIP)
+        if _share is not None:
+            worst_loss = math.log2((1 - CLIP) / CLIP) + abs(math.log2(_share / (1 - _share)))
+        self._lower = LowerBound(worst_loss)
         self._advantage = AdvantageBound(1 + RULES_PER_OBSERVABLE * len(observables))
         # The bound on cells is derived for fair coins. With shuffled labels the advantage stands in for it.
         self._information = InformationBound(count_rules(len(observables))) if _share is None else None
         self._fences = Fences(len(observables))
         self._scores: list[float] = []
         self._single_scores: list[Floats] = [np.zeros((0, len(observables)))]
+
+    def rehearse(self, observation: Mapping[str, float | None], secret: int) -> None:
+        """Let the predictor learn from a round that is no trial, such as one whose secret was chosen."""
+        if self.trials or secret not in (0, 1):
+            raise ValueError("a rehearsal comes before the first trial, and its secret is 0 or 1")
+        row = np.array([[observation.get(name) for name in self.observables]], dtype=float)
+        self._predictor.predict_then_learn(np.clip(row, -_LARGEST_VALUE, _LARGEST_VALUE), np.array([float(secret)]))
 
     def add(self, observation: Mapping[str, float | None], secret: int) -> None:
         """Add one trial. An observable that is left out or None counts as absent."""
