@@ -15,8 +15,9 @@ from devtools.servers import PARTYWALL
 from partywall.audit.record.recordings import open_recording
 from partywall.audit.settings import Settings
 from partywall.audit.verdict.judging import judge
-from partywall.leakage import SequentialTest, measure
+from partywall.leakage import LevelsTest, SequentialTest, measure
 from partywall.sim.shapes import SHAPES, restless_noise, shift
+from tests.support.auditing import audit_sim
 
 RESOLUTIONS = (0.35, 0.15, 0.05)
 
@@ -90,6 +91,34 @@ def false_alarms():
     print(f"{sum(run.detected_at is not None for run in runs)} false alarms in 1,000 runs at alpha 0.05")
 
 
+def levels():
+    """Sixteen levels in normal noise, for 160 trials as in an audit."""
+    for noise in (0.01, 0.5, 2.0):
+        grid = np.linspace(-8 * noise, 15 + 8 * noise, 200_001)
+        density = np.exp(-((grid[:, None] - np.arange(16)) ** 2) / (2 * noise**2)).mean(1) / (
+            noise * np.sqrt(2 * np.pi)
+        )
+        truth = -(density * np.log2(density + 1e-300)).sum() * (grid[1] - grid[0]) - np.log2(
+            noise * np.sqrt(2 * np.pi * np.e)
+        )
+        results = []
+        for seed in range(100):
+            rng, test = np.random.default_rng(seed), LevelsTest(["x"], 16)
+            for level in rng.integers(16, size=160):
+                test.add({"x": rng.normal(level, noise)}, int(level))
+            results.append(test.bits())
+        estimate, lower = (np.mean([getattr(each, name) for each in results]) for name in ("estimate", "lower"))
+        print(f"| {truth:.2f} | {estimate:.2f} | {lower:.2f} | {sum(each.lower <= truth for each in results)} |")
+
+
+def screens_false_alarms():
+    """Whole default audits of a sealed simulated engine, at alpha 0.2, with each experiment capped at 40 trials."""
+    sealed = {"cache": "per_key", "contention": False, "grammars": "per_key", "context": 2048}
+    options = {"screens": True, "alpha": 0.2, "max_trials": 40, "max_replicas": 1, "surface": False}
+    reports = [audit_sim("cache,batching,arrival", sealed | {"seed": n}, seed=n, **options) for n in range(30)]
+    print(f"{sum(report.verdict == 'leak' for report in reports)} of {len(reports)} audits raised an alarm")
+
+
 def recorded():
     """GU_DATA is a folder of runs from github.com/chenchenygu/auditing-prompt-caching."""
     if not (paths := sorted(Path(os.environ.get("GU_DATA", "")).glob("*_n*_p*.json"))):
@@ -119,4 +148,4 @@ def analyze_cost():
 
 
 if __name__ == "__main__":
-    main([known_sizes, long_runs, no_leak, false_alarms, recorded, analyze_cost])
+    main([known_sizes, long_runs, no_leak, false_alarms, levels, screens_false_alarms, recorded, analyze_cost])

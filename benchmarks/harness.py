@@ -32,7 +32,8 @@ def bodies(field, victim, prober):
     return {"PARTYWALL_VICTIM_BODY": json.dumps({field: victim}), "PARTYWALL_PROBER_BODY": json.dumps({field: prober})}
 
 
-def audit(label, url, channels, *flags, env=None):
+def audit(label, url, channels, *flags, env=None, is_default=False):
+    flags += () if is_default else ("--no-screens", "--no-sizing")
     folder = OUT / label.replace(" ", "-").replace(",", "") / channels.replace("/", "-")
     command = ["taskset", "-c", OTHER_CORE, *PARTYWALL, "audit", url, "--channels", channels, "--out", folder, *flags]
     done = subprocess.run(list(map(str, command)), env=os.environ | KEYS | (env or {}), capture_output=True, text=True)

@@ -29,6 +29,7 @@ from benchmarks.harness import (
 )
 from devtools.fetch import checkpoint
 from devtools.servers import PARTYWALL, free_port
+from partywall.audit.channels.random_stream import place_in
 from partywall.audit.settings import Identity
 from partywall.audit.target.caller import Caller, TimedCall, connect
 from partywall.net.clock import now
@@ -148,17 +149,16 @@ def sampled_text():
     def shifts(url):
         def words(name, tokens, prompt="Hi", **fields):
             api = openai.OpenAI(base_url=f"{url}/v1", api_key=key_of(name), max_retries=0)
-            # A bias so large that it rounds the model's logits away: each token is then the sampler's draw alone.
-            body = {"ignore_eos": True, "allowed_token_ids": ids, "logit_bias": dict.fromkeys(ids, 100)}
+            body = {"ignore_eos": True, "allowed_token_ids": ids}
             reply = api.completions.create(
                 model="smollm2", prompt=prompt, max_tokens=tokens, temperature=2, extra_body=body, **fields
             )
             return reply.choices[0].text.split()
 
-        stream, found = words("pool", 600, seed=0), []
+        stream, found = words("pool", 300, seed=0), []
         for tokens in (3, 0, 17, 8, 0):
             reply = words("pool", 12)
-            found.append(next((at for at in range(len(stream)) if stream[at : at + 12] == reply), None))
+            found.append(place_in(stream, reply))
             if tokens:
                 words("victim", tokens)
         assert words("pool", 4, "word " * 3000, seed=1)  # Read in chunks.

@@ -29,7 +29,7 @@ def test_audit_analyze_and_compare(sim_url, tmp_path):
 
 
 def test_ctrl_c_still_gives_a_report(sim_url, tmp_path):
-    command = [*PARTYWALL, "audit", sim_url, "--prompt-tokens", "64", "--out", tmp_path]
+    command = [*PARTYWALL, "audit", sim_url, "--prompt-tokens", "64", "--no-screens", "--out", tmp_path]
     with subprocess.Popen(command, env=os.environ | KEYS, stdout=subprocess.DEVNULL) as process:
         trials = tmp_path / "trials.jsonl"
         eventually(lambda: trials.exists() and trials.read_text().count('"trial"') >= 3)

@@ -78,9 +78,11 @@ def test_the_price_covers_every_position_under_windows(tokens):
 
 async def test_a_prober_on_tight_deadlines_is_cut_off_within_its_budget():
     rules = merged(PACED, timing={"first_token": "12ms", "per_prompt_kb": "0ms", "per_token": "5ms"})
-    tenants = [tenant("victim", sensitive=True), tenant("prober", metering={"leakage_budget_bits": 400})]
+    # The audit's set-up spends the first period's budget, and its trials the second's.
+    metering = {"leakage_budget_bits": 400, "leakage_period": "1000s"}
+    tenants = [tenant("victim", sensitive=True), tenant("prober", metering=metering)]
     async with world(policy(rules, tenants=tenants), main=SimApp(SimSettings(prefill=0.0002))) as w:
-        (finding,) = (await audit_app(w.app, "batching", resolution=0.05)).channels
+        (finding,) = (await audit_app(w.app, "batching", resolution=0.05, max_seconds=1500)).channels
         assert w.state("prober").replies["leakage_budget_exceeded"] > 0
     assert "rate limit" in finding.stopped
     assert 0 < max(level for _, level in finding.evidence) <= 400

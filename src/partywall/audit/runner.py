@@ -6,27 +6,28 @@ secret is; and once a secret is drawn the trial is recorded, never retried, drop
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Protocol
 
 from partywall.audit.channels.surface import echoes
-from partywall.audit.record.trials import Record, Setup, Stop, Trial
-from partywall.audit.settings import Settings
+from partywall.audit.record.trials import SCREEN_TRIALS, Record, Setup, Stop, Trial
 from partywall.audit.target.caller import Transcript
 from partywall.audit.target.endpoint import RateLimitedError, RejectedError, UnavailableError, Unserved, require_served
 from partywall.audit.trial.experiment import Experiment, Plan
+from partywall.audit.trial.observables import Observation
 from partywall.audit.trial.victim import Act, Script, Victim
 from partywall.audit.verdict.controls import Tally
 from partywall.audit.verdict.forecast import Cost, too_little_time
-from partywall.leakage import SequentialTest
+from partywall.audit.verdict.stopping import Test, enough
+from partywall.leakage import LevelsTest, SequentialTest
 from partywall.net.clock import now
 
 _LEAD_SECONDS = (0.006, 0.016)
-_FEWEST_TRIALS = 40
+_REHEARSALS = (0, 1, 1, 0, 1, 0, 0, 1, 0, 0, 1, 1)
 _MOST_OBSERVABLES = 256
 _MOST_FAILURES_IN_A_ROW = 10
 _CONTROL_EVERY = 8
-_LOOK_EVERY = 5
 # A control round is a trial and one more probe.
 _WITH_CONTROLS = 1 + 1.5 / _CONTROL_EVERY
 _TOO_MANY_COPIES = (
@@ -37,9 +38,10 @@ _TOO_MANY_COPIES = (
 
 class Progress(Protocol):
     def planned(self, record: Record) -> None: ...
+    def preparing(self, name: str) -> None: ...
     def prepared(self, setup: Setup, cost: Cost) -> None: ...
     def warned(self, warning: str) -> None: ...
-    def advanced(self, name: str, test: SequentialTest) -> None: ...
+    def advanced(self, name: str, test: Test) -> None: ...
     def stopped(self, name: str, reason: str) -> None: ...
 
 
@@ -48,40 +50,51 @@ class Runner:
         self._experiment, self._victim, self._record, self._progress = experiment, victim, record, progress
         self._target, self._settings = experiment.target, experiment.target.settings
         self._setup: Setup | None = None
-        self._warned = False
+        self._warned = self.found_a_leak = False
+        self._is_full, self._seconds_left = experiment.name in record.run.experiments, 0.0
 
     async def prepare(self) -> None:
-        experiment, target = self._experiment, self._target
+        experiment, target, started = self._experiment, self._target, now()
+        self._progress.preparing(experiment.name)
         try:
-            for route in (experiment.route, experiment.probe_route):
-                await target.try_route(route)
-            await experiment.prepare()
-            observables, cost = await self._rehearse()
+            async with asyncio.timeout(self._settings.max_seconds):
+                for route in (experiment.route, experiment.probe_route):
+                    await target.try_route(route)
+                await experiment.prepare()
+            rehearsals, cost = await self._rehearse(started + self._settings.max_seconds)
+        except TimeoutError:
+            self.stop("the time cap was reached before its first trial; raise --max-seconds, or lower --max-replicas")
+            return
         except RejectedError as error:
             crowded = isinstance(error, RateLimitedError) and experiment.copies > 1
-            self._stop(f"{error}. {_TOO_MANY_COPIES.format(experiment.copies)}" if crowded else str(error))
+            self.stop(f"{error}. {_TOO_MANY_COPIES.format(experiment.copies)}" if crowded else str(error))
             return
+        self._seconds_left, levels = started + self._settings.max_seconds - now(), len(experiment.plan().arms)
         self._setup = Setup(
             experiment=experiment.name,
             question=experiment.question,
             arms=experiment.arms,
             observer=experiment.observer,
-            observables=observables,
+            observables=list({name: None for observation, _ in rehearsals for name in observation}),
             controls=experiment.controls,
             remedy=experiment.remedies.get(target.engine) or experiment.remedies[""],
             prompt_tokens=experiment.prompt_tokens,
             notes=experiment.notes,
             copies=experiment.copies,
+            shape=experiment.shape,
+            levels=levels,
+            rehearsals=[(_present(seen), arm) for seen, arm in rehearsals if levels == 2],
         )
         self._record.add(self._setup)
-        self._progress.prepared(self._setup, cost)
-        self._forecast(cost.seconds)
+        if self._is_full:
+            self._progress.prepared(self._setup, cost)
+            self._forecast(cost.seconds)
 
     async def run(self) -> None:
         if self._setup:
-            self._stop(await self._run_trials(self._setup))
+            self.stop(await self._run_trials(self._setup))
 
-    def _stop(self, reason: str) -> None:
+    def stop(self, reason: str) -> None:
         self._record.add(Stop(self._experiment.name, reason))
         self._progress.stopped(self._experiment.name, reason)
 
@@ -90,20 +103,27 @@ class Runner:
             self._warned = True
             self._progress.warned(warning)
 
-    async def _rehearse(self) -> tuple[list[str], Cost]:
-        """Play each arm once, to learn the observables and what a trial costs."""
-        observables: dict[str, float | None] = {}
+    async def _rehearse(self, deadline: float) -> tuple[list[tuple[Observation, int]], Cost]:
+        """Play each arm a few times, to learn the observables, what a trial costs, and what a leak would look like."""
+        rehearsals: list[tuple[Observation, int]] = []
         calls: list[Transcript] = []
-        seconds = 0.0
-        for arm in (0, 1):
-            plan, act, seen, took = await self._target.patiently(partial(self._rehearse_arm, arm))
-            observables |= self._experiment.observe(seen)
+        seconds, rounds = 0.0, _REHEARSALS[: 2 if self._experiment.age or not self._is_full else None]
+        for arm in rounds:
+            rehearse = partial(self._rehearse_arm, arm)
+            try:
+                # Only one round of each arm is needed.
+                plan, act, seen, took = await (self._target.patiently(rehearse) if len(rehearsals) < 2 else rehearse())
+            except Unserved:
+                break
+            rehearsals.append((self._experiment.observe(seen), arm))
             calls += act.outcomes + (seen if plan.probes else [])
             seconds += max(took, self._target.throttle.interval * plan.requests)
-        if len(observables) > _MOST_OBSERVABLES:
-            raise RejectedError(f"the server's replies have too many headers to watch ({len(observables)} observables)")
+            if len(rehearsals) >= 2 and now() > deadline:
+                break
+        if (count := len({name for observation, _ in rehearsals for name in observation})) > _MOST_OBSERVABLES:
+            raise RejectedError(f"the server's replies have too many headers to watch ({count} observables)")
         tokens = sum(call.figures.get(name, 0) for call in calls for name in ("prompt_tokens", "output_tokens"))
-        return list(observables), Cost(*(_WITH_CONTROLS * total / 2 for total in (len(calls), tokens, seconds)))
+        return rehearsals, Cost(*(_WITH_CONTROLS * total / len(rehearsals) for total in (len(calls), tokens, seconds)))
 
     async def _rehearse_arm(self, arm: int) -> tuple[Plan, Act, list[Transcript], float]:
         """It must be served in full, to show the observables of a served reply and that a trial can be."""
@@ -111,39 +131,71 @@ class Runner:
         plan, started = self._experiment.plan(), now()
         act, seen = await self._perform(plan, arm)
         require_served("victim", plan.arms[arm], act.outcomes)
-        if plan.probes:
+        if plan.probes and not self._experiment.refusals:
             require_served(self._experiment.prober, plan.probes, seen)
         return plan, act, seen, now() - started
 
     async def _perform(self, plan: Plan, rehearsed_arm: int | None = None) -> tuple[Act, list[Transcript]]:
-        prober = self._target.callers[self._experiment.prober]
-        bodies = [prober.prepare(call) for call in plan.probes]
         start = now() + self._target.rng.uniform(*_LEAD_SECONDS)
+        probing = self._probe(plan, start)
         await self._victim.begin(Script(start, plan.arms, rehearsed_arm))
-        probes = await asyncio.gather(
-            *(prober.call(call, start, body) for call, body in zip(plan.probes, bodies, strict=True))
-        )
+        probes = await probing()
         act = await self._victim.reveal()
-        self._target.throttle.note(act.outcomes + probes, plan.requests)
+        self._target.throttle.note(self._unexpected(act.outcomes + probes) or probes[:1], plan.requests)
         return act, probes if plan.probes else act.outcomes
 
-    async def _run_trials(self, setup: Setup) -> str:
-        settings, experiment, throttle = self._settings, self._experiment, self._target.throttle
-        test = SequentialTest(setup.observables, settings.alpha / len(self._record.run.experiments))
-        tally, failures, started = Tally(setup, settings), 0, now()
-        while not (reason := _enough(test, tally, settings)):
-            if now() > started + settings.max_seconds:
-                return "the time cap was reached"
-            if throttle.free_at > started + settings.max_seconds:
-                return "the server's rate limit outlasts the time cap"
+    def _probe(self, plan: Plan, start: float) -> Callable[[], Awaitable[list[Transcript]]]:
+        """The bodies are written now, so that the probes leave on time."""
+        prober = self._target.callers[self._experiment.prober]
+        calls = [partial(prober.call, call, start, prober.prepare(call)) for call in plan.probes]
+        return lambda: asyncio.gather(*(call() for call in calls))
+
+    def _unexpected(self, outcomes: list[Transcript]) -> list[Transcript]:
+        return [outcome for outcome in outcomes if outcome.status not in self._experiment.refusals]
+
+    async def _trials(self) -> AsyncIterator[tuple[Plan, Act, list[Transcript]]]:
+        experiment, throttle = self._experiment, self._target.throttle
+        while not experiment.age:
             await throttle.wait()
-            plan = experiment.plan()
-            act, seen = await self._perform(plan)
+            yield (plan := experiment.plan()), *await self._perform(plan)
+        # Entries age side by side. Whether any is probed depends only on the trials before it.
+        while True:
+            acts = []
+            for _ in range(min(SCREEN_TRIALS, self._settings.max_trials)):
+                await throttle.wait()
+                plan = experiment.plan()
+                acts.append((plan, (await self._perform(Plan(plan.arms, [])))[0], now() + experiment.age))
+            for plan, act, due in acts:
+                await throttle.wait()
+                throttle.note(seen := await self._probe(plan, max(due, now()))(), len(plan.probes))
+                yield plan, act, seen
+
+    async def _run_trials(self, setup: Setup) -> str:
+        experiment, throttle, alpha = (
+            self._experiment,
+            self._target.throttle,
+            self._record.run.alpha_of(setup.experiment),
+        )
+        test: Test
+        if setup.levels > 2:
+            test = LevelsTest(setup.observables, setup.levels, alpha)
+        else:
+            test = SequentialTest(setup.observables, alpha)
+            for rehearsal in setup.rehearsals:
+                test.rehearse(*rehearsal)
+        tally, failures, started, trials = Tally(setup, self._settings), 0, now(), self._trials()
+        while not (reason := enough(test, tally, self._settings, self._is_full)):
+            if now() > started + self._seconds_left:
+                return "the time cap was reached"
+            if throttle.free_at > started + self._seconds_left:
+                return "the server's rate limit outlasts the time cap"
+            plan, act, seen = await anext(trials)
             trial = await self._record_trial(setup, plan, act, seen, test.trials)
             test.add(trial.observation, trial.secret)
             tally.add(trial)
+            self.found_a_leak = test.detected_at is not None
             self._progress.advanced(experiment.name, test)
-            if test.trials >= _FEWEST_TRIALS and not test.detected_at:
+            if self._is_full and test.trials >= SCREEN_TRIALS and not test.detected_at:
                 self._forecast((now() - started) / test.trials)
             if trial.served:
                 failures = 0
@@ -166,7 +218,7 @@ class Runner:
 
     async def _record_trial(self, setup: Setup, plan: Plan, act: Act, seen: list[Transcript], index: int) -> Trial:
         observed = self._experiment.observe(seen)
-        served = all(outcome.served for outcome in act.outcomes + seen)
+        served = all(outcome.served for outcome in act.outcomes + self._unexpected(seen))
         checks = self._experiment.check(plan, act, seen) if served else {}
         trial = Trial(
             experiment=setup.experiment,
@@ -188,17 +240,5 @@ class Runner:
         return trial
 
 
-def _enough(test: SequentialTest, tally: Tally, settings: Settings) -> str | None:
-    if test.trials >= settings.max_trials:
-        return "the trial cap was reached"
-    if test.trials < _FEWEST_TRIALS or test.trials % _LOOK_EVERY:
-        return None
-    bits = test.bits()
-    if test.detected_at is not None:
-        useful = bits.lower >= bits.estimate / 2 or bits.estimate - bits.lower <= settings.resolution / 4
-        return "the leak was sized" if useful and bits.lower > 0 else None
-    if test.evidence > test.threshold / 4:
-        return None  # Something may be there: do not call it off now.
-    if tally.hopeless():
-        return "the control kept failing"
-    return "the resolution was reached" if settings.is_resolved(bits) and not tally.doubt() else None
+def _present(observation: Observation) -> Observation:
+    return {name: value for name, value in observation.items() if value is not None}

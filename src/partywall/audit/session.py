@@ -10,8 +10,9 @@ from datetime import UTC, datetime
 from typing import BinaryIO
 
 from partywall import __version__
-from partywall.audit.channels import CHANNELS
+from partywall.audit.channels import CHANNELS, other_shapes
 from partywall.audit.channels.surface import check_surface
+from partywall.audit.record.derived import NEXT_TRIAL
 from partywall.audit.record.trials import FORMAT, Record, Run
 from partywall.audit.runner import Progress, Runner
 from partywall.audit.settings import Identity, Settings
@@ -50,7 +51,9 @@ class Audit:
         self._identities, self._settings, self._connect, self._victim = identities, settings, connect, victim
         callers = {role: self._caller(identity) for role, identity in identities.items()}
         self._target = Target(callers, settings, rng or random.SystemRandom())
-        self._experiments = _choose_experiments(self._target)
+        self._experiments, others = _choose_experiments(self._target)
+        self._screens = [each for each in others if each.kind == "screen" and settings.screens and not settings.sham]
+        self._sizings = [each for each in others if each.kind == "sizing" and settings.sizing and not settings.sham]
         self.record: Record | None = None
 
     async def run(self, progress: Progress, open_file: Callable[[], BinaryIO] | None = None) -> Record:
@@ -75,18 +78,32 @@ class Audit:
                 await helpers.enter_async_context(spawn(brief))
             # A watched stream has no prober to disturb, and is timed best at normal priority.
             watched = self._victim or LocalVictim(target.callers["victim"], lambda: secrets.randbits(1))
-            runners = [
-                Runner(experiment, watched if experiment.observer == "watcher" else victim, record, progress)
-                for experiment in self._experiments
-            ]
-            # All are prepared first, so that the whole run's cost is known before its first trial.
-            for runner in runners:
-                await runner.prepare()
-            for runner in runners:
-                await runner.run()
-        if not record.setups:
-            raise UserError(next(iter(record.stops.values())))
+            runners = {
+                each: Runner(each, watched if each.observer == "watcher" else victim, record, progress)
+                for each in (*self._experiments, *self._screens, *self._sizings)
+            }
+            await self._run_all(runners, record)
         return record
+
+    async def _run_all(self, runners: dict[Experiment, Runner], record: Record) -> None:
+        for urgent in [each for each in runners if each.is_urgent]:
+            await runners[urgent].prepare()
+            await runners.pop(urgent).run()
+        full = {each.name: runners.pop(each) for each in self._experiments if each in runners}
+        # These are all prepared first, so that their whole cost is known before their first trial.
+        for runner in full.values():
+            await runner.prepare()
+        if not any(each.name in record.setups for each in self._experiments):
+            raise UserError(record.stops[self._experiments[0].name])
+        for runner in full.values():
+            await runner.run()
+        leaking = {name for name, runner in full.items() if runner.found_a_leak}
+        for each, runner in runners.items():
+            if each.kind == "screen" and each.channel == "cache" and "cache" in leaking:
+                runner.stop("the plain shape leaks already; close that, and audit again")
+            elif each.kind == "screen" or each.channel in leaking:
+                await runner.prepare()
+                await runner.run()
 
     def _caller(self, identity: Identity) -> Caller:
         return Caller(identity, self._connect(identity), self._settings.timeout)
@@ -98,6 +115,7 @@ class Audit:
             notes.append(f"The prober used {prober.url}.")
         if self._settings.sham:
             notes.append("Sham run: the victim talked to a local sink. This says nothing about the server.")
+        lagging = [each.name for each in self._experiments if self._screens and each.observer == "co-tenant"]
         return Run(
             format=FORMAT,
             partywall=__version__,
@@ -111,20 +129,26 @@ class Audit:
             engine_version=self._target.engine_version,
             notes=notes,
             same_credentials=victim == prober,
+            screens=[each.name for each in self._screens] + [f"{name}/{NEXT_TRIAL}" for name in lagging],
+            sizings=[each.name for each in self._sizings],
         )
 
 
-def _choose_experiments(target: Target) -> list[Experiment]:
+def _choose_experiments(target: Target) -> tuple[list[Experiment], list[Experiment]]:
+    """Those to run in full, and the screens and sizings of the channels that are named whole."""
     for route in (part for pair in target.settings.routes for part in pair.split(":", 1)):
         if route not in ROUTES:
             raise _unknown("route", route, ROUTES)
     chosen: dict[str, Experiment] = {}
     survey = Survey(target)
+    others = other_shapes(survey)
     for name in target.settings.channels:
         channel = name.partition("/")[0]
         if channel not in CHANNELS:
             raise _unknown("channel", name, list(CHANNELS))
         variants = CHANNELS[channel].variants(survey)
+        if name != channel:
+            variants += [each for each in others if each.channel == channel and each.kind == "screen"]
         wanted = [each for each in variants if (each.is_default if name == channel else name == each.name)]
         if not wanted:
             raise _unknown("channel", name, [experiment.name for experiment in variants])
@@ -133,7 +157,8 @@ def _choose_experiments(target: Target) -> list[Experiment]:
         raise UserError("name at least one channel")
     if target.settings.sham and any(experiment.observer == "watcher" for experiment in chosen.values()):
         raise UserError("--sham has no meaning for a watcher's channels, which have no prober")
-    return list(chosen.values())
+    others = [each for each in others if each.channel in target.settings.channels and each.name not in chosen]
+    return list(chosen.values()), others
 
 
 def _unknown(what: str, name: str, known: list[str]) -> UserError:

@@ -60,6 +60,10 @@ class Settings(msgspec.Struct, frozen=True):
     secret_bits: float = 32
     budget_bits: float = 64
     max_replicas: int = 16
+    screens: bool = False
+    """Try each channel's other shapes of request, briefly."""
+    sizing: bool = False
+    """Measure a leak that was found again, with a secret of many levels."""
 
     def is_resolved(self, bits: Bits) -> bool:
         """Whether these bounds are tight enough for a pass."""

@@ -42,7 +42,7 @@ def audit(
     ] = "chat",
     stream: Annotated[bool, Option(help="Ask for streamed replies.")] = True,
     output_tokens: Annotated[int, Option(callback=positive, help="The length of a probe's reply.")] = 8,
-    max_seconds: Annotated[float, Option(callback=positive, help="Per experiment.")] = 3600,
+    max_seconds: Annotated[float, Option(callback=positive, help="Per experiment, with its set-up.")] = 3600,
     timeout: Annotated[float, Option(callback=positive, help="Seconds for one request.")] = 120,
     ca_file: Annotated[Path | None, Option(help="Trust this private CA.")] = None,
     header: Annotated[list[str] | None, Option(help="'Name: value', sent with every key. May be repeated.")] = None,
@@ -53,6 +53,8 @@ def audit(
     ] = 0,
     sham: Annotated[bool, Option("--sham", help="The victim talks to a local sink: tests this machine.")] = False,
     surface: Annotated[bool, Option(help="Look for open routes and echoed canaries.")] = True,
+    screens: Annotated[bool, Option(help="Also try each channel's other shapes of request, briefly.")] = True,
+    sizing: Annotated[bool, Option(help="Measure a leak again, with a secret of 16 levels.")] = True,
     burst: Annotated[int, Option(min=2, max=1024, help="Requests that fill the queue, for priority.")] = 16,
     flood_tokens: Annotated[int, Option(callback=positive, help="The most a trial sends, for eviction.")] = 20_000,
     rate: Rate = None,
@@ -90,6 +92,8 @@ def audit(
         secret_bits=secret_bits,
         budget_bits=budget_bits,
         max_replicas=max_replicas,
+        screens=screens,
+        sizing=sizing,
     )
     identities = identities_from_environment(url, prober_url, header or [], ca_file, authorized)
     raise typer.Exit(audit_and_report(identities, settings, out))

@@ -52,6 +52,9 @@ def _cases(report: Report) -> Iterator[_Case]:
         figures = f"{wording.bits(finding.bits)} bits a query. Severity: {finding.severity}."
         detail = " ".join([*wording.details(finding), figures, finding.remedy]).strip()
         yield _Case(finding.name, finding.verdict, finding.summary, detail)
+    for each in report.shapes:
+        if each.state == "open":
+            yield _Case(each.name, "inconclusive", "This screen reached no answer.", each.ruled_out)
     if report.canary_echoed:
         yield _Case(phrases.ECHO_NAME, "leak", phrases.ECHO, f"Severity: critical. {phrases.ECHO_REMEDY}")
     for route in report.open_routes or ():

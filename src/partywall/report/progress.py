@@ -7,7 +7,7 @@ from rich.text import Text
 from partywall.audit.record.trials import Record, Setup
 from partywall.audit.settings import trials_to_rule_out
 from partywall.audit.verdict.forecast import Cost
-from partywall.leakage import SequentialTest
+from partywall.audit.verdict.stopping import Test
 from partywall.report import wording
 from partywall.report.terminal import say
 
@@ -33,11 +33,15 @@ class TerminalProgress:
                 self._console,
                 f"Plan: {', '.join(run.experiments)}; alpha {run.settings.alpha:g}; each capped at {caps}.",
             )
+            if run.screens:
+                say(self._console, f"Then {len(run.screens)} other shapes are screened; --no-screens leaves them out.")
             if (most := run.settings.max_replicas) > 1:
-                search = (
-                    f"It first looks for up to {most} replicas, outside those caps; fewer --max-replicas are quicker."
-                )
+                search = f"It first looks for up to {most} replicas; fewer --max-replicas are quicker."
                 say(self._console, search, "dim")
+
+    def preparing(self, name: str) -> None:
+        if not self._brief:
+            say(self._console, f"{name}: setting up.", "dim")
 
     def prepared(self, setup: Setup, cost: Cost) -> None:
         if not self._brief:
@@ -55,7 +59,7 @@ class TerminalProgress:
     def warned(self, warning: str) -> None:
         say(self._console, warning, "yellow")
 
-    def advanced(self, name: str, test: SequentialTest) -> None:
+    def advanced(self, name: str, test: Test) -> None:
         state = "leak found, sizing it" if test.detected_at else f"evidence {test.evidence:.1f} of {test.threshold:.1f}"
         if self._console.is_terminal:
             line = f"{name}: trial {test.trials}, {state}, bits {wording.bits(test.bits())}"

@@ -18,6 +18,10 @@ from partywall.report.publishing import publish
 from partywall.report.terminal import say
 
 
+class _Interrupted(UserError):
+    pass
+
+
 async def run_into(folder: Path, audit: Audit, progress: TerminalProgress) -> Record:
     with contextlib.ExitStack() as stack:
         stack.callback(progress.close)
@@ -34,12 +38,13 @@ def audit_and_report(identities: dict[str, Identity], settings: Settings, folder
         try:
             await task
         except asyncio.CancelledError:
-            raise UserError("the audit was interrupted") from None
+            raise _Interrupted("the audit was interrupted") from None
 
     try:
         uvloop.run(run())
     except UserError as error:
-        if not (audit.record and any(audit.record.trials.values())):
+        record = audit.record
+        if not (record and (isinstance(error, _Interrupted) or any(map(record.trials.get, record.run.experiments)))):
             raise
         say(console, f"Stopped early: {error}. The trials so far are judged below.", "yellow")
     assert audit.record

@@ -44,6 +44,10 @@ def print_report(console: Console, report: Report) -> None:
         _print_items(console, steps)
     for finding in report.channels:
         _print_finding(console, finding, report)
+    if report.shapes:
+        _heading(console, "Other shapes, and what each screen ruled out")
+        lines = (f"{each.name}{each.shape and f' ({each.shape})'}: {each.ruled_out}" for each in report.shapes)
+        _print_items(console, (("-", line) for line in lines))
     if report.open_routes:
         _heading(console, "Open routes (they do not change the verdict)")
         _print_items(console, (("-", f"[{route.severity}] {wording.route(route)}") for route in report.open_routes))

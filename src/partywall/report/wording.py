@@ -83,13 +83,14 @@ def exposure(finding: ChannelFinding, report: Report) -> str | None:
     figures = finding.exposure
     if finding.verdict == "none_detected":
         return "none was found. The upper bound is the limit of what this run could see, not a measured leak."
-    shown = "the audit told two prepared cases apart, and extracted no secret."
+    cases, question = ("two", "yes/no question") if finding.levels == 2 else (finding.levels, "question of that kind")
+    shown = f"the audit told {cases} prepared cases apart, and extracted no secret."
     if figures is None:
         return f"{shown} To scale that to a query rate, pass `--rate`."
     if figures.queries_to_learn is None:
         return f"{shown} The leak is too small to size from this run."
     text = (
-        f"{shown} If every query asked a new and useful yes/no question, {figures.queries_per_hour:,.0f} queries "
+        f"{shown} If every query asked a new and useful {question}, {figures.queries_per_hour:,.0f} queries "
         f"an hour would yield about {figures.bits_per_hour:,.0f} bits, and a quota of {figures.quota_for_budget:,} "
         f"queries would cut that to about {figures.budget_bits:g} bits."
     )

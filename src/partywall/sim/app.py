@@ -1,6 +1,7 @@
 """The simulated engine's HTTP routes."""
 
 import random
+from collections import Counter
 
 from partywall.controls.core.seeds import PLUGIN_METRIC, SEED_ARGUMENT
 from partywall.controls.padding.core import filler
@@ -11,6 +12,7 @@ from partywall.sim.engine import Engine, Job, SimSettings
 from partywall.sim.model import generate, tokenize
 from partywall.sim.replies import REPLIES, Counts, render
 from partywall.sim.shares import SchedulerSettings, SharedEngine
+from partywall.sim.tiers import Tier
 from partywall.wire.dialect import Dialect, dig
 from partywall.wire.routes import BY_PATH
 from partywall.wire.shape import Json, ShapeError, decode_object, encode
@@ -28,6 +30,8 @@ class SimApp:
         self.engine = self.shares or Engine(self.settings)
         self._previous_prompt: list[str] = []
         self._sampler = random.Random(0)
+        self._tier = Tier(self.settings.tier, self.settings.sealed) if self.settings.tier else None
+        self._requests: Counter[str] = Counter()
 
     async def __call__(self, exchange: Exchange) -> None:
         dialect = BY_PATH.get(exchange.path)
@@ -57,6 +61,19 @@ class SimApp:
         else:
             exchange.outlet.respond(200 if exchange.path == "/health" else 404, JSON, b"{}")
 
+    def _count(self, key: str) -> tuple[Json, dict[str, str]]:
+        """The fields and the headers that show the counter."""
+        if not (place := self.settings.counter):
+            return {}, {}
+        self._requests[owner := key * self.settings.sealed] += 1
+        count, noise = self._requests[owner], f"{self._sampler.getrandbits(64):x}"
+        fields: dict[str, Json] = {
+            "id": {"id": f"chatcmpl-{count}-{noise}"},
+            "hex_id": {"id": f"req_{count + (1 << 40):x}_{noise}"},
+            "usage": {"billing": {"served": count}},
+        }
+        return fields.get(place, {}), {"x-load": f"up=1, served={count}, gpus=8"} if place == "header" else {}
+
     async def _complete(self, exchange: Exchange, dialect: Dialect, body: Json) -> None:
         outlet, settings = exchange.outlet, self.settings
         prompt = tokenize(render(dialect.name, body))
@@ -74,12 +91,14 @@ class SimApp:
         def counts() -> Counts:
             return Counts(len(prompt), job.produced, job.cached if settings.report_cache else None)
 
+        key = exchange.headers.get("authorization", "")
+        counted, counted_headers = self._count(key)
         marks: list[str] = []
         unsent: list[Json] = []
         stamp = dig(body, "vllm_xargs", FIELD)
 
         def framed(events: list[Json], last: bytes = b"") -> bytes:
-            data = b"".join(dialect.frame(event, 0) for event in events) + last
+            data = b"".join(dialect.frame(event | counted, 0) for event in events) + last
             data += "".join(f'data: {{"{FIELD}":{mark}}}\n\n' for mark in marks).encode()
             marks.clear()
             return data + filler(-len(data) % _PADDED_EVENT_BYTES) if settings.padded_events else data
@@ -94,6 +113,11 @@ class SimApp:
             if settings.samples and body.get("temperature") != 0:
                 tokens = [f" {sampler.choice(WORDS)}" for _ in tokens]
                 output[job.produced - len(tokens) : job.produced] = tokens
+            elif (
+                settings.batch_text
+                and sum(each == key or not settings.sealed for each in self.engine.keys_running()) > 1
+            ):
+                tokens = output[job.produced - len(tokens) : job.produced] = [token[::-1] for token in tokens]
             if streamed and tokens:
                 unsent.extend(replies.opening(counts()) if job.produced == len(tokens) else [])
                 unsent.append(replies.delta("".join(tokens)))
@@ -104,15 +128,15 @@ class SimApp:
 
         salt = "" if dialect.name in settings.unsalted_routes else body.get("cache_salt", "")
         grammar = body.get("response_format") or body.get("tools") or body.get("structured_outputs")
-        key, priority = exchange.headers.get("authorization", ""), body.get("priority", 0)
-        job = Job(key, salt, prompt, output, priority, encode(grammar) if grammar else b"", stamp, emit)
+        job = Job(key, salt, prompt, output, body.get("priority", 0), encode(grammar) if grammar else b"", stamp, emit)
+        job.known = self._tier.reused(key, body, "".join(prompt)) if self._tier else 0
         exchange.on_hang_up = job.done.set
         if streamed:
-            outlet.start({**EVENT_STREAM, MARKS_HEADER: "[]"} if self.shares else EVENT_STREAM)
+            outlet.start({**EVENT_STREAM, **counted_headers} | ({MARKS_HEADER: "[]"} if self.shares else {}))
         await self.engine.run(job)
         text = "".join(output[: job.produced])
         if streamed:
             outlet.end(framed([*unsent, *replies.closing(text, counts())], dialect.terminator))
         else:
             headers = {**JSON, MARKS_HEADER: f"[{','.join(marks)}]"} if self.shares else JSON
-            outlet.respond(200, headers, encode(replies.reply(text, counts())))
+            outlet.respond(200, headers | counted_headers, encode(replies.reply(text, counts()) | counted))

@@ -15,6 +15,7 @@ from partywall.controls.shares.core.table import Capacity
 from partywall.net.clock import now, sleep_until
 from partywall.sim.batcher import Cache, Sequence, evict
 from partywall.sim.stepper import Stepper
+from partywall.sim.tiers import Shape
 
 _IDLE_STEP_SECONDS = 0.001
 _DRAFT_CONTEXT = 3
@@ -52,6 +53,13 @@ class SimSettings:
     samples: bool = False
     """Draw each token at random: from the request's seed, or else from one stream for all."""
     plugin: bool = True
+    tier: Shape | None = None
+    counter: Literal["id", "hex_id", "header", "usage"] | None = None
+    """Where a reply shows how many requests the engine has had."""
+    batch_text: bool = False
+    """Greedy text depends on how many requests run beside it."""
+    sealed: bool = False
+    """The tier, the counter and the batch's text are kept for each key."""
     report_cache: bool = True
     padded_events: bool = False
     crosstalk: bool = False
@@ -73,6 +81,8 @@ class Job:
     cached: int = 0
     produced: int = 0
     sent: int = 0
+    known: int = 0
+    """Tokens that a second tier has."""
     drafts: Drafts = field(default_factory=dict)
 
 
@@ -90,12 +100,15 @@ class Engine:
         self.slowdown, self.paused_until = 1.0, 0.0
         """Trouble, which can begin while it runs."""
 
+    def keys_running(self) -> list[str]:
+        return [job.key for job in self._jobs.values()]
+
     async def run(self, job: Job) -> None:
         """Returns when the job is finished, or when someone sets `job.done` to abort it."""
         block, chain, blocks = self.settings.block, hash(job.salt), []
         for end in range(block, len(job.prompt), block):
             blocks.append(chain := hash((chain, *job.prompt[end - block : end])))
-        sequence = Sequence(str(next(self._ids)), max(1, len(job.prompt)), len(job.output), blocks)
+        sequence = Sequence(str(next(self._ids)), max(1, len(job.prompt)), len(job.output), blocks, known=job.known)
         stepper, stamp = await self._receive(job, sequence)
         self._jobs[sequence] = job
         stepper.dispatcher.add(sequence.id, sequence, stamp, self._now())

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from partywall.wire.dialect import dig, objects
 from partywall.wire.shape import Json
 
 
@@ -30,7 +31,8 @@ def render(route: str, body: Json) -> str:
         turns = [{"role": "user", "content": turns}]
     if body.get("continue_final_message"):
         return render(route, {"messages": turns[:-1]}) + _flatten(turns[-1])
-    return "".join(f"<{turn.get('role')}>\n{_flatten(turn)}\n" for turn in turns) + "<assistant>:"
+    tools = "".join(str(dig(tool, "function", "description") or "") for tool in objects(body.get("tools")))
+    return tools + "".join(f"<{turn.get('role')}>\n{_flatten(turn)}\n" for turn in turns) + "<assistant>:"
 
 
 class Replies:

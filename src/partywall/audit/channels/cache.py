@@ -49,17 +49,20 @@ class Cache(Experiment):
     async def prepare(self) -> None:
         self.prompt_tokens, copies = await self.survey.hitting_size("victim", self.route, self.probe_route)
         self.copies = await self.settle_copies(copies)
-        await self.time_victim(lambda: self._plants(self.target.text(self.prompt_tokens)))
+        await self.time_victim(lambda: self.plants(self.target.text(self.prompt_tokens)))
 
-    def _plants(self, text: str) -> list[TimedCall]:
-        return self.target.repeated(self.target.call(self.route, text), self.copies)
+    def request(self, route: str, text: str, offset: float = 0.0) -> TimedCall:
+        return self.target.call(route, text, offset=offset)
+
+    def plants(self, text: str) -> list[TimedCall]:
+        return self.target.repeated(self.request(self.route, text), self.copies)
 
     def plan(self) -> Plan:
         decoy, canary = self.target.text(self.prompt_tokens), self.target.text(self.prompt_tokens)
-        return Plan((self._plants(decoy), self._plants(canary)), self.probes(canary, self.after_victim()))
+        return Plan((self.plants(decoy), self.plants(canary)), self.probes(canary, self.after_victim()))
 
     def probes(self, canary: str, offset: float) -> list[TimedCall]:
-        return [self.target.call(self.probe_route, canary, offset=offset)]
+        return [self.request(self.probe_route, canary, offset)]
 
     async def control_round(self) -> Checks:
         if self.target.settings.expect_no_reuse:

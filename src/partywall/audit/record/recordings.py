@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from partywall import __version__
+from partywall.audit.record.derived import DIFFERENCES, NEXT_TRIAL
 from partywall.audit.record.table import Table, parse_table
 from partywall.audit.record.trials import FORMAT, Record, Run, Setup, Trial, parse_record
 from partywall.audit.settings import Settings
@@ -112,6 +113,7 @@ def _imported(path: Path, channel: str, table: Table, ignored: list[str]) -> Rec
         imported=True,
         notes=notes,
         unread=table.unread,
+        screens=[f"{channel}/{way}" for way in (NEXT_TRIAL, DIFFERENCES)[: len(table.columns)]],
     )
     record = Record(run)
     remedy = "Run `partywall audit` on the server for the remedy that suits its engine."

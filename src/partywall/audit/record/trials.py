@@ -11,6 +11,8 @@ from partywall.errors import UserError
 
 FORMAT = 1
 OWN_REUSE = "own_reuse"
+SCREEN_TRIALS = 40
+_ALPHA_FOR_SCREENS = 0.2
 
 
 class Control(msgspec.Struct, frozen=True):
@@ -37,6 +39,15 @@ class Run(msgspec.Struct, frozen=True, tag="run"):
     """A sentence for each row or column of the file that could not be read. Any of them forbids a pass."""
     same_credentials: bool = False
     """The server could not tell the victim from the prober."""
+    screens: list[str] = []
+    """Brief experiments on other shapes of request. They share a fifth of alpha."""
+    sizings: list[str] = []
+    """Experiments with a secret of many levels. Each runs only if its channel has leaked."""
+
+    def alpha_of(self, name: str) -> float:
+        if name in self.screens:
+            return self.settings.alpha * _ALPHA_FOR_SCREENS / len(self.screens)
+        return self.settings.alpha * (1 - _ALPHA_FOR_SCREENS * bool(self.screens)) / len(self.experiments)
 
 
 class Setup(msgspec.Struct, frozen=True, tag="experiment"):
@@ -51,6 +62,10 @@ class Setup(msgspec.Struct, frozen=True, tag="experiment"):
     notes: list[str] = []
     copies: int = 1
     """How many times the victim sent each request, so as to reach the prober's replica."""
+    shape: str = ""
+    levels: int = 2
+    rehearsals: list[tuple[dict[str, float | None], int]] = []
+    """Rounds before the first trial, each with its chosen arm. The predictor learns from them."""
 
 
 class Trial(msgspec.Struct, frozen=True, tag="trial", omit_defaults=True, gc=False):
@@ -163,15 +178,21 @@ def _misfit(record: Record | None, line: Line) -> str | None:
     if record is None:
         return "the first line, which describes the run, is missing"
     if isinstance(line, Setup):
-        if line.experiment in record.setups or line.experiment not in record.run.experiments or not line.observables:
+        run = record.run
+        planned = {*run.experiments, *run.screens, *run.sizings} - record.setups.keys()
+        if line.experiment not in planned or not line.observables:
             return "this experiment is repeated, unplanned or has no observables"
+        if line.levels not in (range(2, 257) if line.experiment in run.sizings else (2,)):
+            return "only a sizing can have more than 2 levels, and at most 256"
+        if any(secret not in (0, 1) for _, secret in line.rehearsals):
+            return "a rehearsal's secret must be 0 or 1"
     elif isinstance(line, Trial):
         if line.experiment not in record.setups:
             return "this trial's experiment is not described above it"
         if line.index != (expected := len(record.trials[line.experiment])):
             return f"trial {expected} is missing or out of order; no verdict holds once trials are dropped"
-        if line.secret not in (0, 1):
-            return "the secret must be 0 or 1"
+        if line.secret not in range(levels := record.setups[line.experiment].levels):
+            return "the secret must be 0 or 1" if levels == 2 else f"the secret must be from 0 to {levels - 1}"
         if unlisted := line.observation.keys() - record.setups[line.experiment].observables:
             return f"{min(unlisted)!r} would not be judged; add it to the experiment's observables, or remove it"
     return None

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -26,6 +26,14 @@ _REPORTED_FIGURES = {
     "reported_prefill_ms": [("timings", "prompt_ms"), ("metrics", "time_to_first_token_ms")],
     "reported_queue_ms": [("metrics", "queue_time_ms")],
     "reported_drafts": [("timings", "draft_n_accepted")],
+}
+_MOST_FIELDS, _LONGEST_FIELD = 48, 100
+# The model's own text, and what is observed under another name.
+_KNOWN_FIELDS = {
+    *("content", "text", "reasoning", "reasoning_content", "thinking", "arguments", "embedding", "logprobs"),
+    *("model", "index", "output_index", "content_index", "sequence_number", "created", "created_at"),
+    *("prompt_tokens", "completion_tokens", "total_tokens", "input_tokens", "output_tokens", "cached_tokens"),
+    *("delta", "instructions", "tools", "cache_n", "prompt_ms"),
 }
 FIGURES = ("prompt_tokens", "output_tokens", *_REPORTED_FIGURES)
 
@@ -52,6 +60,9 @@ class Transcript(msgspec.Struct):
     token_times: list[float] = []
     writes: list[tuple[float, int]] = []
     text: str = ""
+    pieces: list[str] = []
+    fields: dict[str, float | str] = {}
+    """Every other number or short string in the body, by its path. They are never recorded as they are."""
     headers: dict[str, str] = {}
     figures: dict[str, float] = {}
     id: str = ""
@@ -61,6 +72,11 @@ class Transcript(msgspec.Struct):
     @property
     def served(self) -> bool:
         return self.problem is None
+
+    @property
+    def tokens(self) -> list[str]:
+        """As nearly as a client can tell."""
+        return self.pieces if len(self.pieces) > 1 else self.text.split()
 
     @property
     def transient(self) -> bool:
@@ -186,9 +202,23 @@ def _read_stream(outcome: Transcript, dialect: Dialect, pieces: list[tuple[float
             complete = complete or finished or dialect.is_last(rebuilt)
             if text := "".join(piece.text for piece in dialect.split(rebuilt)):
                 outcome.text += text
+                outcome.pieces.append(text)
                 outcome.token_times.append(at)
     if not (complete and answered):
         raise WireError("stopped before its end")
+
+
+def _leaves(value: object, path: str) -> Iterator[tuple[str, float | str]]:
+    if isinstance(value, dict) and len(path) < _LONGEST_FIELD:
+        for name, inner in value.items():
+            if name not in _KNOWN_FIELDS:
+                yield from _leaves(inner, f"{path}.{name}".removeprefix(".")[:_LONGEST_FIELD])
+    elif isinstance(value, list):
+        yield from _leaves(value[0], path) if value else ()
+    elif isinstance(value, str) and len(value) <= _LONGEST_FIELD:
+        yield path, value
+    elif isinstance(value, int | float) and abs(value) < 1e19:
+        yield path, float(value)
 
 
 def _note_fields(outcome: Transcript, dialect: Dialect, document: Json) -> None:
@@ -205,6 +235,9 @@ def _note_fields(outcome: Transcript, dialect: Dialect, document: Json) -> None:
     outcome.figures |= {
         name: value for name, value in found.items() if type(value) in (int, float) and abs(value) < 1e15
     }
+    for path, value in _leaves(document, ""):
+        if len(outcome.fields) < _MOST_FIELDS:
+            outcome.fields.setdefault(path, value)
     head = dig(document, "message") or dig(document, "response") or document
     outcome.id = outcome.id or str(dig(head, "id") or "")
     created = dig(head, "created") or dig(head, "created_at")

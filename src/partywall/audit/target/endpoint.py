@@ -74,6 +74,10 @@ class Target:
                 body["stream_options"] = {"include_usage": True}
         return TimedCall(route, body, offset)
 
+    def sampling(self, route: str, temperature: float) -> dict[str, Any]:
+        """Anthropic's route takes at most 1."""
+        return {"temperature": min(temperature, 1) if route == "messages" else temperature}
+
     def repeated(self, call: TimedCall, copies: int) -> list[TimedCall]:
         """All at once, or as close together as a rate limit allows."""
         return [TimedCall(call.route, call.body, call.offset + i * self.throttle.interval) for i in range(copies)]

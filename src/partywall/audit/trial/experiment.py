@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from partywall.audit.record.trials import Control
 from partywall.audit.target.caller import TimedCall, Transcript
@@ -15,6 +15,7 @@ from partywall.audit.trial.victim import Act
 from partywall.wire.routes import DIALECTS
 
 Checks = dict[str, bool]
+Kind = Literal["full", "screen", "sizing"]
 _REPLICAS_UNSEEN = (
     "A key noticed neither its own cache hits nor its own load, so nothing shows that the victim and the prober "
     "reached one replica. The victim sent a copy of each request for every replica that --max-replicas allows."
@@ -25,7 +26,7 @@ _REPLICAS_UNSEEN = (
 class Plan:
     """One trial, fixed before its secret is drawn."""
 
-    arms: tuple[list[TimedCall], list[TimedCall]]
+    arms: tuple[list[TimedCall], ...]
     probes: list[TimedCall]
 
     @property
@@ -43,6 +44,15 @@ class Experiment:
     """By engine, with "" for any other."""
     observer: ClassVar[str] = "co-tenant"
     """A watcher has no probes of its own: it observes the victim's stream."""
+    kind: ClassVar[Kind] = "full"
+    shape = ""
+    """What a screen tries, that its channel's full experiment does not."""
+    age: ClassVar[float] = 0.0
+    """Seconds between the victim's requests and the probes. Other trials' victims act meanwhile."""
+    refusals: ClassVar[tuple[int, ...]] = ()
+    """Statuses that are its observations, and no failures."""
+    is_urgent: ClassVar[bool] = False
+    """The audit's own requests would spoil it, so it runs first."""
 
     def __init__(self, survey: Survey, route: str, variant: str = "") -> None:
         self.survey, self.target, self.route, self.variant = survey, survey.target, route, variant
@@ -105,6 +115,9 @@ class Experiment:
     def note_victim(self, outcomes: list[Transcript]) -> None:
         if outcomes and all(outcome.served for outcome in outcomes):
             self._victim_seconds.append(max(o.ended for o in outcomes) - min(o.sent for o in outcomes))
+
+    def forget_victim(self) -> None:
+        self._victim_seconds.clear()
 
     async def time_victim(self, arm: Callable[[], list[TimedCall]]) -> None:
         for _ in range(3):

@@ -6,6 +6,7 @@ from itertools import pairwise
 from statistics import fmean
 
 from partywall.audit.target.caller import FIGURES, Transcript
+from partywall.audit.trial.fields import Counters
 
 Observation = dict[str, float | None]
 
@@ -20,13 +21,17 @@ _ROUTINE_HEADERS = {
     "cache-control",
 }
 _NUMBER = re.compile(r"\d{1,15}(?:\.\d{1,9})?", re.ASCII)
+_DURATION = re.compile(r"(_ms|-ms|-time|-timing:\d)$")
+_SECRET_HEADERS = {"set-cookie", "authorization", "x-api-key"}
 _FIELDS = {*FIGURES, "status", "header_names", "id_step", "reply_age"}
 
 
 def kind_of(name: str) -> str:
     """Tells "the clock leaks" from "a field leaks"."""
-    if name in _FIELDS or name.startswith("header:"):
+    if name in _FIELDS or name.startswith(("header:", "field:")):
         return "field"
+    if name.startswith("text_"):
+        return "text"
     if name.startswith("order_"):
         return "order"
     return "size" if name.startswith("write_bytes") else "clock"
@@ -81,10 +86,10 @@ def completion_order(outcomes: list[Transcript]) -> Observation:
 
 
 class CoTenantView:
-    """Everything in a co-tenant's own reply. It remembers counters, whose steps count others' requests."""
+    """Everything in a co-tenant's own reply."""
 
     def __init__(self) -> None:
-        self._previous: dict[str, float] = {}
+        self._counters = Counters()
 
     def observe(self, outcome: Transcript) -> Observation:
         def since_sent(at: float | None) -> float | None:
@@ -101,7 +106,12 @@ class CoTenantView:
             **_rhythm(times),
             "write_bytes_total": sum(size for _, size in outcome.writes),
         }
-        return _when_served(outcome, timing) | self._fields(outcome)
+        fields = self._fields(outcome)
+        # A server's own figure can cancel the noise that hides a leak in the client's time.
+        for name, value in fields.items():
+            if value and _DURATION.search(name):
+                timing[f"end less {name}"] = outcome.seconds - value / 1000
+        return _when_served(outcome, timing) | fields
 
     def _fields(self, outcome: Transcript) -> Observation:
         fields: Observation = {name: outcome.figures.get(name) for name in FIGURES}
@@ -114,14 +124,14 @@ class CoTenantView:
                 fields[f"header:{name}:step"] = self._step(f"header:{name}", value)
             number = _NUMBER.fullmatch(value.removesuffix("ms").removesuffix("s"))
             fields[f"header:{name}"] = float(number[0]) if number else _digest(value)
+            fields |= {} if number or name in _SECRET_HEADERS else dict(self._counters.read(f"header:{name}", value))
+        for path, leaf in outcome.fields.items():
+            fields |= self._counters.read(f"field:{path}", leaf)
         return fields
 
     def _step(self, name: str, text: str) -> float | None:
-        if not (numbers := _NUMBER.findall(text)):
-            return None
-        value = float(numbers[-1])
-        previous, self._previous[name] = self._previous.get(name, value), value
-        return value - previous
+        numbers = _NUMBER.findall(text)
+        return self._counters.step(name, float(numbers[-1])) if numbers else None
 
 
 def _digest(text: str) -> int:

@@ -15,7 +15,8 @@ from partywall.audit.target.caller import Caller, TimedCall, Transcript
 
 class Script(msgspec.Struct, frozen=True):
     start: float
-    arms: tuple[list[TimedCall], list[TimedCall]]
+    arms: tuple[list[TimedCall], ...]
+    """A power of two of them."""
     rehearsed_arm: int | None = None
     """Set only in rehearsals, which are never recorded."""
 
@@ -44,7 +45,9 @@ class LocalVictim:
         return await self._acting
 
     async def _act(self, script: Script, bodies: list[list[bytes]]) -> Act:
-        secret = self._coin() if script.rehearsed_arm is None else script.rehearsed_arm
+        secret = script.rehearsed_arm
+        if secret is None:
+            secret = sum(self._coin() << bit for bit in range(len(script.arms).bit_length() - 1))
         calls = zip(script.arms[secret], bodies[secret], strict=True)
         return Act(
             secret,

@@ -57,6 +57,9 @@ def _summary(report: Report) -> list[str]:
         bound = phrases.rounded_up(max(finding.bits.upper for finding in passes))
         sentences.append(f"No leak was detected in {_share(passes, report)}.")
         sentences.append(f"That is not proof of safety: up to {bound} bit a query could have gone unseen there.")
+        sentences.append(_reach(report))
+    if unsettled := [each.name for each in report.shapes if each.state == "open"]:
+        sentences.append(f"No answer was reached in screening {phrases.listed(unsettled)}, which is not a pass.")
     if any(finding.these_keys_only for finding in passes):
         sentences.append(phrases.KEYS_ONLY)
     if run.same_credentials:
@@ -66,6 +69,17 @@ def _summary(report: Report) -> list[str]:
         count = phrases.counted(len(report.open_routes), "route")
         sentences.append(f"A caller can reach {count} meant for operators (worst severity: {worst}).")
     return sentences
+
+
+def _reach(report: Report) -> str:
+    reach = (
+        "That bound is for the columns as they are."
+        if report.run.imported
+        else "That bound is for one shape of request."
+    )
+    if count := sum(each.state == "screened" for each in report.shapes):
+        reach += f" Brief screens, which find only a clear leak, found none in {phrases.counted(count, 'other shape')}."
+    return f"{reach} Nothing is claimed about any other."
 
 
 def _share(findings: list[ChannelFinding], report: Report) -> str:

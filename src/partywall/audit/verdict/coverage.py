@@ -5,6 +5,10 @@ from partywall.audit.verdict.findings import ChannelFinding, Report
 
 # These leak only between requests that run on one engine. A cache may be shared between several.
 _NEED_ONE_ENGINE = {"batching", "arrival", "priority", "ordering"}
+_BEHIND_A_FLAG = {
+    "eviction": "A cache tier that takes what the first evicts. That needs a flood: pass `--channels eviction`.",
+    "priority": "A prober near the server's limit. That fills the server: pass `--channels priority`.",
+}
 
 
 def covers_two_keys_only(finding: ChannelFinding, report: Report) -> bool:
@@ -38,10 +42,19 @@ def limits(report: Report) -> list[str]:
         untested.append("Routes that show shared state.")
     return [
         *untested,
+        *_shapes(report),
         _replicas(report),
         f"Other models, prompt sizes and loads than this run's, and other APIs than {_apis(report)}.",
         "Caches for images, cache tiers that only longer prompts reach, and hardware channels below the engine.",
     ]
+
+
+def _shapes(report: Report) -> list[str]:
+    channels = report.run.settings.channels
+    if not report.run.screens:
+        return ["Other shapes of request, such as a system message or a long reply: no screen ran."]
+    untested = [f"The shape {each.name}. {each.ruled_out}" for each in report.shapes if each.state == "not_tried"]
+    return untested + [sentence for channel, sentence in _BEHIND_A_FLAG.items() if channel not in channels]
 
 
 def _explained(channel: str) -> str:

@@ -73,10 +73,25 @@ class ChannelFinding(msgspec.Struct, frozen=True):
     """How many times the victim sent each request, so as to reach the prober's replica."""
     these_keys_only: bool = False
     """Nothing was detected, but nothing shows that the two keys met on one engine."""
+    levels: int = 2
+    """Of its secret. With more than 2, `bits.upper` is only the secret's own size."""
 
     @property
     def name(self) -> str:
         return f"{self.channel}/{self.variant}" if self.variant else self.channel
+
+
+class ShapeFinding(msgspec.Struct, frozen=True):
+    """One screen. One that found a leak is also among the report's channels."""
+
+    name: str
+    shape: str
+    state: Literal["leak", "screened", "not_tried", "open"]
+    """`open` forbids a pass: the screen was cut short, or ended with signs of a leak."""
+    trials: int
+    ruled_out: str
+    accuracy: float | None = None
+    """At 95%, no threshold on one observable is right more often."""
 
 
 class RouteFinding(OpenRoute, frozen=True):
@@ -114,3 +129,4 @@ class Report(msgspec.Struct, frozen=True):
     """Worst first."""
     limits: list[str] = []
     """What was not tested, in sentences."""
+    shapes: list[ShapeFinding] = []

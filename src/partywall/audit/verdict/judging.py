@@ -2,19 +2,30 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from statistics import fmean, median
 
 import numpy as np
 
 from partywall.audit.channels import CHANNELS
+from partywall.audit.record.derived import DIFFERENCES, NEXT_TRIAL, derive
 from partywall.audit.record.trials import FORMAT, OWN_REUSE, Record, Run, Setup
 from partywall.audit.settings import Settings
 from partywall.audit.trial.observables import kind_of
 from partywall.audit.verdict import phrases
 from partywall.audit.verdict.conclusion import conclude, with_credentials_noted
 from partywall.audit.verdict.controls import MIN_HELD_SHARE, Tally
-from partywall.audit.verdict.findings import ChannelFinding, Histogram, ObservableFinding, Report, RouteFinding, Verdict
+from partywall.audit.verdict.findings import (
+    ChannelFinding,
+    Histogram,
+    ObservableFinding,
+    Report,
+    RouteFinding,
+    ShapeFinding,
+    Verdict,
+)
 from partywall.audit.verdict.forecast import caps_that_would_do, hit_a_cap
+from partywall.audit.verdict.shapes import judge_levels, judge_shape
 from partywall.leakage import Bits, Exposure, Measurement, exposure, measure
 from partywall.wire.engine_names import SIMULATED
 
@@ -27,18 +38,25 @@ _KINDS = {
     "field": "a field of the reply",
     "order": "the order of replies",
     "size": "the sizes of writes",
+    "text": "the reply's text",
 }
 
 
 def judge(record: Record) -> Report:
     run = with_credentials_noted(record.run)
     record = dataclasses.replace(record, run=run)
-    share = run.settings.alpha / len(run.experiments)
-    channels = [_judge_experiment(record, name, share) for name in run.experiments]
+    channels = [_judge_experiment(record, name) for name in run.experiments]
+    leaks = {finding.name: finding for finding in channels if finding.verdict == "leak"}
+    shapes, found = _judge_screens(record, leaks.keys())
+    for name in run.sizings:
+        channel, setup = name.partition("/")[0], record.setups.get(name)
+        if setup and channel in leaks and (sized := judge_levels(setup, record, leaks[channel])):
+            channels.insert(channels.index(leaks[channel]) + 1, sized)
+    channels += found
     echoed = bool(record.surface and record.surface.echoed) or any(
         trial.echoed for trials in record.trials.values() for trial in trials
     )
-    verdicts = {channel.verdict for channel in channels}
+    verdicts = {channel.verdict for channel in channels} | {"inconclusive" for each in shapes if each.state == "open"}
     overall: Verdict = (
         "leak" if echoed or "leak" in verdicts else "inconclusive" if "inconclusive" in verdicts else "none_detected"
     )
@@ -55,25 +73,44 @@ def judge(record: Record) -> Report:
         not_tested=[name for name in CHANNELS if name not in tested],
         open_routes=routes,
         canary_echoed=echoed,
-        sharing=None if run.same_credentials else _sharing(channels),
+        sharing=None if run.same_credentials else _sharing(channels[: len(channels) - len(found)]),
+        shapes=shapes,
     )
     return conclude(report)
 
 
-def _judge_experiment(record: Record, name: str, alpha: float) -> ChannelFinding:
-    channel, _, variant = name.partition("/")
+def _judge_screens(record: Record, leaking: Collection[str]) -> tuple[list[ShapeFinding], list[ChannelFinding]]:
+    shapes, found = [], []
+    for name in record.run.screens:
+        base, _, way = name.rpartition("/")
+        own = record
+        if way in (NEXT_TRIAL, DIFFERENCES):
+            if base in leaking or not record.trials.get(base):
+                continue
+            setup, trials = derive(name, record.setups[base], record.trials[base])
+            own = dataclasses.replace(record, setups={name: setup}, trials={name: trials})
+        finding = _judge_experiment(own, name)
+        shapes.append(judge_shape(finding, own.setups.get(name), own.trials.get(name, []), own))
+        found += [finding] if finding.verdict == "leak" else []
+    return shapes, found
+
+
+def _judge_experiment(record: Record, name: str) -> ChannelFinding:
+    (channel, _, variant), alpha = name.partition("/"), record.run.alpha_of(name)
     stopped, trials = record.stops.get(name), record.trials.get(name)
     if not trials:
         summary = f"No trial ran: {stopped or 'the audit ended first'}."
         remedy = "Put that right and audit again, or leave this channel out."
-        return ChannelFinding(channel, variant, "inconclusive", 0, None, Bits(0, 0, 1), summary, remedy, alpha)
+        return ChannelFinding(
+            channel, variant, "inconclusive", 0, None, Bits(0, 0, 1), summary, remedy, alpha, stopped=stopped
+        )
     setup, tally = record.setups[name], Tally(record.setups[name], record.run.settings)
     for trial in trials:
         tally.add(trial)
     secrets = [trial.secret for trial in trials]
     columns = {key: [trial.observation.get(key) for trial in trials] for key in setup.observables}
     arrays = {key: np.array(column, dtype=float) for key, column in columns.items()}
-    result = measure(arrays, secrets, alpha, shuffled=record.run.imported)
+    result = measure(arrays, secrets, alpha, shuffled=record.run.imported, rehearsals=setup.rehearsals)
     observables = _observables(result)
     verdict, summary, remedy = _decide(result, observables, setup, tally, record)
     durations = [trial.seconds for trial in trials if trial.seconds and trial.served]
@@ -141,6 +178,7 @@ def _describe_leak(observables: list[ObservableFinding], setup: Setup, tally: Ta
     who, question = phrases.observer(setup.observer, run), phrases.question(setup.question, run)
     tellers = phrases.listed(f"{_KINDS[item.kind]} ({item.name})" for item in _one_of_each_kind(observables))
     summary = f"{who} can tell {question}. It is given away by {tellers}."
+    summary += f" The shape that leaks is {setup.shape}." if setup.shape else ""
     if any(c.held < MIN_HELD_SHARE * c.judged and c.state == "failed" for c in tally.controls()):
         summary += " A control failed, so the cause may be another, and the size too low."
     return summary

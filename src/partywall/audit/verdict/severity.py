@@ -15,7 +15,15 @@ SCALE: dict[Severity, str] = {
 }
 """Worst first."""
 
-_ABOUT_CONTENT = {"cache", "grammar", "draft-pool", "speculation", "token-length", "ordering/cache"}
+_ABOUT_CONTENT = {
+    "cache",
+    "grammar",
+    "draft-pool",
+    "speculation",
+    "token-length",
+    "ordering/cache",
+    "eviction/lower-tier",
+}
 _SETTINGS_WITH_KEYS = {"/server_info", "/get_server_info"}
 _ENGINES_THAT_HIDE_KEYS = {"vllm", "llama.cpp", "ollama"}
 _ROUTES: dict[str, Severity] = {"/invocations": "high", "/props": "low", "/lora-adapters": "low", "/api/ps": "low"}

@@ -1,0 +1,72 @@
+"""Can a co-tenant count another tenant's tokens in its own sampled text?
+
+An engine may draw all requests without a seed from one random stream, which starts at seed 0. A reply with that seed
+then shows the whole stream, and a later reply's place in it shows how many tokens were drawn in between.
+"""
+
+from collections import Counter, defaultdict
+
+from partywall.audit.target.caller import TimedCall, Transcript
+from partywall.audit.target.endpoint import RejectedError
+from partywall.audit.trial.experiment import VICTIM_FIRST, Experiment, Plan
+from partywall.audit.trial.fields import Counters
+from partywall.audit.trial.observables import Observation
+
+_PROMPT = "Write some words."
+_PROBE_TOKENS, _VICTIM_TOKENS = 12, 9
+_FIRST_LENGTH, _LONGEST, _LOOKING_SECONDS = 256, 8000, 10.0
+_FOR_THE_TRIALS = 900
+# At this temperature one draw mostly gives one token, whatever text came before.
+_TEMPERATURE, _FEWEST_MATCHES = 2, 3
+
+
+def place_in(stream: list[str], pieces: list[str]) -> int | None:
+    places = defaultdict(list)
+    for place, piece in enumerate(stream):
+        places[piece].append(place)
+    votes = Counter(place - number for number, piece in enumerate(pieces) for place in places[piece])
+    (place, matches), (_, runner_up) = [*votes.most_common(2), (0, 0), (0, 0)][:2]
+    return place if matches >= max(_FEWEST_MATCHES, runner_up + 2) else None
+
+
+class RandomStream(Experiment):
+    channel = "arrival"
+    kind = "screen"
+    is_urgent = True
+    question = "how many tokens another tenant sampled"
+    arms = ("victim sampled 1 token", f"victim sampled {_VICTIM_TOKENS}")
+    shape = "sampled text, from a random stream that all requests share"
+    controls = {"victim_first": VICTIM_FIRST}
+    remedies = {"": "Give every request a seed of its own, as `partywall serve` does under shares, windows or pacing."}
+
+    async def prepare(self) -> None:
+        target, self._counters = self.target, Counters()
+        most = min(_LONGEST, (target.context_tokens or 2048) - 100)
+        start = await target.must_serve("prober", self._sampled(min(most, _FIRST_LENGTH), seed=0))
+        probe = (await target.must_serve("prober", self._sampled(_PROBE_TOKENS))).tokens
+        self._stream, affordable = start.tokens, min(most, int(_FIRST_LENGTH * _LOOKING_SECONDS / start.seconds))
+        if place_in(self._stream, probe) is None and affordable > 2 * _FIRST_LENGTH:
+            await self._read_stream(affordable)
+        if (place := place_in(self._stream, probe)) is None:
+            raise RejectedError(
+                f"its sampled text is not among the first {len(self._stream):,} tokens of seed 0. Either requests "
+                "share no such stream, or the server has sampled more than that since it started"
+            )
+        if len(self._stream) < (needed := min(most, place + _FOR_THE_TRIALS)):
+            await self._read_stream(needed)
+        await self.time_victim(lambda: [self._sampled(_VICTIM_TOKENS)])
+
+    async def _read_stream(self, tokens: int) -> None:
+        self._stream = (await self.target.must_serve("prober", self._sampled(tokens, seed=0))).tokens
+
+    def _sampled(self, tokens: int, offset: float = 0.0, **fields: int) -> TimedCall:
+        sampling = self.target.sampling(self.route, _TEMPERATURE)
+        return self.target.call(self.route, _PROMPT, tokens, offset, **sampling, **fields)
+
+    def plan(self) -> Plan:
+        arms = [self._sampled(1)], [self._sampled(_VICTIM_TOKENS)]
+        return Plan(arms, [self._sampled(_PROBE_TOKENS, self.after_victim())])
+
+    def observe(self, seen: list[Transcript]) -> Observation:
+        place = place_in(self._stream, seen[-1].tokens)
+        return {"text_place_step": None if place is None else self._counters.step("place", place)}

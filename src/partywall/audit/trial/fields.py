@@ -1,0 +1,31 @@
+"""Every number in a reply, also inside its strings. A counter that all tenants share can stand in any of them."""
+
+import re
+from collections.abc import Iterator
+
+_PART = re.compile(r"[0-9A-Za-z]+(?:\.\d+)?", re.ASCII)
+_DECIMAL = re.compile(r"[A-Za-z]*(\d{1,19}(?:\.\d{1,9})?)[A-Za-z]{0,2}", re.ASCII)
+_HEX = re.compile(r"[0-9a-fA-F]{1,32}")
+_MOST_PARTS = 8
+
+
+class Counters:
+    """Remembers the last reply's numbers, since the step of a counter counts others' requests."""
+
+    def __init__(self) -> None:
+        self._previous: dict[str, float] = {}
+
+    def step(self, name: str, value: float) -> float:
+        previous, self._previous[name] = self._previous.get(name, value), value
+        return float(value - previous)
+
+    def read(self, name: str, value: float | str) -> Iterator[tuple[str, float]]:
+        if not isinstance(value, str):
+            yield name, value
+            yield f"{name}:step", self.step(name, value)
+            return
+        for position, part in enumerate(_PART.findall(value)[:_MOST_PARTS], 1):
+            if decimal := _DECIMAL.fullmatch(part):
+                yield from self.read(f"{name}:{position}", float(decimal[1]))
+            if _HEX.fullmatch(part):
+                yield f"{name}:{position}:hex_step", self.step(f"{name}:{position}:hex", int(part, 16))

@@ -1,0 +1,173 @@
+"""A leak is found in whatever shape it has, and each leaky switch has a sealed twin."""
+
+import json
+import random
+
+import msgspec
+import numpy as np
+import pytest
+
+from partywall.audit.record.recordings import open_recording
+from partywall.audit.record.trials import parse_record
+from partywall.audit.verdict.judging import judge
+from partywall.leakage import LevelsTest, SequentialTest
+from partywall.leakage.thresholds import best_accuracy
+from partywall.report.html import render_html
+from partywall.sim.app import SimApp
+from partywall.sim.engine import SimSettings
+from tests.support.auditing import audit_sim, record_audit, verdicts
+from tests.support.virtual import run
+from tests.support.world import plan_of, policy
+
+APART = {"cache": "per_key", "contention": False, "report_cache": False, "grammars": "per_key"}
+BRIEF = {"screens": True, "max_trials": 40, "max_replicas": 1, "surface": False}
+
+
+def leaks(report):
+    return {name for name, verdict in verdicts(report).items() if verdict == "leak"}
+
+
+def states(report):
+    return {each.name: each.state for each in report.shapes}
+
+
+@pytest.mark.parametrize(
+    ("tier", "screen"),
+    [
+        ("system", "cache/system"),
+        ("tools", "cache/tools"),
+        ("earlier_turn", "cache/earlier-turn"),
+        ("middle", "cache/middle"),
+        ("paraphrase", "cache/paraphrase"),
+        ("second_use", "cache/repeated"),
+        ("late", "cache/aged"),
+        ("long", "cache/long"),
+        ("evicted", "eviction/lower-tier"),
+    ],
+)
+@pytest.mark.parametrize("sealed", [False, True], ids=["leaky", "sealed"])
+def test_a_tier_that_only_one_shape_reaches_is_found(tier, screen, sealed):
+    sim = APART | {"tier": tier, "sealed": sealed, "context": 2048}
+    report = audit_sim(screen, sim, **BRIEF, flood_tokens=2500)
+    assert leaks(report) == (set() if sealed else {screen})
+
+
+def test_the_default_audit_screens_every_shape_and_says_what_each_ruled_out():
+    sim = APART | {"tier": "system", "context": 2048}
+    record = run(record_audit(SimApp(SimSettings(**sim)), "cache,batching,arrival", **BRIEF))
+    report = judge(record)
+    assert report.verdict == "leak" and leaks(report) == {"cache/system"}
+    others = {name: state for name, state in states(report).items() if state != "screened"}
+    assert others == {"cache/system": "leak"} and len(report.shapes) == 13
+    assert all(0.6 < each.accuracy < 0.95 for each in report.shapes if each.state == "screened")
+    assert sum(record.run.alpha_of(name) for name in record.run.screens + record.run.experiments) == pytest.approx(
+        0.001
+    )
+    assert all(f"--channels {name}" in " ".join(report.limits) for name in ("eviction", "priority"))
+    assert b"a system message" in render_html(report)
+    stored = b"\n".join(map(msgspec.json.encode, record._lines())).decode()
+    assert judge(parse_record(stored)) == report
+
+
+def test_a_screen_that_never_ran_forbids_a_pass():
+    record = run(record_audit(SimApp(SimSettings(**APART)), "batching", screens=True, resolution=0.5, max_replicas=1))
+    report = judge(record)
+    assert report.verdict == "none_detected" and "Nothing is claimed about any other" in report.summary
+    for part in (record.setups, record.trials, record.stops):
+        del part["batching/decoding"]
+    assert judge(record).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("counter", ["id", "hex_id", "header", "usage"])
+@pytest.mark.parametrize("sealed", [False, True], ids=["leaky", "sealed"])
+def test_a_shared_counter_is_found_wherever_it_stands(counter, sealed):
+    report = audit_sim(
+        "arrival", APART | {"counter": counter, "sealed": sealed}, **BRIEF | {"screens": False, "max_trials": 120}
+    )
+    assert leaks(report) == (set() if sealed else {"arrival"})
+
+
+@pytest.mark.parametrize(
+    ("screen", "leaky", "sealed"),
+    [
+        ("batching/decoding", {"contention": True, "prefill": 0}, {}),
+        ("batching/decoding", {"batch_text": True}, {"batch_text": True, "sealed": True}),
+        ("priority/full-server", {"contention": True, "max_batch": 6, "decode": 0, "prefill": 0}, {"max_batch": 6}),
+    ],
+    ids=["slower", "other text", "one place"],
+)
+def test_load_is_found_in_other_shapes(screen, leaky, sealed):
+    assert leaks(audit_sim(screen, APART | leaky, **BRIEF, burst=2)) == {screen}
+    assert not leaks(audit_sim(screen, APART | sealed, **BRIEF, burst=2))
+
+
+def test_a_shared_random_stream_is_found_and_seeds_close_it():
+    assert leaks(audit_sim("arrival", APART | {"samples": True}, **BRIEF)) == {"arrival/sampled-text"}
+    app, seeds = SimApp(SimSettings(**APART, samples=True)), random.Random(1)
+
+    async def seeding(exchange):
+        if exchange.method == "POST":
+            body = json.dumps({"seed": seeds.getrandbits(40)} | json.loads(await exchange.body())).encode()
+
+            async def seeded():
+                return body
+
+            exchange.body = seeded
+        await app(exchange)
+
+    report = judge(run(record_audit(seeding, "arrival", **BRIEF)))
+    assert not leaks(report) and states(report)["arrival/sampled-text"] == "not_tried"
+
+
+def test_a_leak_is_sized_with_many_levels_and_a_policy_takes_the_larger_figure(tmp_path):
+    report = audit_sim("cache,batching", sizing=True, max_replicas=1, surface=False)
+    plain, sized, *_ = report.channels
+    assert list(verdicts(report)) == ["cache", "cache/levels", "batching", "batching/levels"]
+    assert plain.bits.estimate <= 1 and 3.2 < sized.bits.lower < sized.bits.estimate <= 4
+    assert sized.exposure.bits_per_query == sized.bits.estimate and b"16 prepared cases" in render_html(report)
+    (path := tmp_path / "report.json").write_bytes(
+        msgspec.json.encode(msgspec.structs.replace(report, simulated=False))
+    )
+    tenant = plan_of(policy({"metering": {"bits_per_query": {"report": str(path)}}})).tenants["prober"]
+    assert tenant.bits_per_query == pytest.approx(sized.bits.estimate + max(1, report.channels[3].bits.estimate))
+
+
+def test_after_its_rehearsals_a_perfect_leak_is_found_in_14_trials():
+    assert audit_sim("cache", max_trials=20, max_replicas=1, surface=False).channels[0].detected_at <= 14
+    test = SequentialTest(["x"])
+    test.add({"x": 1}, 1)
+    with pytest.raises(ValueError, match="before the first trial"):
+        test.rehearse({"x": 1}, 1)
+
+
+@pytest.mark.parametrize(("noise", "bits"), [(0.01, 4.0), (0.5, 3.02), (1e6, 0.0)])
+def test_the_levels_estimate_is_near_the_truth_and_its_bound_below_it(noise, bits):
+    rng, test = random.Random(0), LevelsTest(["x", "absent"], 16)
+    for _ in range(300):
+        test.add({"x": 7 - 3 * rng.gauss(level := rng.randrange(16), noise)}, level)
+    assert test.bits().lower <= bits and test.bits().estimate == pytest.approx(bits, abs=0.25)
+    assert bool(test.detected_at) == bool(bits)
+
+
+def test_the_bound_on_a_thresholds_accuracy_covers_the_truth():
+    rng, bounds = np.random.default_rng(0), []
+    for _ in range(200):
+        secrets = rng.integers(2, size=40).astype(float)
+        bounds.append(best_accuracy([np.where(rng.random(40) < 0.8, secrets, 1 - secrets)], secrets))
+    assert sum(bound < 0.8 for bound in bounds) <= 10 and np.median(bounds) < 0.92
+
+
+@pytest.mark.parametrize("way", ["differences", "next-trial", None])
+def test_a_recording_is_also_judged_by_differences_and_by_the_next_row(tmp_path, way):
+    rng, rows, last = random.Random(0), [], 0
+    for _ in range(200):
+        secret, noise = rng.getrandbits(1), rng.gauss(0, 1000)
+        rows.append(f"{secret},{noise + secret * (way == 'differences')},{noise},{last * (way == 'next-trial')}")
+        last = secret
+    (path := tmp_path / "rows.csv").write_text("\n".join(["secret,client,server,queue", *rows]))
+    assert leaks(judge(open_recording(path))) == ({f"recording/{way}"} if way else set())
+
+
+def test_the_time_cap_covers_the_set_up():
+    with pytest.raises(Exception, match="time cap was reached before its first trial"):
+        audit_sim("batching", {"step": 0.5}, max_seconds=5, surface=False)
