@@ -122,3 +122,9 @@ async def test_under_pacing_a_busy_engine_reads_and_costs_like_any_other_failure
     busy = await seen(429)
     assert busy == await seen(500)
     assert (busy[0], busy[-1]) == (502, 1)
+
+
+@pytest.mark.parametrize("tier", ["system", "earlier_turn", "second_use", "long"])
+async def test_canaries_find_a_tier_that_only_another_role_or_a_repeat_reaches(tier):
+    async with world(policy(backends=[backend(canary_kb=8)]), main=SimApp(SimSettings(tier=tier))) as w:
+        assert "chat" not in w.backend().open_routes

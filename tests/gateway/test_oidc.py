@@ -109,7 +109,7 @@ async def test_a_key_published_during_a_fetch_works(issuer):
 
 
 async def test_made_up_ids_neither_hammer_the_issuer_nor_shut_out_a_new_key(issuer):
-    async with world(identity()) as w:
+    async with world(identity(), wait=False) as w:
         del issuer.seen[0]
         flood = []
         for i in range(60):

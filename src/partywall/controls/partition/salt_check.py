@@ -46,7 +46,12 @@ class SaltCheck:
                     raise
                 most = words = words // 2
         self.words = words
-        return await self._try_larger() if finding is Finding.PASSED and sender.expects_reuse else finding
+        if finding is not Finding.PASSED or not sender.expects_reuse:
+            return finding
+        for role in sender.other_roles if self._opening else ():
+            if (result := await self._try(new_canary(words, role=role))) and result[0] is not Finding.PASSED:
+                return Finding.LEAKS if result[0] is Finding.LEAKS_WHEN_LARGE else result[0]
+        return await self._try_larger()
 
     async def _judge(self, canary: Canary) -> Finding:
         salt = single_use_salt()
@@ -124,6 +129,8 @@ class SaltCheck:
         salt = single_use_salt()
         try:
             first = await self._sender.send(canary, salt)
+            if self._opening and not canary.padding:
+                await self._sender.send(canary, salt)  # A tier may take a prompt in only on its second use.
             others = []
             for _ in range(self._replicas):
                 others.append(await self._sender.send(canary, single_use_salt()))

@@ -26,6 +26,7 @@ class Canary(NamedTuple):
     words: int
     padding: int = 0
     """Bytes of white space in the body, which cost the engine nothing."""
+    role: str = "user"
 
 
 class Reading(NamedTuple):
@@ -36,9 +37,9 @@ class Reading(NamedTuple):
     usage: Usage | None
 
 
-def new_canary(words: int, padding: int = 0) -> Canary:
+def new_canary(words: int, padding: int = 0, role: str = "user") -> Canary:
     # A common opening lets an engine that looks for similar prompts find these.
-    return Canary(f"Canary: {random_text(rng, words)}", words, padding)
+    return Canary(f"Canary: {random_text(rng, words)}", words, padding, role)
 
 
 class Sender:
@@ -65,8 +66,19 @@ class Sender:
         costs = Costs(self._host.rules.timing, envelope + BYTES_PER_WORD * words)
         return costs.tokens_within(self.backend.gate.calendar.usable(self._host.turn)) >= self.dialect.fewest_tokens
 
-    def request(self, text: str) -> Json:
+    @property
+    def other_roles(self) -> tuple[str, ...]:
+        """In which a canary can stand. An engine may share a system message, and salt the rest."""
+        has_turns = self.dialect.name in ("chat", "messages", "responses") and not self.backend.config.secret_prefix
+        return ("system", "assistant") if has_turns else ()
+
+    def request(self, text: str, role: str = "user") -> Json:
         request = {"model": self.model, **self.dialect.simple_request(text, self.dialect.fewest_tokens)}
+        if role != "user":
+            turns = [*_LATER_TURNS[-1:] * (role == "assistant"), {"role": role, "content": text}, _LATER_TURNS[-1]]
+            if role == "system" and self.dialect.name == "messages":
+                request["system"] = turns.pop(0)["content"]
+            request[self.dialect.prompt_field] = turns
         if self.backend.config.secret_prefix and "messages" in request:
             # Some templates move the system text, and with it the prefix, into the last turn.
             request["messages"] += _LATER_TURNS
@@ -81,7 +93,7 @@ class Sender:
         request: Json | None = None,
         reservation: HeldLease | None = None,
     ) -> Reading:
-        request = request or self.request(canary.text)
+        request = request or self.request(canary.text, canary.role)
         size = len(encode(request))
         ticket = own_ticket(
             self.backend,
