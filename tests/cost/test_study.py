@@ -13,10 +13,12 @@ from partywall.cost.engine_model import EngineModel
 from partywall.cost.simulate_engine import simulate_partition, simulate_shares
 from partywall.cost.simulate_pacing import simulate_pacing
 from partywall.cost.simulate_windows import simulate_windows
-from partywall.cost.sizing import propose
+from partywall.cost.sizing import Sizing, propose, write_sizing
 from partywall.cost.timeliness import REFUSED, LatencyGoals, Replay, Served, sum_up
 from partywall.cost.traces import Request
+from partywall.errors import UserError
 from partywall.net.clock import now, sleep_until
+from partywall.policy.loading import load_policy
 from partywall.wire.words import random_text
 from tests.support.processes import partywall
 from tests.support.shares import SECRET, TICKS, engine, shares_policy
@@ -99,6 +101,16 @@ def test_a_bursty_tenant_is_proposed_more_than_a_steady_one_with_the_same_work()
     table = plan_of(shares_policy(ticks=TICKS)).backends[0].table
     sizing = propose(MODEL, sorted(steady + bursty + rest), ["steady", "bursty"], table, LIMITS)
     assert sizing.shares["steady"] == 0.11 and sizing.shares["bursty"] > 0.4
+
+
+def test_a_proposal_is_written_into_the_policy_unless_it_would_not_load(tmp_path):
+    (path := tmp_path / "policy.yaml").write_text(json.dumps(shares_policy()))
+    write_sizing(path, Sizing(0.01, {"victim": 0.07}, [], {"victim": 0.3}))
+    assert load_policy(path).backends[0].shares["victim"][::2] == (0.07, 0.3)
+    before = path.read_text()
+    with pytest.raises(UserError):
+        write_sizing(path, Sizing(0.01, {"victim": 0.9}, [], {"victim": 0.9}))
+    assert path.read_text() == before
 
 
 def files(tmp_path, document, requests):

@@ -3,15 +3,17 @@
 import json
 import logging
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
-from partywall.cost.traces import Request, read_trace
+from partywall.cost.traces import Request, parse_layout, read_trace
 from partywall.cost.traffic import traffic_from
 from partywall.errors import UserError
 from partywall.gateway.process.logs import JsonFormatter
 from tests.support.world import chat, policy, world
 
+SAMPLES = Path(__file__).parents[1] / "data" / "traces"
 PLAIN = "time,tenant,prompt tokens,output tokens\n10,a,1200,30\n11.5,b,7,1\n"
 BOTH = [Request(0, "a", 1200, 30), Request(1.5, "b", 7, 1)]
 
@@ -79,9 +81,10 @@ async def test_the_access_log_is_a_trace_and_holds_no_text(tmp_path, caplog):
         (PLAIN + "1e12,a,5,3", "400 days"),
         (PLAIN.replace("output tokens", "tokens"), "line 1: no column is named output tokens"),
         (PLAIN.replace("tenant", "timestamp"), "line 1: time and timestamp could each be time"),
+        ('{"timestamp": 0, "input_length": 1, "output_length": 1, "hash_ids": [1e999]}', "line 1: cannot convert"),
         (PLAIN.partition("\n")[0], "has no requests"),
         ('{"timestamp": 0, "input_length": 1, "output_length": 1}\n{"timestamp": 1, "inp', "line 2: not valid JSON"),
-        ('{"timestamp": 0, "input_length": 1}', "line 1: it has no output_length"),
+        ('{"timestamp": 0, "input_length": 1}', "line 1: no column is named output tokens; name the file's own"),
     ],
 )
 def test_a_trace_that_cannot_be_read_gets_its_line_and_cause(tmp_path, text, cause):
@@ -89,11 +92,30 @@ def test_a_trace_that_cannot_be_read_gets_its_line_and_cause(tmp_path, text, cau
         read_trace(saved(tmp_path, text))
 
 
+@pytest.mark.parametrize("name", sorted(path.name for path in SAMPLES.iterdir()))
+def test_one_workload_reads_the_same_in_each_real_format(name):
+    plain, other = (read_trace(SAMPLES / each).requests for each in ("plain.csv", name))
+    assert sorted(each[2:4] for each in other) == sorted(each[2:4] for each in plain)
+    assert other[-1].time == pytest.approx(plain[-1].time, abs=1.5)
+    assert "litellm" not in name or [each.tenant for each in other] == [each.tenant for each in plain]
+    assert all(len(each.prefix) <= each.prompt // 512 + 1 for each in other)
+
+
+@pytest.mark.parametrize(("start", "unit", "given"), [(1.7e12, 1e3, None), (1.7e18, 1e9, None), (0, 1e3, "ms")])
+def test_any_table_is_read_by_its_columns_and_its_unit(tmp_path, start, unit, given):
+    path = saved(tmp_path, f"at,who,a,b\n{start:.0f},a,1200,30\n{start + 1.5 * unit:.0f},b,7,1\n")
+    requests = read_trace(path, parse_layout("time=at,tenant=who,prompt=a,output=b", given)).requests
+    assert [each._replace(time=round(each.time, 4)) for each in requests] == BOTH
+    with pytest.raises(UserError, match="--columns time=NAME"):
+        read_trace(path)
+
+
 def test_unknown_tenants_and_requests_beyond_the_context_are_counted_and_named(tmp_path):
     path = saved(tmp_path, PLAIN + "12,stranger,5,5\n13,stranger,5,5\n")
     traffic = traffic_from([str(path)], ["a", "b"], 1000, None)
     assert traffic.requests == BOTH[1:]
-    assert "2 of stranger" in traffic.notes[0] and "1,000 tokens: 1 requests (1 of a)" in traffic.notes[1]
+    assert "2 of stranger" in traffic.notes[1] and "1,000 tokens: 1 requests (1 of a)" in traffic.notes[2]
+    assert "4 requests in 3 s, or 1.33 a second. Tenants: 4 requests (2 of stranger" in traffic.notes[0]
     with pytest.raises(UserError, match="no tenant named c"):
         traffic_from([f"c={path}"], ["a", "b"], None, None)
 

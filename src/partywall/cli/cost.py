@@ -17,6 +17,11 @@ def cost(
             metavar="[TENANT=]FILE", help="Requests to replay, dealt among the tenants unless named. May be repeated."
         ),
     ] = None,
+    columns: Annotated[
+        str | None, Option(help="The trace's own names, such as time=startTime,tenant=team_id. Also prompt and output.")
+    ] = None,
+    time_unit: Annotated[str | None, Option(metavar="s|ms|ns", help="Of the trace's times. [default: found]")] = None,
+    write: Annotated[bool, Option("--write", help="Put the proposed shares and memory into the policy.")] = False,
     simulate: Annotated[
         str | None, Option(metavar="MODEL", help="With a trace: use no engine, but h100-8b or calibrated.")
     ] = None,
@@ -46,15 +51,17 @@ def cost(
     from rich.console import Console
 
     from partywall.cost.generated import USUAL_CONTROLS, CostSettings, study_costs
+    from partywall.cost.sizing import write_sizing
     from partywall.cost.timeliness import LatencyGoals
     from partywall.cost.trace_cost import TraceSettings, study_traces
     from partywall.cost.trace_report import publish
+    from partywall.cost.traces import parse_layout
     from partywall.report.terminal import say
 
     names = None if controls is None else tuple(controls.replace(",", " ").split())
     if not trace:
-        if simulate or load:
-            raise UserError("--simulate and --load need a --trace")
+        if simulate or load or columns or time_unit or write:
+            raise UserError("--simulate and --load need a --trace, as do --columns, --time-unit and --write")
         length, tried = seconds or _SECONDS_WITHOUT_A_TRACE, USUAL_CONTROLS if names is None else names
         settings = CostSettings(tried, length, prompt_tokens, output_tokens, max_trials, resolution)
         uvloop.run(study_costs(policy, settings, out, authorized))
@@ -63,4 +70,9 @@ def cost(
     limits = LatencyGoals(timely_first_ms / 1000, timely_prompt_token_ms / 1000, timely_token_ms / 1000)
     asked = TraceSettings(tuple(trace), names, simulate, limits, tuple(load or [1.0]), seconds)
     out.mkdir(parents=True, exist_ok=True)
-    publish(console, study_traces(policy, asked, authorized, lambda text: say(console, text, "dim")), out)
+    layout = parse_layout(columns, time_unit)
+    study = study_traces(policy, asked, layout, authorized, lambda text: say(console, text, "dim"))
+    publish(console, study, out)
+    if write:
+        write_sizing(policy, study.sizing)
+        say(console, f"Written to {policy}.")

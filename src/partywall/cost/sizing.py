@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 from partywall.controls.shares.core.step_cost import StepCost, work_of
 from partywall.controls.shares.core.table import Table
 from partywall.cost.engine_model import EngineModel
 from partywall.cost.timeliness import ENOUGH, LatencyGoals
 from partywall.cost.traces import Request
+from partywall.errors import UserError
+from partywall.policy.editing import editing, merge
 
 _HEADROOM = 1.25
 _LONGEST_FITTED = 0.99
@@ -44,6 +47,16 @@ def propose(
         memory[name] = max(shares[name], math.ceil(100 * longest / model.kv_tokens) / 100)
     too_large = [name for name, part in memory.items() if part >= _TOO_LARGE_A_SHARE]
     return Sizing(table.shortest_step / 1e6, shares, too_large, memory)
+
+
+def write_sizing(path: Path, sizing: Sizing | None) -> None:
+    if not sizing:
+        raise UserError("nothing was proposed, so nothing was written; pass --simulate, or calibrate first")
+    with editing(path) as (document, _):
+        for tenant in document["tenants"]:
+            if (name := str(tenant["name"])) in sizing.shares:
+                sizes = {"share": sizing.shares[name], "memory": sizing.memory[name]}
+                merge(tenant, {"scheduling": {key: f"{min(size, 0.99):.0%}" for key, size in sizes.items()}})
 
 
 def _seconds(cost: StepCost, request: Request) -> float:

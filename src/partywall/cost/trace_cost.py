@@ -18,7 +18,7 @@ from partywall.cost.simulate_pacing import simulate_pacing
 from partywall.cost.simulate_windows import simulate_windows
 from partywall.cost.sizing import Sizing, propose
 from partywall.cost.timeliness import ENOUGH, LatencyGoals, Replay, Run, Served, sum_up
-from partywall.cost.traces import Request
+from partywall.cost.traces import Layout, Request
 from partywall.cost.traffic import Traffic, traffic_from
 from partywall.cost.variants import Variants
 from partywall.errors import UserError
@@ -139,7 +139,9 @@ def _search(start: float, also: tuple[float, ...], is_timely: Callable[[float], 
         low, high = (middle, high) if is_timely(middle) else (low, middle)
 
 
-def study_traces(path: Path, settings: TraceSettings, authorized: bool, say: Callable[[str], None]) -> Study:
+def study_traces(
+    path: Path, settings: TraceSettings, layout: Layout, authorized: bool, say: Callable[[str], None]
+) -> Study:
     plan = load_policy(path)
     backend, variants = plan.backends[0], Variants(path, plan)
     usual = [name for name in CONTROLS if name != "shares" or settings.simulate or backend.table]
@@ -154,7 +156,7 @@ def study_traces(path: Path, settings: TraceSettings, authorized: bool, say: Cal
     is_fitted = backend.config.ticks and backend.config.ticks.kv_tokens
     model = engine_model(settings.simulate or "calibrated", backend, ticks) if settings.simulate or is_fitted else None
     context = model.context if model and settings.simulate else uvloop.run(_context_of(plan, authorized))
-    traffic = traffic_from(list(settings.traces), variants.tenants, context, settings.seconds)
+    traffic = traffic_from(list(settings.traces), variants.tenants, context, settings.seconds, layout)
     if len(plan.backends) > 1:
         traffic.notes.append(f"Only the first backend, {backend.name}, is priced, with all of its tenants' traffic.")
     bench = _Bench(traffic, variants.sensitive, settings)

@@ -1,28 +1,30 @@
-"""Read a trace of requests: Azure's or a plain CSV, Mooncake's JSON lines, or the gateway's access log."""
+"""Read a trace of requests, from any file whose columns give a time and two counts of tokens."""
 
-import csv
-import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
-from itertools import groupby, pairwise, product
+from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+from partywall.cost.trace_rows import Row, plain_name, rows_of
 from partywall.errors import UserError
 from partywall.textfile import read_text
 
 PREFIX_TOKENS = 512
-"""Mooncake has an id for each so many tokens of a prompt."""
+"""A request has an id for each so many tokens of its prompt."""
+TIME_UNITS = {"s": 1.0, "ms": 1e-3, "ns": 1e-9}
 _COLUMNS = {
-    "time": ("time", "timestamp", "arrived", "arrival", "seconds", "times"),
-    "tenant": ("tenant", "team"),
-    "prompt tokens": ("prompttokens", "contexttokens", "inputtokens", "inputlength", "prompt"),
-    "output tokens": ("outputtokens", "generatedtokens", "completiontokens", "outputlength", "output"),
+    "time": "time timestamp arrived arrival seconds times starttime starttimes",
+    "tenant": "tenant team teamid",
+    "prompt tokens": "prompttokens contexttokens inputtokens inputlength prompt requesttokens inputlens "
+    "genaitokensinput",
+    "output tokens": "outputtokens generatedtokens completiontokens outputlength output responsetokens outputlens "
+    "genaitokensoutput",
 }
-_TOP_LINES = 20
+_HOW_TO_NAME = "name the file's own columns, as in --columns time=NAME,prompt=NAME,output=NAME,tenant=NAME"
 _MOST_TOKENS = 10**9
 _LONGEST_SECONDS = 400 * 86400
 _COUNT = re.compile(r"(\d{1,3}(?:[, '\u00a0\u202f]\d{3})+|\d+)(?:\.0+)?")
@@ -42,106 +44,111 @@ class Request(NamedTuple):
 class Trace(NamedTuple):
     requests: list[Request]
     uncounted: int = 0
-    """Lines of an access log with no token counts: refusals, hang-ups and routes that make no text."""
+    """Lines of a log with no token counts: refusals, hang-ups and routes that make no text."""
 
 
-def read_trace(path: Path) -> Trace:
-    lines = {number: line for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()}
-    is_json = any(line.lstrip().startswith("{") for line in list(lines.values())[:_TOP_LINES])
+class Layout(NamedTuple):
+    """What the user has said of the file."""
+
+    columns: Mapping[str, str] = {}
+    time_unit: str | None = None
+
+
+AS_FOUND = Layout()
+
+
+def parse_layout(columns: str | None, time_unit: str | None) -> Layout:
+    if time_unit and time_unit not in TIME_UNITS:
+        raise UserError(f"--time-unit takes one of {', '.join(TIME_UNITS)}")
+    named = {}
+    for pair in columns.split(",") if columns else ():
+        role, _, name = pair.partition("=")
+        found = [column for column, spellings in _COLUMNS.items() if plain_name(role) in spellings.split()]
+        if not (found and name.strip()):
+            raise UserError(f"--columns cannot read {pair!r}; {_HOW_TO_NAME}")
+        named[found[0]] = name.strip()
+    return Layout(named, time_unit)
+
+
+def read_trace(path: Path, layout: Layout = AS_FOUND) -> Trace:
+    if path.is_char_device():
+        raise UserError(f"{path} is a device, and not a file")
+    known = {*" ".join(_COLUMNS.values()).split(), *map(plain_name, layout.columns.values())}
     try:
-        found = list(_json_lines(lines) if is_json else _rows(lines))
+        found = list(_requests(rows_of(read_text(path), known), layout))
     except ValueError as error:
         raise UserError(f"{path}, {error}") from None
     requests = sorted(request for request in found if request)
     if not requests:
         raise UserError(f"{path} has no requests; of the gateway's log, only lines from --access-log count")
-    first = requests[0].time
-    if requests[-1].time - first > _LONGEST_SECONDS:
-        raise UserError(f"{path} spans more than 400 days; give its times in seconds, or as ISO 8601")
-    requests = [request._replace(time=request.time - first) for request in requests]
-    return Trace(_spread(requests), found.count(None))
+    first, unit = requests[0].time, TIME_UNITS[layout.time_unit] if layout.time_unit else _unit_of(requests)
+    if (requests[-1].time - first) * unit > _LONGEST_SECONDS:
+        raise UserError(f"{path} spans more than 400 days; check its times, or pass --time-unit")
+    requests = [request._replace(time=(request.time - first) * unit) for request in requests]
+    return Trace(_spread(_in_common_blocks(requests)), found.count(None))
 
 
-def _json_lines(lines: dict[int, str]) -> Iterator[Request | None]:
-    for number, line in lines.items():
+def _unit_of(requests: list[Request]) -> float:
+    """A time of day shows its unit by its size. Mooncake counts whole milliseconds, and has large blocks."""
+    if requests[0].time > 1e11:
+        return float(1000 ** -round(math.log(requests[0].time / 1e9, 1000)))
+    is_mooncake = _block_of(requests) == PREFIX_TOKENS and all(each.time.is_integer() for each in requests)
+    return 1e-3 if is_mooncake and requests[0].time < 1e9 else 1.0
+
+
+def _block_of(requests: list[Request]) -> int | None:
+    """How many tokens each of the file's ids stands for: the least power of two with which the ids cover a prompt."""
+    sizes = [each.prompt / len(each.prefix) for each in requests if each.prefix]
+    return min(PREFIX_TOKENS, 1 << max(0, math.ceil(math.log2(median(sizes)) - 0.1))) if sizes else None
+
+
+def _in_common_blocks(requests: list[Request]) -> list[Request]:
+    if (ids := PREFIX_TOKENS // (_block_of(requests) or PREFIX_TOKENS)) == 1:
+        return requests
+    chains = (tuple(accumulate(each.prefix, lambda a, b: hash((a, b))))[ids - 1 :: ids] for each in requests)
+    return [each._replace(prefix=chain) for each, chain in zip(requests, chains, strict=True)]
+
+
+def _requests(rows: Iterable[Row], layout: Layout) -> Iterable[Request | None]:
+    by_header: dict[tuple[str, ...], dict[str, str]] = {}
+    for place, row in rows:
         try:
-            fields = json.loads(line)
-            if not isinstance(fields, dict):
-                raise ValueError("it is not a JSON object")
-            if fields.get("event", "request") == "request":
-                yield _from_json(fields)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"line {number}: not valid JSON ({error.msg}); mend it or delete it") from None
-        except KeyError as error:
-            raise ValueError(f"line {number}: it has no {error.args[0]}") from None
-        except (ValueError, TypeError, RecursionError) as error:
-            raise ValueError(f"line {number}: {error}") from None
+            if "event" in row and "level" in row and (row["event"] != "request" or not row.get("output_tokens")):
+                yield from [None] * (row["event"] == "request")
+                continue
+            if (header := tuple(row)) not in by_header:
+                by_header[header] = _names_in(header, layout)
+            names = by_header[header]
+            if row[names["output tokens"]] is not None:
+                yield _request(row, names)
+            elif any(value is not None for value in row.values()):
+                yield None
+        except (ValueError, TypeError, OverflowError) as error:
+            raise ValueError(f"{place}: {error}") from None
 
 
-def _from_json(line: dict[str, Any]) -> Request | None:
-    if "event" not in line:
-        prefix = tuple(map(int, line.get("hash_ids") or ()))
-        counts = _count(line["input_length"], "input_length"), _count(line["output_length"], "output_length")
-        return Request(_seconds(line["timestamp"]) / 1000, str(line.get("tenant", "")), *counts, prefix)
-    if not line.get("output_tokens"):
-        return None
-    counts = _count(line["prompt_tokens"], "prompt_tokens"), _count(line["output_tokens"], "output_tokens")
-    return Request(_seconds(line["arrived"]), str(line["tenant"]), *counts)
+def _request(row: dict[str, Any], names: dict[str, str]) -> Request:
+    prompt, output = (_count(row[names[column]], column) for column in ("prompt tokens", "output tokens"))
+    tenant = str(row[names["tenant"]] or "") if "tenant" in names else ""
+    prefix = tuple(map(int, ids)) if isinstance(ids := row.get("hash_ids"), list) else ()
+    return Request(_seconds(row[names["time"]]), tenant, prompt, output, prefix)
 
 
-def _rows(lines: dict[int, str]) -> Iterator[Request]:
-    top, delimiter = _heading(lines)
-    header = _cells(top, lines.get(top, ""), delimiter)
-    places = _places(header, top)
-    for number, line in lines.items():
-        # With the space, since a spreadsheet's errors start with # too.
-        if number <= top or line.lstrip().startswith(("# ", "```")):
-            continue
-        if (row := _cells(number, line, delimiter)) == header or not any(row):
-            continue
-        if len(row) <= max(places.values()) or any(row[len(header) :]):
-            raise ValueError(f"line {number}: it has {len(row)} cells, and the header has {len(header)}")
-        try:
-            prompt, output = (_count(row[places[name]], name) for name in ("prompt tokens", "output tokens"))
-            tenant = row[places["tenant"]] if "tenant" in places else ""
-            yield Request(_seconds(row[places["time"]]), tenant, prompt, output)
-        except ValueError as error:
-            raise ValueError(f"line {number}: {error}") from None
-
-
-def _heading(lines: dict[int, str]) -> tuple[int, str]:
-    """The line near the top that names most columns, and its delimiter. What is above it is a title."""
-
-    def named(candidate: tuple[int, str]) -> int:
-        cells = _cells(candidate[0], lines[candidate[0]], candidate[1])
-        return sum(_name(cell) in spellings for cell in cells for spellings in _COLUMNS.values())
-
-    return max(product(list(lines)[:_TOP_LINES], ",;\t|"), key=named, default=(1, ","))
-
-
-def _cells(number: int, line: str, delimiter: str) -> list[str]:
-    try:
-        row = next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error as error:
-        raise ValueError(f"line {number}: {error}") from None
-    return [cell.strip().strip("\ufeff\u200b") for cell in row]
-
-
-def _name(cell: str) -> str:
-    return re.sub(r"[^a-z]", "", cell.lower())
-
-
-def _places(header: list[str], line: int) -> dict[str, int]:
-    names, places = list(map(_name, header)), {}
+def _names_in(header: tuple[str, ...], layout: Layout) -> dict[str, str]:
+    if "event" in header and "level" in header:
+        # The gateway's own log also has the time at which a line was written, and a reply's seconds.
+        header = tuple(name for name in header if name not in ("time", "seconds"))
+    names = {}
     for column, spellings in _COLUMNS.items():
-        found = [place for place, name in enumerate(names) if name in spellings]
+        asked = layout.columns.get(column)
+        found = [name for name in header if (name == asked if asked else plain_name(name) in spellings.split())]
         if len(found) > 1:
-            raise ValueError(f"line {line}: {' and '.join(header[place] for place in found)} could each be {column}")
+            raise ValueError(f"{' and '.join(found)} could each be {column}; {_HOW_TO_NAME}")
         if found:
-            places[column] = found[0]
-        elif column != "tenant":
-            raise ValueError(f"line {line}: no column is named {column}; the header must name {', '.join(_COLUMNS)}")
-    return places
+            names[column] = found[0]
+        elif asked or column != "tenant":
+            raise ValueError(f"no column is named {asked or column}; {_HOW_TO_NAME}")
+    return names
 
 
 def _count(value: object, name: str) -> int:

@@ -6,21 +6,24 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from partywall.cost.traces import Request, read_trace
+from partywall.cost.traces import AS_FOUND, Layout, Request, read_trace
 from partywall.errors import UserError
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _NAMES_SHOWN = 8
+_MOST_REQUESTS = 5_000_000
 
 
 @dataclass
 class Traffic:
     requests: list[Request] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """What was left out."""
+    """What was read, and what was left out."""
 
     def at(self, load: float) -> list[Request]:
         """Shifted copies make more, which keeps the bursts' length. A part of a copy is a sample of conversations."""
+        if load * len(self.requests) > _MOST_REQUESTS:
+            raise UserError(f"{load:g} times the trace is over {_MOST_REQUESTS:,} requests; lower --load or --seconds")
         span, scaled = self.requests[-1].time or 1.0, []
         for copy in range(math.ceil(load)):
             rng, kept, shift = random.Random(copy), dict[object, bool](), span * (copy * _GOLDEN % 1)
@@ -31,7 +34,9 @@ class Traffic:
         return sorted(scaled)
 
 
-def traffic_from(arguments: list[str], tenants: list[str], context: int | None, seconds: float | None) -> Traffic:
+def traffic_from(
+    arguments: list[str], tenants: list[str], context: int | None, seconds: float | None, layout: Layout = AS_FOUND
+) -> Traffic:
     """Each argument is FILE or TENANT=FILE."""
     traffic, requests = Traffic(), list[Request]()
     for number, argument in enumerate(arguments):
@@ -39,7 +44,8 @@ def traffic_from(arguments: list[str], tenants: list[str], context: int | None, 
         if name and tenant and tenant not in tenants:
             raise UserError(f"--trace {argument}: the policy's first backend has no tenant named {tenant}")
         tenant, path = (tenant, Path(name)) if name else ("", Path(argument))
-        trace = read_trace(path)
+        trace = read_trace(path, layout)
+        traffic.notes.append(f"{path.name}: {_describe(trace.requests, tenant)}")
         if trace.uncounted:
             traffic.notes.append(f"{path.name}: {trace.uncounted:,} requests have no token counts, and were left out.")
         requests += [
@@ -57,6 +63,14 @@ def traffic_from(arguments: list[str], tenants: list[str], context: int | None, 
     if not traffic.requests:
         raise UserError(" ".join(["no request is left.", *traffic.notes]))
     return traffic
+
+
+def _describe(requests: list[Request], tenant: str) -> str:
+    """So that a wrong unit or a missed column is seen."""
+    span, named = requests[-1].time, Counter(tenant or each.tenant for each in requests if tenant or each.tenant)
+    size = f"{len(requests):,} requests in {span:,.0f} s, or {len(requests) / (span or 1):,.3g} a second"
+    unnamed = "It names no tenant, so its requests are dealt at random; --columns tenant=NAME reads one."
+    return f"{size}. {f'Tenants: {_counts(named)}.' if named else unnamed}"
 
 
 def _deal(requests: list[Request], tenants: list[str]) -> list[Request]:
