@@ -48,7 +48,7 @@ _TENANT = """\
     keys: [{{sha256: "{digest}"}}]"""
 
 
-async def _describe(address: Address) -> dict[str, object]:
+async def _describe(address: Address, named: str | None) -> dict[str, object]:
     key = os.environ.get(ENGINE_KEY_VARIABLE, "").strip()
     client, headers = Client(address), {"authorization": f"Bearer {key}"} if key else {}
 
@@ -63,7 +63,7 @@ async def _describe(address: Address) -> dict[str, object]:
         raise NetworkError("it lists no models")
     if (found := engine_of(models[0], {})) == "partywall":
         raise NetworkError("it is a Partywall gateway, not an engine")
-    engine = "vllm" if found == SIMULATED else found if found in ADAPTERS else "openai"
+    engine = named or ("vllm" if found == SIMULATED else found if found in ADAPTERS else "openai")
     backend: dict[str, object] = {"url": str(address), "engine": engine}
     facts = await ADAPTERS[engine](Backend.model_validate({"name": "main", **backend})).inspect(get)
     speculation = None if facts.speculation == "none" else facts.speculation
@@ -71,10 +71,10 @@ async def _describe(address: Address) -> dict[str, object]:
     return backend | {name: value for name, value in optional.items() if value}
 
 
-def engine_command(control: str) -> str:
+def engine_command(url: str) -> str:
     return (
-        f"PARTYWALL_CONTROL={control} vllm serve MODEL --scheduler-cls partywall.vllm.Scheduler"
-        " --enable-prompt-tokens-details"
+        f"PARTYWALL_CONTROL={usual_control(url)} vllm serve MODEL --port {Address.parse(url).port}"
+        " --scheduler-cls partywall.vllm.Scheduler --enable-prompt-tokens-details"
     )
 
 
@@ -85,22 +85,33 @@ def usual_control(url: str) -> str:
 
 
 async def write_starter(
-    url: str, path: Path, tenants: list[str], sensitive: list[str], secret_prefix: bool, shares: bool
+    url: str,
+    path: Path,
+    tenants: list[str],
+    sensitive: list[str],
+    secret_prefix: bool,
+    shares: bool,
+    named: str | None = None,
 ) -> tuple[str, dict[str, str]]:
     """Returns the engine, and each tenant's key, which is stored nowhere."""
     tenants = list(dict.fromkeys([*sensitive, *tenants]))
     address = Address.parse(url)
     if not all(re.fullmatch(NAME_PATTERN, name) for name in tenants):
         raise UserError("a tenant's name may hold only letters, digits and . _ @ -")
+    if named and named not in ADAPTERS:
+        raise UserError(f"--engine takes one of {', '.join(ADAPTERS)}")
     try:
-        backend = await _describe(address)
+        backend = await _describe(address, named)
     except NetworkError as error:
         raise UserError(f"{address}: {error}") from None
     engine = str(backend["engine"])
     if secret_prefix and not ABILITIES[engine].partition:
         backend["secret_prefix"] = True
     elif len(tenants) > 1 and not ABILITIES[engine].partition:
-        raise UserError(f"{engine} cannot partition its cache: name one --tenant, or opt in with --secret-prefix")
+        raise UserError(
+            f"{engine} cannot partition its cache: name one --tenant, or opt in with --secret-prefix. If the server "
+            "honours `cache_salt`, as Dynamo does, pass --engine vllm; the gateway's canaries will check that"
+        )
     if shares and engine != "vllm":
         raise UserError(f"shares run inside vLLM, and this is {engine}")
     isolation = "sensitive_tenants: isolated_batches"

@@ -13,6 +13,7 @@ def init(
     shares: Annotated[
         bool, Option("--shares", help="On vLLM: give each sensitive tenant a part of every step.")
     ] = False,
+    engine: Annotated[str | None, Option(help="The engine that the server behaves as. [default: detected]")] = None,
     secret_prefix: Annotated[
         bool, Option("--secret-prefix", help="Where the engine has no partition, start each prompt with a secret.")
     ] = False,
@@ -20,11 +21,11 @@ def init(
     """Detect the engine, and write a starter policy with a key for each tenant."""
     import uvloop
 
-    from partywall.calibrate.starter import engine_command, usual_control, write_starter
+    from partywall.calibrate.starter import engine_command, write_starter
     from partywall.gateway.backend.adapters import ADAPTERS
 
     tenants = tenant or ["alpha", "beta"]
-    engine, keys = uvloop.run(write_starter(url, out, tenants, sensitive or [], secret_prefix, shares))
+    engine, keys = uvloop.run(write_starter(url, out, tenants, sensitive or [], secret_prefix, shares, engine))
     typer.echo(f"Found {engine}, and wrote {out}. It holds only digests of these keys, so save them now:")
     for name, key in keys.items():
         typer.echo(f"  {name}: {key}")
@@ -33,7 +34,7 @@ def init(
             typer.echo("Shares protect sensitive tenants on vLLM at the least cost; `init --shares` sets them up.")
         typer.echo("For shares, install Partywall in vLLM's environment, set one PARTYWALL_SECRET of 16 characters")
         typer.echo("or more for the engine and the gateway, and start the engine with:")
-        typer.echo(f"  {engine_command(usual_control(url))}")
+        typer.echo(f"  {engine_command(url)}")
     first = f"partywall calibrate {out} --write, " if shares else ""
     typer.echo(f"Next: {first}partywall check {out}, then partywall serve {out}")
     typer.echo(f"If the gateway does not become ready, {ADAPTERS[engine].advice}.")

@@ -6,7 +6,7 @@ from typing import Any
 from partywall.wire.choices import ChoicesDialect
 from partywall.wire.dialect import Heading, Piece, dig
 from partywall.wire.fields.chat import CHAT_EVENT, CHAT_REPLY, CHAT_REQUEST, TEXT_FIELDS
-from partywall.wire.shape import Json
+from partywall.wire.shape import Json, Notes, ShapeError
 
 
 class Chat(ChoicesDialect):
@@ -23,6 +23,15 @@ class Chat(ChoicesDialect):
             request["messages"] = [{"role": "system", "content": prefix + first["content"]}, *rest]
         else:
             request["messages"] = [{"role": "system", "content": prefix}, first, *rest]
+
+    def rebuild_request(self, body: Json, shape: Json, notes: Notes) -> Json:
+        request = super().rebuild_request(body, shape, notes)
+        for place, tool in enumerate(request.get("tools") or ()):
+            if type(tool) is dict and not dig(tool, tool.get("type") or "function", "name"):
+                name = str(dig(body["tools"][place], "name") or "")[:64]
+                problem = "must hold its name and the rest inside `function` or `custom`, as this route's tools do"
+                raise ShapeError(f"{name and f'({name}) '}{problem}", f"tools[{place}]")
+        return request
 
     def simple_request(self, prompt: str, max_tokens: int) -> Json:
         return {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens}

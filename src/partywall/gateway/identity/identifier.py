@@ -91,10 +91,24 @@ class Identifier:
             return _named(headers.get(self._trusted.tenant.lower()), headers.get(self._trusted.user.lower()))
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         bearer, key = bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-        if bearer and key and bearer != key:
-            raise _refused("Authorization and x-api-key disagree")
-        if not (credential := bearer or key):
+        if not (bearer or key):
             raise _refused("send a key, as `Authorization: Bearer KEY` or `x-api-key: KEY`")
+        if not (bearer and key) or bearer == key:
+            return self._caller_with(bearer or key)
+        # A client may send a key that is left over from another service, beside its own.
+        callers, refusals = list[Caller](), list[Refusal]()
+        for credential in (bearer, key):
+            try:
+                callers.append(self._caller_with(credential))
+            except Refusal as refusal:
+                refusals.append(refusal)
+        if callers[1:] and callers[0] != callers[1]:
+            raise _refused("Authorization and x-api-key disagree")
+        if not callers:
+            raise next((each for each in refusals if isinstance(each, KeyNotFetched)), refusals[0])
+        return callers.pop()
+
+    def _caller_with(self, credential: str) -> Caller:
         # The look-up is by digest, so its time says nothing about how near a guess came.
         digest = _digest(credential)
         if (known := self._keys.get(digest)) and hmac.compare_digest(known[0], digest):
