@@ -145,8 +145,8 @@ async def test_after_a_hang_up_at_any_stage_the_engine_stops_and_counts_return_t
 async def test_routing_follows_tenant_model_and_health():
     backends = [backend("a"), backend("b"), backend("c", models={"alias": "simulated"})]
     async with world(policy(backends=backends)) as w:
-        for number in range(5):
-            await w.send("victim", chat(f"prompt {number}"))
+        for _ in range(5):
+            await w.send("victim", chat())
         home, spare = sorted("ab", key=lambda name: -len(w.received(name)))
         assert (len(w.received(home)), w.received(spare)) == (5, [])
         assert (await w.send("victim", chat(model="alias"))).json["model"] == "alias"
@@ -180,3 +180,19 @@ async def test_a_reload_keeps_streams_and_salts_and_refuses_other_windows():
         assert len({request["cache_salt"] for request in w.received()}) == 1
         with pytest.raises(UserError, match="restart"):
             await w.reload(policy(WINDOWS, sensitive=True))
+
+
+async def test_a_websocket_gets_the_status_on_which_its_client_falls_back():
+    async with world(policy()) as w:
+        headers = {"authorization": "Bearer prober-key", "upgrade": "websocket", "sec-websocket-key": "AAAA"}
+        assert (await w.client.request("GET", "/v1/responses", headers, silence=1)).status == 426
+
+
+@pytest.mark.parametrize(
+    "tool", [{"name": "open_file", "input_schema": {"type": "object"}}, {"type": "custom", "name": "patch"}]
+)
+async def test_a_tool_in_another_apis_shape_is_refused_by_its_place(tool):
+    async with world(policy()) as w:
+        reply = await w.send("prober", chat(tools=[{"type": "function", "function": {"name": "ls"}}, tool]))
+        assert (reply.status, reply.json["error"]["param"], w.received()) == (400, "tools[1]", [])
+        assert tool["name"] in reply.json["error"]["message"]

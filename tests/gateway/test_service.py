@@ -145,3 +145,14 @@ def test_budget_shows_what_was_used_apart_from_what_was_drawn_ahead(store, sim_u
             overruns = server.output().count("window_overrun")
             assert overruns or (budget()["main", "overruns"][0] == 0 and next(iter(budget())) == ("prober", "requests"))
         assert budget()["prober", "requests"] == (1, 0)
+
+
+def test_a_watched_policy_is_reloaded_and_status_shows_it(sim_url, tmp_path):
+    path, admin = write_policy(tmp_path, policy(), sim_url), free_port()
+    with gateway(path, "--watch", "--admin-port", admin) as server:
+        write_policy(tmp_path, policy(tenants=[tenant("victim"), tenant("new"), tenant("third")]), sim_url)
+        eventually(lambda: '"reloaded"' in server.output())
+        assert post(server.url, "new", chat())[0] == 200
+        assert "3 ordinary tenants" in partywall("status", path, "--admin-port", admin).stdout
+    stopped = partywall("status", path, "--admin-port", admin, "--json")
+    assert stopped.returncode == 2 and "--admin-port" in stopped.stderr

@@ -90,11 +90,17 @@ async def test_replies_start_in_order_and_close_ones_end_in_order(rules, mitigat
     assert streams[1].writes[0][0] < streams[0].ended
 
 
+@pytest.mark.parametrize("rules", [WINDOWS, PACED], ids=["windows", "pacing"])
+async def test_a_clients_large_default_is_capped_and_the_reply_says_so(rules):
+    async with world(policy(rules, sensitive=True)) as w:
+        reply = await w.send("prober", chat(max_tokens=32000))
+        assert reply.status == 200 and len(reply.text.split()) == int(reply.headers["x-partywall-max-tokens"]) <= 64
+
+
 @pytest.mark.parametrize(
     ("body", "status", "words"),
     [
         (chat("word " * 500), 413, "max_prompt_kb"),
-        (chat(max_tokens=65), 400, "max_tokens (64)"),
         (chat(max_tokens=64, stop=["x"]), 400, "cannot be resumed"),
         (chat([{"type": "image_url", "image_url": {"url": "data:,x"}}]), 400, "does not bound its cost"),
     ],

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from partywall.gateway.identity.identifier import Identifier
 from partywall.gateway.offload import InProcess
+from partywall.gateway.process.discovery import in_dns
 from partywall.gateway.process.runtime import Runtime
 from partywall.gateway.request.handler import Handler
 from partywall.gateway.store.sqlite import SqliteStore
@@ -149,7 +150,7 @@ class World:
 
 
 @contextlib.asynccontextmanager
-async def world(document, folder=None, epoch=EPOCH, store=None, controls=None, wait=True, **apps):
+async def world(document, folder=None, epoch=EPOCH, store=None, controls=None, wait=True, look_up=in_dns, **apps):
     """`apps` are the engines, by backend name; those left out are simulated. `controls` are by name and rank."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, engines, requests = Path(folder or scratch), {}, Counter()
@@ -173,6 +174,7 @@ async def world(document, folder=None, epoch=EPOCH, store=None, controls=None, w
             epoch=epoch,
             rng_for=rng_for,
             offloader=InProcess(),
+            look_up=look_up,
         )
         try:
             await runtime.start(plan_of(document, folder))

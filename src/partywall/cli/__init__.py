@@ -7,12 +7,26 @@ from typing import Annotated
 import typer
 
 from partywall import __version__
-from partywall.cli import analyze, audit, backup, budget, calibrate, check, compare, cost, demo, init, schema, serve
+from partywall.cli import (
+    analyze,
+    audit,
+    backup,
+    budget,
+    calibrate,
+    check,
+    compare,
+    cost,
+    demo,
+    init,
+    schema,
+    serve,
+    status,
+)
 from partywall.cli.keys import keys
 from partywall.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for module in (demo, audit, analyze, compare, init, check, serve, calibrate, cost, budget, backup, schema):
+for module in (demo, audit, analyze, compare, init, check, serve, status, calibrate, cost, budget, backup, schema):
     app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 app.add_typer(keys, name="keys")
 

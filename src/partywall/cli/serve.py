@@ -18,6 +18,7 @@ def serve(
     workers: Annotated[int, Option(min=1, max=256, help="Each has the next admin port.")] = 1,
     drain_seconds: Annotated[float, Option(min=0, help="How long replies may go on after SIGTERM.")] = 60,
     access_log: Annotated[bool, Option("--access-log", help="Log each request's tenant, outcome and size.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Reload the policy when its file changes.")] = False,
 ) -> None:
     """Run the gateway. SIGHUP reloads the policy, and SIGTERM drains."""
     # Until the gateway is up, a SIGHUP waits. Workers inherit this.
@@ -25,7 +26,7 @@ def serve(
     from partywall.gateway.process import service
     from partywall.gateway.process.workers import serve_with_workers
 
-    options = service.Options(policy, host, port, admin_host, admin_port, drain_seconds, access_log)
+    options = service.Options(policy, host, port, admin_host, admin_port, drain_seconds, access_log, watch)
     if workers > 1:
         raise typer.Exit(serve_with_workers(options, workers))
     service.serve(options)

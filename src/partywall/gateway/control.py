@@ -102,6 +102,10 @@ class Control:
     def canary_fetcher(self) -> Callable[[Ticket], Awaitable[Answer]] | None:
         return None
 
+    def status(self) -> dict[str, object]:
+        """For `partywall status`."""
+        return {}
+
     @staticmethod
     def metrics(controls: list[Any]) -> Iterator[Metric]:
         """Of all the instances of this control."""

@@ -20,6 +20,8 @@ class Refusal(Exception):
     """The engine turned the request away, so it costs no tokens."""
     details: Json | None = None
     """What the engine said that clients act on."""
+    was_sent: bool = True
+    """False: no engine has seen the request, so another may have it."""
 
     def __str__(self) -> str:
         return self.message

@@ -140,6 +140,8 @@ class BackendPlan:
     config: Backend
     rules: Rules
     members: list[TenantPlan] = field(default_factory=list)
+    group: str = ""
+    """For a replica that was discovered: the name of its backend in the policy."""
     _allotments: dict[int, dict[str, range]] = field(default_factory=dict)
 
     @cached_property
@@ -198,6 +200,11 @@ class BackendPlan:
         }
 
     @cached_property
+    def pool_size(self) -> float:
+        """The part of the engine that no sensitive tenant has reserved."""
+        return 1 - sum(share.fraction for share in self.shares.values())
+
+    @cached_property
     def table(self) -> Table | None:
         """None before it is calibrated."""
         if not (ticks := self.config.ticks):
@@ -223,7 +230,12 @@ class BackendPlan:
         if metering.bound is None:
             return math.inf
         periods = max(1.0, metering.leakage_period / self.rules.metering.leakage_period)
-        return STALL_PART * metering.bound / periods / sum(backend.has_shares for backend in tenant.backends)
+        return (
+            STALL_PART
+            * metering.bound
+            / periods
+            / len({each.group or each.name for each in tenant.backends if each.has_shares})
+        )
 
     @cached_property
     def routes(self) -> tuple[str, ...]:

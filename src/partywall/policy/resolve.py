@@ -1,8 +1,10 @@
 """From a valid policy to its plan. A setting that cannot be enforced is refused here, never ignored."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from partywall.controls.core.demand import Costs
 from partywall.controls.shares.core.table import POOL
@@ -32,14 +34,19 @@ def resolve(policy: Policy, folder: Path) -> Plan:
     base = policy.serving_isolation_policy
     backends = [BackendPlan(backend, base) for backend in policy.backends]
     named = [set(backend.config.tenants or ()) for backend in backends]
+    offers = [_offered(config, backends, named) for config in policy.tenants]
+    takers = Counter(backend for offered in offers for backend in offered)
     tenants, rates = {}, dict[float | FromReport, float]()
     for i, config in enumerate(policy.tenants):
         rules = _merge(base, config)
         if (rate := rules.metering.bits_per_query) not in rates:
             rates[rate] = _rate(rate, folder, _where(config, i, "metering", "bits_per_query"))
         tenants[config.name] = tenant = TenantPlan(config, rules, rates[rate])
-        offered = [backend for backend, names in zip(backends, named, strict=True) if config.name in names]
-        for backend in offered or [backend for backend in backends if backend.config.tenants is None]:
+        offered = offers[i]
+        if tenant.share != POOL and not config.backends:
+            # A stock engine that others use serves only ordinary tenants, unless it names this one.
+            offered = [b for b in offered if b.has_shares or takers[b] == 1 or b.config.tenants] or offered
+        for backend in offered:
             if _may_use(tenant, backend):
                 tenant.backends.append(backend)
                 backend.members.append(tenant)
@@ -48,6 +55,13 @@ def resolve(policy: Policy, folder: Path) -> Plan:
     if problems := problems + list(_service_problems(policy)):
         raise PolicyProblems(list(dict.fromkeys(problems)))
     return Plan(policy, folder, tenants, backends)
+
+
+def _offered(tenant: Tenant, backends: list[BackendPlan], named: list[set[str]]) -> list[BackendPlan]:
+    if tenant.backends:
+        return [backend for backend in backends if backend.name in tenant.backends]
+    own = [backend for backend, names in zip(backends, named, strict=True) if tenant.name in names]
+    return own or [backend for backend in backends if backend.config.tenants is None]
 
 
 def _merge(base: Rules, tenant: Tenant) -> Rules:
@@ -63,6 +77,15 @@ def _where(tenant: Tenant, index: int, section: str, key: str) -> Where:
     return ("tenants", index, section, key) if overridden else (_BLOCK, section, key)
 
 
+def _bits_in(findings: list[dict[str, Any]]) -> float:
+    """A secret of many levels measures its channel's plain experiment again, so the larger figure counts."""
+    sized = {each["channel"]: float(each["bits"]["estimate"]) for each in findings if each.get("levels", 2) > 2}
+    plain = [each for each in findings if each.get("levels", 2) == 2]
+    return sum(
+        max(float(each["bits"]["upper"]), 0 if each.get("variant") else sized.get(each["channel"], 0)) for each in plain
+    )
+
+
 def _rate(setting: float | FromReport, folder: Path, where: Where) -> float:
     if not isinstance(setting, FromReport):
         return setting
@@ -75,7 +98,7 @@ def _rate(setting: float | FromReport, folder: Path, where: Where) -> float:
             problem = "that report measured neither batching nor arrival"
         elif any(finding["verdict"] == "inconclusive" for finding in findings):
             problem = "that report is inconclusive"
-        elif 0 < (bits := sum(float(finding["bits"]["upper"]) for finding in findings)) < 1000:
+        elif 0 < (bits := _bits_in(findings)) < 1000:
             return bits
         else:
             problem = "that report's bounds are out of range"
@@ -102,6 +125,13 @@ def _naming_problems(policy: Policy) -> Iterator[Problem]:
     ):
         first = {name: i for i, name in reversed(list(enumerate(names)))}
         yield from (((section, i, "name"), f"{name} is used twice") for i, name in enumerate(names) if first[name] != i)
+    by_name = {backend.name: backend for backend in policy.backends}
+    for i, tenant in enumerate(policy.tenants):
+        for j, name in enumerate(tenant.backends or ()):
+            if name not in by_name:
+                yield ("tenants", i, "backends", j), f"there is no backend named {name}"
+            elif (kept_for := by_name[name].tenants) is not None and tenant.name not in kept_for:
+                yield ("tenants", i, "backends", j), f"{name} is kept for other tenants; add this one to its `tenants`"
     known, engines = {tenant.name for tenant in policy.tenants}, set()
     for i, backend in enumerate(policy.backends):
         for j, name in enumerate(backend.tenants or ()):
@@ -192,6 +222,8 @@ def _backend_problems(backend: BackendPlan, i: int) -> Iterator[Problem]:
         yield ("backends", i, "ranks"), f"{config.engine} has no data-parallel ranks that a request can name"
     if config.slots and (shortage := backend.shortage(config.slots)):
         yield ("backends", i, "slots"), shortage
+    if config.discover and (backend.masked or Address.parse(config.url).tls):
+        yield ("backends", i, "discover"), "needs an http:// URL, and no windows or pacing, whose routes stay fixed"
     if config.models is not None and not config.models:
         yield ("backends", i, "models"), "is empty; leave it out to offer what the engine lists"
     yield from ((("backends", i, key), problem) for key, problem in share_problems(backend))

@@ -90,6 +90,8 @@ class Backend(Section):
     engine: Literal["vllm", "sglang", "llama.cpp", "ollama", "openai"]
     tenants: list[Name] | None = None
     """Only these use it, and they use no backend that does not name them. One name makes it dedicated."""
+    discover: Literal["dns"] | None = None
+    """Each address that the URL's host has is a replica. `control` then gives only the port."""
     control: Annotated[str, Field(pattern=r"^(\[[0-9a-fA-F:]+\]|[A-Za-z0-9._-]+):[0-9]{1,5}$")] | None = None
     """For shares: the HOST:PORT that the engine has in PARTYWALL_CONTROL. Each further rank has the next port."""
     ticks: Ticks | None = None
@@ -133,6 +135,10 @@ class Tenant(Rules):
     sensitive: bool = False
     share_group: Name | None = None
     keys: list[Key] = []
+    backends: Annotated[list[Name], Field(min_length=1)] | None = None
+    """The only backends that it uses."""
+    models: Annotated[list[str], Field(min_length=1)] | None = None
+    """The only models that it may list and call. The first is for a request that names none."""
 
 
 class Jwt(Section):

@@ -19,7 +19,7 @@ def burst_line(last: Line, sent: float, quantum: float) -> Line:
 
 
 class Place:
-    __slots__ = ("_after", "_before", "_close", "_line", "_sent", "on_change")
+    __slots__ = ("_after", "_before", "_close", "_line", "_sent", "on_change", "on_start")
 
     def __init__(self, line: Line, sent: float, close: float) -> None:
         self._line, self._sent, self._close = line, sent, close
@@ -27,6 +27,7 @@ class Place:
         self._after: Place | None = None
         self.on_change: Callable[[], object] | None = None
         """Called when this reply may have been let through. It must not start or leave before returning."""
+        self.on_start: Callable[[], object] | None = None
         if self._before:
             self._before._after = self
         line.unstarted[self] = None
@@ -44,6 +45,8 @@ class Place:
         unstarted = self._line.unstarted
         if self in unstarted:
             del unstarted[self]
+            if self.on_start:
+                self.on_start()
             if unstarted and (notify := next(iter(unstarted)).on_change):
                 notify()
 
@@ -51,7 +54,7 @@ class Place:
         """Safe to call twice."""
         self.start()
         before, after = self._before, self._after
-        self._before = self._after = self.on_change = None
+        self._before = self._after = self.on_change = self.on_start = None
         if before:
             before._after = after
         if self._line.newest is self:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from prometheus_client.metrics_core import Metric
@@ -52,7 +53,7 @@ class Shares(Control):
         return plan.has_shares
 
     def refusal(self, tenant: TenantPlan) -> Refusal | None:
-        if any(relay.is_down for relay in self.relays.values()):
+        if not self.backend.reachable or any(relay.is_down for relay in self.relays.values()):
             return engine_down()
         if tenant.share != POOL and not self.link.serves(tenant.share):
             return not_in_force()
@@ -112,6 +113,9 @@ class Shares(Control):
     def canary_fetcher(self) -> Callable[[Ticket], Awaitable[Answer]] | None:
         return partial(fetch_canary, self.link) if self.link.is_agreed else None
 
+    def status(self) -> dict[str, object]:
+        return metrics.status_of(self.link, self.funds)
+
     @staticmethod
     def metrics(controls: list["Shares"]) -> Iterator[Metric]:
         return metrics.of_shares([(control.link, control.funds, control.relays) for control in controls])
@@ -159,7 +163,7 @@ class InShare(Schedule):
         shares, terms = self._shares, self._terms
         # Any of this may have changed while the request waited.
         if refusal := shares.refusal(terms.tenant) or shares.backend.refusal(to.ticket.dialect.name):
-            raise refusal
+            raise replace(refusal, was_sent=False)
         if terms.funds.is_spent(terms.tenant):
             raise budget_spent()
         return HeldRelease(to, terms, self._inner, time, time + self._allowance)

@@ -48,3 +48,21 @@ def of_shares(backends: list[tuple[ShareLink, Funds, dict[int, Relay]]]) -> Iter
                 size.add_metric(labels, table.rates(share)[0])
                 requests.add_metric(labels, use.requests)
     yield from (in_force, lag, misses, used, size, requests, pace, hold, decisions, left, limit)
+
+
+def status_of(link: ShareLink, funds: Funds) -> dict[str, object]:
+    shares = {}
+    for name in (POOL, *link.plan.shares):
+        uses = [status.shares[name] for status in link.statuses if name in status.shares]
+        shares[name or "(pool)"] = {
+            "in_force": link.serves(name),
+            "size": link.plan.shares[name].fraction if name else link.plan.pool_size,
+            "requests": sum(use.requests for use in uses),
+            "places": sum(use.sequences for use in uses),
+        }
+    return {
+        "pace": max((status.pace for status in link.statuses), default=1.0),
+        "stalls": sum(funds.decisions.values()),
+        "stall_bits_left": funds.common.account.remaining / 1000,
+        "shares": shares,
+    }

@@ -64,6 +64,9 @@ class Backend:
         """Routes and the engine's models whose canaries were rejected, and have not passed since."""
         self.passed_at: dict[str, float] = {}
         self.reachable = True
+        self.is_suspect = False
+        """A request has failed on it. That may be the request's own fault, so its supervisor tries one."""
+        self.is_working = True
         self.heard_at = now()
         self.restarts = 0
         """How often it may have been replaced. A check that began before the last time says nothing."""
@@ -104,7 +107,7 @@ class Backend:
 
     def refusal(self, route: str, model: str = "") -> Refusal | None:
         """None if the route may get traffic now."""
-        if route in self.open_routes and self.reachable and not (self.gate and self.gate.exhausted):
+        if route in self.open_routes and self.reachable and self.is_working and not (self.gate and self.gate.exhausted):
             if (route, model) in self.unserved:
                 return Refusal(404, "route_not_served", "the engine does not serve this model on this route", "model")
             return None
@@ -116,6 +119,8 @@ class Backend:
             return Refusal(400, "route_not_partitioned", reason)
         if not self.reachable:
             return unreachable()
+        if not self.is_working:
+            return unavailable("engine_unavailable", "the engine is not serving just now")
         if self.gate and self.gate.exhausted:
             return overruns_spent()
         standing = self.standings.get(route, "unchecked")

@@ -1,6 +1,7 @@
 """One HTTP request to an engine, and the rebuilding of what comes back."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from partywall.gateway.backend.adapters.adapter import Pin
 from partywall.gateway.backend.errors import refusal_for, refusal_inside
@@ -43,7 +44,7 @@ class Call:
         ticket, backend = self._ticket, self._ticket.backend
         parts = await self._encode(request, pin)
         if ticket.tenant and (refusal := backend.refusal(ticket.dialect.name)):
-            raise refusal  # The route closed while this request waited.
+            raise replace(refusal, was_sent=False)  # The route closed while this request waited.
         self._generating: CallState = "in_turn" if in_turn else "running"
         self._progress.enter("claiming" if pin else self._generating)
         self.may_be_working = True

@@ -32,11 +32,14 @@ async def fetch(ticket: Ticket, sink: Sink | None = None, progress: Progress | N
     except ConnectError as error:
         if ticket.is_public:
             backend.lost_contact(error)
-        raise unreachable() from None
+        raise replace(unreachable(), was_sent=False) from None
     except StoreError:
         raise replace(store_unavailable(), did_no_work=False) from None
     except NetworkTimeout:
         raise Refusal(504, "engine_timeout", "the engine did not answer in time") from None
+    except Refusal as refusal:
+        backend.is_suspect |= ticket.is_public and bool(ticket.tenant) and refusal.code == "engine_failed"
+        raise
     except (NetworkError, WireError, OffloadError):
         raise Refusal(502, "engine_failed", "the engine's reply broke off or was malformed") from None
 

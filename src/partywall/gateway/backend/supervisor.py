@@ -1,6 +1,7 @@
 """Watch one backend: notice when it is away, and have its routes checked."""
 
 import asyncio
+from collections import deque
 
 from partywall.gateway.backend.backend import Backend, BusyError
 from partywall.gateway.backend.canary import Sender
@@ -15,7 +16,8 @@ from partywall.wire.shape import object_or_empty
 
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = 5.0
-_BRIEF_ABSENCE_SECONDS = 30.0
+_BRIEF_ABSENCE_SECONDS = _RELISTING_SECONDS = 30.0
+_LISTS_KEPT = 16
 _WORST_FIRST = (Finding.NO_REUSE, Finding.UNCLEAR, Finding.PASSED, Finding.NOT_SERVED)
 _SPECULATION = ["none", "private", "shared_pool"]
 
@@ -32,6 +34,7 @@ class Supervisor:
         self._listed: dict[str, str] = {}
         self._checking: asyncio.Task[None] | None = None
         self._restarts = 0
+        self._lists: deque[frozenset[str]] = deque(maxlen=_LISTS_KEPT)
         self._warned = False
 
     async def watch(self) -> None:
@@ -95,7 +98,10 @@ class Supervisor:
         if not (models := backend.declared_models or {name: name for name in names}):
             raise NetworkError("it lists no models; check its url, or declare `models`")
         if models.keys() != self._listed.keys():
-            self._due = 0.0
+            # Replicas behind one URL can each list other models, so a list that comes back waits for its check.
+            has_come_back = frozenset(models) in self._lists
+            self._lists.append(frozenset(models))
+            self._due = min(self._due, now() + _RELISTING_SECONDS * has_come_back)
         # A new model is offered only once it has been checked.
         self._listed, backend.models = models, {name: models[name] for name in backend.models if name in models}
 

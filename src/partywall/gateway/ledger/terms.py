@@ -38,8 +38,13 @@ def overrun_account(backend: BackendPlan) -> Terms:
 
 
 def stall_account(backend: BackendPlan) -> Terms:
-    """Each tenant is held to its own `stall_bound` in it."""
-    return Terms(f"stalls:{backend.name}", int(backend.stall_bits * 1000), backend.rules.metering.leakage_period, False)
+    """Each tenant is held to its own `stall_bound` in it. Replicas share one, so that a new replica refills nothing."""
+    return Terms(
+        f"stalls:{backend.group or backend.name}",
+        int(backend.stall_bits * 1000),
+        backend.rules.metering.leakage_period,
+        False,
+    )
 
 
 def leakage_basis(tenant: TenantPlan) -> str:

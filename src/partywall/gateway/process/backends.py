@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from partywall.controls.registry import CONTROLS
 from partywall.gateway.backend.backend import Backend, Connect
+from partywall.gateway.backend.liveness import watch_liveness
 from partywall.gateway.backend.supervisor import Supervisor
 from partywall.gateway.background import spawn
 from partywall.gateway.control import Control, Services
@@ -16,6 +17,7 @@ from partywall.policy.plan import BackendPlan, Plan
 async def _watch(backend: Backend) -> None:
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(Supervisor(backend).watch())
+        tasks.create_task(watch_liveness(backend))
         for control in backend.controls:
             tasks.create_task(control.keep())
 

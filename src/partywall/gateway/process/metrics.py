@@ -1,7 +1,6 @@
 """The gateway's metrics, in Prometheus's text format."""
 
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import NamedTuple
 
 from prometheus_client import ProcessCollector, generate_latest
@@ -11,7 +10,6 @@ from partywall.controls.registry import CONTROLS
 from partywall.gateway.ledger.terms import leakage_basis
 from partywall.gateway.process.runtime import Runtime
 from partywall.gateway.process.slices import in_slices
-from partywall.gateway.release.lateness import BOUNDS
 from partywall.gateway.request.tenant import Tenant
 
 # Linux lets a process that has slept run at once, and makes a busy one wait its turn.
@@ -58,9 +56,8 @@ def _of_process(runtime: Runtime) -> Iterator[Metric]:
     yield GaugeMetricFamily("partywall_store_up", "Whether the store is usable.", context.store_health.healthy)
     yield GaugeMetricFamily("partywall_reload_failed", "Whether the last reload failed.", runtime.reload_failed)
     yield CounterMetricFamily("partywall_reload_failures", "Reloads that failed.", runtime.failed_reloads)
-    buckets = list(zip([*map(str, BOUNDS), "+Inf"], accumulate(lateness.counts), strict=True))
     about = "From a frame's deadline until it had been written."
-    yield HistogramMetricFamily("partywall_frame_lateness_seconds", about, buckets, lateness.total)
+    yield HistogramMetricFamily("partywall_frame_lateness_seconds", about, lateness.buckets(), lateness.total)
 
 
 def _of_tenants(tenants: list[Tenant]) -> list[Metric]:
@@ -74,12 +71,21 @@ def _of_tenants(tenants: list[Tenant]) -> list[Metric]:
     limit = GaugeMetricFamily("partywall_budget_bits", "For a whole period.", labels=["tenant", "basis"])
     dropped = CounterMetricFamily("partywall_dropped_fields", "Unknown fields.", labels=["tenant", "field"])
     events = {key: CounterMetricFamily(*about, labels=["tenant"]) for key, about in _EVENTS.items()}
+    tokens = CounterMetricFamily("partywall_tokens", "Of whole replies.", labels=["tenant", "kind"])
+    times = (
+        HistogramMetricFamily("partywall_first_token_seconds", "From arrival to the reply's start.", labels=["tenant"]),
+        HistogramMetricFamily("partywall_reply_seconds", "From arrival to the reply's end.", labels=["tenant"]),
+    )
     for tenant in tenants:
         name = tenant.plan.name
         for outcome, count in tenant.state.replies.items():
             replies.add_metric([name, outcome], count)
         for field, count in tenant.state.dropped.items():
             dropped.add_metric([name, field], count)
+        for kind, count in tenant.state.tokens.items():
+            tokens.add_metric([name, kind], count)
+        for histogram, seen in zip(times, tenant.state.times or (), strict=False):
+            histogram.add_metric([name], seen.buckets(), seen.total)
         flying.add_metric([name], tenant.state.in_flight)
         for key, family in events.items():
             family.add_metric([name], tenant.state.events[key])
@@ -91,7 +97,7 @@ def _of_tenants(tenants: list[Tenant]) -> list[Metric]:
             else:
                 quota.add_metric([name, kind], account.remaining)
                 quota_limit.add_metric([name, kind], account.limit)
-    return [replies, flying, quota, quota_limit, budget, limit, dropped, *events.values()]
+    return [replies, flying, quota, quota_limit, budget, limit, dropped, tokens, *times, *events.values()]
 
 
 def _of_backends(runtime: Runtime) -> Iterator[Metric]:

@@ -19,12 +19,14 @@ from partywall.gateway.backend.backend import Backend, Connect, network
 from partywall.gateway.background import spawn
 from partywall.gateway.control import Services
 from partywall.gateway.environment import secret_from
+from partywall.gateway.events import note, warn
 from partywall.gateway.identity.identifier import Identifier
 from partywall.gateway.ledger.ledger import Ledger
 from partywall.gateway.ledger.meter import Meter
 from partywall.gateway.ledger.store_health import StoreHealth
 from partywall.gateway.offload import ChildProcess, Offloader
 from partywall.gateway.process.backends import Backends
+from partywall.gateway.process.discovery import LookUp, addresses_of, in_dns
 from partywall.gateway.process.slices import in_slices
 from partywall.gateway.release.timer import DeadlineTimer
 from partywall.gateway.request.context import Context
@@ -37,10 +39,13 @@ from partywall.net.clock import now
 from partywall.net.exchange import JSON, Exchange
 from partywall.policy.changes import masking_terms, restart_reasons
 from partywall.policy.plan import Plan, TenantPlan
+from partywall.policy.replicas import hosts_to_discover, with_replicas
+from partywall.policy.resolve import PolicyProblems
 
 _SKEW_SECONDS = 2.0
 _SKEW_SHARE_OF_GUARD = 0.1
 _RELOAD_CHECK_SECONDS = 120
+_DISCOVERY_SECONDS = 2.0
 _MB = 1 << 20
 
 
@@ -54,9 +59,11 @@ class Runtime:
         epoch: float | None = None,
         rng_for: Callable[[str], random.Random] | None = None,
         offloader: Offloader | None = None,
+        look_up: LookUp = in_dns,
     ) -> None:
         """The keyword arguments put a seeded, in-process world in place of the real one."""
-        self._store = store
+        self._store, self._look_up = store, look_up
+        self._addresses: dict[str, frozenset[str]] = {}
         self._epoch = time.time() - now() if epoch is None else epoch
         system = random.SystemRandom()
         self._rng_for = rng_for or (lambda _: system)
@@ -95,7 +102,10 @@ class Runtime:
             secret, self._epoch, lanes, self._timer, self._offloader, health, self._rng_for, plan, {}, identifier
         )
         await self._finish_identifier(identifier)
-        await self._install(plan, self.backends.prepare(plan))
+        self._addresses = await addresses_of(hosts_to_discover(plan), {}, self._look_up)
+        expanded = with_replicas(plan, self._addresses)
+        await self._install(expanded, self.backends.prepare(expanded))
+        self._follow_replicas_of(plan)
 
     def take_keys(self, identifier: Identifier) -> None:
         self.context.identifier = identifier
@@ -105,18 +115,53 @@ class Runtime:
         """After `take_keys`. Raises, and keeps the rest of the old policy, if the new one cannot take over."""
         context = self.context
         await self._finish_identifier(context.identifier)
+        self._tasks["discovery"].cancel()
+        await asyncio.wait([self._tasks["discovery"]])
+        in_force = self.declared
+        try:
+            await self._take_over(plan, await addresses_of(hosts_to_discover(plan), self._addresses, self._look_up))
+            in_force = plan
+        finally:
+            self._follow_replicas_of(in_force)
+
+    def _follow_replicas_of(self, plan: Plan) -> None:
+        self.declared = plan
+        """The policy as it is written, in which a backend may stand for several replicas."""
+        self._tasks["discovery"] = spawn(self._follow_replicas(plan))
+
+    async def _follow_replicas(self, plan: Plan) -> None:
+        while hosts := hosts_to_discover(plan):
+            await asyncio.sleep(_DISCOVERY_SECONDS)
+            if (addresses := await addresses_of(hosts, self._addresses, self._look_up)) != self._addresses:
+                try:
+                    # A new replica gets no traffic until it has passed, so the others need not wait for that.
+                    await self._take_over(plan, addresses, patience=0)
+                except UserError as error:
+                    warn("discovery_failed", cause=str(error))
+                else:
+                    note("replicas_changed", replicas=sorted(self.backends.current))
+
+    async def _take_over(
+        self, declared: Plan, addresses: dict[str, frozenset[str]], patience: float = _RELOAD_CHECK_SECONDS
+    ) -> None:
+        context, plan = self.context, declared
+        try:
+            plan = with_replicas(declared, addresses) if addresses else declared
+        except PolicyProblems as error:
+            raise UserError(error.problems[0][1]) from None
         for reason in restart_reasons(context.plan, plan, is_shared(context.plan)):
             raise UserError(reason)
         try:
             prepared = self.backends.prepare(plan)
             # The old policy serves while new and changed backends are checked.
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RELOAD_CHECK_SECONDS):
+                async with asyncio.timeout(patience):
                     for backend in prepared.values():
                         if backend not in self.backends.current.values():
                             await backend.checked.wait()
                     await self.backends.take_policy(plan, prepared)
             await self._install(plan, prepared)
+            self._addresses = addresses
         finally:
             self.backends.stop_unused()
 

@@ -29,6 +29,7 @@ from partywall.policy.plan import Plan
 # A thread that parses or logs must give the interpreter back well within a frame's tolerance.
 _SWITCH_SECONDS = 0.0005
 _OPEN_FILES = 65536
+_WATCH_SECONDS = 1.0
 # Requests leave no cycles, so collecting while a batch of them is in flight finds nothing.
 _YOUNG_OBJECTS = 5000
 
@@ -42,6 +43,7 @@ class Options:
     admin_port: int | None
     drain_seconds: float
     access_log: bool
+    watch: bool = False
     share_port: bool = False
 
 
@@ -55,6 +57,13 @@ def _load_certificate(context: ssl.SSLContext, plan: Plan) -> ssl.SSLContext | N
     return context
 
 
+def _version_of(path: Path) -> tuple[int, ...]:
+    with contextlib.suppress(OSError):
+        found = path.stat()
+        return found.st_ino, found.st_mtime_ns, found.st_size
+    return ()
+
+
 class _Service:
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -66,6 +75,7 @@ class _Service:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
         async with contextlib.AsyncExitStack() as stack:
+            version = _version_of(options.policy)
             plan = load_policy(options.policy)
             tls = _load_certificate(self._tls, plan)
             self._runtime = runtime = Runtime(store_for(plan))
@@ -84,12 +94,24 @@ class _Service:
             gc.set_threshold(_YOUNG_OBJECTS)
             loop.add_signal_handler(signal.SIGHUP, self._start_reloading)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+            if options.watch:
+                stack.callback(spawn(self._watch(version)).cancel)
             note("listening", host=options.host, port=port, tls=bool(tls))
             await stop.wait()
             runtime.draining = True
             note("draining")
             await server.drain(options.drain_seconds)
         note("stopped")
+
+    async def _watch(self, loaded: tuple[int, ...]) -> None:
+        """A file is read only once it has stayed the same for a while, so never half written."""
+        seen = loaded
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            earlier, seen = seen, _version_of(self._options.policy)
+            if seen == earlier != loaded:
+                loaded = seen
+                self._start_reloading()
 
     def _start_reloading(self) -> None:
         self._reloading = spawn(self._reload_after(self._reloading))
@@ -115,7 +137,7 @@ class _Service:
 
     async def _reload(self) -> None:
         context = self._runtime.context
-        running, tenants = context.plan, context.tenants
+        running, tenants = self._runtime.declared, context.tenants
         with uncollected():
             plan, identifier = await read_policy(self._options.policy, context.identifier)
             self._runtime.take_keys(identifier)
@@ -125,7 +147,7 @@ class _Service:
                 await self._runtime.reload(plan)
             _load_certificate(self._tls, plan)
         finally:
-            spawn(take_apart(running, tenants) if context.plan is plan else take_apart(plan, {}))
+            spawn(take_apart(running, tenants) if self._runtime.declared is plan else take_apart(plan, {}))
 
 
 def serve(options: Options) -> None:

@@ -15,10 +15,11 @@ from collections.abc import Callable
 
 import uvloop
 
-from partywall.gateway.release.lateness import Lateness
+from partywall.gateway.histogram import Histogram
 from partywall.net.clock import now
 
 _ABSOLUTE = 1
+_LATENESS_BOUNDS = (0.00025, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.05)
 
 
 class DeadlineTimer:
@@ -29,7 +30,7 @@ class DeadlineTimer:
         self._timer: asyncio.Handle | None = None
         self._firing = False
         self._due = 0.0
-        self.lateness = Lateness()
+        self.lateness = Histogram(_LATENESS_BOUNDS)
         self._descriptor = -1
         if sys.platform == "linux" and type(self._loop) is uvloop.Loop:
             self._libc = ctypes.PyDLL(None)

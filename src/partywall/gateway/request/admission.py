@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections.abc import Collection
 
 from partywall.controls.core.demand import Costs, Demand
 from partywall.gateway.backend.backend import Backend
@@ -10,9 +11,10 @@ from partywall.gateway.control import Admission
 from partywall.gateway.refusal import Refusal, invalid
 from partywall.gateway.release.direct import Direct
 from partywall.gateway.release.interface import Schedule
+from partywall.gateway.request.balancing import conversation_of
 from partywall.gateway.request.context import Context
 from partywall.gateway.request.parsing import Parsed
-from partywall.gateway.request.routing import choose
+from partywall.gateway.request.routing import Offer, balanced, usable
 from partywall.gateway.request.tenant import Tenant
 from partywall.policy.plan import MASKED_MAX_TOKENS, TenantPlan
 from partywall.wire.dialect import Dialect, Heading
@@ -42,49 +44,65 @@ def issue_ticket(
     bulk: bytes,
     time: float,
     rng: random.Random,
+    tried: Collection[Backend] = (),
 ) -> tuple[Ticket, Schedule]:
-    plan, request = tenant.plan, parsed.request
+    """For the first backend that takes the request. One with shares refuses an image, say, that another can serve."""
+    plan = tenant.plan
     if parsed.size > plan.max_bytes:
         raise Refusal(
             413, "request_too_large", f"the request is larger than max_prompt_kb ({plan.max_bytes / 1024:g} kB)"
         )
-    asked_model = request.get("model")
-    backend, request["model"] = choose(tenant, dialect.name, asked_model, flagged)
-    demand = Demand(Costs(plan.rules.timing, parsed.size), _most_tokens(request, dialect, plan), plan.turn)
-    admission = Admission(
-        plan, user, flagged, dialect, request, parsed.features, bool(bulk), context.secret, demand, _DIRECT
-    )
-    _check_fields(admission, parsed, backend)
-    for control in backend.controls:
-        control.admit(admission)
+    offers = usable(tenant, dialect.name, parsed.request.get("model"), flagged, tried)
+    if len(offers) > 1 and not plan.masked:
+        conversation = repr(plan.scope(user, flagged)).encode() + conversation_of(dialect, parsed.request, bulk)
+        offers = balanced(offers, conversation, context.loads_of(tenant))
 
-    demand, imposed_cap = admission.demand, None
-    if dialect.limit_field and demand.tokens < _MOST_TOKENS:
-        imposed_cap = None if request.get(dialect.limit_field) == demand.tokens else demand.tokens
-        request[dialect.limit_field] = demand.tokens
-    streamed, options = request.pop("stream", False), request.pop("stream_options", {})
-    counters = plan.rules.caching.show_cache_counters and not flagged
-    model = asked_model or next(iter(backend.models))
-    ticket = Ticket(
-        backend,
-        dialect,
-        request,
-        Heading(dialect.id_prefix + os.urandom(12).hex(), int(time), model, counters),
-        demand,
-        salt=admission.salt,
-        # Tokenising runs no model, so it must not disturb a slot.
-        slots=backend.slots_for(plan) if dialect.runs_model else None,
-        rank=admission.rank,
-        streamed=streamed,
-        wants_usage=bool(options.get("include_usage")),
-        tenant=plan.name,
-        bulk=bulk,
-        imposed_cap=imposed_cap,
-        seed=rng.getrandbits(SEED_BITS) if backend.plan.hides_load else 0,
-        is_public=admission.is_public,
-        resume=admission.resume,
-    )
-    return ticket, admission.schedule
+    def ticket_for(offer: Offer) -> tuple[Ticket, Schedule]:
+        backend, asked_model = offer[0], parsed.request.get("model")
+        request: Json = parsed.request | {"model": offer[1]}
+        demand = Demand(Costs(plan.rules.timing, parsed.size), _most_tokens(request, dialect, plan), plan.turn)
+        admission = Admission(
+            plan, user, flagged, dialect, request, parsed.features, bool(bulk), context.secret, demand, _DIRECT
+        )
+        _check_fields(admission, parsed, backend)
+        for control in backend.controls:
+            control.admit(admission)
+
+        demand, imposed_cap = admission.demand, None
+        if dialect.limit_field and demand.tokens < _MOST_TOKENS:
+            imposed_cap = None if request.get(dialect.limit_field) == demand.tokens else demand.tokens
+            request[dialect.limit_field] = demand.tokens
+        streamed, options = request.pop("stream", False), request.pop("stream_options", {})
+        counters = plan.rules.caching.show_cache_counters and not flagged
+        model = asked_model or next(iter(plan.config.models or backend.models))
+        ticket = Ticket(
+            backend,
+            dialect,
+            request,
+            Heading(dialect.id_prefix + os.urandom(12).hex(), int(time), model, counters),
+            demand,
+            salt=admission.salt,
+            # Tokenising runs no model, so it must not disturb a slot.
+            slots=backend.slots_for(plan) if dialect.runs_model else None,
+            rank=admission.rank,
+            streamed=streamed,
+            wants_usage=bool(options.get("include_usage")),
+            tenant=plan.name,
+            bulk=bulk,
+            imposed_cap=imposed_cap,
+            seed=rng.getrandbits(SEED_BITS) if backend.plan.hides_load else 0,
+            is_public=admission.is_public,
+            resume=admission.resume,
+        )
+        return ticket, admission.schedule
+
+    refusals = []
+    for offer in offers:
+        try:
+            return ticket_for(offer)
+        except Refusal as refusal:
+            refusals.append(refusal.with_traceback(None))
+    raise refusals[0]
 
 
 def _check_fields(admission: Admission, parsed: Parsed, backend: Backend) -> None:
@@ -115,6 +133,10 @@ def _most_tokens(request: Json, dialect: Dialect, tenant: TenantPlan) -> int:
     if not (field := dialect.limit_field):
         return 0
     asked, cap, quota = request.get(field), tenant.max_tokens, tenant.rules.metering.quota
-    if asked is not None and not 1 <= asked <= (cap or _MOST_TOKENS):
-        raise invalid(field, f"must be from 1 to max_tokens ({cap or _MOST_TOKENS})")
+    if asked is not None and not 1 <= asked <= _MOST_TOKENS:
+        raise invalid(field, f"must be from 1 to {_MOST_TOKENS}")
+    if asked and cap and asked > cap:
+        # Clients ask for their model's largest reply by default, so that is the same as asking for no limit.
+        del request[field]
+        asked = None
     return int(asked or cap or (MASKED_MAX_TOKENS if quota and quota.tokens else _MOST_TOKENS))

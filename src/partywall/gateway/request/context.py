@@ -37,7 +37,12 @@ class Context:
     identifier: Identifier
     """From the latest valid policy, which may not be in force yet."""
     requests: dict[InFlight, None] = field(default_factory=dict)
+    ordinary_loads: Counter[str] = field(default_factory=Counter)
+    """By backend, the requests in flight of all tenants that are not sensitive."""
     anonymous: Counter[str] = field(default_factory=Counter)
+
+    def loads_of(self, tenant: Tenant) -> Counter[str]:
+        return tenant.state.loads if tenant.plan.sensitive else self.ordinary_loads
 
     def identify(self, headers: dict[str, str]) -> tuple[Tenant, str]:
         name, user = self.identifier.identify(headers)

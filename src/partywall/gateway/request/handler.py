@@ -46,7 +46,7 @@ class Handler:
             return
         dialect, tenant = dialect_at(exchange.path), None
         refusal: Refusal | None = _HUNG_UP
-        figures: dict[str, float] = {}
+        figures: dict[str, object] = {}
         try:
             tenant, user = await self._identify(exchange)
             refusal = await self._serve(exchange, dialect, tenant, user, headers, figures)
@@ -80,9 +80,9 @@ class Handler:
         tenant: Tenant,
         user: str,
         headers: dict[str, str],
-        figures: dict[str, float],
+        figures: dict[str, object],
     ) -> Refusal | None:
-        """`figures` gains what the access log says of the request's time and size."""
+        """`figures` gains what the access log says of the request."""
         plan = tenant.plan
         if not exchange.outlet.belongs_to(plan.name, plan.rules.limits.connections):
             raise too_many("too_many_connections", "this tenant has too many connections; see limits.connections")
@@ -91,18 +91,21 @@ class Handler:
             if await self._may_answer(exchange, tenant):
                 exchange.outlet.respond(200, JSON | headers, models)
             return None
+        if exchange.method != "POST" and "sec-websocket-key" in exchange.headers:
+            # On this status a client that tried a WebSocket first falls back to HTTP at once.
+            raise Refusal(426, "websocket_not_served", "this route takes POST over HTTP, and no WebSocket")
         if exchange.method != "POST":
             raise Refusal(405, "method_not_allowed", "this route takes POST", headers={"allow": "POST"})
         if not self._context.store_health.healthy:
             raise store_unavailable()
         if tenant.state.in_flight >= plan.lanes + plan.rules.scheduling.max_queued:
             raise too_many("too_many_requests", "this tenant's lanes and queue are full")
-        request, arrived = Request(self._context, exchange, dialect, tenant, user, headers), now()
-        refusal = await request.serve()
-        if request.usage and log.isEnabledFor(logging.DEBUG):
-            figures |= {"arrived": round(self._context.epoch + arrived, 3), "seconds": round(now() - arrived, 3)}
-            figures |= {"prompt_tokens": request.usage.prompt, "output_tokens": request.usage.output}
-        return refusal
+        request = Request(self._context, exchange, dialect, tenant, user, headers)
+        try:
+            return await request.serve()
+        finally:
+            if log.isEnabledFor(logging.DEBUG):
+                figures |= request.describe()
 
     async def _may_answer(self, exchange: Exchange, tenant: Tenant | None) -> bool:
         """Wait until an unmetered reply is within its caller's rate."""
@@ -134,14 +137,18 @@ class Handler:
         dialect: Dialect | None,
         refusal: Refusal | None,
         headers: dict[str, str],
-        figures: dict[str, float],
+        figures: dict[str, object],
     ) -> None:
         outcome = refusal.code if refusal else "ok"
         (tenant.state.replies if tenant else self._context.anonymous)[outcome] += 1
         if tenant and log.isEnabledFor(logging.DEBUG):
-            line = {"tenant": tenant.plan.name, "route": dialect and dialect.name, "outcome": outcome}
+            line: dict[str, object] = {
+                "tenant": tenant.plan.name,
+                "route": dialect and dialect.name,
+                "outcome": outcome,
+            }
             if refusal and refusal.param:
                 line["field"] = plain_name(refusal.param)
             if DROPPED_HEADER in headers:
                 line["dropped"] = headers[DROPPED_HEADER]
-            note("request", logging.DEBUG, **line, **figures)
+            note("request", logging.DEBUG, **(line | figures))

@@ -23,9 +23,9 @@ NEXT: dict[State, set[State]] = {
     # It has a lane, and waits for a slot or its turn.
     "waiting": {"claiming", "running", "in_turn", "releasing"},
     # It was sent to a slot, which is not known to be its own before the first token.
-    "claiming": {"running", "in_turn", "releasing"},
-    # The engine is at work on it.
-    "running": {"releasing"},
+    "claiming": {"waiting", "running", "in_turn", "releasing"},
+    # The engine is at work on it. If it could not be sent, it waits for another backend.
+    "running": {"waiting", "releasing"},
     # The same within a turn, at whose end the engine must be seen to stop by itself.
     "in_turn": {"waiting", "releasing"},
     # The engine is done. The reply waits for its schedule, or for the tenant's earlier ones.

@@ -26,6 +26,8 @@ def list_models(exchange: Exchange, tenant: Tenant) -> bytes:
     models: dict[str, Json] = {}
     for backend in reversed(tenant.backends):
         for name, engines_name in backend.models.items():
+            if name not in (tenant.plan.config.models or (name,)):
+                continue
             tokens = backend.context_tokens.get(engines_name)
             models[name] = {
                 "id": name,

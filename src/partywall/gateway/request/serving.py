@@ -1,14 +1,19 @@
 """One request, from its body to its settlement: admit it, schedule it, fetch its reply, and settle."""
 
 import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
 
 from partywall.controls.core.ordering import Line, Place, burst_line
+from partywall.gateway.backend.backend import Backend
 from partywall.gateway.backend.fetching import fetch
 from partywall.gateway.backend.ticket import CallState, Progress, Ticket
 from partywall.gateway.events import warn
 from partywall.gateway.ledger.meter import Reservation
 from partywall.gateway.ledger.settlement import Outcome
-from partywall.gateway.refusal import Refusal, abandoned
+from partywall.gateway.refusal import Refusal, abandoned, unreachable
 from partywall.gateway.release.interface import Ending, Recipient, Release, Schedule
 from partywall.gateway.request.admission import is_flagged, issue_ticket
 from partywall.gateway.request.context import Context
@@ -44,6 +49,11 @@ class Request(Progress):
     _ending: Ending | None = None
     _ended: asyncio.Future[None] | None = None
     _hung_up_at: float | None = None
+    _issue: Callable[[tuple[Backend, ...]], tuple[Ticket, Schedule]] | None = None
+    _other: tuple[Ticket, Schedule] | None = None
+    _tried: tuple[Backend, ...] = ()
+    _loads: Counter[str] | None = None
+    _arrived = _first_seconds = 0.0
     _has_arrived = _is_stale = False
     _streamed_bytes = _counted_bytes = 0
 
@@ -68,9 +78,12 @@ class Request(Progress):
             self._hang_up()
         try:
             with lifecycle:
-                ticket, schedule, arrived = await self._admit()
-                release = await self._start(ticket, schedule, arrived)
-            await self._fetch(ticket, release)
+                await self._admit()
+                start = await self._take_a_lane()
+            while not await self._try_its_backend(start):
+                with lifecycle:
+                    await self._move()
+                start = now()
             lifecycle.enter("releasing")
             if not self._ending:
                 self._ended = asyncio.get_running_loop().create_future()
@@ -82,16 +95,16 @@ class Request(Progress):
         finally:
             self._settle(_CUT_SHORT)
             lifecycle.enter("closed")
-            self._release = self._exchange.on_hang_up = None
+            self._release = self._exchange.on_hang_up = self._issue = self._other = None
         return self._ending.refusal if self._ending else None
 
-    async def _admit(self) -> tuple[Ticket, Schedule, float]:
+    async def _admit(self) -> None:
         context, exchange = self._context, self._exchange
         limit = min(exchange.limit, _ESCAPE_FACTOR * self._tenant.plan.max_bytes + _LABEL_BYTES)
         await self._request_bytes.wait_for(await exchange.size(limit))
         body = await exchange.body(limit)
         self._request_bytes.resize(len(body))
-        arrived, self._has_arrived = now(), True
+        self._arrived, self._has_arrived = now(), True
         # Requests must reach the lanes in the order they came, or one could wait for another behind it.
         async with self._state.admission:
             coding = exchange.headers.get("content-encoding", "").lower()
@@ -106,17 +119,38 @@ class Request(Progress):
             # The keys or the policy may have changed while the body was on its way.
             if self._is_stale:
                 self._identify_again()
-            tenant, time = self._tenant, context.epoch + arrived
-            ticket, schedule = issue_ticket(
-                context, tenant, self._user, self._flagged, self._dialect, parsed, bulk, time, self._rng
-            )
-            self._ticket, self._schedule = ticket, schedule
+            caller, time = (self._tenant, self._user, self._flagged), context.epoch + self._arrived
+            self._issue = partial(issue_ticket, context, *caller, self._dialect, parsed, bulk, time, self._rng)
+            ticket, schedule = self._issue(())
+            self._choices = parsed.choices
             self._watch_for_probing(ticket)
-            charge = ticket.backend.plan.charge(tenant.plan)
-            self._reservation = await tenant.meter.reserve(
-                ticket.demand, parsed.choices, charge, time, schedule.worst_bits
-            )
-        return ticket, schedule, arrived
+            await self._reserve(ticket, schedule)
+
+    async def _reserve(self, ticket: Ticket, schedule: Schedule) -> None:
+        tenant, time = self._tenant, self._context.epoch + self._arrived
+        self._ticket, self._schedule, self._loads = ticket, schedule, self._context.loads_of(tenant)
+        self._loads[ticket.backend.name] += 1
+        charge = ticket.backend.plan.charge(tenant.plan)
+        self._reservation = await tenant.meter.reserve(ticket.demand, self._choices, charge, time, schedule.worst_bits)
+
+    def _leave_the_backend(self, ending: Ending) -> None:
+        if self._ticket and self._loads is not None:
+            self._loads[name := self._ticket.backend.name] -= 1
+            if not self._loads[name]:
+                del self._loads[name]
+        if self._reservation:
+            self._reservation.settle(self._outcome(ending))
+        self._loads = self._reservation = None
+
+    async def _move(self) -> None:
+        """To the other backend. The request keeps its lane, and its place among its tenant's."""
+        assert self._other
+        self._lifecycle.enter("waiting")
+        if self._release:
+            self._release.stop()
+        self._leave_the_backend(Ending(unreachable(), on_time=False))
+        self._release = None
+        await self._reserve(*self._other)
 
     def _identify_again(self) -> None:
         tenant, self._user = self._context.identify(self._exchange.headers)
@@ -132,17 +166,16 @@ class Request(Progress):
             if state.events["probing"] % _PROBING_SIGNALS_PER_LOG == 1:
                 warn("probing_suspected", tenant=ticket.tenant)
 
-    async def _start(self, ticket: Ticket, schedule: Schedule, arrived: float) -> Release:
-        context, plan = self._context, self._tenant.plan
+    async def _take_a_lane(self) -> float:
+        """Returns from when the request may start."""
+        context, plan, arrived = self._context, self._tenant.plan, self._arrived
         timing, rng = plan.rules.timing, self._rng
         order, state = plan.rules.scheduling.ordering_leak_mitigation, self._state
         if order == "bursts":
             state.line = burst_line(state.line, arrived, timing.quantum)
         self._place = Place(state.line if order else Line(), arrived, timing.quantum)
-        headers = self._headers | self._tenant.meter.headers(context.epoch + arrived)
-        headers["x-request-id"] = ticket.heading.id
-        if ticket.imposed_cap:
-            headers[CAP_HEADER] = str(ticket.imposed_cap)
+        self._place.on_start = self._note_start
+        self._balances = self._tenant.meter.headers(context.epoch + arrived)
         self._lifecycle.enter("queued")
         self._lane, start = await context.lanes.take(plan, arrived, self._has_deadlines)
         self._lane_start = start
@@ -152,6 +185,17 @@ class Request(Progress):
             start += rng.uniform(0, timing.noise)
             await sleep_until(start)
         self._lifecycle.enter("waiting")
+        return start
+
+    def _note_start(self) -> None:
+        self._first_seconds = now() - self._arrived
+
+    async def _start(self, start: float) -> Release:
+        context, ticket, schedule, rng = self._context, self._ticket, self._schedule, self._rng
+        assert ticket and schedule and self._place
+        headers = self._headers | self._balances | {"x-request-id": ticket.heading.id}
+        if ticket.imposed_cap:
+            headers[CAP_HEADER] = str(ticket.imposed_cap)
         if schedule.has_deadlines:
             start = self._lane_start = await schedule.wait(start, self._tenant.meter)
         recipient = Recipient(ticket, self._exchange.outlet, headers, self._place, self._settle, context.timer, rng)
@@ -160,19 +204,37 @@ class Request(Progress):
             self._pass_on_hang_up(self._hung_up_at)
         return self._release
 
-    async def _fetch(self, ticket: Ticket, release: Release) -> None:
+    async def _try_its_backend(self, start: float) -> bool:
+        """Returns False if the request never reached its engine, and another backend will take it."""
+        assert self._ticket
         try:
             with self._lifecycle:
-                answer = await fetch(ticket, release, self)
+                release = await self._start(start)
+                self._lifecycle.stop_if_aborted()
+                answer = await fetch(self._ticket, release, self)
         except Refusal as refusal:
-            if refusal.code == "client_closed" and self._lifecycle.is_aborted_by("hang_up"):
+            if self._finds_another_backend(refusal):
+                return False
+            if not self._release or (refusal.code == "client_closed" and self._lifecycle.is_aborted_by("hang_up")):
                 raise
             # The release keeps it, and its traceback would keep this request in a cycle.
             refusal.__traceback__ = refusal.__context__ = None
-            release.fail(refusal)
+            self._release.fail(refusal)
         else:
             self.usage = answer.usage
             release.finish(answer)
+        return True
+
+    def _finds_another_backend(self, refusal: Refusal) -> bool:
+        assert self._ticket and self._issue
+        # Where load is hidden from others, only the backend's own verdict may move a request.
+        if refusal.was_sent or self._ending or self._tenant.plan.masked or not self._ticket.is_public:
+            return False
+        self._tried += (self._ticket.backend,)
+        with contextlib.suppress(Refusal):
+            self._other = self._issue(self._tried)
+            return True
+        return False
 
     def _settle(self, ending: Ending) -> None:
         """Free all that the tenant can notice. The engine call may outlast this, if it cannot be stopped yet."""
@@ -193,8 +255,9 @@ class Request(Progress):
             self._context.lanes.leave(self._lane, scheduled_end if self._has_deadlines else None)
         if not ending.on_time or (ending is _CUT_SHORT and self._release and self._has_deadlines):
             state.events["slips" if self._has_deadlines else "late"] += 1
-        if self._reservation:
-            self._reservation.settle(self._outcome(ending))
+        if self.usage and not ending.refusal:
+            state.count_reply(self.usage, self._first_seconds, now() - self._arrived)
+        self._leave_the_backend(ending)
         self._lifecycle.abort("schedule_ended")
         if self._ended and not self._ended.done():
             self._ended.set_result(None)
@@ -222,6 +285,20 @@ class Request(Progress):
     def _pass_on_hang_up(self, at: float) -> None:
         if not (self._has_deadlines and self._release and self._release.hang_up(at)):
             self._lifecycle.abort("hang_up")
+
+    def describe(self) -> dict[str, object]:
+        """For the access log."""
+        if not (ticket := self._ticket):
+            return {}
+        slipped = bool(self._ending and not self._ending.on_time)
+        line: dict[str, object] = {"id": ticket.heading.id, "backend": ticket.backend.name, "slipped": slipped}
+        if self.usage:
+            line |= {
+                "arrived": round(self._context.epoch + self._arrived, 3),
+                "seconds": round(now() - self._arrived, 3),
+            }
+            line |= {"prompt_tokens": self.usage.prompt, "output_tokens": self.usage.output}
+        return line
 
     def reconsider(self) -> None:
         if not (ticket := self._ticket):

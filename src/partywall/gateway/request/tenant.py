@@ -6,13 +6,16 @@ from collections import Counter
 
 from partywall.controls.core.ordering import Line
 from partywall.gateway.backend.backend import Backend
+from partywall.gateway.histogram import Histogram
 from partywall.gateway.ledger.meter import Meter
 from partywall.gateway.request.memory import ByteLimit, CommonPool
 from partywall.gateway.request.probing import ProbeWatch
 from partywall.gateway.request.unmetered import ReplyRate
 from partywall.policy.plan import TenantPlan
+from partywall.wire.dialect import Usage
 
 _MOST_FIELD_NAMES = 16
+_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 51.2, 102.4)
 
 
 class TenantState:
@@ -24,10 +27,13 @@ class TenantState:
         "events",
         "in_flight",
         "line",
+        "loads",
         "probes",
         "replies",
         "reply_bytes",
         "request_bytes",
+        "times",
+        "tokens",
         "unmetered",
     )
 
@@ -42,6 +48,18 @@ class TenantState:
         """By `ok` or the refusal's code."""
         self.events: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
+        self.loads: Counter[str] = Counter()
+        """If it is sensitive: its own requests in flight, by backend."""
+        self.tokens: Counter[str] = Counter()
+        self.times: tuple[Histogram, Histogram] | None = None
+        """To the start of each reply, and to its end."""
+
+    def count_reply(self, usage: Usage, first: float, whole: float) -> None:
+        self.tokens["prompt"] += usage.prompt
+        self.tokens["output"] += usage.output
+        self.times = self.times or (Histogram(_SECONDS), Histogram(_SECONDS))
+        self.times[0].observe(first)
+        self.times[1].observe(whole)
 
     def count_dropped(self, fields: list[str]) -> None:
         """The names are the client's, so only so many are kept."""
@@ -54,7 +72,7 @@ class Tenant:
 
     def __init__(self, plan: TenantPlan, state: TenantState, meter: Meter, backends: dict[str, Backend]) -> None:
         self.plan, self.state, self.meter = plan, state, meter
-        # Rendezvous order: it depends on names alone, so a tenant keeps its cache when others come and go.
+        # Rendezvous order: it depends on names alone, and stays the order of a tenant under windows or pacing.
         names = sorted(
             (backend.name for backend in plan.backends),
             key=lambda name: hashlib.sha256(f"{name}/{plan.name}".encode()).digest(),

@@ -1,0 +1,31 @@
+"""Look up the addresses of the backends that have `discover: dns`."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+
+from partywall.gateway.events import warn
+
+LookUp = Callable[[str], Awaitable[frozenset[str]]]
+_PATIENCE_SECONDS = 5.0
+
+
+async def in_dns(host: str) -> frozenset[str]:
+    """Of one family, since a replica with an address in each is still one engine."""
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    older = frozenset(str(each[4][0]) for each in found if each[0] == socket.AF_INET)
+    return older or frozenset(str(each[4][0]) for each in found)
+
+
+async def addresses_of(hosts: set[str], known: dict[str, frozenset[str]], look_up: LookUp) -> dict[str, frozenset[str]]:
+    """A name that cannot be looked up keeps its `known` addresses. Their own health then decides."""
+
+    async def one(host: str) -> frozenset[str]:
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                return await look_up(host)
+        except (OSError, UnicodeError) as error:
+            warn("discovery_failed", host=host, cause=str(error) or "no answer")
+            return known.get(host, frozenset())
+
+    return dict(zip(hosts, await asyncio.gather(*map(one, hosts)), strict=True))

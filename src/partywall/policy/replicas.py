@@ -1,0 +1,49 @@
+"""Turn each backend with `discover: dns` into one backend for each of its addresses."""
+
+from collections.abc import Mapping
+
+from partywall.net.address import Address
+from partywall.policy.plan import Plan
+from partywall.policy.resolve import resolve
+from partywall.policy.schema import Backend
+
+Addresses = Mapping[str, frozenset[str]]
+"""By host name."""
+
+
+def hosts_to_discover(plan: Plan) -> set[str]:
+    return {Address.parse(backend.url).host for backend in plan.policy.backends if backend.discover}
+
+
+def with_replicas(plan: Plan, addresses: Addresses) -> Plan:
+    """A backend whose name has no address yet stays as it is, and so cannot be reached."""
+    policy = plan.policy
+    replicas = {backend.name: _replicas(backend, addresses) for backend in policy.backends}
+    if all(replicas[backend.name] == [backend] for backend in policy.backends):
+        return plan
+    tenants = [
+        tenant.model_copy(update={"backends": [each.name for name in tenant.backends for each in replicas[name]]})
+        if tenant.backends
+        else tenant
+        for tenant in policy.tenants
+    ]
+    backends = [replica for each in replicas.values() for replica in each]
+    expanded = resolve(policy.model_copy(update={"backends": backends, "tenants": tenants}), plan.folder)
+    groups = {replica.name: name for name, each in replicas.items() for replica in each}
+    for backend in expanded.backends:
+        backend.group = groups[backend.name]
+    expanded.work_out()
+    return expanded
+
+
+def _replicas(backend: Backend, addresses: Addresses) -> list[Backend]:
+    url, found = Address.parse(backend.url), []
+    for address in sorted(addresses.get(url.host, ()) if backend.discover else ()):
+        host = f"[{address}]" if ":" in address else address
+        own = {
+            "name": f"{backend.name}@{address.replace(':', '-')}",
+            "url": f"http://{host}:{url.port}{url.prefix}",
+            "control": backend.control and f"{host}:{backend.control.rpartition(':')[2]}",
+        }
+        found.append(backend.model_copy(update=own))
+    return found or [backend]

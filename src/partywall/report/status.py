@@ -1,0 +1,50 @@
+"""Ask a running gateway for its status, and print it."""
+
+import msgspec
+from rich.console import Console
+from rich.text import Text
+
+from partywall.errors import UserError
+from partywall.gateway.process.status import Status
+from partywall.net.address import Address
+from partywall.net.client import Client
+from partywall.net.response import NetworkError
+from partywall.report.terminal import say, table
+from partywall.report.wording import printable
+
+
+async def ask_for_status(url: str) -> Status:
+    try:
+        response = await Client(Address.parse(url)).request("GET", "/status", {}, silence=10)
+        return msgspec.json.decode(await response.body(), type=Status)
+    except (NetworkError, msgspec.DecodeError) as error:
+        advice = "start the gateway with --admin-port, and give that port here"
+        raise UserError(f"{url} gave no status ({error}); {advice}") from None
+
+
+def print_status(console: Console, status: Status, declared: list[str]) -> None:
+    say(console, f"The gateway is not ready: {status.problem}." if status.problem else "The gateway is ready.", "bold")
+    running = {name for each in status.replicas for name in (each.name, each.name.rpartition("@")[0])}
+    if missing := [name for name in declared if name not in running]:
+        say(console, f"The policy has backends that the gateway lacks: {', '.join(missing)}. Reload it.", "yellow")
+    for replica in status.replicas:
+        console.print()
+        say(console, f"{replica.name}: {replica.problem or 'serving'}", "bold")
+        placed = ", ".join([*replica.sensitive_tenants, f"{replica.ordinary_tenants} ordinary tenants"])
+        say(console, f"Placed here: {placed}. Ordinary requests now: {replica.ordinary_requests}.", indent=2)
+        if "pace" in (figures := replica.controls):
+            stalls = f"{figures['stalls']} stalls since the gateway started"
+            say(
+                console, f"Pace {figures['pace']:.2f}; {stalls}; {figures['stall_bits_left']:,.0f} bits left.", indent=2
+            )
+            for name, share in figures["shares"].items():
+                state = (
+                    f"{share['requests']} of {share['places']} places taken" if share["in_force"] else "not in force"
+                )
+                say(console, f"{name}: {share['size']:.0%} of the engine, {state}.", indent=4)
+    if status.nearest_their_limits:
+        console.print()
+        rows = table("tenant", "account", "used")
+        for each in status.nearest_their_limits:
+            rows.add_row(Text(printable(each.tenant)), Text(printable(each.kind)), f"{each.used:.1%}")
+        console.print(rows)
