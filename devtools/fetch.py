@@ -12,6 +12,7 @@ NGINX = TOOLS / "env/bin/nginx"
 WHOLE_MODEL = TOOLS / "smollm2.gguf"
 FAST_MODEL = TOOLS / "smollm2-3-layers.gguf"
 PACKAGES = ["llama.cpp=9222=cpu*", "valkey-server=9", "nginx"]
+HELM = TOOLS / "helm/bin/helm"
 
 
 def checkpoint():
@@ -22,12 +23,16 @@ def checkpoint():
 
 
 def fetch_programs():
-    if all(program.exists() for program in (LLAMA_SERVER, VALKEY_SERVER, NGINX)):
-        return
-    if not shutil.which("micromamba"):
-        raise RuntimeError("micromamba is not on PATH; see mamba.readthedocs.io to install it")
-    create = ["micromamba", "create", "-q", "-y", "-p", TOOLS / "env", "-c", "conda-forge"]
-    subprocess.run([*create, *PACKAGES], check=True)
+    for folder, packages, programs in (
+        ("env", PACKAGES, (LLAMA_SERVER, VALKEY_SERVER, NGINX)),
+        ("helm", ["kubernetes-helm"], (HELM,)),
+    ):
+        if all(program.exists() for program in programs):
+            continue
+        if not shutil.which("micromamba"):
+            raise RuntimeError("micromamba is not on PATH; see mamba.readthedocs.io to install it")
+        create = ["micromamba", "create", "-q", "-y", "-p", TOOLS / folder, "-c", "conda-forge"]
+        subprocess.run([*create, *packages], check=True)
 
 
 def fetch_models():

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from devtools.fetch import FAST_MODEL, LLAMA_SERVER, NGINX, VALKEY_SERVER, WHOLE_MODEL
+from devtools.fetch import FAST_MODEL, HELM, LLAMA_SERVER, NGINX, VALKEY_SERVER, WHOLE_MODEL
 from partywall.sim.app import SimApp
 from tests.support.processes import serving
 from tests.support.virtual import run
@@ -52,6 +52,11 @@ def needs_llama():
 @pytest.fixture(scope="session")
 def needs_valkey():
     _require("Valkey", VALKEY_SERVER.exists())
+
+
+@pytest.fixture(scope="session")
+def needs_helm():
+    _require("Helm", HELM.exists())
 
 
 @pytest.fixture(scope="session")

@@ -10,5 +10,8 @@ litellm_settings:
   # A cache here would be shared by all tenants, and a retry would be charged twice.
   cache: false
   num_retries: 0
+router_settings:
+  # One tenant's error would otherwise take the gateway out of service for every team.
+  disable_cooldowns: true
 general_settings:
   master_key: os.environ/LITELLM_MASTER_KEY

@@ -1,26 +1,35 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}-policy
+data:
+  policy.yaml: {{ required "pass --set-file policy=policy.yaml" .Values.policy | quote }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: partywall
+  name: {{ .Release.Name }}
 spec:
-  replicas: 2
-  # Replicas with different windows or pacing refuse to run together, which would stall a rolling update.
-  strategy: {type: Recreate}
+  replicas: {{ .Values.replicas }}
+  strategy: {type: {{ .Values.strategy }}}
   selector:
-    matchLabels: {app: partywall}
+    matchLabels: {partywall/gateway: {{ .Release.Name | quote }}}
   template:
     metadata:
-      labels: {app: partywall}
+      labels: {partywall/gateway: {{ .Release.Name | quote }}}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: 75
       containers:
         - name: gateway
-          image: partywall:0.1.0  # Built from the Dockerfile, and pushed to your own registry.
-          args: [serve, /etc/partywall/policy.yaml, --host, 0.0.0.0, --admin-host, 0.0.0.0, --admin-port, "9400"]
+          image: {{ .Values.image | quote }}
+          # The kubelet replaces the mounted policy when it is edited, and --watch then reloads it.
+          args: [serve, /etc/partywall/policy.yaml, --watch, --host, 0.0.0.0, --admin-host, 0.0.0.0, --admin-port, "9400"]
+          env:
+            - {name: PARTYWALL_STORE, value: "redis://{{ .Release.Name }}-store:6379"}
           envFrom:
-            - secretRef: {name: partywall}  # CLINIC_KEY, BLOG_KEY, PARTYWALL_STORE and PARTYWALL_SECRET
+            - secretRef: {name: {{ .Values.secret | quote }}}
           ports:
             - {name: tenants, containerPort: 8400}
             - {name: admin, containerPort: 9400}
@@ -45,13 +54,25 @@ spec:
             - {name: policy, mountPath: /etc/partywall, readOnly: true}
       volumes:
         - name: policy
-          configMap: {name: partywall-policy}
+          configMap: {name: {{ .Release.Name }}-policy}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  name: partywall
+  name: {{ .Release.Name }}
 spec:
-  selector: {app: partywall}
+  selector: {partywall/gateway: {{ .Release.Name | quote }}}
   ports:
     - {name: http, port: 8400, targetPort: tenants}
+{{- range .Values.engines.models }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $.Release.Name }}-{{ . }}
+spec:
+  clusterIP: None
+  selector: {{ merge (dict "model" .) $.Values.engines.labels | toJson }}
+  ports:
+    - {name: http, port: {{ $.Values.engines.port }}}
+{{- end }}
