@@ -1,5 +1,7 @@
 """What the controls cost on production traces: `python -m benchmarks.cost [CASE...]`."""
 
+import heapq
+import itertools
 import json
 import os
 import subprocess
@@ -7,6 +9,7 @@ import sys
 import tempfile
 import time
 import types
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from benchmarks.harness import OTHER_CORE, OUT, main, policy_file, vllm
@@ -18,6 +21,7 @@ from partywall.cost.simulate_windows import simulate_windows
 from partywall.cost.timeliness import LatencyGoals, sum_up
 from partywall.cost.traces import read_trace
 from partywall.cost.traffic import traffic_from
+from partywall.gateway.request.balancing import in_order
 from partywall.policy.loading import load_policy
 
 NO_ENGINE = types.SimpleNamespace(url="http://127.0.0.1:1")
@@ -54,7 +58,7 @@ def simulate(label, rules, *flags, sizes=None, **backend):
 
 
 def conversation():
-    simulate("conversation", SHARES)
+    simulate("conversation", SHARES, "--controls", "shares,dedicated", "--load", 0.44)
 
 
 def bursty():
@@ -65,6 +69,29 @@ def bursty():
 def mooncake():
     flags = ("--trace", f"agent={trace('conversation_trace.jsonl')}", "--controls", "shares,dedicated")
     simulate("mooncake", SHARES, *flags, sizes={"agent": "70%"})
+
+
+def balance():
+    """Mooncake's trace over four replicas that keep every block. A request runs for 20 ms an output token."""
+    requests = read_trace(trace("conversation_trace.jsonl")).requests
+    weights = dict.fromkeys("abcd", 1.0)
+
+    def replay(choose):
+        caches, loads, work, running, hits = defaultdict(set), Counter(), Counter(), [], 0
+        for each in requests:
+            while running and running[0][0] <= each.time:
+                loads[heapq.heappop(running)[1]] -= 1
+            # The gateway sees 6 kB of a prompt, which is three of these blocks.
+            name = choose(repr(each.prefix[:3]).encode(), loads)
+            hits += len(list(itertools.takewhile(caches[name].__contains__, each.prefix)))
+            caches[name].update(each.prefix)
+            loads[name] += 1
+            work[name] += each.output
+            heapq.heappush(running, (each.time + 0.02 * each.output, name))
+        return hits, max(work.values()) * len(weights) / work.total()
+
+    perfect, (hits, most) = replay(lambda *_: "a")[0], replay(lambda key, loads: in_order(key, weights, loads)[0])
+    print(f"{hits / perfect:.1%} of the hits of one cache for all; the busiest replica has {most:.2f} times the mean")
 
 
 def best_masks():
@@ -129,4 +156,4 @@ def against_vllm():
 
 
 if __name__ == "__main__":
-    main([conversation, bursty, mooncake, best_masks, against_vllm])
+    main([conversation, bursty, mooncake, balance, best_masks, against_vllm])

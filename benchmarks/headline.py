@@ -15,10 +15,12 @@ import signal
 import subprocess
 import urllib.request
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import uvloop
+from ruamel.yaml import YAML
 
 from benchmarks import harness
 from benchmarks.harness import ENGINE_CORE, OTHER_CORE, audit, key_of, policy_file, read_metrics, tenant, total
@@ -35,6 +37,7 @@ from partywall.policy.plan import step_cost
 SENSITIVE = ("agent", "rag", "chat")
 POOL = tuple(f"team-{number}" for number in range(27))
 SHARES = {"scheduling": {"sensitive_tenants": "shares", "share": "5%", "ordering_leak_mitigation": "bursts"}}
+AUDITS = [f"arrival:{POOL[0]}", f"batching:{SENSITIVE[1]}", f"arrival:{SENSITIVE[1]}", f"batching:{POOL[0]}"]
 QUIET = "--disable-uvicorn-access-log"
 # Steps to compare with the stand-in's own cost: (new tokens, tokens before them) for each sequence.
 STEPS = {
@@ -129,6 +132,8 @@ class Bench:
             self.use(engine)
             if self.options.engine:
                 self.clear_table()
+            if "screens" in cases:
+                self.screen("bare", engine.url)
             if "waits" in cases:
                 self.stock = {count: self.median(engine.url, ordinary(count)) for count in self.streams}
             if "throughput" in cases:
@@ -136,16 +141,18 @@ class Bench:
             if "audits" in cases:
                 names = [tenant(name) for name in (*SENSITIVE, *POOL)]
                 with harness.guarded(engine, "vllm", {}, tenants=names, canary_kb=2) as server:
-                    for channel in ("arrival", "batching"):
-                        self.audit("partition alone", server, channel, POOL[0], "--max-seconds", 120)
+                    for pair in self.options.audit or AUDITS[:2]:
+                        self.audit("partition alone", server, pair, "--max-seconds", 120)
 
     def clear_table(self):
         with self.policy(self.running) as path:
             uvloop.run(run_freely(load_policy(path).backends[0]))
 
-    def policy(self, engine):
+    def policy(self, engine, **backend):
         tenants = [tenant(name, sensitive=True) for name in SENSITIVE] + [tenant(name) for name in POOL]
-        return policy_file(engine, "vllm", SHARES | {"metering": {}}, tenants=tenants, control=self.control)
+        return policy_file(
+            engine, "vllm", SHARES | {"metering": {}}, tenants=tenants, control=self.control, canary_kb=2, **backend
+        )
 
     def calibrate(self, path):
         began = now()
@@ -244,23 +251,45 @@ class Bench:
             self.events(server, before),
         )
 
-    def audit(self, control, server, channel, prober, *flags):
+    def audit(self, control, server, pair, *flags):
+        channel, prober = pair.split(":")
         keys = {"PARTYWALL_VICTIM_KEY": key_of(SENSITIVE[0]), "PARTYWALL_PROBER_KEY": key_of(prober)}
         sizes = ("--prompt-tokens", 200 if self.options.cpu else 1000, "--output-tokens", 3)
         flags = ("--no-surface", "--max-replicas", 1, *sizes, *flags)
         audit(f"{self.label}, {control}, {prober} on {SENSITIVE[0]}", server.url, channel, *flags, env=keys)
 
-    def audits(self, server):
-        resolution = self.options.resolution or (0.1 if self.options.cpu else 0.05)
-        for pair in self.options.audit or [
-            f"{channel}:{prober}" for channel in ("arrival", "batching") for prober in (POOL[0], SENSITIVE[1])
-        ]:
-            before, flags = (
-                self.events(server),
-                ("--resolution", resolution, "--max-seconds", self.options.audit_seconds),
-            )
-            self.audit("shares", server, *pair.split(":"), "--expect-no-reuse", *flags)
-            print(f"  {self.events(server, before)}", flush=True)
+    def screen(self, control, url):
+        """The default audit. On CPU that takes long, so only the two screens that a real model can fail."""
+        keys = {"PARTYWALL_VICTIM_KEY": key_of(SENSITIVE[0]), "PARTYWALL_PROBER_KEY": key_of(POOL[0])}
+        label, began = f"{self.label}, {control}", now()
+        if self.options.cpu:
+            for channel in ("arrival/sampled-text", "batching/decoding")[: 1 if control == "shares" else 2]:
+                audit(label, url, channel, "--max-trials", 40, "--max-replicas", 1, "--no-surface", env=keys)
+        else:
+            audit(label, url, "cache,batching,arrival", env=keys, is_default=True)
+        row(label, "screens", f"{now() - began:.0f} s")
+
+    def screens(self, server):
+        self.screen("shares", server.url)
+
+    def audit_shares(self, server, pair):
+        if pair == "screens":
+            return self.screens(server)
+        resolution, before = self.options.resolution or (0.1 if self.options.cpu else 0.05), self.events(server)
+        flags = ("--resolution", resolution, "--max-seconds", self.options.audit_seconds)
+        self.audit("shares", server, pair, "--expect-no-reuse", *flags)
+        return print(f"  {pair}: {self.events(server, before)}", flush=True)
+
+    def audits(self, ticks, pairs):
+        """Two audits on one engine would hide each other's leaks. A stand-in mostly sleeps, so each has its own."""
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(pairs)) as threads:
+
+            def start(_):
+                lane = Bench(self.options)
+                engine = stack.enter_context(lane.engine(has_shares=True))
+                return stack.enter_context(served(stack.enter_context(lane.policy(engine, ticks=ticks))))
+
+            list(threads.map(self.audit_shares, list(threads.map(start, pairs)), pairs))
 
     def trouble(self, server, engines):
         """On the stand-in, under 64 streams. A client that gets an error tries again after a second."""
@@ -326,11 +355,40 @@ class Bench:
             )
 
 
+@contextlib.contextmanager
+def served(path):
+    with gateway(path, "--admin-port", admin := free_port(), patience=1200) as server:
+        server.admin_port = admin
+        yield server
+        print(*(line for line in server.output().splitlines() if '"warning"' in line), sep="\n")
+
+
+def ticks_in(path):
+    return YAML(typ="safe").load(path)["backends"][0]["ticks"]
+
+
+def run_cases(bench, cases, ticks):
+    with contextlib.ExitStack() as stack:
+        bench.use(stack.enter_context(bench.engine(has_shares=True)))
+        path = stack.enter_context(bench.policy(bench.running, **{"ticks": ticks} if ticks else {}))
+        if not ticks:
+            bench.calibrate(path)
+        server = cases and stack.enter_context(served(path))
+        for case in cases:
+            if case == "audits":
+                for pair in bench.options.audit or AUDITS:
+                    bench.audit_shares(server, pair)
+            else:
+                bench.trouble(server, stack) if case == "trouble" else getattr(bench, case)(server)
+        return ticks_in(path)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help="Of calibrate, waits, throughput, audits and trouble.")
+    parser.add_argument("cases", nargs="*", help="Of calibrate, screens, waits, throughput, audits and trouble.")
     parser.add_argument("--engine", metavar="URL")
     parser.add_argument("--control", metavar="HOST:PORT")
+    parser.add_argument("--calibrated", type=Path, metavar="POLICY", help="Take its `ticks`, and do not calibrate.")
     parser.add_argument("--cpu", action="store_true")
     parser.add_argument("--device", type=json.loads, help="The stand-in's options, as JSON.")
     parser.add_argument("--vllm-flag", action="append", default=[])
@@ -344,28 +402,25 @@ def main():
     cases = options.cases or ["waits", "throughput", "audits"]
     if bool(options.engine) != bool(options.control) or (options.engine and "PARTYWALL_SECRET" not in os.environ):
         parser.error("--engine needs --control, and the engine's PARTYWALL_SECRET in the environment")
-    if set(cases) - {"calibrate", "waits", "throughput", "audits", "trouble"} or (
+    if set(cases) - {"calibrate", "screens", "waits", "throughput", "audits", "trouble"} or (
         "trouble" in cases and (options.engine or options.cpu)
     ):
-        parser.error("the cases are calibrate, waits, throughput and audits, and on the stand-in also trouble")
+        parser.error("the cases are calibrate, screens, waits, throughput and audits, and on the stand-in also trouble")
     os.environ.setdefault("PARTYWALL_SECRET", secrets.token_hex(16))
     if not options.engine:
         os.sched_setaffinity(0, {OTHER_CORE})
 
     bench = Bench(options)
     row("Engine", "Measure", "Stock", "Shares", "Ratio")
-    if {"waits", "throughput", "audits"} & set(cases):
+    if {"screens", "waits", "throughput", "audits"} & set(cases):
         bench.measure_stock(cases)
-    with contextlib.ExitStack() as stack:
-        bench.use(stack.enter_context(bench.engine(has_shares=True)))
-        bench.calibrate(path := stack.enter_context(bench.policy(bench.running)))
-        if cases := [case for case in cases if case != "calibrate"]:
-            admin = free_port()
-            server = stack.enter_context(gateway(path, "--admin-port", admin, patience=1200))
-            server.admin_port = admin
-            for case in cases:
-                bench.trouble(server, stack) if case == "trouble" else getattr(bench, case)(server)
-            print(*(line for line in server.output().splitlines() if '"warning"' in line), sep="\n")
+    ticks = options.calibrated and ticks_in(options.calibrated)
+    lanes = [*(options.audit or AUDITS) * ("audits" in cases), *["screens"] * ("screens" in cases)] * bench.is_standin
+    cases = [case for case in cases if case != "calibrate" and not (lanes and case in ("audits", "screens"))]
+    if cases or not ticks:
+        ticks = run_cases(bench, cases, ticks)
+    if lanes:
+        bench.audits(ticks, lanes)
 
 
 if __name__ == "__main__":
