@@ -1,6 +1,7 @@
 """`calibrate`, `init` and `check` with shares."""
 
 import asyncio
+import json
 import random
 import re
 import subprocess
@@ -130,7 +131,7 @@ def test_init_calibrate_and_serve_as_processes(tmp_path):
 
     with running([PARTYWALL[0], "-m", "partywall.sim", "--shares", "--port", port], port, "/health") as sim:
         said = partywall("init", sim.url, "--out", path, "--shares", "--sensitive", "legal")
-        assert f"PARTYWALL_CONTROL=127.0.0.1:{port + 1} vllm serve MODEL --scheduler-cls partywall.vllm" in said
+        assert f"PARTYWALL_CONTROL=127.0.0.1:{port + 1} vllm serve MODEL --port {port} --scheduler-cls" in said
         path.write_text(path.read_text().replace(f":{port + 1}", f":{port}"))
         assert "will not start" in " ".join(partywall("check", path).split())
         partywall("calibrate", path, "--write", "--max-seconds", 3)
@@ -169,13 +170,15 @@ async def test_a_calibration_on_a_host_that_keeps_pausing_is_not_taken_for_the_e
     assert "busy or paused" in proposal.forecast.problem
 
 
-def test_a_new_calibration_takes_a_fixed_tick_away(tmp_path):
-    (path := tmp_path / "policy.yaml").write_text(POLICY)
+@pytest.mark.parametrize("text", [POLICY, json.dumps(shares_policy(ticks=None), indent=2)], ids=["YAML", "JSON"])
+def test_a_new_calibration_takes_a_fixed_tick_away(tmp_path, text):
+    (path := tmp_path / "policy.yaml").write_text(text)
+    more = FOLLOWING | {"step": FOLLOWING["step"] | {"curve": [[0, 0.1], [8, 1.0], [32, 2.5]]}}
     bent = FOLLOWING | {"step": FOLLOWING["step"] | {"curve": [[0, 0.0], [16, 2.5]]}}
-    for ticks in (TICKS, bent, FOLLOWING):
+    for ticks in (TICKS, more, bent, FOLLOWING):
         write_into(path, {"backends": [{"name": "main", "ticks": ticks}]})
         table = load_policy(path).backends[0].table
-        assert (bool(table.tick), bool(table.cost.curve)) == (ticks is TICKS, ticks is bent)
+        assert (bool(table.tick), bool(table.cost.curve)) == (ticks is TICKS, ticks in (more, bent))
 
 
 def test_check_says_what_memory_holds_and_that_an_alert_is_no_bound():

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML
-from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent
+from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, SequenceStartEvent
 
 _DASH = re.compile(r"^ *-", re.MULTILINE)
 _COMMA = re.compile(r"(?:\s|#.*+)*+(,(?: *+(?!#))?)")
@@ -34,7 +34,7 @@ class _Edit(NamedTuple):
 
 
 def splice(text: str, old: Any, new: Any) -> str:
-    """`old` is what `text` says. Values may change, mappings may gain keys, and lists may gain or lose items."""
+    """`old` is what `text` says. Values may change, and mappings and lists may gain or lose entries."""
     events = YAML(typ="safe", pure=True).parse(text)
     root = _read(text, next(event for event in events if isinstance(event, CollectionStartEvent)), events)
     # From the end, so that no edit moves the place of the next.
@@ -68,10 +68,15 @@ def _edits(text: str, node: _Node, old: Any, new: Any) -> Iterator[_Edit]:
     elif isinstance(old, dict):
         keys = [getattr(key.event, "value", None) for key in node.children[::2]]
         own = dict(zip(keys, node.children[1::2], strict=True))
-        for key in own.keys() & old.keys():
+        if lost := own.keys() & old.keys() - new.keys():
+            pairs = [key._replace(end=value.end) for key, value in zip(node.children[::2], own.values(), strict=True)]
+            yield from _remove(text, node._replace(children=pairs), [key not in lost for key in keys])
+        for key in own.keys() & old.keys() - lost:
             yield from _edits(text, own[key], old[key], new[key])
         if added := {key: value for key, value in new.items() if key not in own and old.get(key) != value}:
             yield _add(text, node, added)
+    elif len(new) < len(old) and node.event.flow_style and any(item not in old for item in new):
+        yield _Edit(node.start, node.end, _inline(text, new))
     elif len(new) < len(old):
         yield from _remove(text, node, [item in new for item in old])
     else:
@@ -100,7 +105,9 @@ def _remove(text: str, node: _Node, kept: list[bool]) -> Iterator[_Edit]:
     for position, item in enumerate(node.children):
         if not node.event.flow_style:
             if not kept[position]:
-                yield _Edit(_dash_before(text, item.start).start() - 1, _line_end(text, item.end))
+                is_list = isinstance(node.event, SequenceStartEvent)
+                start = _dash_before(text, item.start).start() - 1 if is_list else text.rfind("\n", 0, item.start)
+                yield _Edit(start, _line_end(text, item.end))
             continue
         if not kept[position]:
             yield _Edit(item.start, item.end)
