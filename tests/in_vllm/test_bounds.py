@@ -17,10 +17,7 @@ from partywall.vllm.settings import CannotIsolate
 from tests.in_vllm.engine import START, TICK, Engine, alone, configuration, prompt, table
 
 AMBIGUOUS = "([a-z ]+,? ?){1,200}\x01"
-SLOW = {
-    "regex": StructuredOutputsParams(regex=AMBIGUOUS),
-    "pattern": StructuredOutputsParams(json={"type": "string", "pattern": "^([a-z ]+,? ?)+([a-z ]+,? ?){1,40}#$"}),
-}
+SLOW = StructuredOutputsParams(regex=AMBIGUOUS)
 
 
 @pytest.fixture(params=[False, True], ids=["synchronous", "asynchronous"])
@@ -30,9 +27,8 @@ def engine(request):
         yield engine
 
 
-@pytest.mark.parametrize("kind", SLOW)
-def test_a_slow_grammar_ends_its_own_request_and_no_other(engine, kind):
-    engine.request("slow", "a", TICK, prompt(0, 5), 40, structured_outputs=SLOW[kind])
+def test_a_slow_grammar_ends_its_own_request_and_no_other(engine):
+    engine.request("slow", "a", TICK, prompt(0, 5), 40, structured_outputs=SLOW)
     quick = StructuredOutputsParams(grammar='root ::= "heron and crane, sparrow and wren, kestrel and hawk"')
     engine.request("quick", "a", TICK, prompt(0, 5), 40, structured_outputs=quick)
     engine.run()
@@ -41,9 +37,17 @@ def test_a_slow_grammar_ends_its_own_request_and_no_other(engine, kind):
     assert engine.grammars.tokenizer.decode(engine.tokens("quick")[:-1]).endswith("kestrel and hawk")
 
 
+def test_a_schema_is_held_to_the_same_bound(engine, monkeypatch):
+    """Which patterns are slow differs between versions, so here every grammar is too slow."""
+    monkeypatch.setattr(grammars, "GRAMMAR_BURST_SECONDS", 1e-9)
+    schema = StructuredOutputsParams(json={"type": "string", "pattern": "^[a-z ]{30,200}$"})
+    engine.request("slow", "a", TICK, prompt(0, 5), 40, structured_outputs=schema)
+    assert engine.run().outputs["slow"][-1][0]["ending"] == "slow_grammar"
+
+
 def test_the_leaky_twin_lets_a_slow_grammar_run(engine, monkeypatch):
     monkeypatch.setattr(grammars, "GRAMMAR_BURST_SECONDS", 1e9)
-    engine.request("slow", "a", TICK, prompt(0, 5), 5, structured_outputs=SLOW["regex"])
+    engine.request("slow", "a", TICK, prompt(0, 5), 5, structured_outputs=SLOW)
     assert len(engine.run().tokens("slow")) == 5
 
 

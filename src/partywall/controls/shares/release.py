@@ -91,6 +91,8 @@ class HeldRelease(Stamped, Release):
         self._misses_before, self._rung, self._bits = relay.misses, 0, 0.0
         self._positions = share_positions(terms.most_tokens)
         self._in_barrier: list[Part] = []
+        self._is_leaving = False
+        """All that is left of it has a time of its own, whatever the barrier holds."""
         self._is_closed = False
         """Its end has been handed over."""
         step = link.shortest_step
@@ -172,7 +174,7 @@ class HeldRelease(Stamped, Release):
         self._inner.stop()
 
     def hand_over(self, parts: list[Part]) -> None:
-        if self._in_barrier and not self._is_closed:
+        if not (self._is_leaving or self._is_closed):
             del self._in_barrier[: len(parts)]
             self._kept = self._timer.time
             self._write(parts)
@@ -246,7 +248,7 @@ class HeldRelease(Stamped, Release):
     def _leave_at(self, deadline: float) -> None:
         self._record("end")
         self._relay.expect_no_more(self, engine_is_done=False)
-        self._in_barrier, self._parts = [], self._in_barrier + self._parts
+        self._is_leaving, self._parts = True, self._in_barrier + self._parts
         self._timer.at(deadline, self._leave_if_paid)
 
     def _leave_if_paid(self) -> None:
