@@ -38,9 +38,9 @@ def test_a_slow_grammar_ends_its_own_request_and_no_other(engine):
 
 
 def test_a_schema_is_held_to_the_same_bound(engine, monkeypatch):
-    """Which patterns are slow differs between versions, so here every grammar is too slow."""
+    """Which schemas are slow differs between versions, so here every grammar is too slow."""
     monkeypatch.setattr(grammars, "GRAMMAR_BURST_SECONDS", 1e-9)
-    schema = StructuredOutputsParams(json={"type": "string", "pattern": "^[a-z ]{30,200}$"})
+    schema = StructuredOutputsParams(json={"type": "array", "items": {"type": "integer"}, "minItems": 30})
     engine.request("slow", "a", TICK, prompt(0, 5), 40, structured_outputs=schema)
     assert engine.run().outputs["slow"][-1][0]["ending"] == "slow_grammar"
 
