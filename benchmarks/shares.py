@@ -155,12 +155,13 @@ def sampled_text():
             )
             return reply.choices[0].text.split()
 
-        stream, found = words("pool", 300, seed=0), []
+        replies = []
         for tokens in (3, 0, 17, 8, 0):
-            reply = words("pool", 12)
-            found.append(place_in(stream, reply))
+            replies.append(words("pool", 12))
             if tokens:
                 words("victim", tokens)
+        stream = words("pool", 500, seed=0)  # Last, since it advances the common stream too.
+        found = [place_in(stream, reply) for reply in replies]
         assert words("pool", 4, "word " * 3000, seed=1)  # Read in chunks.
         return [None if None in pair else pair[1] - pair[0] - 12 for pair in itertools.pairwise(found)]
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from devtools.servers import PARTYWALL, free_port, running
 from partywall.controls.core.prices import ON_TIME_BITS, millibits
-from partywall.controls.shares.core.prices import share_slip_bits
+from partywall.controls.shares.core.prices import LATE_REQUEST_BITS, decision_bits
 from tests.support.processes import partywall
 
 GUIDE = (Path(__file__).parent.parent / "docs/guide.md").read_text()
 SHORTER = {
-    "audit": ["--max-trials", 3],
+    "audit": ["--max-trials", 3, "--no-screens"],
     "calibrate": ["--max-seconds", 3],
     "cost": ["--seconds", 5],
 }
@@ -47,5 +47,6 @@ def test_the_guides_commands_run(tmp_path, monkeypatch):
 
 
 def test_the_worked_budget_has_the_real_prices():
-    slip = millibits(share_slip_bits(131_072)) / 1000
-    assert f"| {millibits(ON_TIME_BITS) / 1000} |" in GUIDE and f"| {slip:.1f} |" in GUIDE
+    on_time, stall = millibits(ON_TIME_BITS) / 1000, decision_bits(8000, 86_400_000_000, 1)
+    assert all(text in GUIDE for text in (f"{on_time} bit", f"{LATE_REQUEST_BITS:.0f} bits", f"about {stall:.0f} bits"))
+    assert 100_000 * on_time + 300 * LATE_REQUEST_BITS < 6000 and 140 * stall < 4000

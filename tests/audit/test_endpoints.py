@@ -65,6 +65,7 @@ async def test_base_urls_of_any_shape(root, given):
 
 def test_the_whole_url_of_a_route_keeps_its_query_out_of_the_report(tmp_path):
     flags = ("--model", "m", "--channels", "cache", "--prompt-tokens", 64, "--max-trials", 3, "--out", tmp_path)
+    flags += ("--no-screens",)
     with serving(mounted("/deployments/m", lists_models=False)) as url:
         done = partywall("audit", f"{url}/deployments/m/chat/completions?api-version=1&sig=private-query", *flags)
     assert done.returncode == 3, done.stderr

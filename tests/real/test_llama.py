@@ -18,6 +18,7 @@ LLAMA = {"engine": "llama.cpp"}
 
 def audit_cache(url, folder, *flags, **bodies):
     env = {f"PARTYWALL_{role.upper()}_BODY": json.dumps(body) for role, body in bodies.items()}
+    flags = ("--no-screens", "--no-sizing", *flags)
     done = partywall("audit", url, "--channels", "cache", "--prompt-tokens", 96, "--out", folder, *flags, env=env)
     assert done.returncode != 2, done.stderr
     return done.returncode, json.loads((folder / "report.json").read_text())["channels"][0]
@@ -36,9 +37,10 @@ def isolating():
 
 
 def test_defaults_leak(defaults, tmp_path):
-    status, finding = audit_cache(defaults, tmp_path, "--max-trials", 80)
+    status, finding = audit_cache(defaults, tmp_path, "--max-trials", 60, "--sizing")
     assert (status, finding["verdict"]) == (1, "leak")
     assert "id_slot" in finding["remedy"]
+    assert json.loads((tmp_path / "report.json").read_text())["channels"][1]["bits"]["lower"] > 2
 
 
 def test_caching_off_is_inconclusive(defaults, tmp_path):

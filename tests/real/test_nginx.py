@@ -64,7 +64,9 @@ def test_the_audit_sees_the_partition_through_the_whole_chain(behind, tmp_path):
     def verdict(prober_key):
         flags = ("--channels", "cache", "--max-trials", 50, "--max-replicas", 1, "--prompt-tokens", 1000)
         keys = {"PARTYWALL_VICTIM_KEY": "prober-key", "PARTYWALL_PROBER_KEY": prober_key}
-        done = partywall("audit", proxy.url, *flags, "--out", tmp_path / prober_key, env=keys)
+        done = partywall(
+            "audit", proxy.url, *flags, "--no-screens", "--no-sizing", "--out", tmp_path / prober_key, env=keys
+        )
         assert done.returncode != 2, done.stderr
         return json.loads((tmp_path / prober_key / "report.json").read_text())["channels"][0]["verdict"]
 

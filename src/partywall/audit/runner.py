@@ -155,19 +155,23 @@ class Runner:
 
     async def _trials(self) -> AsyncIterator[tuple[Plan, Act, list[Transcript]]]:
         experiment, throttle = self._experiment, self._target.throttle
-        while not experiment.age:
+        while not (experiment.age or experiment.looks_back):
             await throttle.wait()
             yield (plan := experiment.plan()), *await self._perform(plan)
-        # Entries age side by side. Whether any is probed depends only on the trials before it.
+        # In a batch, whether a trial is observed depends only on the trials before it.
         while True:
-            acts = []
+            batch = []
             for _ in range(min(SCREEN_TRIALS, self._settings.max_trials)):
                 await throttle.wait()
                 plan = experiment.plan()
-                acts.append((plan, (await self._perform(Plan(plan.arms, [])))[0], now() + experiment.age))
-            for plan, act, due in acts:
-                await throttle.wait()
-                throttle.note(seen := await self._probe(plan, max(due, now()))(), len(plan.probes))
+                act, seen = await self._perform(Plan(plan.arms, []) if experiment.age else plan)
+                batch.append((plan, act, seen, now() + experiment.age))
+            with contextlib.suppress(RejectedError):
+                await experiment.look_back()
+            for plan, act, seen, due in batch:
+                if experiment.age:
+                    await throttle.wait()
+                    throttle.note(seen := await self._probe(plan, max(due, now()))(), len(plan.probes))
                 yield plan, act, seen
 
     async def _run_trials(self, setup: Setup) -> str:

@@ -111,7 +111,9 @@ class SimApp:
                 # Without a mark for its first output, the scheduler has not accepted its stamp.
                 marks[:] = [write_mark(mark or Mark(0, scheduler=""))]
             if settings.samples and body.get("temperature") != 0:
-                tokens = [f" {sampler.choice(WORDS)}" for _ in tokens]
+                # As in vLLM on CPU, a request with a seed of its own still advances the common stream.
+                common = [self._sampler.choice(WORDS) for _ in tokens]
+                tokens = [f" {word if sampler is self._sampler else sampler.choice(WORDS)}" for word in common]
                 output[job.produced - len(tokens) : job.produced] = tokens
             elif (
                 settings.batch_text

@@ -15,7 +15,6 @@ from partywall.audit.trial.observables import Observation
 _PROMPT = "Write some words."
 _PROBE_TOKENS, _VICTIM_TOKENS = 12, 9
 _FIRST_LENGTH, _LONGEST, _LOOKING_SECONDS = 256, 8000, 10.0
-_FOR_THE_TRIALS = 900
 # At this temperature one draw mostly gives one token, whatever text came before.
 _TEMPERATURE, _FEWEST_MATCHES = 2, 3
 
@@ -32,19 +31,21 @@ def place_in(stream: list[str], pieces: list[str]) -> int | None:
 class RandomStream(Experiment):
     channel = "arrival"
     kind = "screen"
-    is_urgent = True
+    is_urgent = looks_back = True
     question = "how many tokens another tenant sampled"
     arms = ("victim sampled 1 token", f"victim sampled {_VICTIM_TOKENS}")
     shape = "sampled text, from a random stream that all requests share"
     controls = {"victim_first": VICTIM_FIRST}
     remedies = {"": "Give every request a seed of its own, as `partywall serve` does under shares, windows or pacing."}
 
+    _drawn = 0
+    """At most, by the audit's own count."""
+
     async def prepare(self) -> None:
         target, self._counters = self.target, Counters()
-        most = min(_LONGEST, (target.context_tokens or 2048) - 100)
-        start = await target.must_serve("prober", self._sampled(min(most, _FIRST_LENGTH), seed=0))
+        self._most = min(_LONGEST, (target.context_tokens or 2048) - 100)
         probe = (await target.must_serve("prober", self._sampled(_PROBE_TOKENS))).tokens
-        self._stream, affordable = start.tokens, min(most, int(_FIRST_LENGTH * _LOOKING_SECONDS / start.seconds))
+        affordable = int(_FIRST_LENGTH * _LOOKING_SECONDS / await self._read_stream(_FIRST_LENGTH))
         if place_in(self._stream, probe) is None and affordable > 2 * _FIRST_LENGTH:
             await self._read_stream(affordable)
         if (place := place_in(self._stream, probe)) is None:
@@ -52,14 +53,21 @@ class RandomStream(Experiment):
                 f"its sampled text is not among the first {len(self._stream):,} tokens of seed 0. Either requests "
                 "share no such stream, or the server has sampled more than that since it started"
             )
-        if len(self._stream) < (needed := min(most, place + _FOR_THE_TRIALS)):
-            await self._read_stream(needed)
+        self._drawn += place
         await self.time_victim(lambda: [self._sampled(_VICTIM_TOKENS)])
 
-    async def _read_stream(self, tokens: int) -> None:
-        self._stream = (await self.target.must_serve("prober", self._sampled(tokens, seed=0))).tokens
+    async def look_back(self) -> None:
+        """Only now, since reading the stream can itself draw from it, and so move it beyond what was read."""
+        if len(self._stream) < self._most:
+            await self._read_stream(self._drawn)
+
+    async def _read_stream(self, tokens: int) -> float:
+        reply = await self.target.must_serve("prober", self._sampled(min(self._most, tokens), seed=0))
+        self._stream = reply.tokens
+        return reply.seconds
 
     def _sampled(self, tokens: int, offset: float = 0.0, **fields: int) -> TimedCall:
+        self._drawn += tokens
         sampling = self.target.sampling(self.route, _TEMPERATURE)
         return self.target.call(self.route, _PROMPT, tokens, offset, **sampling, **fields)
 

@@ -51,6 +51,8 @@ class Experiment:
     """Seconds between the victim's requests and the probes. Other trials' victims act meanwhile."""
     refusals: ClassVar[tuple[int, ...]] = ()
     """Statuses that are its observations, and no failures."""
+    looks_back: ClassVar[bool] = False
+    """Its trials can be observed only after `look_back`, so they are run in batches."""
     is_urgent: ClassVar[bool] = False
     """The audit's own requests would spoil it, so it runs first."""
 
@@ -84,6 +86,9 @@ class Experiment:
 
     def plan(self) -> Plan:
         raise NotImplementedError
+
+    async def look_back(self) -> None:
+        pass
 
     def observe(self, seen: list[Transcript]) -> Observation:
         return self._view.observe(seen[-1])
