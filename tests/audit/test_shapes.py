@@ -58,7 +58,7 @@ def test_the_default_audit_screens_every_shape_and_says_what_each_ruled_out():
     report = judge(record)
     assert report.verdict == "leak" and leaks(report) == {"cache/system"}
     others = {name: state for name, state in states(report).items() if state != "screened"}
-    assert others == {"cache/system": "leak"} and len(report.shapes) == 13
+    assert others == {"cache/system": "leak", "arrival/sampled-text": "not_tried"} and len(report.shapes) == 13
     assert all(0.6 < each.accuracy < 0.95 for each in report.shapes if each.state == "screened")
     assert sum(record.run.alpha_of(name) for name in record.run.screens + record.run.experiments) == pytest.approx(
         0.001

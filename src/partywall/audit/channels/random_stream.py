@@ -44,7 +44,9 @@ class RandomStream(Experiment):
     async def prepare(self) -> None:
         target, self._counters = self.target, Counters()
         self._most = min(_LONGEST, (target.context_tokens or 2048) - 100)
-        probe = (await target.must_serve("prober", self._sampled(_PROBE_TOKENS))).tokens
+        first, probe = [(await target.must_serve("prober", self._sampled(_PROBE_TOKENS))).tokens for _ in range(2)]
+        if first == probe:
+            raise RejectedError("it gives the same text twice, so it does not sample")
         affordable = int(_FIRST_LENGTH * _LOOKING_SECONDS / await self._read_stream(_FIRST_LENGTH))
         if place_in(self._stream, probe) is None and affordable > 2 * _FIRST_LENGTH:
             await self._read_stream(affordable)
