@@ -128,3 +128,10 @@ async def test_under_pacing_a_busy_engine_reads_and_costs_like_any_other_failure
 async def test_canaries_find_a_tier_that_only_another_role_or_a_repeat_reaches(tier):
     async with world(policy(backends=[backend(canary_kb=8)]), main=SimApp(SimSettings(tier=tier))) as w:
         assert "chat" not in w.backend().open_routes
+
+
+async def test_a_role_that_is_always_quicker_is_not_taken_for_a_leak(monkeypatch):
+    monkeypatch.setattr("partywall.controls.partition.salt_check._SUSPICIOUSLY_QUICK", 100)
+    # The simulated engine does not read the `system` field of the Messages route.
+    async with world(policy()) as w:
+        assert "messages" in w.backend().open_routes

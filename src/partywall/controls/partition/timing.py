@@ -46,7 +46,7 @@ class Timing:
         return await self._is_quicker((self._canary, self._salt), (self._canary, single_use_salt()), replant=True)
 
     async def _bet_on_a_leak(self) -> None:
-        unseen = new_canary(self._canary.words, self._canary.padding)
+        unseen = new_canary(self._canary.words, self._canary.padding, self._canary.role)
         planted = self._canary, single_use_salt()
         self._leaks.settle(await self._is_quicker(planted, (unseen, single_use_salt()), replant=False))
 
