@@ -27,9 +27,6 @@ class Ledger:
         account.refuses, self._accounts[terms.name] = terms.refuses, account
         return account
 
-    def existing(self, name: str) -> Account | None:
-        return self._accounts.get(name)
-
     async def keep_reporting(self) -> None:
         while True:
             await asyncio.sleep(_REPORT_SECONDS)

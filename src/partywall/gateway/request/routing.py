@@ -16,15 +16,14 @@ _NO_PRIVATE_BACKEND = "a sensitive request needs a backend with a private partit
 def usable(tenant: Tenant, route: str, model: str | None, flagged: bool, tried: Collection[Backend]) -> list[Offer]:
     """Raises a `Refusal` if there is none."""
     allowed = tenant.plan.config.models
-    no_model = Refusal(404, "model_not_found", "this tenant has no such model", "model")
     if allowed is not None and (model := model or allowed[0]) not in allowed:
-        raise no_model
+        raise _no_such_model()
     offers = [(backend, name) for backend in tenant.backends if (name := backend.engine_model(model))]
     offers = offers or [(b, next(iter(b.models.values()))) for b in tenant.backends if b.takes_any_model]
     if not offers:
         # A backend that has never answered may be the one that has it.
         unheard = (backend.refusal(route) for backend in tenant.backends if not backend.models)
-        raise next(filter(None, unheard), no_model)
+        raise next(filter(None, unheard), _no_such_model())
     if flagged and not (offers := [offer for offer in offers if offer[0].plan.takes_flagged]):
         raise Refusal(400, "no_private_backend", _NO_PRIVATE_BACKEND)
     refusals, open_offers = [], []
@@ -37,7 +36,7 @@ def usable(tenant: Tenant, route: str, model: str | None, flagged: bool, tried: 
         elif backend not in tried:
             open_offers.append((backend, name))
     if not open_offers:
-        raise max(refusals, key=lambda refusal: refusal.status, default=no_model)
+        raise max(refusals, key=lambda refusal: refusal.status, default=_no_such_model())
     return open_offers
 
 
@@ -47,3 +46,7 @@ def balanced(offers: list[Offer], conversation: bytes, loads: Counter[str]) -> l
     weights = {name: backend.plan.pool_size for name, (backend, _) in by_name.items()}
     ordered = (by_name[name] for name in in_order(conversation, weights, loads))
     return sorted(ordered, key=lambda offer: offer[0].is_suspect)
+
+
+def _no_such_model() -> Refusal:
+    return Refusal(404, "model_not_found", "this tenant has no such model", "model")
