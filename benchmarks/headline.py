@@ -148,11 +148,11 @@ class Bench:
         with self.policy(self.running) as path:
             uvloop.run(run_freely(load_policy(path).backends[0]))
 
-    def policy(self, engine, **backend):
+    def policy(self, engine, is_long=False, **backend):
         tenants = [tenant(name, sensitive=True) for name in SENSITIVE] + [tenant(name) for name in POOL]
-        return policy_file(
-            engine, "vllm", SHARES | {"metering": {}}, tenants=tenants, control=self.control, canary_kb=2, **backend
-        )
+        # An audit of hours would use up a day's quota, and its stalls would lengthen the hold.
+        rules = SHARES if is_long and (self.options.resolution or 1) < 0.05 else SHARES | {"metering": {}}
+        return policy_file(engine, "vllm", rules, tenants=tenants, control=self.control, canary_kb=2, **backend)
 
     def calibrate(self, path):
         began = now()
@@ -284,10 +284,12 @@ class Bench:
         """Two audits on one engine would hide each other's leaks. A stand-in mostly sleeps, so each has its own."""
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(pairs)) as threads:
 
-            def start(_):
+            def start(pair):
                 lane = Bench(self.options)
                 engine = stack.enter_context(lane.engine(has_shares=True))
-                return stack.enter_context(served(stack.enter_context(lane.policy(engine, ticks=ticks))))
+                return stack.enter_context(
+                    served(stack.enter_context(lane.policy(engine, is_long=pair != "screens", ticks=ticks)))
+                )
 
             list(threads.map(self.audit_shares, list(threads.map(start, pairs)), pairs))
 

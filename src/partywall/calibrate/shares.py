@@ -29,7 +29,7 @@ from partywall.gateway.background import all_of
 from partywall.net.clock import now
 from partywall.net.response import Transport
 from partywall.policy.plan import step_terms
-from partywall.policy.schema import DENSE_OVER_PROSE, Ticks
+from partywall.policy.schema import CHUNKS_WAITED_FOR, DENSE_OVER_PROSE, Ticks
 from partywall.policy.values import whole_ms
 
 T = TypeVar("T")
@@ -43,6 +43,7 @@ _LEAST_GRACE, _LEAST_RELAY, _GATEWAY_SECONDS = 0.03, 0.03, 0.02
 # No step stalls while it is measured how late they finish.
 _TRIAL_GRACE = 2.0
 _TYPICAL_RUN, _SLOW_RUN = 0.5, 0.9
+_BAD_MOMENT_SECONDS, _FEWEST_TO_SPARE = 1.0, 200
 
 
 @dataclass(frozen=True)
@@ -81,14 +82,14 @@ class ShareCalibration:
         replies = await self._stream(table, _FOR_THE_TABLE * seconds)
         lags = [lag / 1e6 for _, _, lag in self._steps]
         lateness = [reply.lateness + _TRIAL_GRACE for reply in replies]
-        # A gateway allows for the pool's streams by itself, and must allow for others' that it may not count.
-        for_streams = keys["chunk_spacing"] * self._streams / 2
+        # A gateway allows for the pool's streams by itself.
+        for_streams = CHUNKS_WAITED_FOR * keys["chunk_spacing"] * self._streams
         needs = [each.to_scheduler - keys["allowance_per_kb"] * each.size / 1024 - for_streams for each in replies]
         # One pause of the host holds up every stream, and is a stall: the hold need not cover it.
         spare = max(miss_rate, min(0.1, _STREAMS / max(1, len(replies))))
         grace = whole_ms(max(_LEAST_GRACE, _MARGIN * _all_but(lags, miss_rate)))
         relay = whole_ms(max(_LEAST_RELAY, _MARGIN * _all_but(lateness, spare) - grace))
-        allowance = whole_ms(_MARGIN * max(0.0, _all_but(needs, miss_rate)) + _GATEWAY_SECONDS)
+        allowance = whole_ms(_MARGIN * max(0.0, _all_but(_steady(replies, needs), miss_rate)) + _GATEWAY_SECONDS)
         keys = {"hold": grace + relay + (tick or 0), "relay": relay, "allowance": allowance} | keys
         keys = {
             name: f"{1000 * value:.3f}".rstrip("0").rstrip(".") + "ms"
@@ -234,6 +235,14 @@ def _kv_overhead(status: Status, table: Table) -> int:
         (round(tokens / (1 - table.memory(name))) for name, tokens in short.items() if tokens > 2 * status.block),
         default=0,
     )
+
+
+def _steady(replies: list[MarkedReply], needs: list[float]) -> list[float]:
+    """Without the second around the worst. To cover one bad moment of the host, every request would wait for good."""
+    times = [reply.arrivals[0][1] for reply in replies]
+    worst = max(zip(needs, times, strict=True), default=(0, 0))[1]
+    rest = [need for need, time in zip(needs, times, strict=True) if abs(time - worst) > _BAD_MOMENT_SECONDS / 2]
+    return rest if len(rest) >= _FEWEST_TO_SPARE else needs
 
 
 def _all_but(values: list[float], share: float) -> float:

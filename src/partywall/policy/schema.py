@@ -36,7 +36,7 @@ class StepTimes(Section):
 
 # The allowance covers the densest prompt, which the API server reads this many times more slowly than prose.
 DENSE_OVER_PROSE = 4
-_CHUNKS_WAITED_FOR, _MOST_STREAMS = 1.5, 200
+CHUNKS_WAITED_FOR, _MOST_STREAMS = 1.5, 200
 
 
 class Ticks(Section):
@@ -81,7 +81,7 @@ class Ticks(Section):
     def allowance_for(self, size: int, has_grammar: bool = False, streams: int = 0) -> float:
         """From a request's sending to its stamp. In the API server it takes turns with the chunks of `streams`."""
         own = self.allowance + self.allowance_per_kb * size / 1024 + self.grammar_allowance * has_grammar
-        return own + _CHUNKS_WAITED_FOR * self.chunk_spacing * min(streams, _MOST_STREAMS)
+        return own + CHUNKS_WAITED_FOR * self.chunk_spacing * min(streams, _MOST_STREAMS)
 
 
 class Backend(Section):
