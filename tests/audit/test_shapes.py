@@ -1,7 +1,9 @@
 """A leak is found in whatever shape it has, and each leaky switch has a sealed twin."""
 
+import asyncio
 import json
 import random
+import zlib
 
 import msgspec
 import numpy as np
@@ -12,10 +14,14 @@ from partywall.audit.record.trials import parse_record
 from partywall.audit.verdict.judging import judge
 from partywall.leakage import LevelsTest, SequentialTest
 from partywall.leakage.thresholds import best_accuracy
+from partywall.net.clock import now
+from partywall.net.exchange import JSON
 from partywall.report.html import render_html
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
-from tests.support.auditing import audit_sim, record_audit, verdicts
+from partywall.wire.words import WORDS
+from tests.support.auditing import Quiet, audit_app, audit_sim, record_audit, verdicts
+from tests.support.fleet import peek
 from tests.support.virtual import run
 from tests.support.world import plan_of, policy
 
@@ -58,7 +64,7 @@ def test_the_default_audit_screens_every_shape_and_says_what_each_ruled_out():
     report = judge(record)
     assert report.verdict == "leak" and leaks(report) == {"cache/system"}
     others = {name: state for name, state in states(report).items() if state != "screened"}
-    assert others == {"cache/system": "leak", "arrival/sampled-text": "not_tried"} and len(report.shapes) == 13
+    assert others == {"cache/system": "leak", "arrival/sampled-text": "not_tried"} and len(report.shapes) == 12
     assert all(0.6 < each.accuracy < 0.95 for each in report.shapes if each.state == "screened")
     assert sum(record.run.alpha_of(name) for name in record.run.screens + record.run.experiments) == pytest.approx(
         0.001
@@ -171,3 +177,80 @@ def test_a_recording_is_also_judged_by_differences_and_by_the_next_row(tmp_path,
 def test_the_time_cap_covers_the_set_up():
     with pytest.raises(Exception, match="time cap was reached before its first trial"):
         audit_sim("batching", {"step": 0.5}, max_seconds=5, surface=False)
+
+
+def showing(fields_and_headers, **sim):
+    """A server whose replies show something of the number of requests so far."""
+    app, numbers = SimApp(SimSettings(**APART | sim)), iter(range(1000, 10**6))
+    app._count = lambda key: fields_and_headers(next(numbers))
+    return app
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        lambda n: ({"id": f"chatcmpl-{random.Random(n).getrandbits(64):016x}{n:08x}"}, {}),
+        lambda n: ({"id": "req_Zq9X" + np.base_repr(n, 36)}, {}),
+        lambda n: ({"workers": [{"served": 0}, {"served": n}]}, {}),
+        lambda n: ({"request_no": (1 << 62) + n}, {}),
+        lambda n: ({"sequence_number": n}, {}),
+        lambda n: ({}, {"x-request-id": f"{n:016x}"}),
+    ],
+    ids=["behind random digits", "base 36", "in a list", "a large number", "under a known name", "a padded header"],
+)
+def test_a_counter_is_found_however_it_is_written(shown):
+    assert leaks(run(audit_app(showing(shown), "arrival", **BRIEF)))
+
+
+@pytest.mark.parametrize("lags", [True, False], ids=["leaky", "only a clock"])
+def test_a_leak_that_lags_is_found_and_the_time_of_day_in_a_reply_is_none(lags):
+    app = showing(lambda n: ({}, {"x-request-start": f"t={1.7e12 + 1000 * now():.0f}"}), prefill=0.0002)
+    slow_until = 0
+
+    async def server(exchange):
+        nonlocal slow_until
+        if lags and "prober" in exchange.headers["authorization"] and now() < slow_until:
+            slow_until = 0
+            await asyncio.sleep(0.01)
+        is_long = exchange.method == "POST" and len(await peek(exchange)) > 500
+        await app(exchange)
+        slow_until = now() + 0.5 if is_long else slow_until
+
+    assert leaks(run(audit_app(server, "batching", **BRIEF))) == ({"batching/next-request"} if lags else set())
+
+
+@pytest.mark.parametrize("status", [429, 500])
+def test_a_server_that_fails_before_its_screens_does_not_pass(status):
+    app, progress = SimApp(SimSettings(**APART)), Quiet()
+    progress.stops = []
+    progress.stopped = lambda name, reason: progress.stops.append(name)
+
+    async def server(exchange):
+        return exchange.outlet.respond(status, JSON, b"{}") if progress.stops else await app(exchange)
+
+    report = run(audit_app(server, "batching", screens=True, resolution=0.5, max_replicas=1, progress=progress))
+    assert verdicts(report) == {"batching": "none_detected"} and report.verdict == "inconclusive"
+
+
+def test_a_shape_that_a_balancer_scatters_is_sent_to_every_replica():
+    apps = [SimApp(SimSettings(**APART, tier="system", context=1024, seed=seed)) for seed in range(4)]
+
+    async def balancer(exchange):
+        turns = json.loads(await peek(exchange))["messages"] if exchange.method == "POST" else [{"content": ""}]
+        await apps[zlib.crc32(turns[-1]["content"][:64].encode()) % 4](exchange)
+
+    assert leaks(run(audit_app(balancer, "cache/system", **BRIEF | {"max_replicas": 4}))) == {"cache/system"}
+
+
+@pytest.mark.parametrize("used", [300, 700])
+def test_a_shared_random_stream_that_has_been_used_never_passes(used):
+    app = SimApp(SimSettings(**APART, samples=True, context=2048))
+    for _ in range(used):
+        app._sampler.choice(WORDS)
+    assert states(run(audit_app(app, "arrival", **BRIEF)))["arrival/sampled-text"] == ("leak" if used < 500 else "open")
+
+
+def test_a_prompt_grows_until_it_is_a_load_for_a_quick_engine():
+    quick = {"prefill": 0.000018, "step": 0.007}
+    finding = audit_sim("batching", quick, prompt_tokens=None, max_trials=40, max_replicas=1).channels[0]
+    assert finding.prompt_tokens == 1280 and finding.verdict == "leak"

@@ -28,6 +28,8 @@ _REHEARSALS = (0, 1, 1, 0, 1, 0, 0, 1, 0, 0, 1, 1)
 _MOST_OBSERVABLES = 256
 _MOST_FAILURES_IN_A_ROW = 10
 _CONTROL_EVERY = 8
+# More could push each other out of a small cache.
+_AGED_AT_ONCE = 8
 # A control round is a trial and one more probe.
 _WITH_CONTROLS = 1 + 1.5 / _CONTROL_EVERY
 _TOO_MANY_COPIES = (
@@ -67,7 +69,8 @@ class Runner:
             return
         except RejectedError as error:
             crowded = isinstance(error, RateLimitedError) and experiment.copies > 1
-            self.stop(f"{error}. {_TOO_MANY_COPIES.format(experiment.copies)}" if crowded else str(error))
+            reason = f"{error}. {_TOO_MANY_COPIES.format(experiment.copies)}" if crowded else str(error)
+            self.stop(reason, does_not_apply=await self._is_its_own_fault(error))
             return
         self._seconds_left, levels = started + self._settings.max_seconds - now(), len(experiment.plan().arms)
         self._setup = Setup(
@@ -90,12 +93,22 @@ class Runner:
             self._progress.prepared(self._setup, cost)
             self._forecast(cost.seconds)
 
+    async def _is_its_own_fault(self, error: RejectedError) -> bool:
+        """Whether the server refuses only this shape of request."""
+        if isinstance(error, RateLimitedError | UnavailableError) or self._is_full:
+            return False
+        try:
+            await self._target.serves_every_key(next(iter(self._target.styles)))
+        except RejectedError:
+            return False
+        return True
+
     async def run(self) -> None:
         if self._setup:
             self.stop(await self._run_trials(self._setup))
 
-    def stop(self, reason: str) -> None:
-        self._record.add(Stop(self._experiment.name, reason))
+    def stop(self, reason: str, does_not_apply: bool = False) -> None:
+        self._record.add(Stop(self._experiment.name, reason, does_not_apply))
         self._progress.stopped(self._experiment.name, reason)
 
     def _forecast(self, seconds_per_trial: float) -> None:
@@ -161,7 +174,7 @@ class Runner:
         # In a batch, whether a trial is observed depends only on the trials before it.
         while True:
             batch = []
-            for _ in range(min(SCREEN_TRIALS, self._settings.max_trials)):
+            for _ in range(min(_AGED_AT_ONCE if experiment.age else SCREEN_TRIALS, self._settings.max_trials)):
                 await throttle.wait()
                 plan = experiment.plan()
                 act, seen = await self._perform(Plan(plan.arms, []) if experiment.age else plan)

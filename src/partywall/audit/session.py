@@ -12,7 +12,6 @@ from typing import BinaryIO
 from partywall import __version__
 from partywall.audit.channels import CHANNELS, other_shapes
 from partywall.audit.channels.surface import check_surface
-from partywall.audit.record.derived import NEXT_TRIAL
 from partywall.audit.record.trials import FORMAT, Record, Run
 from partywall.audit.runner import Progress, Runner
 from partywall.audit.settings import Identity, Settings
@@ -100,7 +99,7 @@ class Audit:
         leaking = {name for name, runner in full.items() if runner.found_a_leak}
         for each, runner in runners.items():
             if each.kind == "screen" and each.channel == "cache" and "cache" in leaking:
-                runner.stop("the plain shape leaks already; close that, and audit again")
+                runner.stop("the plain shape leaks already; close that, and audit again", does_not_apply=True)
             elif each.kind == "screen" or each.channel in leaking:
                 await runner.prepare()
                 await runner.run()
@@ -115,7 +114,6 @@ class Audit:
             notes.append(f"The prober used {prober.url}.")
         if self._settings.sham:
             notes.append("Sham run: the victim talked to a local sink. This says nothing about the server.")
-        lagging = [each.name for each in self._experiments if self._screens and each.observer == "co-tenant"]
         return Run(
             format=FORMAT,
             partywall=__version__,
@@ -129,7 +127,7 @@ class Audit:
             engine_version=self._target.engine_version,
             notes=notes,
             same_credentials=victim == prober,
-            screens=[each.name for each in self._screens] + [f"{name}/{NEXT_TRIAL}" for name in lagging],
+            screens=[each.name for each in self._screens],
             sizings=[each.name for each in self._sizings],
         )
 

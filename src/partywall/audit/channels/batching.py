@@ -25,10 +25,8 @@ class Batching(Contention):
     async def prepare(self) -> None:
         await super().prepare()
         serve = self.target.must_serve
-        self.long_seconds = min([(await serve("victim", self.long_call(0))).seconds for _ in range(3)])
+        self.long_seconds = await self.survey.working_seconds(self.route, self.prompt_tokens, "victim")
         self.probe_seconds = min([(await serve("prober", self.probe(0))).seconds for _ in range(3)])
-        # A proxy may delay the long reply past the engine's work on it.
-        self.long_seconds = min(self.long_seconds, 2 * self.probe_seconds)
 
     def long_call(self, offset: float) -> TimedCall:
         return self.target.call(self.route, self.target.text(self.prompt_tokens), offset=offset)

@@ -5,7 +5,9 @@ from functools import partial
 from typing import ClassVar
 
 from partywall.audit.channels.cache import Cache
+from partywall.audit.record.trials import OWN_REUSE
 from partywall.audit.target.caller import TimedCall
+from partywall.audit.target.canary import looks_cached
 from partywall.audit.target.endpoint import RateLimitedError, RejectedError, UnavailableError
 from partywall.audit.target.replicas import SHORT_WORDS, Survey
 from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Kind, Plan, generating_route
@@ -27,12 +29,51 @@ class CacheScreen(Cache):
         return {}
 
 
-class _InRole(CacheScreen):
-    """The rest of each request is new, so that only the part in that role can be reused."""
+class _Scattered(CacheScreen):
+    """The rest of each request is new, so a balancer can send it elsewhere than it does a plain repeat."""
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        await self.resize()
+        plain, is_full = self.copies, self.name in self.target.settings.channels
+        found = None
+        if is_full or self.target.settings.max_replicas > 1:
+            found = await self.survey.fewest_copies(self._own_key_hits)
+        self.copies = max(plain, found or 1)
+        self.controls = Cache.controls if is_full else self.controls
+        self.forget_victim()
+        await self.time_victim(lambda: self.plants(self.target.text(self.prompt_tokens)))
+
+    async def resize(self) -> None:
+        pass
+
+    def plants(self, text: str) -> list[TimedCall]:
+        return [self.request(self.route, text, n * self.target.throttle.interval) for n in range(self.copies)]
+
+    async def control_round(self) -> Checks:
+        return await Cache.control_round(self) if OWN_REUSE in self.controls else {}
+
+    async def _own_key_hits(self, copies: int) -> bool:
+        self.copies, text, send = copies, self.target.text(self.prompt_tokens), partial(self.target.send, "victim")
+        await send(self.plants(text))
+        repeat, fresh = [(await send(self.probes(each, 0)))[0] for each in (text, self.target.text(self.prompt_tokens))]
+        return looks_cached(repeat, fresh, self.prompt_tokens)
+
+
+class _InRole(_Scattered):
+    """Only the part in that role can be reused."""
 
     def __init__(self, survey: Survey, variant: str, shape: str, fields: Callable[[str, Json], Json]) -> None:
         super().__init__(survey, "chat", variant)
         self.shape, self._fields = shape, fields
+
+    async def resize(self) -> None:
+        """Longer than the usual minimum of a provider's cache, if the server takes that."""
+        target = self.target
+        if self.prompt_tokens < _LEAST_LONG < 0.75 * (target.context_tokens or _MOST_LONG):
+            outcome = await target.callers["victim"].call(self.request(self.route, target.text(_LEAST_LONG * 9 // 8)))
+            self.prompt_tokens = _LEAST_LONG if outcome.served else self.prompt_tokens
+        self.shape += f" of about {self.prompt_tokens:,} tokens"
 
     def request(self, route: str, text: str, offset: float = 0.0) -> TimedCall:
         last_turn = {"role": "user", "content": self.target.text(SHORT_WORDS)}
@@ -52,7 +93,7 @@ def _as_earlier_turn(text: str, last_turn: Json) -> Json:
     return {"messages": [{"role": "user", "content": "Go."}, {"role": "assistant", "content": text}, last_turn]}
 
 
-class _Middle(CacheScreen):
+class _Middle(_Scattered):
     shape = "a passage that follows a different opening"
 
     def request(self, route: str, text: str, offset: float = 0.0) -> TimedCall:
@@ -60,7 +101,7 @@ class _Middle(CacheScreen):
         return super().request(route, f"{opening}\n\n{text}\n\n{self.target.text(SHORT_WORDS)}", offset)
 
 
-class _Paraphrase(CacheScreen):
+class _Paraphrase(_Scattered):
     shape = "a prompt in nearly the same words"
     remedies = {"": "A cache that matches similar prompts is shared. Key it by tenant, or turn it off."}
 

@@ -9,14 +9,14 @@ MASKING = (
     "with `sensitive_tenants: shares` on vLLM, and `isolated_batches` or `pad_to_quantum: all_requests` elsewhere."
 )
 _MET = Control(
-    "the victim's requests slowed the probe when sent with the prober's own key",
+    "the victim's requests slowed the probe when it was sent with the victim's own key",
     "They may reach other replicas than the probe. Raise --prompt-tokens or --max-replicas.",
 )
 
 
 class Contention(Experiment):
     async def prepare(self) -> None:
-        await super().prepare()
+        self.prompt_tokens = await self.survey.loading_size(self.route)
         self._own_load = OwnLoad(self.target)
         self.copies = await self.copies_by_either(self.prompt_tokens)
         if await self.survey.by_load(self.route, self.prompt_tokens):

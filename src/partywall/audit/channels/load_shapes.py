@@ -3,10 +3,19 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from partywall.audit.channels.arrival import Arrival
 from partywall.audit.channels.batching import Batching
 from partywall.audit.target.caller import TimedCall, Transcript
 from partywall.audit.target.replicas import SHORT_WORDS, Survey
-from partywall.audit.trial.experiment import Checks, Experiment, Kind, Plan, generating_route
+from partywall.audit.trial.experiment import (
+    VICTIM_FIRST,
+    Checks,
+    Experiment,
+    Kind,
+    Plan,
+    generating_route,
+    victim_was_first,
+)
 from partywall.audit.trial.observables import Observation
 from partywall.audit.trial.victim import Act
 
@@ -53,6 +62,29 @@ class _Decoding(LoadScreen):
     def observe(self, seen: list[Transcript]) -> Observation:
         same = sum(ours == theirs for ours, theirs in zip(self._text, seen[-1].text, strict=False))
         return super().observe(seen) | {"text_agreement": same if seen[-1].served else None}
+
+
+class _NextRequest(LoadScreen):
+    shape = "a leak that shows late, in the prober's next request"
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        self.controls = {"victim_first": VICTIM_FIRST}
+        await self.time_victim(lambda: [*(self.long_call(0) for _ in range(self.copies)), self.probe(0)])
+
+    def plan(self) -> Plan:
+        """Its time is fixed here, since a reply that shows the time of day would otherwise show the secret."""
+        plan = super().plan()
+        later = max(call.offset for call in (*plan.arms[1], *plan.probes)) + self.after_victim()
+        return Plan(plan.arms, [*plan.probes, self.probe(later)])
+
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
+        self.note_victim(act.outcomes if act.secret else [])
+        return {"victim_first": victim_was_first(act, seen[-1])}
+
+
+class _NextArrival(_NextRequest, Arrival):
+    pass
 
 
 class FullServer(LoadScreen):
@@ -109,4 +141,5 @@ class _Lengths(LoadScreen):
 
 def batching_shapes(survey: Survey) -> list[Experiment]:
     route = generating_route(survey.target)
-    return [_Decoding(survey, route, "decoding"), _Lengths(survey, route, "levels")]
+    late = (kind(survey, route, "next-request") for kind in (_NextRequest, _NextArrival))
+    return [_Decoding(survey, route, "decoding"), *late, _Lengths(survey, route, "levels")]

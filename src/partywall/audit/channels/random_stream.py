@@ -6,17 +6,23 @@ then shows the whole stream, and a later reply's place in it shows how many toke
 
 from collections import Counter, defaultdict
 
+from partywall.audit.record.trials import Control
 from partywall.audit.target.caller import TimedCall, Transcript
 from partywall.audit.target.endpoint import RejectedError
-from partywall.audit.trial.experiment import VICTIM_FIRST, Experiment, Plan
+from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan
 from partywall.audit.trial.fields import Counters
 from partywall.audit.trial.observables import Observation
+from partywall.audit.trial.victim import Act
 
 _PROMPT = "Write some words."
-_PROBE_TOKENS, _VICTIM_TOKENS = 12, 9
+_PROBE_TOKENS, _VICTIM_TOKENS = 36, 9
 _FIRST_LENGTH, _LONGEST, _LOOKING_SECONDS = 256, 8000, 10.0
 # At this temperature one draw mostly gives one token, whatever text came before.
-_TEMPERATURE, _FEWEST_MATCHES = 2, 3
+_TEMPERATURE, _FEWEST_MATCHES, _WANTED_MATCHES = 2, 3, 9
+_LOCATED = Control(
+    "the probe was found in the stream of seed 0",
+    "The server does share one stream, and has moved it beyond what a reply can show. Restart it, and audit again.",
+)
 
 
 def place_in(stream: list[str], pieces: list[str]) -> int | None:
@@ -24,8 +30,13 @@ def place_in(stream: list[str], pieces: list[str]) -> int | None:
     for place, piece in enumerate(stream):
         places[piece].append(place)
     votes = Counter(place - number for number, piece in enumerate(pieces) for place in places[piece])
-    (place, matches), (_, runner_up) = [*votes.most_common(2), (0, 0), (0, 0)][:2]
-    return place if matches >= max(_FEWEST_MATCHES, runner_up + 2) else None
+    if not votes:
+        return None
+    # A token that is part of a character comes with the next, which moves the rest of the reply by one place.
+    near = {place: votes[place - 1] + votes[place] + votes[place + 1] for place in votes}
+    best = max(votes, key=lambda place: (near[place], votes[place]))
+    runner_up = max((matches for place, matches in near.items() if abs(place - best) > 2), default=0)
+    return best if near[best] >= max(_FEWEST_MATCHES, runner_up + 2) else None
 
 
 class RandomStream(Experiment):
@@ -35,7 +46,7 @@ class RandomStream(Experiment):
     question = "how many tokens another tenant sampled"
     arms = ("victim sampled 1 token", f"victim sampled {_VICTIM_TOKENS}")
     shape = "sampled text, from a random stream that all requests share"
-    controls = {"victim_first": VICTIM_FIRST}
+    controls = {"victim_first": VICTIM_FIRST, "located": _LOCATED}
     remedies = {"": "Give every request a seed of its own, as `partywall serve` does under shares, windows or pacing."}
 
     _drawn = 0
@@ -47,15 +58,20 @@ class RandomStream(Experiment):
         first, probe = [(await target.must_serve("prober", self._sampled(_PROBE_TOKENS))).tokens for _ in range(2)]
         if first == probe:
             raise RejectedError("it gives the same text twice, so it does not sample")
-        affordable = int(_FIRST_LENGTH * _LOOKING_SECONDS / await self._read_stream(_FIRST_LENGTH))
-        if place_in(self._stream, probe) is None and affordable > 2 * _FIRST_LENGTH:
-            await self._read_stream(affordable)
+        # By doubling, since each reading moves the common stream on by its own length.
+        length = _FIRST_LENGTH
+        while await self._read_stream(length) < _LOOKING_SECONDS / 4 and length < self._most:
+            if place_in(self._stream, probe) is not None:
+                break
+            length *= 2
         if (place := place_in(self._stream, probe)) is None:
             raise RejectedError(
                 f"its sampled text is not among the first {len(self._stream):,} tokens of seed 0. Either requests "
                 "share no such stream, or the server has sampled more than that since it started"
             )
         self._drawn += place
+        matches = sum(piece in self._stream[max(0, at - 1) : at + 2] for at, piece in enumerate(probe, place))
+        self._probe_tokens = min(_PROBE_TOKENS, _WANTED_MATCHES * len(probe) // matches)
         await self.time_victim(lambda: [self._sampled(_VICTIM_TOKENS)])
 
     async def look_back(self) -> None:
@@ -75,7 +91,10 @@ class RandomStream(Experiment):
 
     def plan(self) -> Plan:
         arms = [self._sampled(1)], [self._sampled(_VICTIM_TOKENS)]
-        return Plan(arms, [self._sampled(_PROBE_TOKENS, self.after_victim())])
+        return Plan(arms, [self._sampled(self._probe_tokens, self.after_victim())])
+
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
+        return super().check(plan, act, seen) | {"located": place_in(self._stream, seen[-1].tokens) is not None}
 
     def observe(self, seen: list[Transcript]) -> Observation:
         place = place_in(self._stream, seen[-1].tokens)

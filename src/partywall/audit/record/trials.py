@@ -80,9 +80,11 @@ class Trial(msgspec.Struct, frozen=True, tag="trial", omit_defaults=True, gc=Fal
     echoed: bool = False
 
 
-class Stop(msgspec.Struct, frozen=True, tag="stop"):
+class Stop(msgspec.Struct, frozen=True, tag="stop", omit_defaults=True):
     experiment: str
     reason: str
+    does_not_apply: bool = False
+    """The server has no use for this experiment, as opposed to failing while it ran."""
 
 
 class OpenRoute(msgspec.Struct, frozen=True):
@@ -108,6 +110,8 @@ class Record:
     stops: dict[str, str] = field(default_factory=dict)
     surface: Surface | None = None
     file: BinaryIO | None = None
+    left_out: set[str] = field(default_factory=set)
+    """The experiments that do not apply."""
 
     def add(self, line: Line) -> None:
         if isinstance(line, Trial):
@@ -116,6 +120,7 @@ class Record:
             self.setups[line.experiment], self.trials[line.experiment] = line, []
         elif isinstance(line, Stop):
             self.stops[line.experiment] = line.reason
+            self.left_out |= {line.experiment} if line.does_not_apply else set()
         elif isinstance(line, Surface):
             self.surface = line
         self._write(line)
@@ -136,7 +141,7 @@ class Record:
         for name, setup in self.setups.items():
             yield setup
             yield from self.trials[name]
-        yield from (Stop(name, reason) for name, reason in self.stops.items())
+        yield from (Stop(name, reason, name in self.left_out) for name, reason in self.stops.items())
         if self.surface:
             yield self.surface
 

@@ -27,11 +27,11 @@ _REPORTED_FIGURES = {
     "reported_queue_ms": [("metrics", "queue_time_ms")],
     "reported_drafts": [("timings", "draft_n_accepted")],
 }
-_MOST_FIELDS, _LONGEST_FIELD = 48, 100
+_MOST_FIELDS, _LONGEST_FIELD, _MOST_ELEMENTS = 48, 100, 8
 # The model's own text, and what is observed under another name.
 _KNOWN_FIELDS = {
     *("content", "text", "reasoning", "reasoning_content", "thinking", "arguments", "embedding", "logprobs"),
-    *("model", "index", "output_index", "content_index", "sequence_number", "created", "created_at"),
+    *("model", "index", "output_index", "content_index", "created", "created_at"),
     *("prompt_tokens", "completion_tokens", "total_tokens", "input_tokens", "output_tokens", "cached_tokens"),
     *("delta", "instructions", "tools", "cache_n", "prompt_ms"),
 }
@@ -61,7 +61,7 @@ class Transcript(msgspec.Struct):
     writes: list[tuple[float, int]] = []
     text: str = ""
     pieces: list[str] = []
-    fields: dict[str, float | str] = {}
+    fields: dict[str, int | float | str] = {}
     """Every other number or short string in the body, by its path. They are never recorded as they are."""
     headers: dict[str, str] = {}
     figures: dict[str, float] = {}
@@ -214,11 +214,12 @@ def _leaves(value: object, path: str) -> Iterator[tuple[str, float | str]]:
             if name not in _KNOWN_FIELDS:
                 yield from _leaves(inner, f"{path}.{name}".removeprefix(".")[:_LONGEST_FIELD])
     elif isinstance(value, list):
-        yield from _leaves(value[0], path) if value else ()
+        for place, inner in enumerate(value[:_MOST_ELEMENTS]):
+            yield from _leaves(inner, f"{path}.{place}" if place else path)
     elif isinstance(value, str) and len(value) <= _LONGEST_FIELD:
         yield path, value
-    elif isinstance(value, int | float) and abs(value) < 1e19:
-        yield path, float(value)
+    elif isinstance(value, int | float) and abs(value) < 2**64:
+        yield path, +value  # A boolean becomes a number.
 
 
 def _note_fields(outcome: Transcript, dialect: Dialect, document: Json) -> None:

@@ -12,7 +12,7 @@ from statistics import median
 
 from partywall.audit.target.caller import TimedCall
 from partywall.audit.target.canary import fitting_size, looks_cached, sizes_to_try
-from partywall.audit.target.endpoint import RejectedError, Target, UnavailableError
+from partywall.audit.target.endpoint import RateLimitedError, RejectedError, Target, UnavailableError
 
 SHORT_WORDS = 8
 Meeting = Callable[[int], Awaitable[bool]]
@@ -26,18 +26,21 @@ _ROUNDS_TO_RULE_OUT_CHANCE = 6
 _MOST_COPIES_PER_REPLICA = 4
 _SLOWED_RATIO = 1.05
 _SOLO_SAMPLES = 5
+# A GPU reads a few hundred tokens in the time of any step, so such a prompt is no load to it.
+_NOTICED_SECONDS, _NOTICED_RATIO = 0.015, 0.15
+_LEAST_WORKING_SECONDS = 0.005
 
 
 class OwnLoad:
-    """Does the prober's own load slow its probe?"""
+    """Does the victim's load slow the probe, when both are sent with the victim's key?"""
 
     def __init__(self, target: Target) -> None:
         self._target = target
         self._solo: deque[float] = deque(maxlen=_SOLO_SAMPLES)
 
     async def slows(self, load: list[TimedCall], probes: list[TimedCall], other_probes: list[TimedCall]) -> bool:
-        beside = (await self._target.send("prober", load + probes))[len(load)]
-        self._solo.append((await self._target.send("prober", other_probes))[0].seconds)
+        beside = (await self._target.send("victim", load + probes))[len(load)]
+        self._solo.append((await self._target.send("victim", other_probes))[0].seconds)
         return beside.seconds > _SLOWED_RATIO * median(self._solo)
 
 
@@ -47,6 +50,7 @@ class Survey:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._answers: dict[tuple[object, ...], int | None] = {}
+        self._seconds: dict[tuple[str, str, int], float] = {}
 
     async def hitting_size(self, role: str, route: str, repeat_route: str) -> tuple[int, int | None]:
         """The smallest canary whose repeat hits, and its copies. If none hits, the usual size."""
@@ -71,18 +75,35 @@ class Survey:
     async def by_load(self, route: str, tokens: int) -> int | None:
         key, target = (route, tokens), self.target
         if key not in self._answers and not target.settings.sham:
-            seconds = await self.working_seconds(route, tokens)
+            seconds = await self.working_seconds(route, tokens, "victim")
             meeting = partial(self._load_slows, OwnLoad(target), route, tokens, seconds)
             self._answers[key] = await self.fewest_copies(meeting)
         return self._answers.get(key)
 
-    async def working_seconds(self, route: str, tokens: int) -> float:
-        """At most how long the engine works on a long prompt. Its reply may be delayed, so a short one caps it."""
+    async def loading_size(self, route: str) -> int:
+        """The smallest prompt that takes the server clearly longer than a short one. If none does, the usual size."""
+        first, short = await fitting_size(self.target, route), await self._quickest("victim", route, SHORT_WORDS)
+        for tokens in sizes_to_try(self.target, first):
+            try:
+                extra = await self._quickest("victim", route, tokens * 9 // 8 if tokens > first else tokens) - short
+            except (RateLimitedError, UnavailableError):
+                raise
+            except RejectedError:
+                break
+            if extra >= max(_NOTICED_SECONDS, _NOTICED_RATIO * short):
+                return tokens
+        return first
 
-        async def quickest(words: int) -> float:
-            return min([(await self.target.must_serve("prober", self._fresh(route, words))).seconds for _ in range(3)])
+    async def working_seconds(self, route: str, tokens: int, role: str = "prober") -> float:
+        """About how long the engine works on a long prompt. Its reply may be delayed, so a short one caps it."""
+        long, short = [await self._quickest(role, route, words) for words in (tokens, SHORT_WORDS)]
+        return min(max(long - short, _LEAST_WORKING_SECONDS), 2 * short)
 
-        return min(await quickest(tokens), 2 * await quickest(SHORT_WORDS))
+    async def _quickest(self, role: str, route: str, words: int) -> float:
+        if (key := (role, route, words)) not in self._seconds:
+            replies = [await self.target.must_serve(role, self._fresh(route, words)) for _ in range(3)]
+            self._seconds[key] = min(reply.seconds for reply in replies)
+        return self._seconds[key]
 
     async def by_either(self, route: str, tokens: int) -> int | None:
         """Each sign alone can mislead: routing by prefix keeps repeats together, and a key may have its own queue."""
@@ -139,7 +160,7 @@ class Survey:
         return True
 
     async def _any_repeat_hits(self, role: str, route: str, tokens: int) -> bool:
-        """Of one more request than there are replicas, two share a replica."""
+        """The prompt is sent more often than there are replicas, so some replica gets it twice."""
         serve, call = self.target.must_serve, self._fresh(route, tokens)
         await serve(role, call)
         fresh = await serve(role, self._fresh(route, tokens))

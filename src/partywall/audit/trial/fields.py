@@ -1,12 +1,15 @@
 """Every number in a reply, also inside its strings. A counter that all tenants share can stand in any of them."""
 
 import re
+import string
 from collections.abc import Iterator
 
 _PART = re.compile(r"[0-9A-Za-z]+(?:\.\d+)?", re.ASCII)
 _DECIMAL = re.compile(r"[A-Za-z]*(\d{1,19}(?:\.\d{1,9})?)[A-Za-z]{0,2}", re.ASCII)
 _HEX = re.compile(r"[0-9a-fA-F]{1,32}")
 _MOST_PARTS = 8
+_DIGITS = string.digits + string.ascii_letters
+_WORD = re.compile(r"[a-z]+|.{1,3}|[\d.]+")
 
 
 class Counters:
@@ -21,11 +24,15 @@ class Counters:
 
     def read(self, name: str, value: float | str) -> Iterator[tuple[str, float]]:
         if not isinstance(value, str):
-            yield name, value
+            yield name, float(value)
             yield f"{name}:step", self.step(name, value)
             return
         for position, part in enumerate(_PART.findall(value)[:_MOST_PARTS], 1):
             if decimal := _DECIMAL.fullmatch(part):
-                yield from self.read(f"{name}:{position}", float(decimal[1]))
+                yield from self.read(f"{name}:{position}", float(decimal[1]) if "." in part else int(decimal[1]))
             if _HEX.fullmatch(part):
                 yield f"{name}:{position}:hex_step", self.step(f"{name}:{position}:hex", int(part, 16))
+            if not _WORD.fullmatch(part):
+                # A counter in any base, or one behind random digits, still moves the last digit by its step.
+                step = self.step(f"{name}:{position}:last", _DIGITS.index(part[-1]))
+                yield f"{name}:{position}:last_step", step % len(_DIGITS)

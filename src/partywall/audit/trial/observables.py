@@ -124,7 +124,7 @@ class CoTenantView:
                 fields[f"header:{name}:step"] = self._step(f"header:{name}", value)
             number = _NUMBER.fullmatch(value.removesuffix("ms").removesuffix("s"))
             fields[f"header:{name}"] = float(number[0]) if number else _digest(value)
-            fields |= {} if number or name in _SECRET_HEADERS else dict(self._counters.read(f"header:{name}", value))
+            fields |= {} if name in _SECRET_HEADERS else dict(self._counters.read(f"header:{name}", value))
         for path, leaf in outcome.fields.items():
             fields |= self._counters.read(f"field:{path}", leaf)
         return fields

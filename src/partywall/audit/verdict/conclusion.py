@@ -79,6 +79,8 @@ def _reach(report: Report) -> str:
     )
     if count := sum(each.state == "screened" for each in report.shapes):
         reach += f" Brief screens, which find only a clear leak, found none in {phrases.counted(count, 'other shape')}."
+    if untried := [each.name for each in report.shapes if each.state == "not_tried"]:
+        reach += f" These screens could not be used on this server: {phrases.listed(untried)}."
     return f"{reach} Nothing is claimed about any other."
 
 

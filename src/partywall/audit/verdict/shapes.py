@@ -1,6 +1,7 @@
 """What each screen ruled out, and the size of a leak in a secret of many levels."""
 
 from statistics import fmean, median
+from typing import Literal
 
 import numpy as np
 
@@ -19,19 +20,19 @@ def judge_shape(finding: ChannelFinding, setup: Setup | None, trials: list[Trial
     name, stopped = finding.name, record.stops.get(finding.name)
     if not (setup and trials):
         cause = stopped or "the audit ended first"
-        return ShapeFinding(
-            name, setup.shape if setup else "", "not_tried" if stopped else "open", 0, f"Nothing: {cause}."
-        )
+        state: Literal["not_tried", "open"] = "not_tried" if name in record.left_out else "open"
+        return ShapeFinding(name, setup.shape if setup else "", state, 0, f"Nothing: {cause}.")
     if finding.verdict == "leak":
         return ShapeFinding(name, setup.shape, "leak", len(trials), "Nothing: it leaks.")
     if finding.evidence[-1][1] > -np.log2(finding.alpha) / 4:
-        advice = f"Nothing: there are signs of a leak. Audit again with `--channels {name}`."
+        more = "Record more trials" if record.run.imported else f"Audit again with `--channels {name}`"
+        advice = f"Nothing: there are signs of a leak. {more}."
         return ShapeFinding(name, setup.shape, "open", len(trials), advice)
     tally = Tally(setup, record.run.settings)
     for trial in trials:
         tally.add(trial)
     if doubt := tally.doubt():
-        return ShapeFinding(name, setup.shape, "not_tried", len(trials), f"Nothing. {doubt[0]}")
+        return ShapeFinding(name, setup.shape, "open", len(trials), f"Nothing. {' '.join(doubt)}")
     # The bound needs a number of trials that does not depend on what they showed.
     first = trials[: _MOST_RECORDED_ROWS if record.run.imported else SCREEN_TRIALS]
     columns = (np.array([trial.observation.get(key) for trial in first], dtype=float) for key in setup.observables)
