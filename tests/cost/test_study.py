@@ -1,24 +1,31 @@
 """The simulator against the gateway itself, and the command from end to end."""
 
 import asyncio
+import io
 import json
 import random
+from collections import Counter
 from statistics import median
 
 import pytest
+from rich.console import Console
 
 from devtools.servers import PARTYWALL, free_port, running
 from partywall.controls.shares.core.step_cost import StepCost
-from partywall.cost.engine_model import EngineModel
+from partywall.cost.engine_model import EngineModel, engine_model
 from partywall.cost.simulate_engine import simulate_partition, simulate_shares
 from partywall.cost.simulate_pacing import simulate_pacing
 from partywall.cost.simulate_windows import simulate_windows
-from partywall.cost.sizing import Sizing, propose, write_sizing
+from partywall.cost.sizing import Sizing, write_sizing
 from partywall.cost.timeliness import REFUSED, LatencyGoals, Replay, Served, sum_up
-from partywall.cost.traces import Request
+from partywall.cost.trace_cost import Fleet, TraceSettings, study_traces
+from partywall.cost.trace_report import publish
+from partywall.cost.traces import AS_FOUND, Request
+from partywall.cost.traffic import Traffic
 from partywall.errors import UserError
 from partywall.net.clock import now, sleep_until
 from partywall.policy.loading import load_policy
+from partywall.sim.stepper import Stepper
 from partywall.wire.words import random_text
 from tests.support.processes import partywall
 from tests.support.shares import SECRET, TICKS, engine, shares_policy
@@ -94,13 +101,67 @@ def test_a_refused_request_is_not_timely_and_the_worst_party_decides():
     assert (run.timely, run.tenants["b"].refused) == (0.4, 1)
 
 
-def test_a_bursty_tenant_is_proposed_more_than_a_steady_one_with_the_same_work():
-    steady = [Request(n, "steady", 1000, 10) for n in range(200)]
-    bursty = [Request(n // 20 * 20, "bursty", 1000, 10) for n in range(200)]
-    rest = [Request(n / 10, "pool", 1000, 10) for n in range(2000)]
-    table = plan_of(shares_policy(ticks=TICKS)).backends[0].table
-    sizing = propose(MODEL, sorted(steady + bursty + rest), ["steady", "bursty"], table, LIMITS)
-    assert sizing.shares["steady"] == 0.11 and sizing.shares["bursty"] > 0.4
+def on_and_off(name, rng, seconds=600):
+    """Idle for three quarters of the time, with peaks of 16 times its mean."""
+    rates = [rng.choice([0] * 12 + [0.3, 0.6, 1.1, 14]) for _ in range(seconds // 5)]
+    times = (5 * (slot + rng.random()) for slot, rate in enumerate(rates) for _ in range(round(5 * rate / 2)))
+    return [Request(time, name, 4000, 100) for time in times]
+
+
+def studied(tmp_path, requests, sensitive, replicas=1, seconds=None):
+    policy_path, _, trace_path, *_ = files(tmp_path, shares_policy(sensitive, ["pool"], ticks=None), sorted(requests))
+    controls, said = None if replicas > 1 else ("shares",), []
+    settings = TraceSettings((str(trace_path),), controls, "h100-8b", LIMITS, (1.0,), seconds, replicas)
+    return study_traces(policy_path, settings, AS_FOUND, False, said.append), said
+
+
+def test_a_bursty_tenant_is_proposed_more_than_a_steady_one_with_the_same_work_and_the_proposal_is_priced(tmp_path):
+    bursty = on_and_off("bursty", random.Random(0), 200)
+    steady = [Request(200 * n / len(bursty), "steady", 4000, 100) for n in range(len(bursty))]
+    pool = [Request(n / 10, "pool", 1000, 100) for n in range(2000)]
+    study, said = studied(tmp_path, steady + bursty + pool, ["steady", "bursty"])
+    assert study.sizing.shares["bursty"] > 1.3 * study.sizing.shares["steady"] and len(said) > 10
+    proposed = next(run for run in study.proposal.runs if run.load == 1).parties
+    assert min(proposed[name].timely for name in ("steady", "bursty")) >= 0.95
+    assert study.proposal.capacity >= 1
+
+
+def test_a_fleet_keeps_small_tenants_on_one_replica_and_names_the_layout_that_it_cannot_try(tmp_path):
+    requests = trace(600, 0.05, ["a", "b", "c", *["pool"] * 60])
+    requests = [each._replace(prompt=10 * each.prompt) for each in requests]
+    study, _ = studied(tmp_path, requests, ["a", "b", "c"], replicas=4)
+    kept = study.capacity_kept
+    assert study.fleet == Fleet("shares on a few", 1) and kept["dedicated"] < 0.4 < 0.75 < kept["shares on a few"]
+    publish(Console(file=(page := io.StringIO()), width=300), study, tmp_path)
+    assert "Put shares on 1 of the 4 replicas" in page.getvalue()
+    study, _ = studied(tmp_path, requests[:100], ["a", "b", "c"], replicas=2)
+    assert "dedicated" not in study.capacity_kept and "too few" in study.notes[-1]
+
+
+def test_the_peak_has_each_partys_own_busiest_minutes():
+    pool = [Request(n, "pool", 100 + 900 * (n < 600), 1) for n in range(3600)]
+    burst = [Request(3000 + n / 10, "agent", 500, 1) for n in range(100)]
+    peak = Traffic(sorted([*pool, *burst, Request(5, "agent", 500, 1)])).peak(["agent"]).requests
+    assert Counter((each.tenant, each.prompt) for each in peak) == {
+        ("pool", 1000): 600,
+        ("pool", 100): 1,
+        ("agent", 500): 100,
+    }
+    assert peak[-1].time == 600
+
+
+@pytest.mark.parametrize("simulate", [simulate_partition, simulate_shares])
+def test_steps_that_are_taken_together_give_the_times_of_single_ones(simulate, monkeypatch):
+    model = engine_model("h100-8b", None, None)
+    plan = plan_of(shares_policy(ticks=model.ticks_to_try()))
+    requests = [each._replace(prompt=8 * each.prompt, output=5 * each.output) for each in trace(200, 0.2)]
+    quickly = simulate(model, plan, requests).served
+    monkeypatch.setattr(Stepper, "fast_forward", lambda *_: None)
+    singly = simulate(model, plan, requests).served
+    ratios = sorted(ours.last / theirs.last for ours, theirs in zip(quickly, singly, strict=True))
+    assert (
+        quickly != singly and ratios[10] > 0.97 and ratios[-10] < 1.03 and median(ratios) == pytest.approx(1, abs=0.005)
+    )
 
 
 def test_a_proposal_is_written_into_the_policy_unless_it_would_not_load(tmp_path):

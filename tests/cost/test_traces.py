@@ -2,6 +2,8 @@
 
 import json
 import logging
+import subprocess
+import tracemalloc
 from collections import Counter
 from pathlib import Path
 
@@ -127,3 +129,25 @@ def test_a_trace_with_no_tenant_is_dealt_among_those_that_have_none_and_scales_w
     assert counts.pop("a") == 900 and counts.total() == 900 and min(counts[name] for name in "bcd") > 250
     for load in (0.25, 1, 2.5):
         assert len(traffic.at(load)) == pytest.approx(1800 * load, rel=0.1) and 890 < traffic.at(load)[-1].time <= 899
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["oldest first", "newest first"])
+def test_memory_follows_the_window_and_not_the_file(tmp_path, order):
+    def peak_bytes(rows):
+        path = saved(tmp_path, "time,prompt,output\n" + "".join(f"{n},5,5\n" for n in range(rows)[::order]))
+        tracemalloc.start()
+        trace = read_trace(path, seconds=60)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert [each.time for each in trace.requests] == list(range(61)) and trace.later == rows - 61
+        return peak
+
+    assert peak_bytes(60_000) < 1.5 * peak_bytes(15_000)
+
+
+def test_an_endless_pipe_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("partywall.cost.traces._MOST_REQUESTS", 1000)
+    with subprocess.Popen(["sh", "-c", "echo time,prompt,output; exec yes 1,5,5"], stdout=subprocess.PIPE) as writer:
+        with pytest.raises(UserError, match="has over 1,000 requests"):
+            read_trace(Path(f"/dev/fd/{writer.stdout.fileno()}"), seconds=60)
+        writer.kill()

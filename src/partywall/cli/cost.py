@@ -25,6 +25,9 @@ def cost(
     simulate: Annotated[
         str | None, Option(metavar="MODEL", help="With a trace: use no engine, but h100-8b or calibrated.")
     ] = None,
+    replicas: Annotated[
+        int, Option(min=1, max=1000, help="With --simulate: compare the ways to lay the tenants out over so many.")
+    ] = 1,
     controls: Annotated[str | None, Option(help="Which to try. [default: all that apply]")] = None,
     load: Annotated[
         list[float] | None, Option(min=0.001, max=1000, help="Times the trace. May be repeated. [default: 1]")
@@ -44,7 +47,7 @@ def cost(
 ) -> None:
     """Show what each control costs the policy's tenants: on their own traffic, or with every lane busy.
 
-    Unless it simulates, it starts gateways of its own on the policy's first backend, and takes the whole engine: stop
+    Unless it simulates, it starts gateways of its own on one backend of the policy, and takes the whole engine: stop
     the real gateway first.
     """
     import uvloop
@@ -60,19 +63,23 @@ def cost(
 
     names = None if controls is None else tuple(controls.replace(",", " ").split())
     if not trace:
-        if simulate or load or columns or time_unit or write:
-            raise UserError("--simulate and --load need a --trace, as do --columns, --time-unit and --write")
+        if simulate or load or columns or time_unit or write or replicas > 1:
+            raise UserError(
+                "--simulate and --load need a --trace, as do --replicas, --columns, --time-unit and --write"
+            )
         length, tried = seconds or _SECONDS_WITHOUT_A_TRACE, USUAL_CONTROLS if names is None else names
         settings = CostSettings(tried, length, prompt_tokens, output_tokens, max_trials, resolution)
         uvloop.run(study_costs(policy, settings, out, authorized))
         return
     console = Console()
     limits = LatencyGoals(timely_first_ms / 1000, timely_prompt_token_ms / 1000, timely_token_ms / 1000)
-    asked = TraceSettings(tuple(trace), names, simulate, limits, tuple(load or [1.0]), seconds)
+    asked = TraceSettings(tuple(trace), names, simulate, limits, tuple(load or [1.0]), seconds, replicas)
     out.mkdir(parents=True, exist_ok=True)
     layout = parse_layout(columns, time_unit)
     study = study_traces(policy, asked, layout, authorized, lambda text: say(console, text, "dim"))
     publish(console, study, out)
-    if write:
+    if write and study.fleet and not study.sizing:
+        say(console, "That layout has no shares, so nothing was written.")
+    elif write:
         write_sizing(policy, study.sizing)
         say(console, f"Written to {policy}.")

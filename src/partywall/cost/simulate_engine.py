@@ -64,6 +64,8 @@ def _run(model: EngineModel, plan: Plan, requests: list[Request], table: Table |
             last[int(sequence.id)] = leaves
             if sequence.produced < sequence.output:
                 refused.add(int(sequence.id))
+        stepper.fast_forward(1e6 * (requests[arrived].time if arrived < len(requests) else limit))
+        now = max(now, stepper.end / 1e6)
     return [
         REFUSED if n in refused else Served(first[n] - each.time, last[n] - each.time)
         for n, each in enumerate(requests)

@@ -71,6 +71,9 @@ class _Windows:
                     no_room.append(job)
             if self._running:
                 self._step()
+                if not (is_open and waiting):
+                    self._stepper.fast_forward(1e6 * min(self._next_arrival(), turn.end))
+                    self._time = self._stepper.end / 1e6
             else:
                 self._time = min(self._next_arrival(), turn.end)
         waiting.extendleft(reversed(no_room))

@@ -1,20 +1,39 @@
-"""Propose each sensitive tenant's share and memory from its traffic."""
+"""Find each sensitive tenant's share and memory by simulating its traffic beside everyone else's."""
 
+import heapq
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from partywall.controls.shares.core.step_cost import StepCost, work_of
-from partywall.controls.shares.core.table import Table
+from partywall.controls.shares.core.table import FEWEST_BLOCKS
 from partywall.cost.engine_model import EngineModel
-from partywall.cost.timeliness import ENOUGH, LatencyGoals
+from partywall.cost.timeliness import ENOUGH, POOL, Run, Served
 from partywall.cost.traces import Request
 from partywall.errors import UserError
 from partywall.policy.editing import editing, merge
 
-_HEADROOM = 1.25
-_LONGEST_FITTED = 0.99
+_HEADROOM, _GROWTH = 1.25, 1.4
+_LONGEST_FITTED, _BURSTS_FITTED = 0.99, 0.9
+# More than a party needs to count as timely, so that the proposal is not at its limit.
+_WANTED = 0.95
 _TOO_LARGE_A_SHARE = 0.5
+_MOST_PERCENT, _LEAST_PERCENT = 90, 1
+
+
+class Size(NamedTuple):
+    """In percent."""
+
+    share: int
+    memory: int
+
+    def as_policy(self) -> dict[str, str]:
+        return {"share": f"{self.share}%", "memory": f"{self.memory}%"}
+
+
+Sizes = dict[str, Size]
 
 
 @dataclass(frozen=True)
@@ -26,37 +45,61 @@ class Sizing:
     """Tenants that need so much that an engine of their own costs little more."""
     memory: dict[str, float]
 
+    @property
+    def sizes(self) -> Sizes:
+        return {name: Size(round(100 * share), round(100 * self.memory[name])) for name, share in self.shares.items()}
 
-def propose(
-    model: EngineModel, requests: list[Request], sensitive: list[str], table: Table, limits: LatencyGoals
-) -> Sizing:
-    """A share covers its tenant's part of the work with room to spare, and its bursts.
 
-    Its memory holds its longest requests. Free tokens and cache hits are left out, so it errs on the large side.
-    """
-    usable = 1 - 1000 * model.cost.base / table.tick if table.tick else 1.0
-    seconds = [_seconds(model.cost, request) for request in requests]
-    shares, memory = {}, {}
+def least_sizes(model: EngineModel, requests: list[Request], unprotected: list[Served], sensitive: list[str]) -> Sizes:
+    """A share covers its tenant's part of the work with room to spare. Its memory holds its requests."""
+    seconds, sizes = [_seconds(model.cost, request) for request in requests], {}
     for name in sensitive:
-        own = [(request, work) for request, work in zip(requests, seconds, strict=True) if request.tenant == name]
-        least = _HEADROOM * sum(work for _, work in own) / sum(seconds)
-        percents = range(max(1, math.ceil(100 * least)), 100)
-        shares[name] = next((p for p in percents if _keeps_up(own, p / 100 * usable, limits)), 100) / 100
-        lengths = sorted(request.prompt + request.output for request, _ in own) or [0]
-        longest = lengths[math.ceil(_LONGEST_FITTED * len(lengths)) - 1]
-        memory[name] = max(shares[name], math.ceil(100 * longest / model.kv_tokens) / 100)
-    too_large = [name for name, part in memory.items() if part >= _TOO_LARGE_A_SHARE]
-    return Sizing(table.shortest_step / 1e6, shares, too_large, memory)
+        own = [number for number, request in enumerate(requests) if request.tenant == name]
+        share = math.ceil(100 * _HEADROOM * sum(seconds[number] for number in own) / (sum(seconds) or 1))
+        tokens = _tokens_held([(requests[number], unprotected[number]) for number in own])
+        share = max(_LEAST_PERCENT, math.ceil(100 * FEWEST_BLOCKS / model.whole.blocks), share)
+        sizes[name] = Size(share, max(share, math.ceil(100 * tokens / model.kv_tokens)))
+    return _fitted(sizes)
+
+
+def propose(sizes: Sizes, simulate: Callable[[Sizes], Run], tick: float) -> Sizing:
+    """From `least_sizes`, grow the share of each tenant that is late, for as long as the pool can spare it."""
+    tried = [(sizes, simulate(sizes))]
+    while (grown := _grown(*tried[-1])) != tried[-1][0]:
+        tried.append((grown, simulate(grown)))
+    # The last may have taken so much that the pool is late.
+    sizes, run = tried[-1] if tried[-1][1].timely >= ENOUGH else max(tried, key=lambda each: each[1].timely)
+    late = [name for name in sizes if name in run.parties and run.parties[name].timely < ENOUGH]
+    shares, memory = ({name: size[part] / 100 for name, size in sizes.items()} for part in range(2))
+    return Sizing(tick, shares, [name for name in sizes if name in late or memory[name] >= _TOO_LARGE_A_SHARE], memory)
 
 
 def write_sizing(path: Path, sizing: Sizing | None) -> None:
     if not sizing:
-        raise UserError("nothing was proposed, so nothing was written; pass --simulate, or calibrate first")
+        raise UserError("no shares were proposed, so nothing was written; a proposal needs --simulate, or `ticks`")
     with editing(path) as (document, _):
         for tenant in document["tenants"]:
-            if (name := str(tenant["name"])) in sizing.shares:
-                sizes = {"share": sizing.shares[name], "memory": sizing.memory[name]}
-                merge(tenant, {"scheduling": {key: f"{min(size, 0.99):.0%}" for key, size in sizes.items()}})
+            if size := sizing.sizes.get(str(tenant["name"])):
+                merge(tenant, {"scheduling": size.as_policy()})
+
+
+def _grown(sizes: Sizes, run: Run) -> Sizes:
+    grown = dict(sizes)
+    if POOL in run.parties and run.parties[POOL].timely < ENOUGH:
+        return grown
+    for name, size in sizes.items():
+        if name in run.parties and (timely := run.parties[name].timely) < _WANTED:
+            room = _MOST_PERCENT - sum(each.memory for other, each in grown.items() if other != name)
+            # One that is late for most of its requests is far from enough.
+            share = min(room, math.ceil(size.share * _GROWTH ** (1 + (timely < 0.5))))
+            grown[name] = Size(share, max(share, size.memory))
+    return grown
+
+
+def _fitted(sizes: Sizes) -> Sizes:
+    """Scaled down, if they would leave the pool too little."""
+    scale = min(1.0, (_MOST_PERCENT - len(sizes)) / max(1, sum(size.memory for size in sizes.values())))
+    return {name: Size(*(max(_LEAST_PERCENT, int(scale * part)) for part in size)) for name, size in sizes.items()}
 
 
 def _seconds(cost: StepCost, request: Request) -> float:
@@ -65,10 +108,19 @@ def _seconds(cost: StepCost, request: Request) -> float:
     return (in_steps + cost.token * (request.prompt + request.output)) / 1000
 
 
-def _keeps_up(own: list[tuple[Request, float]], rate: float, limits: LatencyGoals) -> bool:
-    """As one queue that works `rate` seconds a second."""
-    free_at, timely = 0.0, 0
-    for request, work in own:
-        free_at = max(free_at, request.time) + work / rate
-        timely += free_at - request.time <= limits.first_token + limits.per_prompt_token * request.prompt
-    return timely >= ENOUGH * len(own)
+def _tokens_held(own: list[tuple[Request, Served]]) -> int:
+    """Enough for nearly its longest request, and for all that it has in the engine when most of its requests come."""
+    running, held, together = list[tuple[float, int]](), 0, [0]
+    for request, served in own:
+        while running and running[0][0] <= request.time:
+            held -= heapq.heappop(running)[1]
+        if served.last < math.inf:
+            held += (tokens := request.prompt + request.output)
+            heapq.heappush(running, (request.time + _HEADROOM * (served.last - served.first), tokens))
+            together.append(held)
+    lengths = [0, *(request.prompt + request.output for request, _ in own)]
+    return max(_quantile(lengths, _LONGEST_FITTED), _quantile(together, _BURSTS_FITTED))
+
+
+def _quantile(values: list[int], part: float) -> int:
+    return sorted(values)[math.ceil(part * len(values)) - 1]

@@ -6,8 +6,10 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from partywall.cost.timeliness import ENOUGH, Figures, Run
-from partywall.cost.trace_cost import USUAL_LOADS, Priced, Study
+from partywall.cost.layouts import DEDICATED, EVERYWHERE, ON_A_FEW
+from partywall.cost.pricing import Priced, usual_loads
+from partywall.cost.timeliness import ENOUGH, POOL, Figures, Run
+from partywall.cost.trace_cost import Fleet, Study
 from partywall.report.html import TEMPLATES
 from partywall.report.terminal import say, table
 from partywall.report.wording import duration, printable
@@ -18,14 +20,15 @@ _WIDTH, _HEIGHT = 400, 200
 def publish(console: Console, study: Study, out: Path) -> None:
     document = {"format": 1, "simulated": study.settings.simulate, "capacity_kept": study.capacity_kept}
     (out / "cost.json").write_bytes(msgspec.json.encode(document | msgspec.to_builtins(study)))
+    priced = [*study.controls, *filter(None, [study.proposal])]
     page = TEMPLATES.get_template("trace_cost.html").render(
         study=study,
         method=_method(study),
-        verdicts=[_in_words(study, each) for each in study.controls],
+        verdicts=[_in_words(study, each) for each in priced],
         curves=_curves(study),
         advice=_advice(study),
         lines=_policy_lines(study),
-        shown={each.control: _shown(study, each) for each in study.controls},
+        shown={each.control: _shown(study, each) for each in priced},
         pair=_pair,
         describe_load=lambda run: _load(study, run),
     )
@@ -34,7 +37,7 @@ def publish(console: Console, study: Study, out: Path) -> None:
     say(console, _method(study), "bold")
     for note in study.notes:
         say(console, printable(note), "yellow")
-    for each in study.controls:
+    for each in priced:
         console.print()
         say(console, _in_words(study, each))
         grid = table("", "timely", "first token", "per token", "refused", "slips", "bits")
@@ -55,6 +58,7 @@ def publish(console: Console, study: Study, out: Path) -> None:
 def _method(study: Study) -> str:
     settings, limits = study.settings, study.settings.limits
     engine = f"SIMULATED on the model {settings.simulate}" if settings.simulate else "Measured on the real engine"
+    engine += f", as {settings.replicas} replicas" if study.fleet else ""
     return (
         f"{engine}, with {study.requests:,} requests. A reply is timely if it starts within "
         f"{duration(limits.first_token)} + {1000 * limits.per_prompt_token:g} ms a prompt token, and goes on at "
@@ -64,7 +68,7 @@ def _method(study: Study) -> str:
 
 def _shown(study: Study, priced: Priced) -> list[Run]:
     """The loads that were asked for, and then the usual ones."""
-    usual = [part * (study.controls[0].capacity or 1.0) for part in USUAL_LOADS]
+    usual = usual_loads(study.controls[0].capacity)
     by_load = {run.load: run for run in priced.runs}
     return [by_load[load] for load in dict.fromkeys([*study.settings.loads, *usual]) if load in by_load]
 
@@ -77,7 +81,7 @@ def _load(study: Study, run: Run) -> str:
 
 
 def _in_words(study: Study, priced: Priced) -> str:
-    unprotected, kept = study.controls[0], study.capacity_kept[priced.control]
+    unprotected, kept = study.controls[0], study.kept_by(priced)
     at_least = "" if priced.is_limit else "at least "
     text = f"{priced.control}: takes {at_least}{priced.capacity:.3g} times the trace"
     if not priced.capacity:
@@ -88,7 +92,9 @@ def _in_words(study: Study, priced: Priced) -> str:
     if priced is unprotected:
         return f"{text}. It closes the cache, and leaves batching open."
     run, before = _shown(study, priced)[0], _shown(study, unprotected)[0]
-    costs = [_cost_to(name, figures, before.parties[name]) for name, figures in run.parties.items()]
+    costs = [
+        _cost_to(name, figures, before.parties[name]) for name, figures in run.parties.items() if name in before.parties
+    ]
     return f"{text}. At {run.load:.3g} times the trace, a median reply takes: {'; '.join(costs)}."
 
 
@@ -105,14 +111,32 @@ def _cost_to(name: str, now: Figures, before: Figures) -> str:
 
 def _advice(study: Study) -> list[str]:
     kept, advice = study.capacity_kept, []
+    if study.fleet:
+        return [_recommendation(study, study.fleet)]
     if study.sizing and (large := study.sizing.better_dedicated):
         advice.append(
-            f"A dedicated backend is the better buy for {', '.join(large)}: it needs half the engine or more."
+            f"A dedicated backend is the better buy for {', '.join(large)}: it needs half the engine, or more."
         )
     if {"shares", "dedicated"} <= kept.keys() and kept["shares"] != kept["dedicated"]:
         better = "Shares" if kept["shares"] > kept["dedicated"] else "Dedicated backends"
         advice.append(f"{better} are the better buy: more timely load for each engine, with the policy's share sizes.")
     return advice
+
+
+def _recommendation(study: Study, fleet: Fleet) -> str:
+    replicas = study.settings.replicas
+    what = {
+        EVERYWHERE: f"Put shares on all {replicas} replicas",
+        ON_A_FEW: f"Put shares on {fleet.holders} of the {replicas} replicas, and leave the others as stock vLLM",
+        DEDICATED: "Give each sensitive tenant a replica of its own, and leave all replicas as stock vLLM",
+    }[fleet.recommended]
+    best = next(each for each in study.controls if each.control == fleet.recommended)
+    run, before = _shown(study, best)[0], _shown(study, study.controls[0])[0]
+    if run.timely < ENOUGH:
+        return f"No layout of {replicas} replicas is timely at this load, so add replicas. Until then: {what}."
+    now, then = (each.parties[POOL].reply if POOL in each.parties else [] for each in (run, before))
+    pool = f", and an ordinary tenant's median reply takes {now[0] / then[0]:.2f} times as long" if now and then else ""
+    return f"{what}: that keeps {study.kept_by(best):.0%} of the unprotected capacity{pool}."
 
 
 def _policy_lines(study: Study) -> list[str]:
@@ -121,8 +145,8 @@ def _policy_lines(study: Study) -> list[str]:
     lines = ["# Proposed.", "tenants:"]
     for name, share in sizing.shares.items():
         setting = "  # better on a backend of its own" if name in sizing.better_dedicated else ""
-        memory = f", memory: {min(sizing.memory[name], 0.99):.0%}" if sizing.memory[name] > share else ""
-        lines += [f'  - name: "{name}"', f"    scheduling: {{share: {min(share, 0.99):.0%}{memory}}}{setting}"]
+        memory = f", memory: {sizing.memory[name]:.0%}" if sizing.memory[name] > share else ""
+        lines += [f'  - name: "{name}"', f"    scheduling: {{share: {share:.0%}{memory}}}{setting}"]
     return lines
 
 

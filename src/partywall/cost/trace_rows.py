@@ -3,8 +3,8 @@
 import csv
 import json
 import re
-from collections.abc import Collection, Iterator
-from itertools import product
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice, product
 from typing import Any
 
 Row = tuple[str, dict[str, Any]]
@@ -16,17 +16,21 @@ def plain_name(cell: str) -> str:
     return re.sub(r"[^a-z]", "", cell.lower())
 
 
-def rows_of(text: str, known: Collection[str]) -> Iterator[Row]:
+def rows_of(lines: Iterable[str], known: Collection[str]) -> Iterator[Row]:
     """`known` are plain names by which a table's header is found. Raises `ValueError`, which names the line."""
-    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    if not any(
-        line.lstrip().startswith(("{", "[{")) or line.strip() == "[" for line in list(lines.values())[:_TOP_LINES]
-    ):
-        return _table(lines, known)
+    rest = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    top = dict(islice(rest, _TOP_LINES))
+    if not any(line.lstrip().startswith(("{", "[{")) or line.strip() == "[" for line in top.values()):
+        return _table(top, rest, known)
+    first = next(iter(top.values())).strip()
+    if len(top) > 1 and first.startswith("{") and first.endswith("}"):
+        return _json_lines(chain(top.items(), rest))
+    # One document can only be read whole.
+    whole = top | dict(rest)
     try:
-        return _document(json.loads(text))
+        return _document(json.loads("\n".join(whole.values())))
     except (json.JSONDecodeError, RecursionError):
-        return _json_lines(lines)
+        return _json_lines(whole.items())
 
 
 def _document(document: Any) -> Iterator[Row]:
@@ -40,8 +44,8 @@ def _document(document: Any) -> Iterator[Row]:
         yield _as_row(f"{'line' if len(document) == 1 else 'entry'} {number}", row)
 
 
-def _json_lines(lines: dict[int, str]) -> Iterator[Row]:
-    for number, line in lines.items():
+def _json_lines(lines: Iterable[tuple[int, str]]) -> Iterator[Row]:
+    for number, line in lines:
         try:
             row = json.loads(line)
         except (json.JSONDecodeError, RecursionError) as error:
@@ -56,18 +60,18 @@ def _as_row(place: str, row: Any) -> Row:
     return place, row
 
 
-def _table(lines: dict[int, str], known: Collection[str]) -> Iterator[Row]:
+def _table(lines: dict[int, str], rest: Iterable[tuple[int, str]], known: Collection[str]) -> Iterator[Row]:
     def named(candidate: tuple[int, str]) -> int:
         return sum(plain_name(cell) in known for cell in _cells(candidate[0], lines[candidate[0]], candidate[1]))
 
     # The header is the line near the top that names most columns. What is above it is a title.
-    top, delimiter = max(product(list(lines)[:_TOP_LINES], ",;\t|"), key=named, default=(1, ","))
+    top, delimiter = max(product(lines, ",;\t|"), key=named, default=(1, ","))
     header = _cells(top, lines.get(top, ""), delimiter)
     if repeated := [name for name in header if plain_name(name) in known and header.count(name) > 1]:
         raise ValueError(f"line {top}: two columns are named {repeated[0]}")
     yield f"line {top}", dict.fromkeys(header)
     needed = max((place for place, name in enumerate(header) if plain_name(name) in known), default=0)
-    for number, line in lines.items():
+    for number, line in chain(lines.items(), rest):
         # With the space, since a spreadsheet's errors start with # too.
         if number <= top or line.lstrip().startswith(("# ", "```")):
             continue

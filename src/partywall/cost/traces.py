@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby, islice, pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 from partywall.cost.trace_rows import Row, plain_name, rows_of
 from partywall.errors import UserError
-from partywall.textfile import read_text
+from partywall.textfile import read_lines
 
 PREFIX_TOKENS = 512
 """A request has an id for each so many tokens of its prompt."""
@@ -25,6 +26,7 @@ _COLUMNS = {
     "genaitokensoutput",
 }
 _HOW_TO_NAME = "name the file's own columns, as in --columns time=NAME,prompt=NAME,output=NAME,tenant=NAME"
+_BATCH, _MOST_REQUESTS = 5000, 1_000_000
 _MOST_TOKENS = 10**9
 _LONGEST_SECONDS = 400 * 86400
 _COUNT = re.compile(r"(\d{1,3}(?:[, '\u00a0\u202f]\d{3})+|\d+)(?:\.0+)?")
@@ -45,6 +47,7 @@ class Trace(NamedTuple):
     requests: list[Request]
     uncounted: int = 0
     """Lines of a log with no token counts: refusals, hang-ups and routes that make no text."""
+    later: int = 0
 
 
 class Layout(NamedTuple):
@@ -70,22 +73,30 @@ def parse_layout(columns: str | None, time_unit: str | None) -> Layout:
     return Layout(named, time_unit)
 
 
-def read_trace(path: Path, layout: Layout = AS_FOUND) -> Trace:
+def read_trace(path: Path, layout: Layout = AS_FOUND, seconds: float | None = None) -> Trace:
+    """It keeps only the first `seconds`, wherever in the file they stand."""
     if path.is_char_device():
         raise UserError(f"{path} is a device, and not a file")
     known = {*" ".join(_COLUMNS.values()).split(), *map(plain_name, layout.columns.values())}
+    found, requests = _requests(rows_of(read_lines(path), known), layout), list[Request]()
+    rows, counted, unit = 0, 0, TIME_UNITS.get(layout.time_unit or "")
     try:
-        found = list(_requests(rows_of(read_text(path), known), layout))
+        while batch := list(islice(found, max(_BATCH, len(requests)))):
+            rows, counted = rows + len(batch), counted + len(batch) - batch.count(None)
+            requests = sorted([*requests, *filter(None, batch)])
+            if requests and (unit := unit or _unit_of(requests)) and seconds:
+                del requests[bisect_right(requests, requests[0].time + seconds / unit, key=lambda each: each.time) :]
+            if (len(requests) if path.is_file() else rows) > _MOST_REQUESTS:
+                raise UserError(f"{path} has over {_MOST_REQUESTS:,} requests; save it as a file, and pass --seconds")
     except ValueError as error:
         raise UserError(f"{path}, {error}") from None
-    requests = sorted(request for request in found if request)
-    if not requests:
+    if not (requests and unit):
         raise UserError(f"{path} has no requests; of the gateway's log, only lines from --access-log count")
-    first, unit = requests[0].time, TIME_UNITS[layout.time_unit] if layout.time_unit else _unit_of(requests)
+    first = requests[0].time
     if (requests[-1].time - first) * unit > _LONGEST_SECONDS:
         raise UserError(f"{path} spans more than 400 days; check its times, or pass --time-unit")
     requests = [request._replace(time=(request.time - first) * unit) for request in requests]
-    return Trace(_spread(_in_common_blocks(requests)), found.count(None))
+    return Trace(_spread(_in_common_blocks(requests)), rows - counted, counted - len(requests))
 
 
 def _unit_of(requests: list[Request]) -> float:
@@ -109,7 +120,7 @@ def _in_common_blocks(requests: list[Request]) -> list[Request]:
     return [each._replace(prefix=chain) for each, chain in zip(requests, chains, strict=True)]
 
 
-def _requests(rows: Iterable[Row], layout: Layout) -> Iterable[Request | None]:
+def _requests(rows: Iterable[Row], layout: Layout) -> Iterator[Request | None]:
     by_header: dict[tuple[str, ...], dict[str, str]] = {}
     for place, row in rows:
         try:

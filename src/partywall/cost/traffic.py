@@ -2,12 +2,17 @@
 
 import math
 import random
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 
 from partywall.cost.traces import AS_FOUND, Layout, Request, read_trace
 from partywall.errors import UserError
+
+PEAK_SECONDS = 600.0
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _NAMES_SHOWN = 8
@@ -20,18 +25,39 @@ class Traffic:
     notes: list[str] = field(default_factory=list)
     """What was read, and what was left out."""
 
-    def at(self, load: float) -> list[Request]:
-        """Shifted copies make more, which keeps the bursts' length. A part of a copy is a sample of conversations."""
-        if load * len(self.requests) > _MOST_REQUESTS:
+    def at(self, load: float, parts: Mapping[str, float] | None = None) -> list[Request]:
+        """Shifted copies make more, which keeps the bursts' length. A part of a copy is a sample of conversations.
+
+        `parts` gives, by tenant, the part of its traffic that is wanted.
+        """
+        loads = {name: load * (parts.get(name, 0) if parts else 1) for name in {each.tenant for each in self.requests}}
+        if sum(loads[each.tenant] for each in self.requests) > _MOST_REQUESTS:
             raise UserError(f"{load:g} times the trace is over {_MOST_REQUESTS:,} requests; lower --load or --seconds")
         span, scaled = self.requests[-1].time or 1.0, []
-        for copy in range(math.ceil(load)):
-            rng, kept, shift = random.Random(copy), dict[object, bool](), span * (copy * _GOLDEN % 1)
+        for copy in range(math.ceil(max(loads.values()))):
+            rng, draws, shift = random.Random(copy), dict[object, float](), span * (copy * _GOLDEN % 1)
             for number, (time, tenant, prompt, output, prefix) in enumerate(self.requests):
-                if kept.setdefault(_conversation(prefix) or number, rng.random() < load - copy):
+                if draws.setdefault(_conversation(prefix) or number, rng.random()) < loads[tenant] - copy:
                     ids = tuple(hash((copy, each)) for each in prefix)
                     scaled.append(Request((time + shift) % span if copy else time, tenant, prompt, output, ids))
         return sorted(scaled)
+
+    def peak(self, sensitive: list[str]) -> "Traffic":
+        """Each party's busiest ten minutes, laid over one another, so that no party's bursts are missed."""
+        if self.requests[-1].time <= 1.5 * PEAK_SECONDS:
+            return self
+        by_party = defaultdict[str, list[Request]](list)
+        for each in self.requests:
+            by_party[each.tenant if each.tenant in sensitive else ""].append(each)
+        return Traffic(sorted(each for own in by_party.values() for each in _busiest(own)))
+
+
+def _busiest(requests: list[Request]) -> list[Request]:
+    times = [each.time for each in requests]
+    tokens = [0, *accumulate(each.prompt + each.output for each in requests)]
+    spans = ((first, bisect_right(times, time + PEAK_SECONDS)) for first, time in enumerate(times))
+    first, end = max(spans, key=lambda span: tokens[span[1]] - tokens[span[0]])
+    return [each._replace(time=each.time - times[first]) for each in requests[first:end]]
 
 
 def traffic_from(
@@ -42,16 +68,17 @@ def traffic_from(
     for number, argument in enumerate(arguments):
         tenant, _, name = ("", "", argument) if Path(argument).exists() else argument.partition("=")
         if name and tenant and tenant not in tenants:
-            raise UserError(f"--trace {argument}: the policy's first backend has no tenant named {tenant}")
+            raise UserError(f"--trace {argument}: the backend that is priced has no tenant named {tenant}")
         tenant, path = (tenant, Path(name)) if name else ("", Path(argument))
-        trace = read_trace(path, layout)
+        trace = read_trace(path, layout, seconds)
         traffic.notes.append(f"{path.name}: {_describe(trace.requests, tenant)}")
+        if trace.later:
+            traffic.notes.append(f"{path.name}: {trace.later:,} requests come after --seconds, and were left out.")
         if trace.uncounted:
             traffic.notes.append(f"{path.name}: {trace.uncounted:,} requests have no token counts, and were left out.")
         requests += [
             each._replace(tenant=tenant or each.tenant, prefix=tuple(hash((number, i)) for i in each.prefix))
             for each in trace.requests
-            if seconds is None or each.time <= seconds
         ]
     known = set(tenants)
     if unknown := Counter(each.tenant for each in requests if each.tenant and each.tenant not in known):

@@ -1,10 +1,11 @@
-"""The operator's own policy with one control on, on its first backend, and with no quota in the way."""
+"""The operator's own policy with one control on, on one of its backends, and with no quota in the way."""
 
 import copy
 from pathlib import Path
 
 from ruamel.yaml import YAML
 
+from partywall.cost.sizing import Sizes
 from partywall.errors import UserError
 from partywall.policy.keys import digest_of
 from partywall.policy.plan import MASKED_MAX_TOKENS, Plan
@@ -26,12 +27,20 @@ _METERING = {
 
 
 class Variants:
-    def __init__(self, path: Path, plan: Plan, stand_ins: bool = False) -> None:
-        """With `stand_ins`, the tenants have no settings of their own, and the audit's two are among them."""
+    def __init__(self, path: Path, plan: Plan, stand_ins: bool = False, is_fleet: bool = False) -> None:
+        """With `stand_ins`, the tenants have no settings of their own, and the audit's two are among them.
+
+        With `is_fleet`, the backend stands for all of them, and has every tenant.
+        """
+        protecting = (each for each in plan.backends if any(member.sensitive for member in each.members))
+        self.backend = plan.backends[0] if stand_ins else next(protecting, plan.backends[0])
+        self._number = plan.backends.index(self.backend)
         self._document, self._folder = YAML(typ="safe", pure=True).load(read_text(path)), plan.folder
         self._stand_ins, timing = stand_ins, plan.policy.serving_isolation_policy.timing
         self._noise = format_duration(timing.first_token if timing.noise == "none" else timing.noise)
-        is_sensitive = {member.name: member.sensitive for member in plan.backends[0].members}
+        is_sensitive = {
+            member.name: member.sensitive for member in (plan.tenants.values() if is_fleet else self.backend.members)
+        }
         if stand_ins:
             # The victim and the prober stand for one tenant of each kind.
             others = sorted(is_sensitive.values(), reverse=True)[1:-1]
@@ -46,10 +55,10 @@ class Variants:
         self.tenants = list(is_sensitive)
         self.sensitive = [name for name in is_sensitive if is_sensitive[name]]
 
-    def document(self, control: str, ticks: Json | None = None) -> Json:
+    def document(self, control: str, ticks: Json | None = None, sizes: Sizes | None = None) -> Json:
         """`ticks` are those of a simulated engine, which is taken to have the scheduler."""
         source = copy.deepcopy(self._document)
-        backend, rules = source["backends"][0], source.get("serving_isolation_policy") or {}
+        backend, rules = source["backends"][self._number], source.get("serving_isolation_policy") or {}
         backend.pop("tenants", None)
         if backend.get("ca_file"):
             backend["ca_file"] = str(self._folder / backend["ca_file"])
@@ -61,12 +70,16 @@ class Variants:
         for section in (rules, *tenants):
             self._set_control(section, control, is_tenant=section is not rules)
         for tenant in tenants:
+            tenant.pop("backends", None)
+            tenant.pop("models", None)
+            if sizes and (size := sizes.get(str(tenant["name"]))):
+                tenant["scheduling"] |= size.as_policy()
             tenant["keys"] = [{"sha256": digest_of(key_of(str(tenant["name"])))}]
         return {"serving_isolation_policy": rules | {"metering": _METERING}, "backends": [backend], "tenants": tenants}
 
-    def plan(self, control: str, ticks: Json | None = None) -> Plan:
+    def plan(self, control: str, ticks: Json | None = None, sizes: Sizes | None = None) -> Plan:
         try:
-            return resolve(Policy.model_validate(self.document(control, ticks)), self._folder)
+            return resolve(Policy.model_validate(self.document(control, ticks, sizes)), self._folder)
         except PolicyProblems as error:
             where, cause = error.problems[0]
             raise UserError(f"this policy cannot be tried with {control}: {where[-1]}: {cause}") from None

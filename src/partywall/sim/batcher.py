@@ -73,6 +73,20 @@ class Batcher:
         """Those that get a token from the step that is under way."""
         return self._decoding[: self._served] + [each for each in self._reading if each.computed == self.size(each)]
 
+    @property
+    def decoding(self) -> Work:
+        return Work(len(self._decoding), len(self._decoding), self._held_by_decoding, self._held_by_decoding)
+
+    @property
+    def steady_rounds(self) -> int:
+        """How many rounds can pass before a request ends or the memory is full."""
+        return min(self._endings[0][0] - self._round - 1, (self.largest - self._held) // len(self._decoding) - 1)
+
+    def decode(self, rounds: int) -> None:
+        self._round += rounds
+        self._held += rounds * len(self._decoding)
+        self._held_by_decoding += rounds * len(self._decoding)
+
     def resize(self, part: Capacity) -> None:
         self.largest = part.blocks * self._block
         while self._held > self.largest or len(self._decoding) + len(self._reading) > part.sequences:

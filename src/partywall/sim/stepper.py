@@ -5,11 +5,15 @@ It never waits and reads no clock. Times are microseconds. With no table it runs
 
 from collections.abc import Callable, Iterator
 
+from partywall.controls.shares.core.clock import DEPTH_TICKS
 from partywall.controls.shares.core.dispatch import Dispatcher, Step
 from partywall.controls.shares.core.messages import Mark
-from partywall.controls.shares.core.step_cost import Work
-from partywall.controls.shares.core.table import GRAMMAR_BURST_SECONDS, Capacity
+from partywall.controls.shares.core.step_cost import Work, total
+from partywall.controls.shares.core.table import GRAMMAR_BURST_SECONDS, POOL, Capacity, Table
 from partywall.sim.batcher import Batchers, Sequence
+
+# They are all priced as the first, though the contexts grow.
+_MOST_STEPS_AT_ONCE = 32
 
 
 class Stepper:
@@ -38,6 +42,37 @@ class Stepper:
         begun, finished = self._settle_batchers()
         self.dispatcher.finish(int(self.end), [(self.dispatcher.entries[sequence.id], True) for sequence in finished])
         return begun, finished
+
+    def fast_forward(self, until: float) -> None:
+        """After `settle`: while every request only decodes, take together the steps that end by `until`."""
+        dispatcher, table = self.dispatcher, self.dispatcher.table
+        if self.step.work.tokens != len(dispatcher.entries):
+            return
+        busy = {name: batcher for name, batcher in self.batchers.shares.items() if not batcher.is_idle}
+        works = {name: batcher.decoding for name, batcher in busy.items()}
+        work, pool = total(works.values()), works.get(POOL, Work())
+        if not work.tokens or work.tokens != len(dispatcher.entries):
+            return
+        taken = 1000 * self._cost(work)
+        start, length = (dispatcher.clock.end, table.length(pool)) if table else (self.end, taken)
+        steps = int(min(_MOST_STEPS_AT_ONCE, (until - start) / length, *(each.steady_rounds for each in busy.values())))
+        if steps < 1 or taken > length or self.end > start or (table and not self._can_afford(table, works, pool)):
+            return
+        for batcher in busy.values():
+            batcher.decode(steps)
+        self.end = start + steps * length
+        if table:
+            dispatcher.clock.advance(table, pool, steps)
+            self.end = dispatcher.clock.began + taken
+
+    def _can_afford(self, table: Table, works: dict[str, Work], pool: Work) -> bool:
+        income = self.dispatcher.clock.income(table, pool)
+        return all(
+            table.cost.beside_weights(work) + income.token_ms * work.tokens
+            <= table.rates(name)[1] * income.most / DEPTH_TICKS / 1000
+            for name, work in works.items()
+            if name != POOL or table.tick
+        )
 
     def settle_with_marks(self, now: int) -> Iterator[tuple[Sequence, Mark | None]]:
         """Gives each sequence that has a token from the step, and then each that the step removed, with its mark."""

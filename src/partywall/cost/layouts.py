@@ -1,0 +1,89 @@
+"""Ways to lay a policy's tenants out over simulated engines, and the choice among them."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from partywall.cost.engine_model import EngineModel
+from partywall.cost.pricing import Bench, Engines, Priced, Replayer
+from partywall.cost.simulate_engine import simulate_partition, simulate_shares
+from partywall.cost.simulate_pacing import simulate_pacing
+from partywall.cost.simulate_windows import simulate_windows
+from partywall.cost.sizing import Sizes, Sizing, least_sizes, propose
+from partywall.cost.timeliness import ENOUGH, POOL, Run
+from partywall.cost.variants import Variants
+
+EVERYWHERE, ON_A_FEW, DEDICATED = "shares everywhere", "shares on a few", "dedicated"
+
+_SIMULATORS = {"shares": simulate_shares, "windows": simulate_windows, "pacing": simulate_pacing}
+_NEARLY_AS_MUCH = 0.9
+
+
+@dataclass(frozen=True)
+class Layouts:
+    model: EngineModel
+    variants: Variants
+    replicas: int = 1
+
+    def replayer(self, control: str, sizes: Sizes | None = None) -> Replayer:
+        plan = self.variants.plan(control, self.model.ticks_to_try(), sizes)
+        return partial(_SIMULATORS.get(control, simulate_partition), self.model, plan)
+
+    def stock(self) -> list[Engines]:
+        return [Engines(self.replayer("partition"), self._parts(1 / self.replicas, 1 / self.replicas), self.replicas)]
+
+    def with_shares(self, holders: int, sizes: Sizes) -> list[Engines]:
+        """So many replicas hold the shares. The pool is spread as the gateway spreads it: by each one's pool."""
+        pool, others = 1 - sum(size.share for size in sizes.values()) / 100, self.replicas - holders
+        whole = holders * pool + others
+        engines = [Engines(self.replayer("shares", sizes), self._parts(1 / holders, pool / whole), holders)]
+        return engines + [Engines(self.replayer("partition"), self._parts(0, 1 / whole), others)] * bool(others)
+
+    def sizing(self, bench: Bench, holders: int = 1) -> Sizing:
+        load, ordinary = bench.loads[0], self._ordinary_part(bench, holders)
+        requests = bench.peak.at(load, self._parts(1 / holders, ordinary))
+        served = self.replayer("partition")(requests).served if requests else []
+        least = least_sizes(self.model, requests, served, bench.sensitive)
+
+        def simulate(sizes: Sizes) -> Run:
+            label = ", ".join(f"{name} with {size.share}%" for name, size in sizes.items())
+            return bench.run(label, self.with_shares(holders, sizes)[:1], load)
+
+        table = self.variants.plan("shares", self.model.ticks_to_try(), least).backends[0].table
+        assert table
+        return propose(least, simulate, table.shortest_step / 1e6)
+
+    def fewest_holders(self, bench: Bench) -> tuple[int, Sizing]:
+        """The fewest replicas, short of all, on which no tenant needs half an engine."""
+        holders = 1
+        while (sizing := self.sizing(bench, holders)).better_dedicated and holders < self.replicas - 1:
+            holders = min(self.replicas - 1, 2 * holders)
+        return holders, sizing
+
+    def _ordinary_part(self, bench: Bench, holders: int) -> float:
+        """That which would give a replica with shares as many tokens as any other."""
+        tokens = [(each.prompt + each.output, each.tenant in bench.sensitive) for each in bench.peak.requests]
+        everyone, sensitive = sum(count for count, _ in tokens), sum(count for count, is_own in tokens if is_own)
+        return max(0.0, everyone / self.replicas - sensitive / holders) / max(1, everyone - sensitive)
+
+    def _parts(self, sensitive: float, ordinary: float) -> dict[str, float]:
+        return {name: sensitive if name in self.variants.sensitive else ordinary for name in self.variants.tenants}
+
+
+def apart(replayer: Replayer, variants: Variants, for_the_pool: int = 1) -> list[Engines]:
+    """Each sensitive tenant on an engine of its own."""
+    pool = {name: 1 / for_the_pool for name in variants.tenants if name not in variants.sensitive}
+    own = [Engines(replayer, {name: 1.0}) for name in variants.sensitive]
+    return own + [Engines(replayer, pool, for_the_pool)] * bool(pool)
+
+
+def best_of(layouts: list[Priced], load: float) -> Priced:
+    """Of those that carry the load and have nearly the most capacity, the one that ordinary tenants notice least."""
+    at_load = {each.control: next(run for run in each.runs if run.load == load) for each in layouts}
+    timely = [each for each in layouts if at_load[each.control].timely >= ENOUGH] or layouts
+    most = max(each.capacity for each in timely)
+
+    def pool_reply(layout: Priced) -> list[float]:
+        pool = at_load[layout.control].parties.get(POOL)
+        return pool.reply[:1] or [float("inf")] if pool else []
+
+    return min((each for each in timely if each.capacity >= _NEARLY_AS_MUCH * most), key=pool_reply)
