@@ -105,9 +105,8 @@ async def test_a_request_that_the_engine_turns_away_costs_no_tokens(status, show
         engine.status, engine.methods = status, ("POST",)
         replies = [await w.send("victim", chat(max_tokens=1000)) for _ in range(8)]
         assert w.account("victim", "tokens").remaining == 5000
-    assert {(reply.status, reply.headers.get("retry-after")) for reply in replies} == {
-        (shown, "2" if shown == 503 else None)
-    }
+    assert (replies[0].status, replies[0].headers.get("retry-after")) == (shown, "2" if shown == 503 else None)
+    assert (replies[-1].status, replies[-1].headers["retry-after"]) == (503, "2")
 
 
 async def test_under_pacing_a_busy_engine_reads_and_costs_like_any_other_failure():

@@ -71,7 +71,8 @@ async def test_nothing_of_a_former_tenant_reaches_or_stays_on_a_backend_that_bec
         await w.reload(policy(ONE_LANE, backends=[backend(tenants=["victim"]), backend("other", tenants=["prober"])]))
         await asyncio.sleep(0.001)
         assert (len(w.received()), engine.engine.active) == (1, set())
-        assert {reply.json["error"]["code"] for reply in await replies} == {"policy_changed"}
+        running, *waiting = await replies
+        assert running.json["error"]["code"] == "policy_changed" and len(w.received("other")) == len(waiting)
         assert (len(w.received()), await statuses(w, "prober")) == (1, [200])
 
 

@@ -18,9 +18,11 @@ from partywall.net.response import ConnectError
 from partywall.policy.resolve import PolicyProblems
 from partywall.report.status import print_status
 from partywall.sim.app import SimApp
+from tests.support.fleet import peek
+from tests.support.scripted import Slots
 from tests.support.shares import engine, shares_policy
 from tests.support.virtual import run
-from tests.support.world import backend, chat, plan_of, policy, world
+from tests.support.world import backend, chat, plan_of, policy, tenant, world
 
 NAMES = ["a", "b", "c"]
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:,x"}}]
@@ -68,7 +70,7 @@ def test_a_sensitive_tenants_load_changes_nobody_elses_route(monkeypatch, is_twi
             load = [asyncio.create_task(w.send("victim", chat(max_tokens=300))) for _ in range(victims)]
             await asyncio.sleep(0.1)
             await asyncio.gather(*(w.send("prober", chat("same", max_tokens=10 + n)) for n in range(12)), *load)
-            return [body["max_tokens"] for body in w.received() if body["max_tokens"] < 300]
+            return {body["max_tokens"] for body in w.received() if body["max_tokens"] < 300}
 
     assert (run(routes(0)) == run(routes(30))) != is_twin
 
@@ -195,3 +197,116 @@ async def test_the_operator_sees_replicas_shares_and_each_tenants_times():
     )
     assert 'partywall_tokens_total{kind="output",tenant="victim"} 7' in page
     assert 'partywall_first_token_seconds_count{tenant="victim"} 1' in page
+
+
+def resolver(names):
+    async def look_up(host):
+        if not names[host]:
+            raise OSError("no such name")
+        return frozenset(names[host])
+
+    return look_up
+
+
+async def test_on_a_replica_that_has_left_a_sensitive_tenants_hang_up_ends_nobody_elses_reply():
+    async def pools_reply(hang_up_after):
+        names, engines = {"main": {"10.0.0.1"}}, {f"main@10.0.0.{n}": engine() for n in (1, 2)}
+        async with world(shares_policy(main={"discover": "dns"}), look_up=resolver(names), **engines) as w:
+            pool = asyncio.create_task(w.send("prober", chat(max_tokens=1000, stream=True)))
+            await asyncio.sleep(0.1)
+            names["main"] = {"10.0.0.2"}
+            await w.send("victim", chat(max_tokens=1000, stream=True), hang_up_after=hang_up_after)
+            return (await pool).text
+
+    assert await pools_reply(4) == await pools_reply(None)
+
+
+@pytest.mark.parametrize("who", ["prober", "victim"])
+async def test_requests_that_wait_for_a_replica_that_leaves_go_to_another(who):
+    names, engines = {"main": {"10.0.0.1"}}, {f"main@10.0.0.{n}": engine() for n in (1, 2)}
+    document = shares_policy(main={"discover": "dns"}, scheduling={"lanes": 1})
+    async with world(document, look_up=resolver(names), **engines) as w:
+        replies = [asyncio.create_task(w.send(who, chat(max_tokens=tokens))) for tokens in (4000, 4, 4)]
+        await asyncio.sleep(0.1)
+        names["main"] = {"10.0.0.2"}
+        assert [(await each).status for each in replies] == [200] * 3 and counts(w)["main@10.0.0.2"] == 2
+
+
+async def test_a_request_that_moves_obeys_the_policy_in_force():
+    rules, tenants = {"scheduling": {"lanes": 1}}, [tenant("blog"), tenant("mate")]
+    async with world(fleet(["a", "b"]) | {"serving_isolation_policy": rules, "tenants": tenants}) as w:
+        replies = [asyncio.create_task(w.send("blog", chat(max_tokens=tokens))) for tokens in (8000, 7)]
+        await asyncio.sleep(0.1)
+        own, other = sorted("ab", key=counts(w).get, reverse=True)
+        backends = [backend(name=own), backend(name=other, tenants=["clinic"])]
+        await w.reload(policy(rules, tenants=[*tenants, tenant("clinic", sensitive=True)], backends=backends))
+
+        async def refuse(*_, **__):
+            raise ConnectError("refused", refused=True)
+
+        w.engines[own].request = refuse
+        assert (await replies[1]).status >= 500 and not w.received(other)
+
+
+async def test_a_model_that_a_reload_takes_away_is_not_run_for_requests_that_wait():
+    document = fleet(["main"], models={"base": "simulated", "adapter": "simulated"})
+    document["serving_isolation_policy"] = {"scheduling": {"lanes": 1}}
+    async with world(document) as w:
+        replies = [asyncio.create_task(w.send("victim", chat(model="adapter", max_tokens=500))) for _ in range(2)]
+        await asyncio.sleep(0.1)
+        document["tenants"][0]["models"] = ["base"]
+        await w.reload(document)
+        assert [(await each).status for each in replies] == [200, 503]
+
+
+async def test_an_address_that_passes_to_another_name_is_only_that_backends():
+    names = {"stock": {"10.0.0.1"}, "own": {"10.0.0.2"}}
+    backends = [backend(name="stock", discover="dns"), backend(name="own", discover="dns", tenants=["victim"])]
+    async with world(policy(backends=backends), look_up=resolver(names)) as w:
+        for stock, expected in ((set(), ["stock", "own@10.0.0.1"]), ({"10.0.0.1"}, ["stock", "own"])):
+            names |= {"stock": stock, "own": {"10.0.0.1"}}
+            await asyncio.sleep(5)
+            assert list(w.runtime.backends.current) == expected
+        assert w.backend("own").config.url == "http://own.invalid"
+
+
+async def test_a_replica_that_leaves_and_comes_back_keeps_its_leak():
+    names = {"pool": {"10.0.0.1", "10.0.0.2"}}
+    async with world(fleet(["pool"], discover="dns"), look_up=resolver(names)) as w:
+        w.backend("pool@10.0.0.1").record("chat", "leak")
+        for addresses in ({"10.0.0.2"}, {"10.0.0.1", "10.0.0.2"}):
+            names["pool"] = addresses
+            await asyncio.sleep(2.01)
+        await w.backend("pool@10.0.0.1").checked.wait()
+        assert "chat" not in w.backend("pool@10.0.0.1").open_routes
+
+
+def failing_on_a_word(app):
+    async def server(exchange):
+        is_bad = exchange.method == "POST" and b"BOOM" in await peek(exchange)
+        return exchange.outlet.respond(500, JSON, b"{}") if is_bad else await app(exchange)
+
+    return server
+
+
+@pytest.mark.parametrize("sensitive", [True, False], ids=["sealed", "leaky twin"])
+async def test_a_sensitive_tenants_failure_moves_nobody_elses_conversation(sensitive):
+    tenants = [tenant("victim", sensitive=sensitive, backends=["a"]), tenant("prober")]
+    rules = {"scheduling": {"sensitive_tenants": "shared"}}
+    document = fleet(["a", "b"]) | {"serving_isolation_policy": rules, "tenants": tenants}
+    async with world(document, a=failing_on_a_word(SimApp())) as w:
+        for number in range(20):
+            await w.send("prober", chat(str(number)))
+        text, before = w.received("a")[0]["messages"][0]["content"], counts(w)["b"]
+        await w.send("victim", chat("BOOM"))
+        await w.send("prober", chat(text))
+        assert (counts(w)["b"] == before) == sensitive
+
+
+async def test_an_engine_is_tried_in_the_slot_of_the_tenant_whose_request_failed():
+    async with world(policy(backends=[backend(engine="llama.cpp")]), main=failing_on_a_word(Slots(2))) as w:
+        before = len(w.engines["main"].sent)
+        await w.send("victim", {"prompt": "BOOM", "max_tokens": 1}, "/v1/completions")
+        await asyncio.sleep(2)
+        slots = [json.loads(body)["id_slot"] for _, _, body in w.engines["main"].sent[before:] if body]
+        assert len(slots) == 2 and len(set(slots)) == 1

@@ -1,5 +1,6 @@
 """Turn each backend with `discover: dns` into one backend for each of its addresses."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from partywall.net.address import Address
@@ -19,6 +20,11 @@ def with_replicas(plan: Plan, addresses: Addresses) -> Plan:
     """A backend whose name has no address yet stays as it is, and so cannot be reached."""
     policy = plan.policy
     replicas = {backend.name: _replicas(backend, addresses) for backend in policy.backends}
+    # An engine that two backends claim could be neither's, so neither gets it.
+    claims = Counter(Address.parse(each.url) for own in replicas.values() for each in own)
+    for backend in (backend for backend in policy.backends if backend.discover):
+        own = [each for each in replicas[backend.name] if claims[Address.parse(each.url)] == 1]
+        replicas[backend.name] = own or [backend.model_copy(update={"url": f"http://{backend.name}.invalid"})]
     if all(replicas[backend.name] == [backend] for backend in policy.backends):
         return plan
     tenants = [
@@ -30,8 +36,8 @@ def with_replicas(plan: Plan, addresses: Addresses) -> Plan:
     backends = [replica for each in replicas.values() for replica in each]
     expanded = resolve(policy.model_copy(update={"backends": backends, "tenants": tenants}), plan.folder)
     groups = {replica.name: name for name, each in replicas.items() for replica in each}
-    for backend in expanded.backends:
-        backend.group = groups[backend.name]
+    for member in expanded.backends:
+        member.group = groups[member.name]
     expanded.work_out()
     return expanded
 

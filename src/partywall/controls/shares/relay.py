@@ -73,6 +73,10 @@ class Relay:
         self._heard_at = self._pool_wrote_at = 0.0
         self._is_watching = False
 
+    @property
+    def has_replies(self) -> bool:
+        return bool(self._replies)
+
     def take_slot(self) -> tuple[int, int]:
         """And a serial number."""
         return heapq.heappop(self._free_slots) if self._free_slots else next(self._new_slots), next(self._serials)

@@ -64,8 +64,9 @@ class Backend:
         """Routes and the engine's models whose canaries were rejected, and have not passed since."""
         self.passed_at: dict[str, float] = {}
         self.reachable = True
-        self.is_suspect = False
-        """A request has failed on it. That may be the request's own fault, so its supervisor tries one."""
+        self.failed_for: dict[str, TenantPlan] = {}
+        """Whose requests have just failed on it. That may be their own fault, so the gateway tries one of its own."""
+        self.has_failed = asyncio.Event()
         self.is_working = True
         self.heard_at = now()
         self.restarts = 0
@@ -80,10 +81,10 @@ class Backend:
         self.transport.close()
         self.plan, self.config, self.transport = plan, plan.config, transport
 
-    def inherit_leaks(self, earlier: "Backend") -> None:
+    def inherit_leaks(self, earlier: dict[str, Standing]) -> None:
         """A reload must not wipe out what is held against a route, while anything depends on its partition."""
-        for route in self.standings.keys() & earlier.standings.keys() if self.plan.partitioned else ():
-            self.standings[route] = TRANSITIONS[earlier.standings[route]]["restart"]
+        for route in self.standings.keys() & earlier.keys() if self.plan.partitioned else ():
+            self.standings[route] = TRANSITIONS[earlier[route]]["restart"]
 
     @cached_property
     def declared_models(self) -> dict[str, str]:
@@ -128,6 +129,16 @@ class Backend:
             return Refusal(404, "route_not_served", Finding.NOT_SERVED.value)
         verb = "has not passed" if standing in ("unchecked", "unproved") else "failed"
         return unavailable("backend_not_verified", f"the engine {verb} its isolation check")
+
+    def note_failure(self, tenant: str) -> None:
+        # Where load is hidden, a tenant's failure must not start a request. Shares have a probe of their own.
+        if not (self.plan.masked or self.plan.has_shares):
+            self.failed_for |= {member.name: member for member in self.plan.members if member.name == tenant}
+            self.has_failed.set()
+
+    def is_suspect_for(self, tenant: TenantPlan) -> bool:
+        """A sensitive tenant's failures move only its own requests."""
+        return any(each.name == tenant.name or not each.sensitive for each in self.failed_for.values())
 
     def record(self, route: str, event: Event) -> None:
         self.standings[route] = TRANSITIONS[self.standings[route]][event]

@@ -38,7 +38,8 @@ async def fetch(ticket: Ticket, sink: Sink | None = None, progress: Progress | N
     except NetworkTimeout:
         raise Refusal(504, "engine_timeout", "the engine did not answer in time") from None
     except Refusal as refusal:
-        backend.is_suspect |= ticket.is_public and bool(ticket.tenant) and refusal.code == "engine_failed"
+        if ticket.tenant and refusal.code == "engine_failed":
+            backend.note_failure(ticket.tenant)
         raise
     except (NetworkError, WireError, OffloadError):
         raise Refusal(502, "engine_failed", "the engine's reply broke off or was malformed") from None

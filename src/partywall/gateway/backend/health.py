@@ -7,6 +7,7 @@ Invariants:
 - After a leak it takes three passes in a row, since checking until one passes would open a route by luck.
 """
 
+from collections.abc import Iterable
 from enum import Enum
 from typing import Literal
 
@@ -48,3 +49,7 @@ TRANSITIONS: dict[Standing, dict[Event, Standing]] = {
     "passed_once": _AFTER_A_LEAK | {"pass": "passed_twice"},
     "passed_twice": _AFTER_A_LEAK | {"pass": "open"},
 }
+
+
+def has_leaked(standings: Iterable[Standing]) -> bool:
+    return any(TRANSITIONS[standing]["restart"] == "leaked" for standing in standings)

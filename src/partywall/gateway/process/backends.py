@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from partywall.controls.registry import CONTROLS
 from partywall.gateway.backend.backend import Backend, Connect
+from partywall.gateway.backend.health import Standing, has_leaked
 from partywall.gateway.backend.liveness import watch_liveness
 from partywall.gateway.backend.supervisor import Supervisor
 from partywall.gateway.background import spawn
@@ -26,6 +27,8 @@ class Backends:
     def __init__(self, connect: Callable[[Plan], Connect], offloader: Offloader, services: Services) -> None:
         self._connect, self._offloader, self._services = connect, offloader, services
         self.current: dict[str, Backend] = {}
+        self._standings: dict[str, dict[str, Standing]] = {}
+        """By engine, also of those that have left: one that comes back must still live down its leak."""
         self._watchers: dict[Backend, asyncio.Task[None]] = {}
 
     def prepare(self, plan: Plan) -> dict[str, Backend]:
@@ -54,7 +57,9 @@ class Backends:
                 control.follow(backend.plan)
         for backend in [backend for backend in self._watchers if backend not in self.current.values()]:
             self._watchers.pop(backend).cancel()
+            self._standings[backend.plan.engine_id] = backend.standings
             backend.transport.close()
+        self._standings = {engine: each for engine, each in self._standings.items() if has_leaked(each.values())}
 
     async def close(self) -> None:
         tasks = [*self._watchers.values(), *(task for _, task in self._services.lasting.values())]
@@ -72,9 +77,8 @@ class Backends:
 
     def _start(self, plan: BackendPlan, connect: Connect, controls: list[type[Control]]) -> Backend:
         backend = Backend(plan, connect(plan), self._services.leases, self._offloader)
-        for earlier in self.current.values():
-            if earlier.plan.engine_id == plan.engine_id:
-                backend.inherit_leaks(earlier)
+        self._standings |= {each.plan.engine_id: each.standings for each in self.current.values()}
+        backend.inherit_leaks(self._standings.get(plan.engine_id, {}))
         backend.controls = [kind(backend, self._services) for kind in controls]
         self._watchers[backend] = spawn(_watch(backend))
         return backend

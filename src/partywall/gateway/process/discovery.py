@@ -18,14 +18,16 @@ async def in_dns(host: str) -> frozenset[str]:
 
 
 async def addresses_of(hosts: set[str], known: dict[str, frozenset[str]], look_up: LookUp) -> dict[str, frozenset[str]]:
-    """A name that cannot be looked up keeps its `known` addresses. Their own health then decides."""
+    """A name that cannot be looked up keeps its `known` addresses, until another name has them."""
 
-    async def one(host: str) -> frozenset[str]:
+    async def one(host: str) -> frozenset[str] | None:
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 return await look_up(host)
         except (OSError, UnicodeError) as error:
             warn("discovery_failed", host=host, cause=str(error) or "no answer")
-            return known.get(host, frozenset())
+            return None
 
-    return dict(zip(hosts, await asyncio.gather(*map(one, hosts)), strict=True))
+    found = dict(zip(hosts, await asyncio.gather(*map(one, hosts)), strict=True))
+    taken = frozenset[str]().union(*filter(None, found.values()))
+    return {host: known.get(host, frozenset()) - taken if each is None else each for host, each in found.items()}

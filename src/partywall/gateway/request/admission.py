@@ -54,13 +54,18 @@ def issue_ticket(
         )
     offers = usable(tenant, dialect.name, parsed.request.get("model"), flagged, tried)
     if len(offers) > 1 and not plan.masked:
-        conversation = repr(plan.scope(user, flagged)).encode() + conversation_of(dialect, parsed.request, bulk)
-        offers = balanced(offers, conversation, context.loads_of(tenant))
+        # With the secret, so that the replica which gets busy says nothing of a prompt.
+        owner = context.secret + repr(plan.scope(user, flagged)).encode()
+        offers = balanced(
+            offers, owner + conversation_of(dialect, parsed.request, bulk), plan, context.loads_of(tenant)
+        )
 
     def ticket_for(offer: Offer) -> tuple[Ticket, Schedule]:
         backend, asked_model = offer[0], parsed.request.get("model")
         request: Json = parsed.request | {"model": offer[1]}
         demand = Demand(Costs(plan.rules.timing, parsed.size), _most_tokens(request, dialect, plan), plan.turn)
+        if dialect.limit_field and request.get(dialect.limit_field) != demand.tokens:
+            request.pop(dialect.limit_field, None)  # The cap is the gateway's own.
         admission = Admission(
             plan, user, flagged, dialect, request, parsed.features, bool(bulk), context.secret, demand, _DIRECT
         )
@@ -135,8 +140,9 @@ def _most_tokens(request: Json, dialect: Dialect, tenant: TenantPlan) -> int:
     asked, cap, quota = request.get(field), tenant.max_tokens, tenant.rules.metering.quota
     if asked is not None and not 1 <= asked <= _MOST_TOKENS:
         raise invalid(field, f"must be from 1 to {_MOST_TOKENS}")
-    if asked and cap and asked > cap:
-        # Clients ask for their model's largest reply by default, so that is the same as asking for no limit.
-        del request[field]
-        asked = None
-    return int(asked or cap or (MASKED_MAX_TOKENS if quota and quota.tokens else _MOST_TOKENS))
+    # Clients ask for their model's largest reply by default, so more than the cap is no error.
+    return int(
+        min(asked or _MOST_TOKENS, cap)
+        if cap
+        else asked or (MASKED_MAX_TOKENS if quota and quota.tokens else _MOST_TOKENS)
+    )

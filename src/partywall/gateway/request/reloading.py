@@ -3,17 +3,21 @@
 from partywall.gateway.backend.ticket import Ticket
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.request.context import Context
+from partywall.gateway.request.tenant import Tenant
 from partywall.policy.plan import TenantPlan
 
 
-def may_start(context: Context, ticket: Ticket, admitted_as: TenantPlan, headers: dict[str, str], user: str) -> bool:
-    """One that has not reached its engine goes on only if it would be admitted in the same way now."""
+def same_caller(
+    context: Context, ticket: Ticket, admitted_as: TenantPlan, headers: dict[str, str], user: str
+) -> Tenant | None:
+    """The request's tenant as it is now, if that would admit it in the same way, on one backend or another."""
     try:
         tenant, user_now = context.identify(headers)
     except Refusal:
-        return False
-    same_caller = (tenant.plan.name, user_now) == (admitted_as.name, user)
-    return same_caller and ticket.backend in tenant.backends and tenant.plan.protection == admitted_as.protection
+        return None
+    plan = tenant.plan
+    is_same = (plan.name, user_now, plan.protection) == (admitted_as.name, user, admitted_as.protection)
+    return tenant if is_same and (plan.config.models is None or ticket.heading.model in plan.config.models) else None
 
 
 def may_finish(context: Context, ticket: Ticket) -> bool:

@@ -7,6 +7,7 @@ from partywall.gateway.backend.backend import Backend
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.request.balancing import in_order
 from partywall.gateway.request.tenant import Tenant
+from partywall.policy.plan import TenantPlan
 
 Offer = tuple[Backend, str]
 """A backend, and its name for the model."""
@@ -19,7 +20,8 @@ def usable(tenant: Tenant, route: str, model: str | None, flagged: bool, tried: 
     if allowed is not None and (model := model or allowed[0]) not in allowed:
         raise _no_such_model()
     offers = [(backend, name) for backend in tenant.backends if (name := backend.engine_model(model))]
-    offers = offers or [(b, next(iter(b.models.values()))) for b in tenant.backends if b.takes_any_model]
+    if not offers and allowed is None:
+        offers = [(b, next(iter(b.models.values()))) for b in tenant.backends if b.takes_any_model]
     if not offers:
         # A backend that has never answered may be the one that has it.
         unheard = (backend.refusal(route) for backend in tenant.backends if not backend.models)
@@ -40,12 +42,12 @@ def usable(tenant: Tenant, route: str, model: str | None, flagged: bool, tried: 
     return open_offers
 
 
-def balanced(offers: list[Offer], conversation: bytes, loads: Counter[str]) -> list[Offer]:
+def balanced(offers: list[Offer], conversation: bytes, tenant: TenantPlan, loads: Counter[str]) -> list[Offer]:
     """A backend on which a request has just failed goes last, until its supervisor has tried it."""
     by_name = {offer[0].name: offer for offer in offers}
     weights = {name: backend.plan.pool_size for name, (backend, _) in by_name.items()}
     ordered = (by_name[name] for name in in_order(conversation, weights, loads))
-    return sorted(ordered, key=lambda offer: offer[0].is_suspect)
+    return sorted(ordered, key=lambda offer: offer[0].is_suspect_for(tenant))
 
 
 def _no_such_model() -> Refusal:

@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
 from partywall.controls.core.ordering import Line, Place, burst_line
 from partywall.gateway.backend.backend import Backend
@@ -15,12 +14,13 @@ from partywall.gateway.ledger.meter import Reservation
 from partywall.gateway.ledger.settlement import Outcome
 from partywall.gateway.refusal import Refusal, abandoned, unreachable
 from partywall.gateway.release.interface import Ending, Recipient, Release, Schedule
+from partywall.gateway.release.pings import PingedOutlet
 from partywall.gateway.request.admission import is_flagged, issue_ticket
 from partywall.gateway.request.context import Context
 from partywall.gateway.request.lifecycle import Lifecycle
 from partywall.gateway.request.memory import Claim
-from partywall.gateway.request.parsing import parse
-from partywall.gateway.request.reloading import may_finish, may_start
+from partywall.gateway.request.parsing import Parsed, parse
+from partywall.gateway.request.reloading import may_finish, same_caller
 from partywall.gateway.request.tenant import Tenant
 from partywall.gateway.store.leases import Lease
 from partywall.net.clock import now, sleep_until
@@ -49,12 +49,12 @@ class Request(Progress):
     _ending: Ending | None = None
     _ended: asyncio.Future[None] | None = None
     _hung_up_at: float | None = None
-    _issue: Callable[[tuple[Backend, ...]], tuple[Ticket, Schedule]] | None = None
-    _other: tuple[Ticket, Schedule] | None = None
+    _body: tuple[Parsed, bytes] | None = None
+    _pings: PingedOutlet | None = None
     _tried: tuple[Backend, ...] = ()
     _loads: Counter[str] | None = None
     _arrived = _first_seconds = 0.0
-    _has_arrived = _is_stale = False
+    _has_arrived = _is_stale = _has_lost_its_backend = False
     _streamed_bytes = _counted_bytes = 0
 
     def __init__(
@@ -80,9 +80,9 @@ class Request(Progress):
             with lifecycle:
                 await self._admit()
                 start = await self._take_a_lane()
-            while not await self._try_its_backend(start):
+            while other := await self._try_its_backend(start):
                 with lifecycle:
-                    await self._move()
+                    await self._move(*other)
                 start = now()
             lifecycle.enter("releasing")
             if not self._ending:
@@ -95,7 +95,7 @@ class Request(Progress):
         finally:
             self._settle(_CUT_SHORT)
             lifecycle.enter("closed")
-            self._release = self._exchange.on_hang_up = self._issue = self._other = None
+            self._release = self._exchange.on_hang_up = self._body = None
         return self._ending.refusal if self._ending else None
 
     async def _admit(self) -> None:
@@ -119,12 +119,20 @@ class Request(Progress):
             # The keys or the policy may have changed while the body was on its way.
             if self._is_stale:
                 self._identify_again()
-            caller, time = (self._tenant, self._user, self._flagged), context.epoch + self._arrived
-            self._issue = partial(issue_ticket, context, *caller, self._dialect, parsed, bulk, time, self._rng)
-            ticket, schedule = self._issue(())
-            self._choices = parsed.choices
+            self._body, self._choices = (parsed, bulk), parsed.choices
+            ticket, schedule = self._issue(self._tenant)
             self._watch_for_probing(ticket)
             await self._reserve(ticket, schedule)
+        if ticket.streamed:
+            pings = PingedOutlet(exchange.outlet, self._dialect, self._reply_headers, self._arrived)
+            exchange.outlet = self._pings = pings
+
+    def _issue(self, tenant: Tenant) -> tuple[Ticket, Schedule]:
+        assert self._body
+        context, time = self._context, self._context.epoch + self._arrived
+        return issue_ticket(
+            context, tenant, self._user, self._flagged, self._dialect, *self._body, time, self._rng, self._tried
+        )
 
     async def _reserve(self, ticket: Ticket, schedule: Schedule) -> None:
         tenant, time = self._tenant, self._context.epoch + self._arrived
@@ -142,15 +150,15 @@ class Request(Progress):
             self._reservation.settle(self._outcome(ending))
         self._loads = self._reservation = None
 
-    async def _move(self) -> None:
-        """To the other backend. The request keeps its lane, and its place among its tenant's."""
-        assert self._other
+    async def _move(self, ticket: Ticket, schedule: Schedule) -> None:
+        """To another backend. The request keeps its lane, and its place among its tenant's."""
         self._lifecycle.enter("waiting")
+        self._lifecycle.reached_engine = False
         if self._release:
             self._release.stop()
         self._leave_the_backend(Ending(unreachable(), on_time=False))
         self._release = None
-        await self._reserve(*self._other)
+        await self._reserve(ticket, schedule)
 
     def _identify_again(self) -> None:
         tenant, self._user = self._context.identify(self._exchange.headers)
@@ -190,12 +198,17 @@ class Request(Progress):
     def _note_start(self) -> None:
         self._first_seconds = now() - self._arrived
 
+    def _reply_headers(self) -> dict[str, str]:
+        assert self._ticket
+        headers = self._headers | self._balances | {"x-request-id": self._ticket.heading.id}
+        if self._ticket.imposed_cap:
+            headers[CAP_HEADER] = str(self._ticket.imposed_cap)
+        return headers
+
     async def _start(self, start: float) -> Release:
         context, ticket, schedule, rng = self._context, self._ticket, self._schedule, self._rng
         assert ticket and schedule and self._place
-        headers = self._headers | self._balances | {"x-request-id": ticket.heading.id}
-        if ticket.imposed_cap:
-            headers[CAP_HEADER] = str(ticket.imposed_cap)
+        headers = self._reply_headers()
         if schedule.has_deadlines:
             start = self._lane_start = await schedule.wait(start, self._tenant.meter)
         recipient = Recipient(ticket, self._exchange.outlet, headers, self._place, self._settle, context.timer, rng)
@@ -204,17 +217,19 @@ class Request(Progress):
             self._pass_on_hang_up(self._hung_up_at)
         return self._release
 
-    async def _try_its_backend(self, start: float) -> bool:
-        """Returns False if the request never reached its engine, and another backend will take it."""
+    async def _try_its_backend(self, start: float) -> tuple[Ticket, Schedule] | None:
+        """If the request never reached its engine, returns its ticket for another backend."""
         assert self._ticket
         try:
             with self._lifecycle:
+                if self._has_lost_its_backend:
+                    raise replace(unreachable(), was_sent=False)
                 release = await self._start(start)
                 self._lifecycle.stop_if_aborted()
                 answer = await fetch(self._ticket, release, self)
         except Refusal as refusal:
-            if self._finds_another_backend(refusal):
-                return False
+            if other := self._on_another_backend(refusal):
+                return other
             if not self._release or (refusal.code == "client_closed" and self._lifecycle.is_aborted_by("hang_up")):
                 raise
             # The release keeps it, and its traceback would keep this request in a cycle.
@@ -223,18 +238,22 @@ class Request(Progress):
         else:
             self.usage = answer.usage
             release.finish(answer)
-        return True
+        return None
 
-    def _finds_another_backend(self, refusal: Refusal) -> bool:
-        assert self._ticket and self._issue
-        # Where load is hidden from others, only the backend's own verdict may move a request.
-        if refusal.was_sent or self._ending or self._tenant.plan.masked or not self._ticket.is_public:
-            return False
+    def _on_another_backend(self, refusal: Refusal) -> tuple[Ticket, Schedule] | None:
+        assert self._ticket
+        # Where load is hidden from others, only what every tenant can see may move a request.
+        is_public = self._ticket.is_public or self._has_lost_its_backend
+        if refusal.was_sent or self._ending or self._tenant.plan.masked or not is_public:
+            return None
         self._tried += (self._ticket.backend,)
+        self._has_lost_its_backend = False
         with contextlib.suppress(Refusal):
-            self._other = self._issue(self._tried)
-            return True
-        return False
+            return self._issue(tenant) if (tenant := self._same_caller(self._ticket)) else None
+        return None
+
+    def _same_caller(self, ticket: Ticket) -> Tenant | None:
+        return same_caller(self._context, ticket, self._tenant.plan, self._exchange.headers, self._user)
 
     def _settle(self, ending: Ending) -> None:
         """Free all that the tenant can notice. The engine call may outlast this, if it cannot be stopped yet."""
@@ -246,6 +265,8 @@ class Request(Progress):
         self._request_bytes.release()
         if self._reply_bytes:
             self._exchange.outlet.when_flushed(self._reply_bytes.release)
+        if self._pings:
+            self._pings.stop()
         if self._release:
             self._release.stop()
         if self._place:
@@ -304,11 +325,13 @@ class Request(Progress):
         if not (ticket := self._ticket):
             self._is_stale = True
             return
-        context, plan = self._context, self._tenant.plan
         if self._lifecycle.reached_engine:
-            permitted = may_finish(context, ticket)
+            permitted = may_finish(self._context, ticket)
         else:
-            permitted = may_start(context, ticket, plan, self._exchange.headers, self._user)
+            tenant = self._same_caller(ticket)
+            self._has_lost_its_backend = bool(tenant and ticket.backend not in tenant.backends)
+            can_move = self._lane_start is None and not self._tenant.plan.masked
+            permitted = bool(tenant) and (can_move or not self._has_lost_its_backend)
         if not permitted:
             self._lifecycle.abort("reload")
 
