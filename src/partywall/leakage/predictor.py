@@ -17,6 +17,9 @@ CLIP = 0.005
 MEMORY = 512
 RANK_SPANS = (8, 24, MEMORY)
 SLOPES = np.array([-40.0, -12, -5, -2, -0.8, 0.8, 2, 5, 12, 40])
+# A cache that hits only some probes makes the quickest part of them certain, and says little about the rest.
+TAILS = np.array([0.1, 0.2, 0.32])
+_TAIL_CERTAINTY, _TAIL_WIDTH = 0.98, 0.025
 KERNEL_BINS = (3, 7, 19)
 NEIGHBOURS = np.array([1, 3, 9, 27, 81])
 NEIGHBOUR_PRIORS = np.array([0.08, 0.08, 0.1, 0.2, 0.3])
@@ -62,7 +65,7 @@ class _Mixture:
 
 
 class Predictor:
-    """A mixture of logistic, kernel and nearest-neighbour rules, per observable and pooled."""
+    """A mixture of logistic, tail, kernel and nearest-neighbour rules, per observable and pooled."""
 
     def __init__(self, observables: int, base_rate: float) -> None:
         """`base_rate` is the share of secrets that are 1, as known before the first trial."""
@@ -72,7 +75,7 @@ class Predictor:
         self._secrets = np.zeros(MEMORY)
         self._seen = 0
         self._counts = [np.zeros((2, observables, len(RANK_SPANS), bins)) for bins in KERNEL_BINS]
-        families = (len(RANK_SPANS) * len(SLOPES), len(RANK_SPANS) * len(KERNEL_BINS), len(NEIGHBOURS))
+        families = (len(RANK_SPANS) * len(SLOPES), len(RANK_SPANS) * len(KERNEL_BINS), len(NEIGHBOURS), 4 * len(TAILS))
         prior = np.concatenate([np.full(size, -np.log(size)) for size in families])
         self._single = _Mixture(np.tile(prior, (observables, 1)))
         alone, pooled = np.full(observables, 1 / observables), np.full(len(POOLING), 1 / len(POOLING))
@@ -95,6 +98,7 @@ class Predictor:
             _sigmoid(self._base_logit + (ranks[..., None] - 0.5) * SLOPES).reshape(shape),
             *(_kernel_rule(counts, ranks, secrets) for counts in self._counts),
             _neighbour_rules(values, past, past_secrets),
+            _sigmoid(self._base_logit + _tail_logits(ranks[..., -1:])),
         ]
         single = self._single.blend(np.concatenate(rules, axis=-1), secrets)
         leans = (np.log(single / (1 - single)) - self._base_logit).sum(axis=1, keepdims=True)
@@ -112,6 +116,15 @@ def _ranks(values: Floats, past: Floats) -> Floats:
     spans = [lead[..., -span:].sum(-1) / (2 * present[..., -span:].sum(-1) + 2) for span in RANK_SPANS]
     ranks: Floats = 0.5 + np.stack(spans, axis=-1)
     return ranks
+
+
+def _tail_logits(ranks: Floats) -> Floats:
+    """For each tail, at either end, and for either secret."""
+    elsewhere = (0.5 - TAILS * _TAIL_CERTAINTY) / (1 - TAILS)
+    inside = np.concatenate([_sigmoid((TAILS - side) / _TAIL_WIDTH) for side in (ranks, 1 - ranks)], axis=-1)
+    share = inside * _TAIL_CERTAINTY + (1 - inside) * np.tile(elsewhere, 2)
+    logits = np.log(share / (1 - share))
+    return np.concatenate([logits, -logits], axis=-1)
 
 
 def _kernel_rule(counts: Floats, ranks: Floats, secrets: Floats) -> Floats:
