@@ -51,7 +51,7 @@ def test_a_sham_victim_stays_off_the_server_and_load_reaches_it(tmp_path):
             "audit", url, "--channels", "batching", "--sham", "--load", 4, "--max-trials", 30, "--out", tmp_path
         )
     assert "Sham run" in done.stdout
-    assert keys.count("Bearer victim-key") < 20  # It is timed before the 30 trials.
+    assert keys.count("Bearer victim-key") < 10
     assert keys.count("Bearer prober-key") > 45
 
 

@@ -25,7 +25,7 @@ class Batching(Contention):
     async def prepare(self) -> None:
         await super().prepare()
         serve = self.target.must_serve
-        self.long_seconds = await self.survey.working_seconds(self.route, self.prompt_tokens, "victim")
+        self.long_seconds = await self.survey.working_seconds(self.route, self.prompt_tokens)
         self.probe_seconds = min([(await serve("prober", self.probe(0))).seconds for _ in range(3)])
 
     def long_call(self, offset: float) -> TimedCall:

@@ -9,7 +9,7 @@ MASKING = (
     "with `sensitive_tenants: shares` on vLLM, and `isolated_batches` or `pad_to_quantum: all_requests` elsewhere."
 )
 _MET = Control(
-    "the victim's requests slowed the probe when it was sent with the victim's own key",
+    "the victim's requests slowed the probe when sent with the prober's own key",
     "They may reach other replicas than the probe. Raise --prompt-tokens or --max-replicas.",
 )
 

@@ -7,17 +7,17 @@ from partywall.audit.target.endpoint import RateLimitedError, RejectedError, Tar
 USUAL_TOKENS = 320
 _SMALLEST_TOKENS = 32
 _LARGEST_TOKENS = 5200
-_HIT_RATIO = 0.85
+_HIT_RATIO, CLEAR_HIT_RATIO = 0.85, 0.65
 
 
-def is_quicker(repeat: Transcript, fresh: Transcript) -> bool:
-    return repeat.first_token_seconds < _HIT_RATIO * fresh.first_token_seconds
+def is_quicker(repeat: Transcript, fresh: Transcript, ratio: float = _HIT_RATIO) -> bool:
+    return repeat.first_token_seconds < ratio * fresh.first_token_seconds
 
 
-def looks_cached(repeat: Transcript, fresh: Transcript, tokens: int) -> bool:
+def looks_cached(repeat: Transcript, fresh: Transcript, tokens: int, ratio: float = _HIT_RATIO) -> bool:
     """Compare a repeated prompt with a new one of its length: by the server's count, or else by the clock."""
     counted = repeat.figures.get("cached_tokens", 0) - fresh.figures.get("cached_tokens", 0)
-    return counted >= tokens / 3 or is_quicker(repeat, fresh)
+    return counted >= tokens / 3 or is_quicker(repeat, fresh, ratio)
 
 
 async def fitting_size(target: Target, route: str) -> int:

@@ -9,12 +9,14 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from statistics import median
+from typing import Literal
 
 from partywall.audit.target.caller import TimedCall
-from partywall.audit.target.canary import fitting_size, looks_cached, sizes_to_try
+from partywall.audit.target.canary import CLEAR_HIT_RATIO, fitting_size, looks_cached, sizes_to_try
 from partywall.audit.target.endpoint import RateLimitedError, RejectedError, Target, UnavailableError
 
 SHORT_WORDS = 8
+Hit = Literal["clear", "faint", "none"]
 Meeting = Callable[[int], Awaitable[bool]]
 """One round with this many copies: did the second part notice the first?"""
 
@@ -32,15 +34,15 @@ _LEAST_WORKING_SECONDS = 0.005
 
 
 class OwnLoad:
-    """Does the victim's load slow the probe, when both are sent with the victim's key?"""
+    """Does the prober's own load slow its probe?"""
 
     def __init__(self, target: Target) -> None:
         self._target = target
         self._solo: deque[float] = deque(maxlen=_SOLO_SAMPLES)
 
     async def slows(self, load: list[TimedCall], probes: list[TimedCall], other_probes: list[TimedCall]) -> bool:
-        beside = (await self._target.send("victim", load + probes))[len(load)]
-        self._solo.append((await self._target.send("victim", other_probes))[0].seconds)
+        beside = (await self._target.send("prober", load + probes))[len(load)]
+        self._solo.append((await self._target.send("prober", other_probes))[0].seconds)
         return beside.seconds > _SLOWED_RATIO * median(self._solo)
 
 
@@ -50,58 +52,65 @@ class Survey:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._answers: dict[tuple[object, ...], int | None] = {}
-        self._seconds: dict[tuple[str, str, int], float] = {}
+        self._seconds: dict[tuple[str, int], float] = {}
+        self._hits: dict[tuple[str, str, int], Hit] = {}
 
     async def hitting_size(self, role: str, route: str, repeat_route: str) -> tuple[int, int | None]:
-        """The smallest canary whose repeat hits, and its copies. If none hits, the usual size."""
+        """The smallest canary whose repeat hits, and its copies. If none hits, the usual size.
+
+        A size that hits clearly is tried first. A faint hit is often missed, which would pass for more replicas.
+        """
         first = await fitting_size(self.target, route)
-        for tokens in sizes_to_try(self.target, first):
+        for tokens, wanted in ((size, hit) for hit in ("clear", "faint") for size in sizes_to_try(self.target, first)):
             try:
-                if copies := await self.by_reuse(role, route, repeat_route, tokens):
+                is_wanted = not self.target.settings.sham and await self._best_hit(role, repeat_route, tokens) == wanted
+                if is_wanted and (copies := await self.by_reuse(role, route, repeat_route, tokens)):
                     return tokens, copies
             except UnavailableError:
                 raise
             except RejectedError:
-                break
+                self._hits[role, repeat_route, tokens] = "none"
         return first, None
 
     async def by_reuse(self, role: str, route: str, repeat_route: str, tokens: int) -> int | None:
         key = role, route, repeat_route, tokens
         if key not in self._answers and not self.target.settings.sham:
-            reused = await self._any_repeat_hits(role, repeat_route, tokens)
+            reused = await self._best_hit(role, repeat_route, tokens) != "none"
             self._answers[key] = await self.fewest_copies(partial(self.repeat_hits, *key)) if reused else None
         return self._answers.get(key)
 
     async def by_load(self, route: str, tokens: int) -> int | None:
         key, target = (route, tokens), self.target
         if key not in self._answers and not target.settings.sham:
-            seconds = await self.working_seconds(route, tokens, "victim")
+            seconds = await self.working_seconds(route, tokens)
             meeting = partial(self._load_slows, OwnLoad(target), route, tokens, seconds)
             self._answers[key] = await self.fewest_copies(meeting)
         return self._answers.get(key)
 
     async def loading_size(self, route: str) -> int:
         """The smallest prompt that takes the server clearly longer than a short one. If none does, the usual size."""
-        first, short = await fitting_size(self.target, route), await self._quickest("victim", route, SHORT_WORDS)
+        first, short = await fitting_size(self.target, route), await self._quickest(route, SHORT_WORDS)
         for tokens in sizes_to_try(self.target, first):
             try:
-                extra = await self._quickest("victim", route, tokens * 9 // 8 if tokens > first else tokens) - short
+                extra = await self._quickest(route, tokens) - short
+                if is_noticed := extra >= max(_NOTICED_SECONDS, _NOTICED_RATIO * short):
+                    await self.target.must_serve("victim", self._fresh(route, tokens * 9 // 8 if tokens > first else 1))
             except (RateLimitedError, UnavailableError):
                 raise
             except RejectedError:
                 break
-            if extra >= max(_NOTICED_SECONDS, _NOTICED_RATIO * short):
+            if is_noticed:
                 return tokens
         return first
 
-    async def working_seconds(self, route: str, tokens: int, role: str = "prober") -> float:
+    async def working_seconds(self, route: str, tokens: int) -> float:
         """About how long the engine works on a long prompt. Its reply may be delayed, so a short one caps it."""
-        long, short = [await self._quickest(role, route, words) for words in (tokens, SHORT_WORDS)]
+        long, short = [await self._quickest(route, words) for words in (tokens, SHORT_WORDS)]
         return min(max(long - short, _LEAST_WORKING_SECONDS), 2 * short)
 
-    async def _quickest(self, role: str, route: str, words: int) -> float:
-        if (key := (role, route, words)) not in self._seconds:
-            replies = [await self.target.must_serve(role, self._fresh(route, words)) for _ in range(3)]
+    async def _quickest(self, route: str, words: int) -> float:
+        if (key := (route, words)) not in self._seconds:
+            replies = [await self.target.must_serve("prober", self._fresh(route, words)) for _ in range(3)]
             self._seconds[key] = min(reply.seconds for reply in replies)
         return self._seconds[key]
 
@@ -132,7 +141,7 @@ class Survey:
                 # Where fewer sometimes did, routing is random, and this many may have been lucky.
                 return 2 * copies if by_chance and await self._is_served(meeting, 2 * copies) else copies
             by_chance = by_chance or met
-            if copies >= replicas * (_MOST_COPIES_PER_REPLICA if by_chance else 1):
+            if copies >= replicas * (_MOST_COPIES_PER_REPLICA if by_chance and replicas > 1 else 1):
                 return None
             copies *= 2
 
@@ -159,20 +168,27 @@ class Survey:
             return False
         return True
 
-    async def _any_repeat_hits(self, role: str, route: str, tokens: int) -> bool:
+    async def _best_hit(self, role: str, route: str, tokens: int) -> Hit:
         """The prompt is sent more often than there are replicas, so some replica gets it twice."""
+        if (key := (role, route, tokens)) in self._hits:
+            return self._hits[key]
         serve, call = self.target.must_serve, self._fresh(route, tokens)
-        await serve(role, call)
-        fresh = await serve(role, self._fresh(route, tokens))
+        misses = [await serve(role, each) for each in (call, self._fresh(route, tokens), self._fresh(route, tokens))]
+        fresh = min(misses, key=lambda miss: miss.first_token_seconds)
+        best: Hit = "none"
         for _ in range(self.target.settings.max_replicas):
-            if looks_cached(await serve(role, call), fresh, tokens):
-                return True
-        return False
+            if looks_cached(repeat := await serve(role, call), fresh, tokens, CLEAR_HIT_RATIO):
+                best = "clear"
+                break
+            best = "faint" if looks_cached(repeat, fresh, tokens) else best
+        self._hits[key] = best
+        return best
 
     async def _load_slows(self, own: OwnLoad, route: str, tokens: int, working: float, copies: int) -> bool:
         target = self.target
         offset = target.rng.uniform(0.1, 0.3) * working
-        probe, other = (target.call(route, target.text(SHORT_WORDS), 1, offset) for _ in range(2))
+        tokens_out = target.settings.output_tokens
+        probe, other = (target.call(route, target.text(SHORT_WORDS), tokens_out, offset) for _ in range(2))
         return await own.slows([self._fresh(route, tokens) for _ in range(copies)], [probe], [other])
 
     def _fresh(self, route: str, tokens: int) -> TimedCall:
