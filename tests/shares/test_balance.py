@@ -310,3 +310,17 @@ async def test_an_engine_is_tried_in_the_slot_of_the_tenant_whose_request_failed
         await asyncio.sleep(2)
         slots = [json.loads(body)["id_slot"] for _, _, body in w.engines["main"].sent[before:] if body]
         assert len(slots) == 2 and len(set(slots)) == 1
+
+
+async def test_a_sensitive_request_that_was_never_sent_goes_to_its_other_share():
+    document = shares_policy()
+    document["backends"] += [document["backends"][0] | {"name": "more", "url": "http://more", "control": "more:1"}]
+    async with world(document, main=engine(), more=engine()) as w:
+
+        async def refuse(*_, **__):
+            raise ConnectError("refused", refused=True)
+
+        w.engines["main"].request = refuse
+        replies = await asyncio.gather(*(w.send("victim", chat(str(n))) for n in range(12)))
+        assert {reply.status for reply in replies} == {200} and w.state("victim").events["slips"] < 12
+        assert len(w.received("more")) == 12

@@ -242,9 +242,8 @@ class Request(Progress):
 
     def _on_another_backend(self, refusal: Refusal) -> tuple[Ticket, Schedule] | None:
         assert self._ticket
-        # Where load is hidden from others, only what every tenant can see may move a request.
-        is_public = self._ticket.is_public or self._has_lost_its_backend
-        if refusal.was_sent or self._ending or self._tenant.plan.masked or not is_public:
+        # Under windows or pacing, a tenant's route is fixed.
+        if refusal.was_sent or self._ending or self._tenant.plan.masked:
             return None
         self._tried += (self._ticket.backend,)
         self._has_lost_its_backend = False
