@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: clients demo demo-llama test test-vllm test-vllm-newest lint tools
+.PHONY: clients demo demo-llama test test-deploy test-vllm test-vllm-newest lint tools
 
 demo: .venv/installed
 	$(BIN)/partywall demo
@@ -12,6 +12,10 @@ demo-llama: tools
 # More workers than cores, since the tests on real servers mostly wait.
 test: tools
 	$(BIN)/pytest -n 4 --dist worksteal
+
+test-deploy: tools
+	$(BIN)/python -m devtools.fetch --deploy
+	$(BIN)/pytest -n 3 tests/deploy
 
 test-vllm: tools
 	$(BIN)/python -m devtools.vllm_wheels

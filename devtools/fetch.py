@@ -13,6 +13,11 @@ WHOLE_MODEL = TOOLS / "smollm2.gguf"
 FAST_MODEL = TOOLS / "smollm2-3-layers.gguf"
 PACKAGES = ["llama.cpp=9222=cpu*", "valkey-server=9", "nginx"]
 HELM = TOOLS / "helm/bin/helm"
+# Only `make test-deploy` needs these.
+DEPLOY_PACKAGES = ["kubernetes-server", "kubernetes-client", "etcd", "prometheus", "coredns"]
+API_SERVER, KUBECTL, ETCD, PROMETHEUS, PROMTOOL, COREDNS = DEPLOY_PROGRAMS = [
+    TOOLS / "deploy/bin" / name for name in ("kube-apiserver", "kubectl", "etcd", "prometheus", "promtool", "coredns")
+]
 
 
 def checkpoint():
@@ -22,17 +27,19 @@ def checkpoint():
     return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
 
 
+def install(folder, packages, programs):
+    if all(program.exists() for program in programs):
+        return
+    if not shutil.which("micromamba"):
+        raise RuntimeError("micromamba is not on PATH; see mamba.readthedocs.io to install it")
+    subprocess.run(
+        ["micromamba", "create", "-q", "-y", "-p", TOOLS / folder, "-c", "conda-forge", *packages], check=True
+    )
+
+
 def fetch_programs():
-    for folder, packages, programs in (
-        ("env", PACKAGES, (LLAMA_SERVER, VALKEY_SERVER, NGINX)),
-        ("helm", ["kubernetes-helm"], (HELM,)),
-    ):
-        if all(program.exists() for program in programs):
-            continue
-        if not shutil.which("micromamba"):
-            raise RuntimeError("micromamba is not on PATH; see mamba.readthedocs.io to install it")
-        create = ["micromamba", "create", "-q", "-y", "-p", TOOLS / folder, "-c", "conda-forge"]
-        subprocess.run([*create, *packages], check=True)
+    install("env", PACKAGES, (LLAMA_SERVER, VALKEY_SERVER, NGINX))
+    install("helm", ["kubernetes-helm"], (HELM,))
 
 
 def fetch_models():
@@ -45,6 +52,8 @@ def fetch_models():
 
 if __name__ == "__main__":
     TOOLS.mkdir(exist_ok=True)
+    if "--deploy" in sys.argv:
+        install("deploy", DEPLOY_PACKAGES, DEPLOY_PROGRAMS)
     for what, fetch in (("llama.cpp, Valkey and nginx", fetch_programs), ("the model", fetch_models)):
         try:
             fetch()

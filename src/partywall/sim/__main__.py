@@ -15,16 +15,17 @@ from partywall.sim.app import SimApp
 from partywall.sim.shares import SchedulerSettings
 
 
-async def _serve(port: int, shares: bool) -> None:
+async def _serve(host: str, port: int, shares: bool) -> None:
     scheduler = SchedulerSettings(os.environ[SECRET_VARIABLE].encode(), time.time() - now()) if shares else None
-    await Server(SimApp(scheduler=scheduler)).listen("127.0.0.1", port)
+    await Server(SimApp(scheduler=scheduler)).listen(host, port)
     await asyncio.Event().wait()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--shares", action="store_true", help=f"The port is also `control`. Needs {SECRET_VARIABLE}.")
     arguments = parser.parse_args()
     with contextlib.suppress(KeyboardInterrupt):
-        uvloop.run(_serve(arguments.port, arguments.shares))
+        uvloop.run(_serve(arguments.host, arguments.port, arguments.shares))
