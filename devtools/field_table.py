@@ -8,7 +8,7 @@ HEAD = """# Fields
 
 The gateway rebuilds every request and reply, and each field has a decision. This page is drawn from the code by
 `python -m devtools.field_table`. The fields come from the types of the `openai` and `anthropic` SDKs and from the
-request models of vLLM, SGLang and llama.cpp. [The gateway](gateway.md#fields) says what becomes of any other, what a
+request models of vLLM, SGLang and llama.cpp. [The gateway](requests.md#fields) says what becomes of any other, what a
 *feature* needs, and how a policy changes a decision. No policy can pass a field marked *owned*.
 
 A dotted path reaches into objects and through lists. `type=x` is an object of that type, and `*` is any text. A refused

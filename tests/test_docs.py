@@ -98,3 +98,12 @@ def test_the_table_of_fields_is_current():
 def test_links_lead_somewhere():
     links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
     assert [link for link in links if not link.exists()] == []
+
+
+def test_links_to_sections_lead_to_them():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([\w/.-]*)#([^)]+)", page.read_text())]
+    assert [link for link in links if link[2] not in anchors(link[0].parent / (link[1] or link[0].name))] == []
