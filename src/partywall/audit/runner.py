@@ -30,6 +30,8 @@ _MOST_FAILURES_IN_A_ROW = 10
 _CONTROL_EVERY = 8
 # More could push each other out of a small cache.
 _AGED_AT_ONCE = 8
+# More than a screen needs, since looking back can spoil the next batch.
+_LOOKED_BACK_ON = 65
 # A control round is a trial and one more probe.
 _WITH_CONTROLS = 1 + 1.5 / _CONTROL_EVERY
 _TOO_MANY_COPIES = (
@@ -174,7 +176,7 @@ class Runner:
         # In a batch, whether a trial is observed depends only on the trials before it.
         while True:
             batch = []
-            for _ in range(min(_AGED_AT_ONCE if experiment.age else SCREEN_TRIALS, self._settings.max_trials)):
+            for _ in range(min(_AGED_AT_ONCE if experiment.age else _LOOKED_BACK_ON, self._settings.max_trials)):
                 await throttle.wait()
                 plan = experiment.plan()
                 act, seen = await self._perform(Plan(plan.arms, []) if experiment.age else plan)

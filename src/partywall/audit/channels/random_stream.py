@@ -4,21 +4,24 @@ An engine may draw all requests without a seed from one random stream, which sta
 then shows the whole stream, and a later reply's place in it shows how many tokens were drawn in between.
 """
 
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 
 from partywall.audit.record.trials import Control
 from partywall.audit.target.caller import TimedCall, Transcript
 from partywall.audit.target.endpoint import RejectedError
 from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan
-from partywall.audit.trial.fields import Counters
 from partywall.audit.trial.observables import Observation
 from partywall.audit.trial.victim import Act
 
 _PROMPT = "Write some words."
-_PROBE_TOKENS, _VICTIM_TOKENS = 36, 9
+_PROBE_TOKENS, _EASY_TOKENS, _VICTIM_TOKENS = 36, 10, 9
 _FIRST_LENGTH, _LONGEST, _LOOKING_SECONDS = 256, 8000, 10.0
-# At this temperature one draw mostly gives one token, whatever text came before.
-_TEMPERATURE, _FEWEST_MATCHES, _WANTED_MATCHES = 2, 3, 9
+# At this temperature one draw gives the same token about so often, whatever text came before.
+_TEMPERATURE, _SAME = 2, 0.35
+_MOST_REPEATS = 3
+_FALSE_FINDS = 1000
+"""A reply from another stream is found once in so many."""
 _LOCATED = Control(
     "the probe was found in the stream of seed 0",
     "The server does share one stream, and has moved it beyond what a reply can show. Restart it, and audit again.",
@@ -26,17 +29,18 @@ _LOCATED = Control(
 
 
 def place_in(stream: list[str], pieces: list[str]) -> int | None:
-    places = defaultdict(list)
+    """By the odds that the pieces were drawn there, to which a rare token adds more than a common one."""
+    places, odds = defaultdict(list), defaultdict[int, float](float)
     for place, piece in enumerate(stream):
         places[piece].append(place)
-    votes = Counter(place - number for number, piece in enumerate(pieces) for place in places[piece])
-    if not votes:
-        return None
-    # A token that is part of a character comes with the next, which moves the rest of the reply by one place.
-    near = {place: votes[place - 1] + votes[place] + votes[place + 1] for place in votes}
-    best = max(votes, key=lambda place: (near[place], votes[place]))
-    runner_up = max((matches for place, matches in near.items() if abs(place - best) > 2), default=0)
-    return best if near[best] >= max(_FEWEST_MATCHES, runner_up + 2) else None
+    # A model that repeats itself needs no luck for that, so a token counts only a few times.
+    counted = [(number, piece) for number, piece in enumerate(pieces) if pieces[:number].count(piece) < _MOST_REPEATS]
+    for number, piece in counted:
+        for place in places[piece]:
+            odds[place - number] += math.log1p(_SAME / (1 - _SAME) * len(stream) / len(places[piece]))
+    best = max(odds, key=odds.__getitem__, default=0)
+    is_sure = odds[best] + len(counted) * math.log(1 - _SAME) > math.log(_FALSE_FINDS * max(1, len(stream)))
+    return best if is_sure else None
 
 
 class RandomStream(Experiment):
@@ -49,11 +53,12 @@ class RandomStream(Experiment):
     controls = {"victim_first": VICTIM_FIRST, "located": _LOCATED}
     remedies = {"": "Give every request a seed of its own, as `partywall serve` does under shares, windows or pacing."}
 
+    _place: int | None = None
     _drawn = 0
     """At most, by the audit's own count."""
 
     async def prepare(self) -> None:
-        target, self._counters = self.target, Counters()
+        target = self.target
         self._most = min(_LONGEST, (target.context_tokens or 2048) - 100)
         first, probe = [(await target.must_serve("prober", self._sampled(_PROBE_TOKENS))).tokens for _ in range(2)]
         if first == probe:
@@ -70,8 +75,9 @@ class RandomStream(Experiment):
                 "share no such stream, or the server has sampled more than that since it started"
             )
         self._drawn += place
-        matches = sum(piece in self._stream[max(0, at - 1) : at + 2] for at, piece in enumerate(probe, place))
-        self._probe_tokens = min(_PROBE_TOKENS, _WANTED_MATCHES * len(probe) // matches)
+        # Shorter probes use up less of the stream.
+        is_easy = place_in(self._stream, probe[:_EASY_TOKENS]) == place and probe == self._stream[place:][: len(probe)]
+        self._probe_tokens = _EASY_TOKENS if is_easy else _PROBE_TOKENS
         await self.time_victim(lambda: [self._sampled(_VICTIM_TOKENS)])
 
     async def look_back(self) -> None:
@@ -98,4 +104,5 @@ class RandomStream(Experiment):
 
     def observe(self, seen: list[Transcript]) -> Observation:
         place = place_in(self._stream, seen[-1].tokens)
-        return {"text_place_step": None if place is None else self._counters.step("place", place)}
+        previous, self._place = self._place, place
+        return {"text_place_step": None if place is None or previous is None else place - previous}
