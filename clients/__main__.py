@@ -35,7 +35,7 @@ backends:
   - {{name: scripted, url: "{url}", engine: vllm}}
 tenants:
   - {{name: ordinary, keys: [{{env: ORDINARY_KEY}}]}}
-  - {{name: padded, sensitive: true, keys: [{{env: PADDED_KEY}}]}}
+  - {{name: padded, sensitive: true, scheduling: {{max_tokens: 4096}}, keys: [{{env: PADDED_KEY}}]}}
 store: partywall.db
 """
 

@@ -9,10 +9,10 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDER = (ROOT / ".tools" / "clients").resolve()
 
 PIP = {
-    "agents": {"openai-agents": "0.28.0"},
-    "litellm": {"litellm": "1.114.2"},
+    "agents": {"openai-agents": "0.30.0"},
+    "litellm": {"litellm": "1.115.1"},
     "langchain": {"langchain": "1.7.1", "langchain-openai": "1.8.11", "langchain-anthropic": "1.9.3"},
-    "pydantic-ai": {"pydantic-ai-slim[openai,anthropic]": "2.82.0"},
+    "pydantic-ai": {"pydantic-ai-slim[openai,anthropic]": "2.84.0"},
     "guidellm": {"guidellm": "0.8.1"},
 }
 NPM = {

@@ -126,6 +126,7 @@ def _codex(home, case):
         name = "Partywall"
         base_url = "{case.url}/v1"
         env_key = "PARTYWALL_KEY"
+        supports_websockets = true
     """)
     command = [program("codex", "codex"), "exec", "--skip-git-repo-check", case.prompt]
     return _output(command, home, {"PARTYWALL_KEY": case.key})
@@ -134,7 +135,9 @@ def _codex(home, case):
 def _claude_code(home, case):
     command = [program("claude-code", "claude"), "-p", case.prompt, "--allowedTools", "Bash(printf:*)"]
     env = {"ANTHROPIC_BASE_URL": case.url, "ANTHROPIC_AUTH_TOKEN": case.key, "ANTHROPIC_MODEL": case.model}
-    return _output(command, home, env | {"ANTHROPIC_DEFAULT_HAIKU_MODEL": case.model})
+    # With a key left over from another provider, it sends both.
+    env |= {"ANTHROPIC_DEFAULT_HAIKU_MODEL": case.model, "ANTHROPIC_API_KEY": "a-key-that-is-left-over"}
+    return _output(command, home, env)
 
 
 def _guidellm(home, case):
