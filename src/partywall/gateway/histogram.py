@@ -12,7 +12,7 @@ class Histogram:
 
     def observe(self, seconds: float) -> None:
         self.counts[bisect_left(self._bounds, seconds)] += 1
-        self.total += max(0.0, seconds)
+        self.total += seconds if seconds > 0 else 0.0
 
     def buckets(self) -> list[tuple[str, float]]:
         return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self.counts), strict=True))

@@ -99,6 +99,9 @@ class Notes:
         self.dropped: list[str] = []
 
 
+_LEFT_OUT = (Dropped, Refused)
+
+
 class ShapeError(WireError):
     def __init__(self, problem: str, field: str = "") -> None:
         super().__init__(problem)
@@ -140,14 +143,14 @@ def rebuild(value: Json, shape: Json, notes: Notes | None = None) -> Json:
     """With no `notes`, as for a reply, unknown fields are left out in silence."""
     result = {}
     for name, item in value.items():
-        wanted = shape.get(name)
-        if type(item) is wanted:
+        wanted, kind = shape.get(name), type(item)
+        if kind is wanted or (type(wanted) is tuple and kind is wanted[0]):
             result[name] = item
-        elif wanted is None or type(wanted) in (Dropped, Refused):
+        elif wanted is None or type(wanted) in _LEFT_OUT:
             if notes and item is not None:
                 _leave_out(name, item, wanted, notes)
-        elif item is None:
-            result[name] = None
+        elif item is None or (kind is str and type(wanted) is set and item in wanted):
+            result[name] = item
         else:
             earlier = len(notes.dropped) if notes else 0
             try:

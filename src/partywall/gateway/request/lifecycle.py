@@ -68,13 +68,14 @@ class Lifecycle:
         self._interrupted_by: Cause | None = None
 
     def enter(self, state: State) -> None:
-        if state != self.state and state != "closed" and state not in NEXT[self.state]:
+        if state not in NEXT[self.state] and state != self.state and state != "closed":
             raise RuntimeError(f"a request cannot go from {self.state} to {state}")
         if state in _IN_THE_ENGINE and self.state == "waiting":
             self.stop_if_aborted()
             self.reached_engine = True
         self.state = state
-        self.stop_if_aborted()
+        if self._causes:
+            self.stop_if_aborted()
 
     def abort(self, cause: Cause) -> None:
         if cause in self._causes:
@@ -95,7 +96,8 @@ class Lifecycle:
                 raise _refusal(cause)
 
     def __enter__(self) -> None:
-        self.stop_if_aborted()
+        if self._causes:
+            self.stop_if_aborted()
         self._task = asyncio.current_task()
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:

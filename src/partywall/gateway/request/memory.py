@@ -53,6 +53,8 @@ class ByteLimit:
             raise
 
     def fits(self, size: int) -> bool:
+        if self.used + size <= self._own:
+            return True
         pool, more = self._pool, self._borrowing_at(self.used + size) - self._borrowed
         if self.used and self.used + size > self._limit:
             return False

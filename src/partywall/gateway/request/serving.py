@@ -182,7 +182,8 @@ class Request(Progress):
         if order == "bursts":
             state.line = burst_line(state.line, arrived, timing.quantum)
         self._place = Place(state.line if order else Line(), arrived, timing.quantum)
-        self._place.on_start = self._note_start
+        if self._ticket and self._ticket.streamed:
+            self._place.on_start = self._note_start
         self._balances = self._tenant.meter.headers(context.epoch + arrived)
         self._lifecycle.enter("queued")
         self._lane, start = await context.lanes.take(plan, arrived, self._has_deadlines)
@@ -276,7 +277,8 @@ class Request(Progress):
         if not ending.on_time or (ending is _CUT_SHORT and self._release and self._has_deadlines):
             state.events["slips" if self._has_deadlines else "late"] += 1
         if self.usage and not ending.refusal:
-            state.count_reply(self.usage, self._first_seconds, now() - self._arrived)
+            seconds = now() - self._arrived
+            state.count_reply(self.usage, self._first_seconds or seconds, seconds)
         self._leave_the_backend(ending)
         self._lifecycle.abort("schedule_ended")
         if self._ended and not self._ended.done():
