@@ -115,6 +115,8 @@ async def write_starter(
     if shares and engine != "vllm":
         raise UserError(f"shares run inside vLLM, and this is {engine}")
     isolation = "sensitive_tenants: isolated_batches"
+    if engine == "vllm" and not sensitive:
+        isolation = "sensitive_tenants: shares  # before a tenant is made sensitive, the backend needs `control`"
     if shares:
         backend["control"] = usual_control(url)
         percent = min(_USUAL_PERCENT, _MOST_PERCENT / max(1, len(sensitive)))
@@ -129,7 +131,7 @@ async def write_starter(
             _TENANT.format(
                 name=json.dumps(name),
                 sensitive=json.dumps(name in sensitive),
-                place="share" if shares else "window",
+                place="window" if "isolated_batches" in isolation else "share",
                 digest=digest_of(key),
             )
             for name, key in keys.items()

@@ -30,6 +30,8 @@ def init(
     for name, key in keys.items():
         typer.echo(f"  {name}: {key}")
     if engine == "vllm":
+        if sensitive and not shares:
+            typer.echo("This policy gives sensitive tenants windows, which cost most of the engine's throughput.")
         if not shares:
             typer.echo("Shares protect sensitive tenants on vLLM at the least cost; `init --shares` sets them up.")
         typer.echo("For shares, install Partywall in vLLM's environment, set one PARTYWALL_SECRET of 16 characters")
