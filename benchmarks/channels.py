@@ -20,6 +20,12 @@ def llama_defaults():
             audit("llama.cpp, defaults", engine.url, channel, *SHORTER)
 
 
+def llama_shapes():
+    with llama(core=ENGINE_CORE) as engine:
+        audit("llama.cpp 3L, defaults", engine.url, "batching/decoding", "--max-replicas", 1, *BRIEFLY)
+        audit("llama.cpp 3L, defaults", engine.url, "cache", "--prompt-tokens", 96, is_default=True)
+
+
 def llama_isolating():
     with llama("-np", 2, *ISOLATING, core=ENGINE_CORE) as engine:
         for channel in ("cache", "eviction"):
@@ -107,6 +113,11 @@ def vllm_cache_and_batching():
             audit("vLLM 3L, a salt per key", engine.url, channel, env=SALTED)
 
 
+def vllm_sampled_text():
+    with vllm(layers=3) as engine:
+        audit("vLLM 3L, defaults", engine.url, "arrival/sampled-text", "--max-trials", 65, "--timeout", 600)
+
+
 def vllm_speculation():
     ngram = '{"method":"ngram","num_speculative_tokens":5,"prompt_lookup_max":4}'
     with vllm("--speculative-config", ngram) as engine:
@@ -114,7 +125,14 @@ def vllm_speculation():
 
 
 if __name__ == "__main__":
-    llama_cases = [llama_defaults, llama_isolating, llama_ordering, llama_speculation, llama_no_speculation]
+    llama_cases = [
+        llama_defaults,
+        llama_shapes,
+        llama_isolating,
+        llama_ordering,
+        llama_speculation,
+        llama_no_speculation,
+    ]
     llama_cases += [llama_shared_drafts, llama_private_drafts, llama_behind_nginx]
-    vllm_cases = [vllm_cache_and_batching, vllm_speculation, vllm_grammar]
+    vllm_cases = [vllm_cache_and_batching, vllm_sampled_text, vllm_speculation, vllm_grammar]
     main([*llama_cases, unrelated_engines, unrelated_engines_asleep, sham, *vllm_cases, sglang_ranks])

@@ -45,12 +45,15 @@ def simulate(label, rules, *flags, sizes=None, **backend):
     flags = ("--trace", trace("*_conv.csv"), "--simulate", "h100-8b", *flags)
     with policy_file(NO_ENGINE, "vllm", rules, tenants=members, control="127.0.0.1:2", **backend) as path:
         report, seconds = cost(label, path, *flags)
+    if proposal := report["proposal"]:
+        report["controls"].append(proposal)
+        report["capacity_kept"][proposal["control"]] = proposal["capacity"] / report["controls"][0]["capacity"]
     at_60 = 0.6 * report["controls"][0]["capacity"]
     print(f"{label}: {seconds:.0f} s; capacity {report['controls'][0]['capacity']:.2f}; proposed {report['sizing']}")
     for each in report["controls"]:
         parties = next(run for run in each["runs"] if abs(run["load"] - at_60) < 1e-9)["parties"]
         pool, agent = parties["the pool"], parties["agent"]
-        cells = [each["control"], f"{report['capacity_kept'][each['control']]:.0%}", pool["reply"], pool["first_token"]]
+        cells = [each["control"], f"{report['capacity_kept'][each['control']]:.0%}", pool["reply"], agent["reply"]]
         cells += [f"{pool['timely']:.0%}", f"{agent['timely']:.0%}", sum(party["slips"] for party in parties.values())]
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
         medians = {f"{run['load'] / at_60 * 0.6:.0%}": run["parties"]["the pool"]["reply"][:1] for run in each["runs"]}
@@ -58,17 +61,29 @@ def simulate(label, rules, *flags, sizes=None, **backend):
 
 
 def conversation():
-    simulate("conversation", SHARES, "--controls", "shares,dedicated", "--load", 0.44)
+    simulate("conversation", SHARES, "--controls", "shares,dedicated", "--load", 0.44, "--seconds", 3600)
 
 
 def bursty():
-    sizes = {"agent": "30%"}
-    simulate("bursty", SHARES, "--trace", f"agent={trace('*_code.csv')}", "--controls", "shares,dedicated", sizes=sizes)
+    flags = ("--trace", f"agent={trace('*_code.csv')}", "--controls", "shares,dedicated", "--load", 0.25)
+    simulate("bursty", SHARES, *flags, sizes={"agent": "30%"})
 
 
-def mooncake():
-    flags = ("--trace", f"agent={trace('conversation_trace.jsonl')}", "--controls", "shares,dedicated")
-    simulate("mooncake", SHARES, *flags, sizes={"agent": "70%"})
+def every_control():
+    simulate("every control", SHARES)
+
+
+def layouts():
+    """Four replicas, with 6.1 times the conversations, which is about half of their capacity."""
+    flags = ("--trace", trace("*_conv.csv"), "--simulate", "h100-8b", "--replicas", 4, "--load", 6.1)
+    members = tenants(dict.fromkeys(SENSITIVE, "5%"), POOL)
+    with policy_file(NO_ENGINE, "vllm", SHARES, tenants=members, control="127.0.0.1:2") as path:
+        report, seconds = cost("layouts", path, *flags)
+    print(f"{seconds:.0f} s; {report['fleet']}; {report['sizing']}")
+    for each in report["controls"]:
+        parties = next(run for run in each["runs"] if run["load"] == 6.1)["parties"]
+        replies = [parties[name]["reply"][:1] for name in ("the pool", "agent")]
+        print(f"| {each['control']} | {each['capacity']:.1f} | {replies} | {parties['the pool']['timely']:.0%} |")
 
 
 def balance():
@@ -156,4 +171,4 @@ def against_vllm():
 
 
 if __name__ == "__main__":
-    main([conversation, bursty, mooncake, balance, best_masks, against_vllm])
+    main([conversation, bursty, every_control, layouts, balance, best_masks, against_vllm])

@@ -89,6 +89,11 @@ def read_metrics(port):
     return {name: float(value) for name, _, value in lines}
 
 
+def process_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def total(metrics, prefix):
     return sum(value for name, value in metrics.items() if name.startswith(prefix))
 

@@ -23,7 +23,17 @@ import uvloop
 from ruamel.yaml import YAML
 
 from benchmarks import harness
-from benchmarks.harness import ENGINE_CORE, OTHER_CORE, audit, key_of, policy_file, read_metrics, tenant, total
+from benchmarks.harness import (
+    ENGINE_CORE,
+    OTHER_CORE,
+    audit,
+    key_of,
+    policy_file,
+    process_seconds,
+    read_metrics,
+    tenant,
+    total,
+)
 from benchmarks.load import Shape, keep_busy, medians
 from devtools.servers import PARTYWALL, free_port, gateway
 from devtools.standin import cost as true_cost
@@ -55,11 +65,6 @@ def row(*cells):
 
 def ordinary(count):
     return [POOL[number % len(POOL)] for number in range(count)]
-
-
-def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 class Bench:
@@ -199,7 +204,7 @@ class Bench:
         )
         for count in self.streams:
             before, pids = self.events(server), [server.process.pid, getattr(self.running, "api_pid", os.getpid())]
-            cpu = [cpu_seconds(pid) for pid in pids]
+            cpu = [process_seconds(pid) for pid in pids]
             (first, whole), (stock_first, stock_whole) = self.median(server.url, ordinary(count)), self.stock[count]
             events = self.events(server, before)
             row(
@@ -229,7 +234,7 @@ class Bench:
             )
             if self.is_standin and count >= 64:
                 ours, theirs = (
-                    1e6 * (cpu_seconds(pid) - was) / events["reply"] / self.shape.reply
+                    1e6 * (process_seconds(pid) - was) / events["reply"] / self.shape.reply
                     for pid, was in zip(pids, cpu, strict=True)
                 )
                 row(
@@ -264,7 +269,7 @@ class Bench:
         label, began = f"{self.label}, {control}", now()
         if self.options.cpu:
             for channel in ("arrival/sampled-text", "batching/decoding")[: 1 if control == "shares" else 2]:
-                audit(label, url, channel, "--max-trials", 40, "--max-replicas", 1, "--no-surface", env=keys)
+                audit(label, url, channel, "--max-trials", 65, "--max-replicas", 1, "--no-surface", env=keys)
         else:
             audit(label, url, "cache,batching,arrival", env=keys, is_default=True)
         row(label, "screens", f"{now() - began:.0f} s")
@@ -399,6 +404,7 @@ def main():
     parser.add_argument("--slow-seconds", type=int, default=300)
     parser.add_argument("--audit", action="append", metavar="CHANNEL:PROBER")
     parser.add_argument("--audit-seconds", type=int, default=1800)
+    parser.add_argument("--no-twins", action="store_true", help="Audit only with shares.")
     parser.add_argument("--resolution", type=float)
     options = parser.parse_args()
     cases = options.cases or ["waits", "throughput", "audits"]
@@ -414,7 +420,7 @@ def main():
 
     bench = Bench(options)
     row("Engine", "Measure", "Stock", "Shares", "Ratio")
-    if {"screens", "waits", "throughput", "audits"} & set(cases):
+    if {"screens", "waits", "throughput", "audits"} & set(cases) and not options.no_twins:
         bench.measure_stock(cases)
     ticks = options.calibrated and ticks_in(options.calibrated)
     lanes = [*(options.audit or AUDITS) * ("audits" in cases), *["screens"] * ("screens" in cases)] * bench.is_standin

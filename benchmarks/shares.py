@@ -157,13 +157,13 @@ def sampled_text():
 
         replies = []
         for tokens in (3, 0, 17, 8, 0):
-            replies.append(words("pool", 12))
+            replies.append(words("pool", 36))
             if tokens:
                 words("victim", tokens)
         stream = words("pool", 500, seed=0)  # Last, since it advances the common stream too.
         found = [place_in(stream, reply) for reply in replies]
         assert words("pool", 4, "word " * 3000, seed=1)  # Read in chunks.
-        return [None if None in pair else pair[1] - pair[0] - 12 for pair in itertools.pairwise(found)]
+        return [None if None in pair else pair[1] - pair[0] - 36 for pair in itertools.pairwise(found)]
 
     vocabulary = json.loads((checkpoint() / "vocab.json").read_text())
     ids = [number for word, number in vocabulary.items() if re.fullmatch("Ġ[a-z]{4}", word)][:200]

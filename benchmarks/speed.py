@@ -16,8 +16,19 @@ from statistics import median
 
 import uvloop
 
-from benchmarks.harness import ENGINE_CORE, OTHER_CORE, guarded, key_of, main, program, tenant, total
-from devtools.servers import PARTYWALL, free_port, running
+from benchmarks.harness import (
+    ENGINE_CORE,
+    OTHER_CORE,
+    guarded,
+    key_of,
+    main,
+    policy_file,
+    process_seconds,
+    program,
+    tenant,
+    total,
+)
+from devtools.servers import PARTYWALL, free_port, gateway, running, valkey
 from partywall.net.address import Address
 from partywall.net.client import Client
 
@@ -89,8 +100,7 @@ def wrk(server, connections, size=4096, tenants=1, seconds=3):
 
 
 def cpu_seconds(server):
-    fields = Path(f"/proc/{server.process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return process_seconds(server.process.pid)
 
 
 def resident_mb(server):
@@ -154,6 +164,38 @@ def scaling():
         print(f"CPU a request: {small * 1e6:.0f} us at 100 kB, {large * 1e6:.0f} us at 1 MB")
 
 
+def releases():
+    """This checkout beside the one that BASELINE names, in turns."""
+    with contextlib.ExitStack() as stack:
+        engine, servers = stack.enter_context(instant()), {}
+        for name, root in (("baseline", os.environ["BASELINE"]), ("this", Path(__file__).parents[1])):
+            os.environ["PYTHONPATH"] = f"{root}/src"
+            servers[name] = stack.enter_context(partywall(engine))
+        rounds = [[wrk(server, 64, seconds=2)[0] for server in servers.values()] for _ in range(4 * ROUNDS)]
+    for name, rates in zip(servers, zip(*rounds, strict=True), strict=True):
+        print(f"| {name} | {median(rates):,.0f} requests/s |")
+    print(f"ratio {median(ours / theirs for theirs, ours in rounds):.2f}")
+
+
+def workers():
+    """With two cores, two workers cannot each have one. So this shows how the CPU time divides among them."""
+    for count in (1, 2, 4):
+        with (
+            instant() as engine,
+            tempfile.TemporaryDirectory() as folder,
+            valkey(folder, "--appendonly", "yes", "--appendfsync", "always") as store,
+            policy_file(engine, "vllm", {}, tenants=[tenant("t0")], store=f"redis://127.0.0.1:{store.port}") as path,
+            gateway(path, "--workers", count, core=OTHER_CORE) as server,
+        ):
+            time.sleep(2 * count)
+            pid = server.process.pid
+            pids = [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+            before = [process_seconds(each) for each in pids]
+            together(stream(server, "t0", 300, 0.03) for _ in range(200))
+            used = [process_seconds(each) - was for each, was in zip(pids, before, strict=True)]
+        print(f"| {count} | {1e6 * sum(used) / 60_000:.0f} us an event | the busiest has {max(used) / sum(used):.0%} |")
+
+
 def frames():
     timing = {"pad_to_quantum": "all_requests", "bytes_per_token": 5}
     with instant() as engine, partywall(engine, 25, {"timing": timing}) as server:
@@ -202,4 +244,4 @@ def start_up():
 if __name__ == "__main__":
     os.sched_setaffinity(0, {ENGINE_CORE})
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    main([peers, scaling, frames, start_up, soak])
+    main([peers, scaling, workers, releases, frames, start_up, soak])
