@@ -1,5 +1,6 @@
 """Ways to lay a policy's tenants out over simulated engines, and the choice among them."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,11 +12,12 @@ from partywall.cost.simulate_windows import simulate_windows
 from partywall.cost.sizing import Sizes, Sizing, least_sizes, propose
 from partywall.cost.timeliness import ENOUGH, POOL, Run
 from partywall.cost.variants import Variants
+from partywall.gateway.request.balancing import MOST_OVER_THE_MEAN
 
 EVERYWHERE, ON_A_FEW, DEDICATED = "shares everywhere", "shares on a few", "dedicated"
 
 _SIMULATORS = {"shares": simulate_shares, "windows": simulate_windows, "pacing": simulate_pacing}
-_NEARLY_AS_MUCH = 0.9
+_NEARLY_AS_MUCH, _ROOM_FOR_SHARES = 0.85, 0.8
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,18 @@ class Layouts:
         return [Engines(self.replayer("partition"), self._parts(1 / self.replicas, 1 / self.replicas), self.replicas)]
 
     def with_shares(self, holders: int, sizes: Sizes) -> list[Engines]:
-        """So many replicas hold the shares. The pool is spread as the gateway spreads it: by each one's pool."""
+        """So many replicas hold the shares. The pool is spread as the gateway spreads it."""
         pool, others = 1 - sum(size.share for size in sizes.values()) / 100, self.replicas - holders
+        # The gateway bounds a replica's running requests, and a smaller pool takes longer over each.
+        pool *= min(1.0, MOST_OVER_THE_MEAN * pool)
         whole = holders * pool + others
         engines = [Engines(self.replayer("shares", sizes), self._parts(1 / holders, pool / whole), holders)]
         return engines + [Engines(self.replayer("partition"), self._parts(0, 1 / whole), others)] * bool(others)
 
-    def sizing(self, bench: Bench, holders: int = 1) -> Sizing:
-        load, ordinary = bench.loads[0], self._ordinary_part(bench, holders)
+    def sizing(self, bench: Bench, unprotected: float | None, holders: int = 1) -> Sizing:
+        """At the first load, or at what the engines can carry: under overload, no share is enough."""
+        load = min(bench.loads[0], _ROOM_FOR_SHARES * (unprotected or math.inf))
+        ordinary = self._ordinary_part(bench, holders)
         requests = bench.peak.at(load, self._parts(1 / holders, ordinary))
         served = self.replayer("partition")(requests).served if requests else []
         least = least_sizes(self.model, requests, served, bench.sensitive)
@@ -52,10 +58,10 @@ class Layouts:
         assert table
         return propose(least, simulate, table.shortest_step / 1e6)
 
-    def fewest_holders(self, bench: Bench) -> tuple[int, Sizing]:
+    def fewest_holders(self, bench: Bench, unprotected: float) -> tuple[int, Sizing]:
         """The fewest replicas, short of all, on which no tenant needs half an engine."""
         holders = 1
-        while (sizing := self.sizing(bench, holders)).better_dedicated and holders < self.replicas - 1:
+        while (sizing := self.sizing(bench, unprotected, holders)).better_dedicated and holders < self.replicas - 1:
             holders = min(self.replicas - 1, 2 * holders)
         return holders, sizing
 
@@ -84,6 +90,6 @@ def best_of(layouts: list[Priced], load: float) -> Priced:
 
     def pool_reply(layout: Priced) -> list[float]:
         pool = at_load[layout.control].parties.get(POOL)
-        return pool.reply[:1] or [float("inf")] if pool else []
+        return pool.reply[:1] or [math.inf] if pool else []
 
     return min((each for each in timely if each.capacity >= _NEARLY_AS_MUCH * most), key=pool_reply)

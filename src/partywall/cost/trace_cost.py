@@ -99,7 +99,7 @@ def study_traces(
                 return _simulate_fleet(study, bench, layouts, threads)
             study = _simulate(study, bench, layouts, controls, threads)
     else:
-        sizing = layouts.sizing(bench) if layouts and variants.sensitive else None
+        sizing = layouts.sizing(bench, None) if layouts and variants.sensitive else None
         study = replace(study, controls=_run_for_real(bench, variants, controls), sizing=sizing)
     # An engine for each party that has traffic.
     parties = len({each.tenant if each.tenant in variants.sensitive else "" for each in traffic.requests})
@@ -126,10 +126,9 @@ def _engines(control: str, replayer: Replayer, variants: Variants) -> list[Engin
 def _simulate(study: Study, bench: Bench, layouts: Layouts, controls: list[str], threads: ThreadPoolExecutor) -> Study:
     # A policy that cannot be tried is refused here, before the wait.
     tried = {control: _engines(control, layouts.replayer(control), layouts.variants) for control in controls}
-    proposing = threads.submit(layouts.sizing, bench) if bench.sensitive else None
     unprotected = bench.search("partition", layouts.stock())
     started = [threads.submit(bench.search, *each, unprotected.capacity) for each in tried.items()]
-    sizing, proposal = proposing.result() if proposing else None, None
+    sizing, proposal = layouts.sizing(bench, unprotected.capacity) if bench.sensitive else None, None
     if sizing and "shares" in controls:
         proposal = bench.search("the proposed shares", layouts.with_shares(1, sizing.sizes), unprotected.capacity)
     return replace(
@@ -139,9 +138,9 @@ def _simulate(study: Study, bench: Bench, layouts: Layouts, controls: list[str],
 
 def _simulate_fleet(study: Study, bench: Bench, layouts: Layouts, threads: ThreadPoolExecutor) -> Study:
     replicas = layouts.replicas
-    on_all, on_a_few = threads.submit(layouts.sizing, bench, replicas), threads.submit(layouts.fewest_holders, bench)
     unprotected = bench.search("partition", layouts.stock())
-    holders, sizing = on_a_few.result()
+    on_all = threads.submit(layouts.sizing, bench, unprotected.capacity, replicas)
+    holders, sizing = layouts.fewest_holders(bench, unprotected.capacity)
     sizings = {EVERYWHERE: on_all.result(), ON_A_FEW: sizing}
     tried = {
         EVERYWHERE: layouts.with_shares(replicas, sizings[EVERYWHERE].sizes),
