@@ -11,7 +11,7 @@ def demo(
     llama_server: Annotated[str, Option(help="The llama-server program.")] = "llama-server",
     out: Path = Path("partywall-demo"),
 ) -> None:
-    """Audit a bare engine, then behind a partition, then behind masking, and compare."""
+    """Audit a bare engine, then behind a partition, then with shares or pacing, and compare."""
     import uvloop
 
     from partywall.demo.story import run_demo
