@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import random
 from collections import Counter
+from itertools import accumulate
+from statistics import median
 
 import msgspec
 import pytest
@@ -12,12 +15,14 @@ from partywall.gateway.process.discovery import in_dns
 from partywall.gateway.process.metrics import render
 from partywall.gateway.process.status import Status, status_of
 from partywall.gateway.request.context import Context
-from partywall.net.clock import now
+from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import JSON
 from partywall.net.response import ConnectError
 from partywall.policy.resolve import PolicyProblems
 from partywall.report.status import print_status
 from partywall.sim.app import SimApp
+from partywall.sim.engine import SimSettings
+from partywall.wire.words import random_text
 from tests.support.fleet import peek
 from tests.support.scripted import Slots
 from tests.support.shares import engine, shares_policy
@@ -324,3 +329,28 @@ async def test_a_sensitive_request_that_was_never_sent_goes_to_its_other_share()
         replies = await asyncio.gather(*(w.send("victim", chat(str(n))) for n in range(12)))
         assert {reply.status for reply in replies} == {200} and w.state("victim").events["slips"] < 12
         assert len(w.received("more")) == 12
+
+
+def test_with_one_replica_of_four_holding_the_shares_ordinary_tenants_hardly_notice():
+    async def median_reply(has_shares):
+        document = shares_policy(dict.fromkeys(["victim", "other", "third"], "10%"), scheduling={"lanes": 256})
+        document["backends"] += [backend(name=name) for name in NAMES]
+        if not has_shares:
+            document = policy({"scheduling": {"lanes": 256}}, backends=[backend(name=n) for n in ("main", *NAMES)])
+        engines = {name: SimApp(SimSettings(max_batch=64)) for name in ("main", *NAMES)}
+        async with world(document, **engines | {"main": engine()} if has_shares else engines) as w:
+            rng, start = random.Random(0), now()
+
+            async def reply_seconds(at, text, tokens):
+                await sleep_until(start + at)
+                reply = await w.send("prober", chat(text, max_tokens=tokens))
+                return reply.ended - reply.sent
+
+            # A request is 28 ms of work. Of a load of 50%, a tenth is the sensitive tenants'.
+            rate = 4 * 0.5 / 0.028 * (0.9 if has_shares else 1)
+            times = accumulate(rng.expovariate(rate) for _ in range(600))
+            return median(
+                await asyncio.gather(*(reply_seconds(at, random_text(rng, 190), rng.randint(30, 90)) for at in times))
+            )
+
+    assert 1 < run(median_reply(True)) / run(median_reply(False)) < 1.1

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from partywall.wire.dialect import Dialect, objects
 from partywall.wire.shape import Json, encode
 
-_MOST_OVER_THE_MEAN, _SLACK = 1.2, 2
+MOST_OVER_THE_MEAN, _SLACK = 1.2, 2
 _OPENING_BYTES = 6000
 
 
@@ -25,7 +25,7 @@ def conversation_of(dialect: Dialect, request: Json, bulk: bytes) -> bytes:
 def in_order(conversation: bytes, weights: Mapping[str, float], loads: Counter[str]) -> list[str]:
     """The conversation's own order of the backends, with those last that have clearly more than their part."""
     seed = hashlib.blake2b(conversation, digest_size=16).digest()
-    each = _MOST_OVER_THE_MEAN * sum(loads[name] for name in weights) / sum(weights.values())
+    each = MOST_OVER_THE_MEAN * sum(loads[name] for name in weights) / sum(weights.values())
 
     def rank(name: str) -> tuple[bool, float]:
         draw = (int.from_bytes(hashlib.blake2b(name.encode(), digest_size=6, key=seed).digest()) + 0.5) / (1 << 48)
