@@ -1,5 +1,6 @@
 """Fetch llama.cpp, Valkey, nginx and the test model into `.tools`. What fails is named, and its tests skip."""
 
+import functools
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,8 @@ VALKEY_SERVER = TOOLS / "env/bin/valkey-server"
 NGINX = TOOLS / "env/bin/nginx"
 WHOLE_MODEL = TOOLS / "smollm2.gguf"
 FAST_MODEL = TOOLS / "smollm2-3-layers.gguf"
+CHECKPOINT_FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
+CHECKPOINT_FILES += ["tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt"]
 PACKAGES = ["llama.cpp=9222=cpu*", "valkey-server=9", "nginx"]
 HELM = TOOLS / "helm/bin/helm"
 # Only `make test-deploy` needs these.
@@ -20,11 +23,13 @@ API_SERVER, KUBECTL, ETCD, PROMETHEUS, PROMTOOL, COREDNS = DEPLOY_PROGRAMS = [
 ]
 
 
+@functools.cache
 def checkpoint():
-    from huggingface_hub import snapshot_download
+    """The folder of the test model. Its files are named, since not every mirror of the hub can list them."""
+    from huggingface_hub import hf_hub_download
 
-    files = ["*.json", "merges.txt", "model.safetensors"]
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+    paths = [hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in CHECKPOINT_FILES]
+    return Path(paths[0]).parent
 
 
 def install(folder, packages, programs):
