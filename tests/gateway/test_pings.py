@@ -39,3 +39,22 @@ async def test_an_error_after_a_ping_is_an_event(streamed, status):
     async with world(policy(), main=waiting(25, 500)) as w:
         reply = await w.send("prober", chat(stream=streamed))
     assert reply.status == status and (reply.events[-1] if streamed else reply.json)["error"]["code"] == "engine_failed"
+
+
+async def test_an_error_after_a_ping_is_as_long_as_any_other_that_is_padded():
+    async def sizes(message):
+        app = SimApp()
+
+        async def server(exchange):
+            if exchange.method == "POST" and b"hello" in await peek(exchange):
+                return exchange.outlet.respond(400, JSON, b'{"error":{"message":"%b"}}' % message)
+            await asyncio.sleep(25 * (exchange.method == "POST" and b"slowly" in await peek(exchange)))
+            return await app(exchange)
+
+        rules = {"scheduling": {"sensitive_tenants": "shared", "lanes": 1}, "timing": {"pad_until": "reply"}}
+        async with world(policy(rules, sensitive=True), main=server) as w:
+            _, reply = await asyncio.gather(w.send("victim", chat("slowly")), w.send("victim", chat(stream=True)))
+        assert reply.status == 200 and message in reply.body
+        return [len(data) for _, data in reply.writes]
+
+    assert await sizes(b"short") == await sizes(b"a good deal longer")

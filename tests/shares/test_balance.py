@@ -354,3 +354,101 @@ def test_with_one_replica_of_four_holding_the_shares_ordinary_tenants_hardly_not
             )
 
     assert 1 < run(median_reply(True)) / run(median_reply(False)) < 1.1
+
+
+async def test_an_address_that_a_fixed_backend_leads_to_is_not_discovered_for_another():
+    names = {"stock": {"10.0.0.1", "10.0.0.2"}, "own": {"10.0.0.2"}}
+    backends = [backend(name="stock", discover="dns"), backend(name="own", tenants=["victim"])]
+    async with world(policy(backends=backends), look_up=resolver(names)) as w:
+        assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
+
+
+async def test_an_address_that_has_left_goes_even_if_the_new_ones_are_refused():
+    names = {"stock": {"10.0.0.1"}, "own": {"10.0.0.2"}}
+    backends = [backend(name=name, engine="sglang", discover="dns") for name in names]
+    backends[1]["tenants"] = ["victim"]
+    tenants = [tenant("victim", sensitive=True), tenant("prober"), tenant("mate")]
+    async with world(policy(backends=backends, tenants=tenants), look_up=resolver(names)) as w:
+        names |= {"stock": {"10.0.0.3"}, "own": {"10.0.0.1"}}
+        await asyncio.sleep(2.5)
+        assert list(w.runtime.backends.current) == ["stock", "own"]
+        await asyncio.sleep(2)
+        assert list(w.runtime.backends.current) == ["stock@10.0.0.3", "own@10.0.0.1"]
+
+
+@pytest.mark.parametrize("sensitive", [True, False], ids=["sealed", "leaky twin"])
+async def test_a_sensitive_tenants_connection_that_times_out_closes_the_backend_for_nobody(sensitive):
+    tenants = [tenant("victim", sensitive=sensitive), tenant("prober")]
+    async with world(policy({"scheduling": {"sensitive_tenants": "shared"}}, tenants=tenants)) as w:
+        request = w.engines["main"].request
+
+        async def time_out(*_, **__):
+            w.engines["main"].request = request
+            raise ConnectError("timed out")
+
+        await asyncio.sleep(0.3)
+        w.engines["main"].request = time_out
+        failing = asyncio.create_task(w.send("victim", chat()))
+        await asyncio.sleep(0.1)
+        assert ((await w.send("prober", chat())).status == 200) == sensitive and (await failing).status == 502
+
+
+def test_a_request_that_moves_while_it_waits_shows_nothing_of_the_stores_delay():
+    async def seconds(delay):
+        names, engines = {"main": {"10.0.0.1"}}, {f"main@10.0.0.{n}": engine() for n in (1, 2)}
+        document = shares_policy(main={"discover": "dns"}, scheduling={"lanes": 1})
+        async with world(document, look_up=resolver(names), **engines) as w:
+            take = w.runtime.leases.take
+
+            async def slowly(*args, **options):
+                lease = await take(*args, **options)
+                await asyncio.sleep(delay)
+                return lease
+
+            w.runtime.leases.take = slowly
+            await sleep_until(60)
+            replies = [asyncio.create_task(w.send("prober", chat(max_tokens=tokens))) for tokens in (4000, 4)]
+            await asyncio.sleep(0.1)
+            names["main"] = {"10.0.0.2"}
+            moved = await replies[1]
+            assert moved.status == 200 and w.received("main@10.0.0.2") and not w.state("prober").events["slips"]
+            return round(moved.ended - moved.sent, 4)
+
+    assert run(seconds(0.001)) == run(seconds(0.009))
+
+
+def test_a_request_that_moves_after_a_failed_connection_shows_only_a_rung_of_the_delay():
+    async def seconds(delay):
+        async with world(mixed(), main=engine()) as w:
+
+            async def refuse(*_, **__):
+                await asyncio.sleep(delay)
+                raise ConnectError("refused")
+
+            await sleep_until(60.1)
+            w.engines["main"].request = refuse
+            replies = await asyncio.gather(*(w.send("prober", chat(str(n))) for n in range(8)))
+            assert w.state("prober").events["slips"] and {reply.status for reply in replies} == {200}
+            return round(max(reply.ended - reply.sent for reply in replies), 4)
+
+    assert run(seconds(0.051)) == run(seconds(0.059))
+
+
+async def test_a_lane_that_passes_from_a_stock_replica_to_one_with_shares_causes_no_slip():
+    document = mixed()
+    document["serving_isolation_policy"]["scheduling"]["lanes"] = 1
+    async with world(document, main=engine()) as w:
+        await asyncio.gather(*(w.send("prober", chat(str(n), max_tokens=100)) for n in range(30)))
+        assert min(counts(w).values()) > 3 and not w.state("prober").events["slips"]
+
+
+async def test_a_sensitive_tenants_failure_does_not_prolong_the_suspicion_of_anothers():
+    tenants = [tenant("victim", sensitive=True), tenant("prober")]
+    document = policy({"scheduling": {"sensitive_tenants": "shared"}}, tenants=tenants)
+    async with world(document, main=failing_on_a_word(SimApp())) as w:
+        failing = asyncio.create_task(w.send("victim", chat("BOOM")))
+        await asyncio.sleep(0.2)
+        await w.send("prober", chat("BOOM"))
+        await asyncio.sleep(0.2)
+        assert not w.backend("main").is_suspect_for(plan_of(document).tenants["prober"])
+        assert (await failing).status == 502

@@ -13,18 +13,21 @@ Addresses = Mapping[str, frozenset[str]]
 
 
 def hosts_to_discover(plan: Plan) -> set[str]:
-    return {Address.parse(backend.url).host for backend in plan.policy.backends if backend.discover}
+    """Also those of the other backends, since one of them may lead to an address that is discovered."""
+    backends = plan.policy.backends
+    return {Address.parse(each.url).host for each in backends} if any(each.discover for each in backends) else set()
 
 
 def with_replicas(plan: Plan, addresses: Addresses) -> Plan:
-    """A backend whose name has no address yet stays as it is, and so cannot be reached."""
+    """A backend that is left without an address gets one that cannot be reached."""
     policy = plan.policy
     replicas = {backend.name: _replicas(backend, addresses) for backend in policy.backends}
     # An engine that two backends claim could be neither's, so neither gets it.
     claims = Counter(Address.parse(each.url) for own in replicas.values() for each in own)
-    for backend in (backend for backend in policy.backends if backend.discover):
+    for backend in policy.backends:
         own = [each for each in replicas[backend.name] if claims[Address.parse(each.url)] == 1]
-        replicas[backend.name] = own or [backend.model_copy(update={"url": f"http://{backend.name}.invalid"})]
+        unreachable = backend.model_copy(update={"url": f"http://{backend.name}.invalid"})
+        replicas[backend.name] = (own or [unreachable]) if backend.discover else [backend]
     if all(replicas[backend.name] == [backend] for backend in policy.backends):
         return plan
     tenants = [
@@ -44,7 +47,7 @@ def with_replicas(plan: Plan, addresses: Addresses) -> Plan:
 
 def _replicas(backend: Backend, addresses: Addresses) -> list[Backend]:
     url, found = Address.parse(backend.url), []
-    for address in sorted(addresses.get(url.host, ()) if backend.discover else ()):
+    for address in sorted(addresses.get(url.host, ())):
         host = f"[{address}]" if ":" in address else address
         own = {
             "name": f"{backend.name}@{address.replace(':', '-')}",
@@ -52,4 +55,4 @@ def _replicas(backend: Backend, addresses: Addresses) -> list[Backend]:
             "control": backend.control and f"{host}:{backend.control.rpartition(':')[2]}",
         }
         found.append(backend.model_copy(update=own))
-    return found or [backend]
+    return found

@@ -167,6 +167,9 @@ class HeldRelease(Stamped, Release):
         self._hang_up_time = max(microseconds(link.epoch + at + self._terms.ticks.allowance), self.stamp.not_before)
         return link.hang_up(self._rank, self.stamp.id, self._hang_up_time)
 
+    def retry_time(self) -> float:
+        return slip_deadline(self._kept, now())
+
     def stop(self) -> None:
         if self._to:
             self._slip_if(self._state != "unheld", "it was cut short")

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 Connect = Callable[[BackendPlan], Transport]
 _INSPECT_SECONDS = 10.0
+_ORDINARY = ""
 
 
 class BusyError(NetworkError):
@@ -38,6 +39,10 @@ def network(plan: Plan) -> Connect:
         return Client(Address.parse(backend.config.url), plan.folder / ca_file if ca_file else None)
 
     return connect
+
+
+def _party(tenant: TenantPlan) -> str:
+    return tenant.name if tenant.sensitive else _ORDINARY
 
 
 class Backend:
@@ -65,7 +70,7 @@ class Backend:
         self.passed_at: dict[str, float] = {}
         self.reachable = True
         self.failed_for: dict[str, TenantPlan] = {}
-        """Whose requests have just failed on it. That may be their own fault, so the gateway tries one of its own."""
+        """By party, a tenant whose request has just failed. It may be at fault, so the gateway tries one of its own."""
         self.has_failed = asyncio.Event()
         self.is_working = True
         self.heard_at = now()
@@ -133,12 +138,12 @@ class Backend:
     def note_failure(self, tenant: str) -> None:
         # Where load is hidden, a tenant's failure must not start a request. Shares have a probe of their own.
         if not (self.plan.masked or self.plan.has_shares):
-            self.failed_for |= {member.name: member for member in self.plan.members if member.name == tenant}
+            self.failed_for |= {_party(member): member for member in self.plan.members if member.name == tenant}
             self.has_failed.set()
 
     def is_suspect_for(self, tenant: TenantPlan) -> bool:
         """A sensitive tenant's failures move only its own requests."""
-        return any(each.name == tenant.name or not each.sensitive for each in self.failed_for.values())
+        return _ORDINARY in self.failed_for or _party(tenant) in self.failed_for
 
     def record(self, route: str, event: Event) -> None:
         self.standings[route] = TRANSITIONS[self.standings[route]][event]

@@ -133,13 +133,20 @@ class Runtime:
         while hosts := hosts_to_discover(plan):
             await asyncio.sleep(_DISCOVERY_SECONDS)
             if (addresses := await addresses_of(hosts, self._addresses, self._look_up)) != self._addresses:
-                try:
-                    # A new replica gets no traffic until it has passed, so the others need not wait for that.
-                    await self._take_over(plan, addresses, patience=0)
-                except UserError as error:
-                    warn("discovery_failed", cause=str(error))
-                else:
-                    note("replicas_changed", replicas=sorted(self.backends.current))
+                staying = {host: each & self._addresses[host] for host, each in addresses.items()}
+                # An address that has left must go even if a new one is refused.
+                if not await self._take_addresses(plan, addresses) and staying != self._addresses:
+                    await self._take_addresses(plan, staying)
+
+    async def _take_addresses(self, plan: Plan, addresses: dict[str, frozenset[str]]) -> bool:
+        try:
+            # A new replica gets no traffic until it has passed, so the others need not wait for that.
+            await self._take_over(plan, addresses, patience=0)
+        except UserError as error:
+            warn("discovery_failed", cause=str(error))
+            return False
+        note("replicas_changed", replicas=sorted(self.backends.current))
+        return True
 
     async def _take_over(
         self, declared: Plan, addresses: dict[str, frozenset[str]], patience: float = _RELOAD_CHECK_SECONDS

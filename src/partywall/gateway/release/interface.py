@@ -11,6 +11,7 @@ from partywall.gateway.backend.ticket import Answer, Sink, Ticket
 from partywall.gateway.ledger.meter import Meter
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.release.timer import DeadlineTimer
+from partywall.net.clock import now
 from partywall.net.exchange import Outlet
 
 
@@ -53,6 +54,10 @@ class Release(Sink, ABC):
     def hang_up(self, at: float) -> bool:
         """For a request with deadlines. Returns whether it will still end by its schedule."""
         return True
+
+    def retry_time(self) -> float:
+        """When a request that never reached its engine may start on another."""
+        return now()
 
 
 class Schedule(ABC):

@@ -14,6 +14,7 @@ from partywall.wire.shape import decode_object
 
 # The first is late, because an error can no longer have a status of its own once a ping has begun the reply.
 _FIRST_SECONDS, _EVERY_SECONDS = 20.0, 10.0
+_FRAMING_BYTES = 256
 _PING = b": ping\n\n"
 
 
@@ -36,7 +37,9 @@ class PingedOutlet:
             return
         error = decode_object(body[0]).get("error")
         code, message = dig(error, "code") or dig(error, "type"), dig(error, "message")
-        self._outlet.end(self._dialect.frame(self._dialect.error_event(status, str(code), str(message), None), 0))
+        event = self._dialect.frame(self._dialect.error_event(status, str(code), str(message), None), 0)
+        # The body may have been padded, so only its whole length may show.
+        self._outlet.end(b":".ljust(sum(map(len, body)) + _FRAMING_BYTES - len(event)) + b"\n\n" + event)
 
     def start(self, headers: Mapping[str, str], data: bytes = b"") -> None:
         self._outlet.write(data) if self._is_open else self._outlet.start(headers, data)

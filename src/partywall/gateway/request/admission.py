@@ -69,6 +69,7 @@ def issue_ticket(
         admission = Admission(
             plan, user, flagged, dialect, request, parsed.features, bool(bulk), context.secret, demand, _DIRECT
         )
+        admission.is_public = not plan.sensitive or backend.plan.dedicated
         _check_fields(admission, parsed, backend)
         for control in backend.controls:
             control.admit(admission)

@@ -82,8 +82,7 @@ class Request(Progress):
                 start = await self._take_a_lane()
             while other := await self._try_its_backend(start):
                 with lifecycle:
-                    await self._move(*other)
-                start = now()
+                    start = await self._move(*other, start)
             lifecycle.enter("releasing")
             if not self._ending:
                 self._ended = asyncio.get_running_loop().create_future()
@@ -150,15 +149,20 @@ class Request(Progress):
             self._reservation.settle(self._outcome(ending))
         self._loads = self._reservation = None
 
-    async def _move(self, ticket: Ticket, schedule: Schedule) -> None:
-        """To another backend. The request keeps its lane, and its place among its tenant's."""
+    async def _move(self, ticket: Ticket, schedule: Schedule, start: float) -> float:
+        """To another backend. The request keeps its lane, and its place among its tenant's. Returns its new start."""
         self._lifecycle.enter("waiting")
         self._lifecycle.reached_engine = False
+        start = max(start, self._lane_start or start)
         if self._release:
+            start = self._release.retry_time()
+            self._state.events["slips"] += self._has_deadlines
             self._release.stop()
         self._leave_the_backend(Ending(unreachable(), on_time=False))
         self._release = None
         await self._reserve(ticket, schedule)
+        await sleep_until(start)
+        return start
 
     def _identify_again(self) -> None:
         tenant, self._user = self._context.identify(self._exchange.headers)
@@ -272,8 +276,9 @@ class Request(Progress):
         if self._place:
             self._place.leave()
         if self._lane:
-            scheduled_end = ending.scheduled_at or self._lane_start
-            self._context.lanes.leave(self._lane, scheduled_end if self._has_deadlines else None)
+            # The lane's next request may have deadlines even if this one had none.
+            end = (ending.scheduled_at or self._lane_start) if self._has_deadlines else now()
+            self._context.lanes.leave(self._lane, end if self._tenant.plan.may_have_deadlines else None)
         if not ending.on_time or (ending is _CUT_SHORT and self._release and self._has_deadlines):
             state.events["slips" if self._has_deadlines else "late"] += 1
         if self.usage and not ending.refusal:
