@@ -452,3 +452,15 @@ async def test_a_sensitive_tenants_failure_does_not_prolong_the_suspicion_of_ano
         await asyncio.sleep(0.2)
         assert not w.backend("main").is_suspect_for(plan_of(document).tenants["prober"])
         assert (await failing).status == 502
+
+
+async def test_a_new_gateway_is_ready_once_each_backend_has_been_checked_or_has_had_two_minutes():
+    async def slow(exchange):
+        await asyncio.sleep(200 * (exchange.method == "POST"))
+        return await SimApp()(exchange)
+
+    async with world(fleet(["a", "b"]), b=slow, wait=False) as w:
+        await w.backend("a").checked.wait()
+        assert w.runtime.unready == "the backends are being checked"
+        await asyncio.sleep(120)
+        assert not w.runtime.unready and not w.backend("b").checked.is_set()

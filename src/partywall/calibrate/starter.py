@@ -33,8 +33,8 @@ serving_isolation_policy:
     pad_to_quantum: sensitive_requests
     speculative_decoding: off_for_sensitive
   metering:
-    per_tenant_query_quota: enforced
-    leakage_budget_bits: defined
+    per_tenant_query_quota: enforced  # 100,000 requests a day
+    leakage_budget_bits: defined  # 10,000 bits a day; or give a number
 backends:
   - name: main
 {backend}

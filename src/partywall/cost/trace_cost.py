@@ -85,8 +85,8 @@ def study_traces(
         traffic.notes.append(f"Only the backend {backend.name} is priced, with all of its tenants' traffic.")
     if peak is not traffic and model:
         traffic.notes.append(
-            f"Capacities and shares are found on each party's busiest {PEAK_SECONDS / 60:g} minutes, laid over one "
-            "another. To use all of the trace, pass its length as --seconds."
+            f"Capacities and shares are found as if every sensitive tenant, and the pool, had its busiest "
+            f"{PEAK_SECONDS / 60:g} minutes at the same time. To use all of the trace, pass its length as --seconds."
         )
     bench = Bench(traffic, peak, variants.sensitive, settings.limits, settings.loads, say)
     study = Study(settings, len(traffic.requests), traffic.notes, [])

@@ -62,7 +62,8 @@ def _method(study: Study) -> str:
     return (
         f"{engine}, with {study.requests:,} requests. A reply is timely if it starts within "
         f"{duration(limits.first_token)} + {1000 * limits.per_prompt_token:g} ms a prompt token, and goes on at "
-        f"{duration(limits.per_token)} a token. Capacity is the highest load at which {ENOUGH:.0%} of each party's are."
+        f"{duration(limits.per_token)} a token. Capacity is the highest load at which {ENOUGH:.0%} of replies are "
+        "timely, for each sensitive tenant and for the pool, which is all the other tenants together."
     )
 
 
@@ -83,7 +84,7 @@ def _load(study: Study, run: Run) -> str:
 def _in_words(study: Study, priced: Priced) -> str:
     unprotected, kept = study.controls[0], study.kept_by(priced)
     at_least = "" if priced.is_limit else "at least "
-    text = f"{priced.control}: takes {at_least}{priced.capacity:.3g} times the trace"
+    text = f"{priced.control}: can serve {at_least}{priced.capacity:.3g} times the trace's load"
     if not priced.capacity:
         text = f"{priced.control}: is not timely at any load that was tried"
     elif priced is not unprotected and unprotected.capacity:
@@ -145,8 +146,10 @@ def _policy_lines(study: Study) -> list[str]:
     lines = ["# Proposed.", "tenants:"]
     for name, share in sizing.shares.items():
         setting = "  # better on a backend of its own" if name in sizing.better_dedicated else ""
-        memory = f", memory: {sizing.memory[name]:.0%}" if sizing.memory[name] > share else ""
-        lines += [f'  - name: "{name}"', f"    scheduling: {{share: {share:.0%}{memory}}}{setting}"]
+        lines += [
+            f'  - name: "{name}"',
+            f"    scheduling: {{share: {share:.0%}, memory: {sizing.memory[name]:.0%}}}{setting}",
+        ]
     return lines
 
 

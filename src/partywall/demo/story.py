@@ -129,6 +129,7 @@ async def run_demo(out: Path, model: Path | None, llama_server: str) -> None:
                 await audit("paced", "3. With every tenant paced as well.", paced, batching)
     console.print()
     print_comparison(console, reports)
+    say(console, "An audit cannot see behind a URL. In this demo each URL leads to one engine, which both keys use.")
     say(console, f"Reports: {out}/{{{','.join(reports)}}}/report.html")
     if cost:
         say(console, cost, "bold")

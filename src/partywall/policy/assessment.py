@@ -25,7 +25,8 @@ def assess(plan: Plan) -> list[Assessment]:
     views = {backend: _BackendView(backend) for backend in plan.backends}
     assessments = []
     for tenant in plan.tenants.values():
-        seen = [views[backend].channels(tenant) for backend in tenant.backends]
+        # Of equal states the first is shown, and a shared backend's reason says more.
+        seen = [views[each].channels(tenant) for each in sorted(tenant.backends, key=lambda each: each.dedicated)]
         worst = {name: max((each[name] for each in seen), key=lambda s: _SEVERITY.index(s[0])) for name in seen[0]}
         assessments.append(Assessment(tenant, worst, terms_of(tenant), warnings_for(tenant)))
     return assessments
@@ -54,7 +55,7 @@ class _BackendView:
         if self._backend.has_shares:
             co_tenant |= share_openness(self._backend, tenant, self._paced_apart(tenant, list(self._unproved)))
         if self._backend.dedicated:
-            co_tenant = dict.fromkeys(co_tenant, ("closed", f"{self._backend.name} is dedicated"))
+            co_tenant = dict.fromkeys(co_tenant, ("closed", f"no other tenant uses {self._backend.name}"))
         return co_tenant | {
             "speculation": speculation_openness(self._backend, tenant),
             "token-length": length_openness(self._backend, tenant),

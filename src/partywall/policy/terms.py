@@ -17,7 +17,7 @@ def terms_of(tenant: TenantPlan) -> dict[str, str]:
     sizes = f"{largest_request(tenant) / 1024:,.1f} kB, {tenant.max_tokens or 'unlimited'} output tokens"
     terms = {
         "largest request": f"{sizes}, {_at_once(tenant)}",
-        "worst wait": ", and ".join(_waits(tenant)) or "none added",
+        "worst wait": "; ".join(_waits(tenant)) or "none added",
         "share of the engine": "; ".join(_part_of(backend, tenant) for backend in tenant.backends),
         "queries allowed": _queries(tenant),
     }
@@ -72,8 +72,8 @@ def _waits(tenant: TenantPlan) -> list[str]:
         by_size = f" + {format_duration(timing.per_prompt_kb)} a kB"
     waits = [f"{format_duration(wait)}{by_size} added before the reply starts"] if wait else []
     if order := tenant.rules.scheduling.ordering_leak_mitigation:
-        which = f"sent in the {format_duration(timing.quantum)} before it" if order == "bursts" else "sent before it"
-        waits.append(f"until its own replies to requests {which} have started (a plain one starts at its end)")
+        which = f"less than {format_duration(timing.quantum)} earlier" if order == "bursts" else "earlier"
+        waits.append(f"replies keep their order, so a reply also waits for those that this tenant asked for {which}")
     return waits
 
 

@@ -29,6 +29,14 @@ _BASES = {
     "": "",
 }
 _NAMES_SHOWN = 8
+_ASSESSMENT_LEGEND = (
+    "A bounded leak is limited to a budget of bits, or to what its row says. The pool is the tenants that have no "
+    "share. A slip is a reply that is late, and a stall is a delay of the whole engine."
+)
+_STATEMENT_LEGEND = (
+    "The account nearest to its limit is first. `used` includes what running requests have reserved, so it can fall. "
+    "A gateway draws some of each limit ahead of need, and gives that back when it stops."
+)
 
 
 def print_assessment(console: Console, plan: Plan, only: str | None) -> None:
@@ -53,6 +61,7 @@ def print_assessment(console: Console, plan: Plan, only: str | None) -> None:
         for warning in group[0].warnings:
             say(console, f"Warning: {warning}", "yellow", indent=2)
         console.print()
+    say(console, _ASSESSMENT_LEGEND, "dim")
     say(console, "The policy is valid. Tenants that collude add their budgets up, and so do periods.")
     say(console, "Proved bounds leave out engine outages, which every tenant sees, and the gateway's own jitter.")
     say(console, "All of this assumes that only the gateway can reach the engines. Confirm it with `partywall audit`.")
@@ -92,7 +101,7 @@ def print_statement(console: Console, entries: list["Entry"]) -> None:
             duration(entry.seconds_left or None),
         )
     console.print(rows)
-    say(console, "Nearest to its limit first. What a gateway has drawn ahead is given back when it stops.", "dim")
+    say(console, _STATEMENT_LEGEND, "dim")
 
 
 def print_proposals(
@@ -123,4 +132,6 @@ def _forecast_lines(forecast: "Forecast") -> list[str]:
         if wait:
             times = f"{duration(wait.first)} for the start, and {duration(wait.whole)} for the end"
             lines.append(f"  {who} will wait {times} ({wait.whole / stock.whole:.2f} times stock's).")
+    if forecast.sensitive:
+        lines.append("  A larger `share` makes a sensitive tenant's replies quicker, and the ordinary tenants' slower.")
     return lines + [f"WARNING: {forecast.problem}."] * bool(forecast.problem)

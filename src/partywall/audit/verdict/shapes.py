@@ -21,25 +21,25 @@ def judge_shape(finding: ChannelFinding, setup: Setup | None, trials: list[Trial
     if not (setup and trials):
         cause = stopped or "the audit ended first"
         state: Literal["not_tried", "open"] = "not_tried" if name in record.left_out else "open"
-        return ShapeFinding(name, setup.shape if setup else "", state, 0, f"Nothing: {cause}.")
+        return ShapeFinding(name, setup.shape if setup else "", state, 0, f"Nothing was ruled out: {cause}.")
     if finding.verdict == "leak":
-        return ShapeFinding(name, setup.shape, "leak", len(trials), "Nothing: it leaks.")
+        return ShapeFinding(name, setup.shape, "leak", len(trials), "It leaks.")
     if finding.evidence[-1][1] > -np.log2(finding.alpha) / 4:
         more = "Record more trials" if record.run.imported else f"Audit again with `--channels {name}`"
-        advice = f"Nothing: there are signs of a leak. {more}."
+        advice = f"Nothing was ruled out: there are signs of a leak. {more}."
         return ShapeFinding(name, setup.shape, "open", len(trials), advice)
     tally = Tally(setup, record.run.settings)
     for trial in trials:
         tally.add(trial)
     if doubt := tally.doubt():
-        return ShapeFinding(name, setup.shape, "open", len(trials), f"Nothing. {' '.join(doubt)}")
+        return ShapeFinding(name, setup.shape, "open", len(trials), f"Nothing was ruled out. {' '.join(doubt)}")
     # The bound needs a number of trials that does not depend on what they showed.
     first = trials[: _MOST_RECORDED_ROWS if record.run.imported else SCREEN_TRIALS]
     columns = (np.array([trial.observation.get(key) for trial in first], dtype=float) for key in setup.observables)
     accuracy = best_accuracy(columns, np.array([trial.secret for trial in first], dtype=float))
     if accuracy == 1:
-        return ShapeFinding(name, setup.shape, "open", len(trials), "Nothing: there were too few trials.")
-    ruled_out = f"A threshold on one observable that is right more than {accuracy:.0%} of the time."
+        return ShapeFinding(name, setup.shape, "open", len(trials), "Nothing was ruled out: too few trials ran.")
+    ruled_out = f"No threshold on one observable guesses the secret more than {accuracy:.0%} of the time."
     return ShapeFinding(name, setup.shape, "screened", len(trials), ruled_out, accuracy)
 
 

@@ -63,6 +63,6 @@ def status_of(link: ShareLink, funds: Funds) -> dict[str, object]:
     return {
         "pace": max((status.pace for status in link.statuses), default=1.0),
         "stalls": sum(funds.decisions.values()),
-        "stall_bits_left": funds.common.account.remaining / 1000,
+        "stall_bits_left": funds.common.account.unspent / 1000,
         "shares": shares,
     }

@@ -49,7 +49,7 @@ def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
         tokens = max(
             0, int((ticks.kv_tokens + ticks.kv_overhead_tokens) * table.memory(name)) - ticks.kv_overhead_tokens
         )
-        terms["its KV blocks hold"] = f"about {tokens:,} tokens: its largest request, or the model's context if less"
+        terms["its KV blocks hold"] = f"about {tokens:,} tokens; a request that needs more is refused"
     if backend.shares and backend.rules.scheduling.lending:
         terms["lending"] = (
             "the sensitive tenants' steps follow the pool's work, so they can see the pool's load"
@@ -79,7 +79,8 @@ def share_openness(backend: BackendPlan, tenant: TenantPlan, others_are_metered:
         timing = "open", f"it is in the pool of {backend.name}, whose tenants see each other"
         eviction = "open", "the pool's tenants can push out each other's entries"
     elif not others_are_metered:
-        timing = "open", "it has a share, but no bound holds: a co-tenant has no budget, or `when_spent: alert`"
+        cause = "a co-tenant has no budget, or `when_spent: alert`"
+        timing = "open", f"its share hides its work, but no bound holds on what slips and stalls show: {cause}"
     return {"batching, arrival, priority": timing, "ordering": timing, "eviction": eviction}
 
 

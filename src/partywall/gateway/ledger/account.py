@@ -60,6 +60,11 @@ class Account:
         return max(0, self.limit - self._seen.used + self._credit) if self.seconds_left else self.limit
 
     @property
+    def unspent(self) -> int:
+        """With what is only held in case."""
+        return min(self.limit, self.remaining + self._set_aside)
+
+    @property
     def used(self) -> int:
         """By all processes, as this one last saw, with the credit that the others hold."""
         return self._seen.used - self._credit if self.seconds_left else 0

@@ -38,10 +38,10 @@ async def status_of(runtime: Runtime) -> Status:
     context, usage = runtime.context, list[Usage]()
     async for tenants in in_slices(list(context.tenants.values())):
         found = (
-            Usage(tenant.plan.name, kind, round(1 - account.remaining / account.limit, 3))
+            Usage(tenant.plan.name, kind, round(1 - account.unspent / account.limit, 3))
             for tenant in tenants
             for kind, account in tenant.meter.accounts.items()
-            if kind != "rate" and account.remaining < account.limit
+            if kind != "rate" and account.unspent < account.limit
         )
         usage = heapq.nlargest(_ACCOUNTS_SHOWN, [*usage, *found], key=lambda each: each.used)
     replicas = []
