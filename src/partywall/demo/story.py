@@ -30,7 +30,7 @@ _ISOLATING = ["-np", "2", "--cache-ram", "0", "--no-kv-unified", "--no-cache-idl
 _RESOLUTION = 0.5
 _CAPS = {"lanes": 1, "max_prompt_kb": 1, "max_tokens": 4, "sensitive_tenants": "shared"}
 _TENANTS, _SENSITIVE = 30, 3
-_PROMPT_TOKENS, _REPLY_TOKENS = 160, 128
+_PROMPT_TOKENS, _REPLY_TOKENS = 96, 128
 _SHARES = {"scheduling": {"sensitive_tenants": "shares", "share": "5%"}, "timing": {"pad_to_quantum": "none"}}
 _SIMULATED_TICKS = {
     "hold": "40ms",
