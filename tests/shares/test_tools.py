@@ -73,6 +73,19 @@ async def test_what_is_calibrated_serves_a_flood_of_every_share_without_slips(ti
         assert not any(w.state(name).events["slips"] for name in names)
 
 
+async def test_the_forecast_is_what_each_tenant_then_waits():
+    app, plan = engine(), plan_of(shares_policy(ticks=None)).backends[0]
+    async with driving(plan, MemoryTransport(app), random.Random(0), dense=False) as driver:
+        calibration = ShareCalibration(driver, MemoryTransport(app), Seal(SECRET), EPOCH)
+        proposal = await calibration.run(seconds=10, miss_rate=0.005, tick=None)
+    forecast = proposal.forecast
+    async with world(shares_policy(ticks=proposal.keys), main=app) as w:
+        for name, wait in (("prober", forecast.ordinary), ("victim", forecast.sensitive)):
+            text = random_text(random.Random(name), forecast.prompt)
+            reply = await w.send(name, chat(text, max_tokens=forecast.reply, stream=True))
+            assert reply.ended - reply.sent == pytest.approx(wait.whole, abs=0.05)
+
+
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\n")])
 def test_writing_keeps_every_line_of_the_policy(tmp_path, encoding, newline):
     (path := tmp_path / "policy.yaml").write_text(POLICY, encoding, newline=newline)

@@ -38,13 +38,14 @@ def forecast(plan: BackendPlan, ticks: Ticks, table: Table) -> Forecast:
     room = min(ticks.context_tokens or _PROMPT, *(part.blocks * _BLOCK for part in divide(table, whole).values()))
     reply = min(_REPLY, room // 4)
     prompt = min(_PROMPT, room - 2 * reply)
+    allowance = ticks.allowance_for(_BYTES_PER_TOKEN * prompt)
 
     def wait(share: str | None) -> Wait:
         stepper, times = Stepper(table.cost.scaled(1 / ticks.margin).of, whole, _BLOCK), []
         dispatcher, stamp = stepper.dispatcher, None
         if share is not None:
             dispatcher.set_table(table, 0)
-            stamp = Stamp("", share, microseconds(ticks.allowance_for(_BYTES_PER_TOKEN * prompt)))
+            stamp = Stamp("", share, microseconds(allowance))
         dispatcher.add("", Sequence("", prompt, reply), stamp, 0)
         while dispatcher.entries:
             stepper.begin(stepper.next_time(stepper.end), stepper.end)
@@ -60,10 +61,11 @@ def forecast(plan: BackendPlan, ticks: Ticks, table: Table) -> Forecast:
     ):
         sensitive, timing = wait(owner.name), owner.rules.timing
         if owner.padded:
-            rounding = timing.quantum * timing.round_frames
-            sensitive = Wait(
-                sensitive.first + timing.quantum / 2, rounding * math.ceil(sensitive.whole / rounding) + ticks.hold
-            )
+            # The frames begin at the earliest deadline, half a quantum late on average, even if no token is ready.
+            origin = allowance + 2 * table.shortest_step / 1e6 + sum(ticks.holds) + timing.quantum / 2
+            frames = math.ceil((sensitive.whole - origin) / timing.quantum) + 1
+            rounded = timing.round_frames * math.ceil(frames / timing.round_frames)
+            sensitive = Wait(sensitive.first + timing.quantum / 2, origin + (rounded - 1) * timing.quantum)
     added, problem = sum(ticks.holds) + ticks.allowance, None
     if added > max(_LONGEST_ADDED_WAIT, stock.whole / 2):
         problem = (
