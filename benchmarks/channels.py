@@ -43,9 +43,11 @@ def llama_behind_nginx():
 
 
 def sglang_ranks():
-    with sglang("--dp-size", 2, layers=3, cores=f"{ENGINE_CORE}|{OTHER_CORE}") as engine:
-        audit("SGLang 3L, two ranks", engine.url, "cache", "--prompt-tokens", 48)
-        audit("SGLang 3L, two ranks, a salt per key", engine.url, "cache", "--prompt-tokens", 48, env=SALTED)
+    """Its ranks and their controller fill both cores, so a hit may not show in the timing. It reports hits too."""
+    flags = ("--prompt-tokens", 48, "--max-seconds", 1200)
+    with sglang("--dp-size", 2, "--enable-cache-report", layers=3, cores=f"{ENGINE_CORE}|{OTHER_CORE}") as engine:
+        audit("SGLang 3L, two ranks", engine.url, "cache", *flags)
+        audit("SGLang 3L, two ranks, a salt per key", engine.url, "cache", *flags, env=SALTED)
 
 
 def vllm_grammar():
