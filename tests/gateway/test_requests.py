@@ -104,7 +104,10 @@ async def test_a_bad_engine_gives_a_clean_error_and_takes_nothing_down(script, s
 
     async with world(policy(), main=Scripted(misbehave)) as w:
         reply = await w.send("victim", chat("scripted", stream=stream))
-        assert (reply.status, b"another" in reply.body) == (status, False)
+        # A ping has begun a stream that waited so long, so its error is an event.
+        is_event = stream and status == 504
+        assert (reply.status, b"another" in reply.body) == (200 if is_event else status, False)
+        assert not is_event or reply.events[-1]["error"]["code"] == "engine_timeout"
         assert (await w.send("prober", chat())).status == 200
         assert w.runtime.leases.taken == 0
 

@@ -37,8 +37,8 @@ def fleet(names=NAMES, **options):
     return policy(backends=[backend(name=name, url=f"http://{name}", **options) for name in names])
 
 
-def mixed():
-    document = shares_policy()
+def mixed(**sections):
+    document = shares_policy(**sections)
     document["backends"].append(backend(name="stock", url="http://stock"))
     return document
 
@@ -435,9 +435,7 @@ def test_a_request_that_moves_after_a_failed_connection_shows_only_a_rung_of_the
 
 
 async def test_a_lane_that_passes_from_a_stock_replica_to_one_with_shares_causes_no_slip():
-    document = mixed()
-    document["serving_isolation_policy"]["scheduling"]["lanes"] = 1
-    async with world(document, main=engine()) as w:
+    async with world(mixed(scheduling={"lanes": 1}), main=engine()) as w:
         await asyncio.gather(*(w.send("prober", chat(str(n), max_tokens=100)) for n in range(30)))
         assert min(counts(w).values()) > 3 and not w.state("prober").events["slips"]
 
@@ -454,13 +452,17 @@ async def test_a_sensitive_tenants_failure_does_not_prolong_the_suspicion_of_ano
         assert (await failing).status == 502
 
 
-async def test_a_new_gateway_is_ready_once_each_backend_has_been_checked_or_has_had_two_minutes():
+async def test_a_new_gateway_is_ready_once_each_tenant_has_a_checked_backend_or_after_a_while(monkeypatch):
+    monkeypatch.setattr("partywall.gateway.process.runtime._RELOAD_CHECK_SECONDS", 20)
+
     async def slow(exchange):
         await asyncio.sleep(200 * (exchange.method == "POST"))
         return await SimApp()(exchange)
 
-    async with world(fleet(["a", "b"]), b=slow, wait=False) as w:
+    document = fleet(["a", "b"])
+    document["tenants"][0]["backends"] = ["b"]
+    async with world(document, b=slow, wait=False) as w:
         await w.backend("a").checked.wait()
         assert w.runtime.unready == "the backends are being checked"
-        await asyncio.sleep(120)
+        await asyncio.sleep(20)
         assert not w.runtime.unready and not w.backend("b").checked.is_set()

@@ -44,7 +44,7 @@ class Layouts:
 
     def sizing(self, bench: Bench, unprotected: float | None, holders: int = 1) -> Sizing:
         """At the first load, or at what the engines can carry: under overload, no share is enough."""
-        load = min(bench.loads[0], _ROOM_FOR_SHARES * (unprotected or math.inf))
+        load = _ROOM_FOR_SHARES * unprotected if unprotected and unprotected < bench.loads[0] else bench.loads[0]
         ordinary = self._ordinary_part(bench, holders)
         requests = bench.peak.at(load, self._parts(1 / holders, ordinary))
         served = self.replayer("partition")(requests).served if requests else []

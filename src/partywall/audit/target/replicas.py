@@ -41,8 +41,9 @@ class OwnLoad:
         self._solo: deque[float] = deque(maxlen=_SOLO_SAMPLES)
 
     async def slows(self, load: list[TimedCall], probes: list[TimedCall], other_probes: list[TimedCall]) -> bool:
-        beside = (await self._target.send("prober", load + probes))[len(load)]
+        # The lone probe goes first, since the load may use up the key's turn and so delay what follows it.
         self._solo.append((await self._target.send("prober", other_probes))[0].seconds)
+        beside = (await self._target.send("prober", load + probes))[len(load)]
         return beside.seconds > _SLOWED_RATIO * median(self._solo)
 
 

@@ -105,7 +105,7 @@ class Runtime:
         self._addresses = await addresses_of(hosts_to_discover(plan), {}, self._look_up)
         expanded = with_replicas(plan, self._addresses)
         await self._install(expanded, self.backends.prepare(expanded))
-        self._first_backends, self._started = list(self.backends.current.values()), now()
+        self._started = now()
         self._follow_replicas_of(plan)
 
     def take_keys(self, identifier: Identifier) -> None:
@@ -194,7 +194,7 @@ class Runtime:
         checked = [backend for backend in backends if backend.checked.is_set()]
         # A quick backend must not draw traffic to a new gateway whose other tenants would be refused.
         is_starting = now() < self._started + _RELOAD_CHECK_SECONDS and any(
-            backend in backends and not backend.checked.is_set() for backend in self._first_backends
+            not any(each.checked.is_set() for each in tenant.backends) for tenant in self.context.tenants.values()
         )
         is_usable = any(backend.refusal(route) is None for backend in checked for route in backend.open_routes)
         if is_usable and not is_starting:
