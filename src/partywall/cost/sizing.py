@@ -69,6 +69,8 @@ def propose(sizes: Sizes, simulate: Callable[[Sizes], Run], tick: float) -> Sizi
         tried.append((grown, simulate(grown)))
     # The last may have taken so much that the pool is late.
     sizes, run = tried[-1] if tried[-1][1].timely >= ENOUGH else max(tried, key=lambda each: each[1].timely)
+    if (traded := _traded(sizes, run)) != sizes and (other := simulate(traded)).timely > run.timely:
+        sizes, run = traded, other
     late = [name for name in sizes if name in run.parties and run.parties[name].timely < ENOUGH]
     shares, memory = ({name: size[part] / 100 for name, size in sizes.items()} for part in range(2))
     return Sizing(tick, shares, [name for name in sizes if name in late or memory[name] >= _TOO_LARGE_A_SHARE], memory)
@@ -94,6 +96,17 @@ def _grown(sizes: Sizes, run: Run) -> Sizes:
             share = min(room, math.ceil(size.share * _GROWTH ** (1 + (timely < 0.5))))
             grown[name] = Size(share, max(share, size.memory))
     return grown
+
+
+def _traded(sizes: Sizes, run: Run) -> Sizes:
+    """Where the pool can spare no more, the tenants that are timely give their headroom to those that are late."""
+    late = [name for name in sizes if name in run.parties and run.parties[name].timely < _WANTED]
+    if not late:
+        return sizes
+    shares = {name: size.share if name in late else math.ceil(size.share / _HEADROOM) for name, size in sizes.items()}
+    each = (sum(size.share for size in sizes.values()) - sum(shares.values())) // len(late)
+    shares |= {name: shares[name] + each for name in late}
+    return _fitted({name: Size(share, max(share, sizes[name].memory)) for name, share in shares.items()})
 
 
 def _fitted(sizes: Sizes) -> Sizes:
