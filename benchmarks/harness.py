@@ -94,6 +94,11 @@ def process_seconds(pid):
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+def stolen_ms():
+    """For how long a hypervisor has kept this machine's cores from running. Nothing is on time while it does."""
+    return 1000 * int(Path("/proc/stat").read_text().split()[8]) // os.sysconf("SC_CLK_TCK")
+
+
 def total(metrics, prefix):
     return sum(value for name, value in metrics.items() if name.startswith(prefix))
 

@@ -31,6 +31,7 @@ from benchmarks.harness import (
     policy_file,
     process_seconds,
     read_metrics,
+    stolen_ms,
     tenant,
     total,
 )
@@ -191,6 +192,7 @@ class Bench:
             for kind in ("stall", "pause", "outage")
         }
         counts |= {"slip": total(metrics, "partywall_slips_total"), "reply": total(metrics, "partywall_requests_total")}
+        counts["stolen ms"] = stolen_ms()
         return {name: int(count - (before or {}).get(name, 0)) for name, count in counts.items()}
 
     def waits(self, server):
