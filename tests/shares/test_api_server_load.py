@@ -55,3 +55,22 @@ def test_requests_that_were_late_together_lengthen_the_allowance_once():
         return stamp - sent
 
     assert allowance_after(1) == pytest.approx(0.04) and 0.04 < allowance_after(2) < 0.06 < allowance_after(3) < 0.09
+
+
+@pytest.mark.parametrize(("delay", "tokens"), [(0.06, 1500), (0.2, 5)], ids=["long replies", "a long delay"])
+async def test_a_slower_way_to_the_scheduler_is_soon_allowed_for(delay, tokens):
+    app = engine(cache_blocks=8192, sequences=256, context=4096)
+    async with world(shares_policy(), main=app) as w:
+        receive = app.shares._receive
+
+        async def slowly(*arguments):
+            await asyncio.sleep(delay)
+            return await receive(*arguments)
+
+        async def request(number):
+            await asyncio.sleep(number / 2)
+            return await w.send("prober", chat(max_tokens=tokens, stream=True))
+
+        app.shares._receive = slowly
+        replies = await asyncio.gather(*map(request, range(24)))
+        assert all(reply.status == 200 for reply in replies) and 0 < w.state("prober").events["slips"] <= 6

@@ -180,6 +180,9 @@ class HeldRelease(Stamped, Release):
         if not (self._is_leaving or self._is_closed):
             del self._in_barrier[: len(parts)]
             self._kept = self._timer.time
+            if self._rung:
+                # Its first part shows that it was late, and its end may be minutes away.
+                self._terms.spacer.note_late(self._rung, self._sent, self._kept)
             self._write(parts)
 
     def miss(self) -> None:

@@ -15,7 +15,9 @@ BUSY = 2.0
 _LONGEST_BACKLOG = 0.5
 # A stream counts once its start or end is surely past, however late the gateway has carried that out.
 _SETTLED_SECONDS = 0.05
-_SMALL_RUNG, _NOTCH, _LATE_INTERVAL = 4, 1.5, 600_000_000
+# About half a second of a GPU's steps. A longer delay is a pause, which no allowance should cover.
+_SMALL_RUNG = 6
+_NOTCH, _LATE_INTERVAL = 1.5, 600_000_000
 
 
 class Spacer:
