@@ -7,13 +7,12 @@ a load that the API server can carry, so that no queue of the calibration's own 
 import asyncio
 import gc
 import math
-import statistics
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from partywall.calibrate.api_server import ApiServerTimes
 from partywall.calibrate.driver import TEMPLATE_TOKENS, Driver
 from partywall.calibrate.forecast import Forecast, forecast
 from partywall.calibrate.share_load import Load, MarkedReply, keep_busy
@@ -25,11 +24,10 @@ from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import POOL, Table, usual_tick
 from partywall.controls.shares.seal import Seal
 from partywall.errors import UserError
-from partywall.gateway.background import all_of
 from partywall.net.clock import now
 from partywall.net.response import Transport
 from partywall.policy.plan import step_terms
-from partywall.policy.schema import CHUNKS_WAITED_FOR, DENSE_OVER_PROSE, Ticks
+from partywall.policy.schema import CHUNKS_WAITED_FOR, Ticks
 from partywall.policy.values import whole_ms
 
 T = TypeVar("T")
@@ -37,8 +35,8 @@ USUAL_SECONDS = 100.0
 # Parts of the time: for each of the four loads that the cost is fitted to, and for the run under the table.
 _FOR_EACH_LOAD, _FOR_THE_TABLE = 0.13, 0.38
 _LONGEST_PROMPT, _USUAL_PROMPT, _SHORT_PROMPT, _LONG_REPLY = 24_000, 2000, 32, 128
-_MOST_CLIENTS, _STREAMS, _PREFIXES, _BURST, _TRIES = 128, 24, 4, 16, 5
-_MARGIN, _IDLE_MARGIN, _CHUNK_MARGIN = 1.25, 2.0, 6.0
+_MOST_CLIENTS, _STREAMS, _PREFIXES = 128, 24, 4
+_MARGIN = 1.25
 _LEAST_GRACE, _LEAST_RELAY, _GATEWAY_SECONDS = 0.03, 0.03, 0.02
 # No step stalls while it is measured how late they finish.
 _TRIAL_GRACE = 2.0
@@ -65,10 +63,11 @@ class ShareCalibration:
     async def run(self, seconds: float, miss_rate: float, tick: float | None) -> ShareProposal:
         status = await self._set(None)
         self._context = min(self._driver.context or status.kv_tokens, status.kv_tokens)
-        keys: dict[str, Any] = await self._time_the_api_server()
         is_fixed = bool(tick) or not self._plan.rules.scheduling.lending
 
-        timed = await self._time_steps(status.whole.sequences, _FOR_EACH_LOAD * seconds)
+        api_server = ApiServerTimes(self._load, min(_LONGEST_PROMPT, self._context // 2))
+        timed = await self._time_steps(status.whole.sequences, _FOR_EACH_LOAD * seconds, api_server)
+        keys: dict[str, Any] = dict(api_server.keys)
         cost = fit(timed, may_bend=not is_fixed)
         # A fixed tick leaves no room when every share is busy, so its cost must cover nearly every run of steps.
         margin = margin_for(cost, timed, _SLOW_RUN if is_fixed else _TYPICAL_RUN)
@@ -106,46 +105,8 @@ class ShareCalibration:
         missed = sum(need > allowance for need in needs)
         return ShareProposal(keys, forecast(self._plan, Ticks.model_validate(keys), table), len(replies), missed)
 
-    async def _time_the_api_server(self) -> dict[str, float]:
-        """What a request, a kB and a schema add to the way to the scheduler. A look-up costs the engine nothing."""
-        load = self._load
-
-        async def median(send: Callable[[], Awaitable[MarkedReply]]) -> MarkedReply:
-            return sorted([await send() for _ in range(_TRIES)], key=lambda reply: reply.to_mark)[_TRIES // 2]
-
-        async def burst() -> float:
-            began = now()
-            await all_of(load.send(load.text(_SHORT_PROMPT), 1, looks_up=True) for _ in range(_BURST))
-            return (now() - began) / _BURST
-
-        longest = min(_LONGEST_PROMPT, self._context // 2)
-        await load.send(load.text(8), 1, has_schema=True)  # The first request is slow.
-        small = await median(lambda: load.send(load.text(8), 1, looks_up=True))
-        large = await median(lambda: load.send(load.text(longest), 1, looks_up=True))
-        plain = await median(lambda: load.send(load.text(8), 1))
-        schema = await median(lambda: load.send(load.text(8), 1, has_schema=True))
-        per_kb = 1024 * (large.to_mark - small.to_mark) / max(1, large.size - small.size)
-        load.spacing = _IDLE_MARGIN * statistics.median([await burst() for _ in range(_TRIES)])
-        per_kb = _IDLE_MARGIN * max(0.0, per_kb)
-        load.spacing_per_kb = per_kb / DENSE_OVER_PROSE
-        return {
-            "spacing": load.spacing,
-            "chunk_spacing": _CHUNK_MARGIN * await self._time_a_chunk(),
-            "allowance_per_kb": per_kb,
-            "grammar_allowance": whole_ms(_IDLE_MARGIN * max(0.0, schema.to_mark - plain.to_mark)),
-        }
-
-    async def _time_a_chunk(self) -> float:
-        """From how long the chunks of one step take to come, one after another."""
-        load, by_step = self._load, defaultdict(list)
-        for reply in await all_of(load.send(load.text(8), 2 * _BURST, streamed=True) for _ in range(_BURST)):
-            for time, arrival in reply.arrivals:
-                by_step[time].append(arrival)
-        gaps = [(max(each) - min(each)) / (len(each) - 1) for each in by_step.values() if len(each) > 1]
-        return statistics.median(gaps or [0.0])
-
-    async def _time_steps(self, sequences: int, seconds: float) -> list[Timed]:
-        """Under loads that each bring out one term of the cost."""
+    async def _time_steps(self, sequences: int, seconds: float, api_server: ApiServerTimes) -> list[Timed]:
+        """Under loads that each bring out one term of the cost. The API server is timed between them."""
         load, rng, room = self._load, self._rng, max(_SHORT_PROMPT, self._context - TEMPLATE_TOKENS - _LONG_REPLY)
         many, usual = max(1, min(_MOST_CLIENTS, sequences // 2)), min(room // 2, _USUAL_PROMPT)
         prefixes = [load.text(min(room // 2, 2 * _USUAL_PROMPT) >> number) for number in range(_PREFIXES)]
@@ -162,19 +123,23 @@ class ShareCalibration:
         def long_contexts() -> Awaitable[MarkedReply]:
             return load.send(rng.choice(prefixes) + load.text(8), rng.randint(_LONG_REPLY // 2, _LONG_REPLY))
 
-        await self._ask()
-        self._steps = []
+        timed: list[Timed] = []
+        await api_server.measure()
         for client, counts in (
             (one_prompt, [1]),
             (a_mixture, [2, 8]),
             (short_contexts, [many // 4, many]),
             (long_contexts, [many // 16, many // 2]),
         ):
+            await self._ask()
+            self._steps = []
             for count in counts:
                 await self._beside_asking(keep_busy([client] * max(1, min(count, sequences)), seconds / len(counts)))
-        if not self._steps:
+            timed += [(work, max(1, taken) / 1000) for work, taken, _ in self._steps]
+            await api_server.measure()
+        if not timed:
             raise UserError("the engine finished no step in the time; raise --max-seconds")
-        return [(work, max(1, taken) / 1000) for work, taken, _ in self._steps]
+        return timed
 
     async def _stream(self, table: Table, seconds: float) -> list[MarkedReply]:
         status, load, rng = await self._set(table), self._load, self._rng
