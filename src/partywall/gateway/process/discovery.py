@@ -5,6 +5,9 @@ import socket
 from collections.abc import Awaitable, Callable
 
 from partywall.gateway.events import warn
+from partywall.net.address import Address
+from partywall.policy.plan import Plan
+from partywall.policy.replicas import hosts_to_discover
 
 LookUp = Callable[[str], Awaitable[frozenset[str]]]
 _PATIENCE_SECONDS = 5.0
@@ -17,8 +20,8 @@ async def in_dns(host: str) -> frozenset[str]:
     return older or frozenset(str(each[4][0]) for each in found)
 
 
-async def addresses_of(hosts: set[str], known: dict[str, frozenset[str]], look_up: LookUp) -> dict[str, frozenset[str]]:
-    """A name that cannot be looked up keeps its `known` addresses, until another name has them."""
+async def addresses_of(plan: Plan, known: dict[str, frozenset[str]], look_up: LookUp) -> dict[str, frozenset[str]]:
+    """A name that cannot be looked up keeps its `known` addresses, but for those that have passed to another name."""
 
     async def one(host: str) -> frozenset[str] | None:
         try:
@@ -28,6 +31,10 @@ async def addresses_of(hosts: set[str], known: dict[str, frozenset[str]], look_u
             warn("discovery_failed", host=host, cause=str(error) or "no answer")
             return None
 
+    hosts, nothing = hosts_to_discover(plan), frozenset[str]()
     found = dict(zip(hosts, await asyncio.gather(*map(one, hosts)), strict=True))
-    taken = frozenset[str]().union(*filter(None, found.values()))
-    return {host: known.get(host, frozenset()) - taken if each is None else each for host, each in found.items()}
+    gained = nothing.union(*(each - known.get(host, nothing) for host, each in found.items() if each))
+    # A backend that is called by its name may still be in use at any address that it had.
+    in_use = {Address.parse(each.url).host for each in plan.policy.backends if not each.discover}
+    kept = {host: each if host in in_use else each - gained for host, each in known.items()}
+    return {host: kept.get(host, nothing) if each is None else each for host, each in found.items()}

@@ -9,7 +9,7 @@ import hmac
 import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from partywall.controls.shares.connection import ConnectControl, control_over_network
 from partywall.controls.shares.core.messages import SECRET_VARIABLE, SHORTEST_SECRET
@@ -47,6 +47,16 @@ _SKEW_SHARE_OF_GUARD = 0.1
 _RELOAD_CHECK_SECONDS = 120
 _DISCOVERY_SECONDS = 2.0
 _MB = 1 << 20
+_BEING_CHECKED = "the backends are being checked"
+
+
+def _is_usable(backend: Backend) -> bool:
+    return backend.checked.is_set() and any(backend.refusal(route) is None for route in backend.open_routes)
+
+
+def _is_awaited(backends: Collection[Backend]) -> bool:
+    """None is usable, and one may yet be."""
+    return not any(map(_is_usable, backends)) and not all(backend.checked.is_set() for backend in backends)
 
 
 class Runtime:
@@ -102,10 +112,10 @@ class Runtime:
             secret, self._epoch, lanes, self._timer, self._offloader, health, self._rng_for, plan, {}, identifier
         )
         await self._finish_identifier(identifier)
-        self._addresses = await addresses_of(hosts_to_discover(plan), {}, self._look_up)
+        self._addresses = await addresses_of(plan, {}, self._look_up)
         expanded = with_replicas(plan, self._addresses)
         await self._install(expanded, self.backends.prepare(expanded))
-        self._started = now()
+        self._starting_until = now() + _RELOAD_CHECK_SECONDS
         self._follow_replicas_of(plan)
 
     def take_keys(self, identifier: Identifier) -> None:
@@ -120,7 +130,7 @@ class Runtime:
         await asyncio.wait([self._tasks["discovery"]])
         in_force = self.declared
         try:
-            await self._take_over(plan, await addresses_of(hosts_to_discover(plan), self._addresses, self._look_up))
+            await self._take_over(plan, await addresses_of(plan, self._addresses, self._look_up))
             in_force = plan
         finally:
             self._follow_replicas_of(in_force)
@@ -131,9 +141,9 @@ class Runtime:
         self._tasks["discovery"] = spawn(self._follow_replicas(plan))
 
     async def _follow_replicas(self, plan: Plan) -> None:
-        while hosts := hosts_to_discover(plan):
+        while hosts_to_discover(plan):
             await asyncio.sleep(_DISCOVERY_SECONDS)
-            if (addresses := await addresses_of(hosts, self._addresses, self._look_up)) != self._addresses:
+            if (addresses := await addresses_of(plan, self._addresses, self._look_up)) != self._addresses:
                 staying = {host: each & self._addresses[host] for host, each in addresses.items()}
                 # An address that has left must go even if a new one is refused.
                 if not await self._take_addresses(plan, addresses) and staying != self._addresses:
@@ -191,19 +201,13 @@ class Runtime:
         if not self.context.store_health.healthy:
             return "the store is unavailable"
         backends = self.backends.current.values()
-        checked = [backend for backend in backends if backend.checked.is_set()]
         # A quick backend must not draw traffic to a new gateway whose other tenants would be refused.
-        is_starting = now() < self._started + _RELOAD_CHECK_SECONDS and any(
-            not any(each.checked.is_set() for each in tenant.backends) for tenant in self.context.tenants.values()
-        )
-        is_usable = any(backend.refusal(route) is None for backend in checked for route in backend.open_routes)
-        if is_usable and not is_starting:
+        if now() < self._starting_until and any(_is_awaited(each.backends) for each in self.context.tenants.values()):
+            return _BEING_CHECKED
+        self._starting_until = 0.0
+        if any(map(_is_usable, backends)):
             return None
-        return (
-            "no backend is usable; the log says why"
-            if len(checked) == len(backends)
-            else "the backends are being checked"
-        )
+        return _BEING_CHECKED if _is_awaited(backends) else "no backend is usable; the log says why"
 
     def answer_probe(self, exchange: Exchange) -> None:
         problem = self.unready if exchange.path == "/ready" else None
