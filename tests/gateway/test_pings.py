@@ -7,6 +7,7 @@ import pytest
 
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
+from partywall.wire.routes import DIALECTS
 from tests.support.fleet import peek
 from tests.support.world import chat, policy, world
 
@@ -41,7 +42,11 @@ async def test_an_error_after_a_ping_is_an_event(streamed, status):
     assert reply.status == status and (reply.events[-1] if streamed else reply.json)["error"]["code"] == "engine_failed"
 
 
-async def test_an_error_after_a_ping_is_as_long_as_any_other_that_is_padded():
+@pytest.mark.parametrize("route", ["chat", "responses", "messages"])
+async def test_an_error_after_a_ping_is_as_long_as_any_other_that_is_padded(route):
+    dialect = DIALECTS[route]
+    body = dialect.simple_request("hello", 16) | {"model": "simulated", "stream": True}
+
     async def sizes(message):
         app = SimApp()
 
@@ -53,8 +58,8 @@ async def test_an_error_after_a_ping_is_as_long_as_any_other_that_is_padded():
 
         rules = {"scheduling": {"sensitive_tenants": "shared", "lanes": 1}, "timing": {"pad_until": "reply"}}
         async with world(policy(rules, sensitive=True), main=server) as w:
-            _, reply = await asyncio.gather(w.send("victim", chat("slowly")), w.send("victim", chat(stream=True)))
+            _, reply = await asyncio.gather(w.send("victim", chat("slowly")), w.send("victim", body, dialect.path))
         assert reply.status == 200 and message in reply.body
         return [len(data) for _, data in reply.writes]
 
-    assert await sizes(b"short") == await sizes(b"a good deal longer")
+    assert await sizes(b"short") == await sizes("語".encode() * 800)

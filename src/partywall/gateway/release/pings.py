@@ -38,8 +38,8 @@ class PingedOutlet:
         error = decode_object(body[0]).get("error")
         code, message = dig(error, "code") or dig(error, "type"), dig(error, "message")
         event = self._dialect.frame(self._dialect.error_event(status, str(code), str(message), None), 0)
-        # The body may have been padded, so only its whole length may show.
-        self._outlet.end(b":".ljust(sum(map(len, body)) + _FRAMING_BYTES - len(event)) + b"\n\n" + event)
+        # The body may have been padded, so only its whole length may show. An event can hold the message twice.
+        self._outlet.end(b":".ljust(2 * sum(map(len, body)) + _FRAMING_BYTES - len(event)) + b"\n\n" + event)
 
     def start(self, headers: Mapping[str, str], data: bytes = b"") -> None:
         self._outlet.write(data) if self._is_open else self._outlet.start(headers, data)
