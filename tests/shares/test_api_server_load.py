@@ -6,9 +6,11 @@ from collections import Counter
 import pytest
 
 from partywall.controls.shares.core import dispatch, marking
-from partywall.controls.shares.core.spacing import Spacer
+from partywall.controls.shares.core.spacing import Lateness, Spacer
+from partywall.net.clock import sleep_until
 from tests.shares.test_non_interference import transcript
 from tests.support.shares import FOLLOWING, decisions, engine, shares_policy
+from tests.support.virtual import run
 from tests.support.world import chat, world
 
 SLOW_CHUNKS = FOLLOWING | {"chunk_spacing": "4ms"}
@@ -47,12 +49,11 @@ def test_a_burst_is_spaced_and_its_stamps_allow_for_its_queue():
 
 def test_requests_that_were_late_together_lengthen_the_allowance_once():
     def allowance_after(episodes):
-        spacer = Spacer()
+        lateness = Lateness()
         for episode in range(episodes):
             for _ in range(30):
-                spacer.note_late(1, sent=100 + episode, time=100.5 + episode)
-        sent, stamp = spacer.take(100 + episodes, 0, 0.04)
-        return stamp - sent
+                lateness.note(1, sent=100 + episode, time=100.5 + episode)
+        return 0.04 * lateness.factor(100 + episodes)
 
     assert allowance_after(1) == pytest.approx(0.04) and 0.04 < allowance_after(2) < 0.06 < allowance_after(3) < 0.09
 
@@ -74,3 +75,48 @@ async def test_a_slower_way_to_the_scheduler_is_soon_allowed_for(delay, tokens):
         app.shares._receive = slowly
         replies = await asyncio.gather(*map(request, range(24)))
         assert all(reply.status == 200 for reply in replies) and 0 < w.state("prober").events["slips"] <= 6
+
+
+def test_the_stores_delay_does_not_decide_which_allowance_a_request_gets():
+    async def scenario(store_delay=None, at=None):
+        async with world(shares_policy(), main=(app := engine())) as w:
+            receive, take = app.shares._receive, w.runtime.leases.take
+
+            async def late(*arguments):
+                await asyncio.sleep(0.12)
+                return await receive(*arguments)
+
+            async def slowly(*arguments, **options):
+                await asyncio.sleep(store_delay)
+                return await take(*arguments, **options)
+
+            app.shares._receive = late
+            await sleep_until(1060)
+            await w.send("prober", chat(max_tokens=1))
+            await sleep_until(1061)
+            second = asyncio.create_task(w.send("prober", chat(max_tokens=100, stream=True)))
+            if not at:
+                return (await second).writes[0][0]
+            await sleep_until(1061.1)
+            app.shares._receive, w.runtime.leases.take = receive, slowly
+            await sleep_until(at)
+            reply, _ = await asyncio.gather(w.send("mate", chat()), second)
+            return round(reply.ended - reply.sent, 4)
+
+    shown = run(scenario())
+    before, just_before, after = (
+        {run(scenario(delay, shown + offset)) for delay in (0.001, 0.005)} for offset in (-0.003, 0.047, 0.06)
+    )
+    assert len(before) == len(just_before) == len(after) == 1 and min(after) > max(before) + 0.01
+
+
+async def test_one_tenants_slow_grammars_lengthen_only_its_own_allowance():
+    schema = {"name": "slow", "schema": {"type": "object", "description": "x" * 100}}
+    body = chat(max_tokens=1, response_format={"type": "json_schema", "json_schema": schema})
+    async with world(shares_policy(), main=engine(compile=0.001)) as w:
+        usual = await w.send("mate", chat())
+        for _ in range(20):
+            await w.send("prober", body)
+        later = await w.send("mate", chat())
+        assert 0 < w.state("prober").events["slips"] < 10
+        assert later.ended - later.sent == pytest.approx(usual.ended - usual.sent, abs=0.01)

@@ -455,14 +455,89 @@ async def test_a_sensitive_tenants_failure_does_not_prolong_the_suspicion_of_ano
 async def test_a_new_gateway_is_ready_once_each_tenant_has_a_checked_backend_or_after_a_while(monkeypatch):
     monkeypatch.setattr("partywall.gateway.process.runtime._RELOAD_CHECK_SECONDS", 20)
 
-    async def slow(exchange):
-        await asyncio.sleep(200 * (exchange.method == "POST"))
-        return await SimApp()(exchange)
-
     document = fleet(["a", "b"])
     document["tenants"][0]["backends"] = ["b"]
-    async with world(document, b=slow, wait=False) as w:
+    async with world(document, b=never_checked, wait=False) as w:
         await w.backend("a").checked.wait()
         assert w.runtime.unready == "the backends are being checked"
         await asyncio.sleep(20)
         assert not w.runtime.unready and not w.backend("b").checked.is_set()
+
+
+@pytest.mark.parametrize("own", [{}, {"discover": "dns"}], ids=["fixed", "discovered"])
+async def test_a_failed_look_up_does_not_give_a_dedicated_engine_to_others(own):
+    names = {"stock": {"10.0.0.1", "10.0.0.2"}, "own": {"10.0.0.2"}}
+    backends = [backend(name="stock", discover="dns"), backend(name="own", tenants=["victim"], **own)]
+    async with world(policy(backends=backends), look_up=resolver(names)) as w:
+        names["own"] = set()
+        await asyncio.sleep(5)
+        assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
+
+
+async def test_a_fixed_backend_that_cannot_be_looked_up_keeps_an_address_that_another_name_gains():
+    names = {"stock": {"10.0.0.1"}, "own": {"10.0.0.2"}}
+    backends = [backend(name="stock", discover="dns"), backend(name="own", tenants=["victim"])]
+    async with world(policy(backends=backends), look_up=resolver(names)) as w:
+        names |= {"stock": {"10.0.0.1", "10.0.0.2"}, "own": set()}
+        await asyncio.sleep(5)
+        assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
+
+
+def refuse_tenants(w, after):
+    """The gateway's own requests still pass, so the engine is not taken to be down."""
+    request = w.engines["main"].request
+
+    async def refuse(method, path, headers, data=b"", **options):
+        if b"hello" not in data:
+            return await request(method, path, headers, data, **options)
+        await asyncio.sleep(after)
+        raise ConnectError("no port is free", local=True)
+
+    w.engines["main"].request = refuse
+
+
+def test_a_move_that_is_refused_shows_only_a_rung_of_the_delay():
+    async def refusals(delay):
+        async with world(mixed(metering={"per_tenant_query_quota": {"requests": 8}}), main=engine()) as w:
+            refuse_tenants(w, delay)
+            await sleep_until(1060.1)
+            replies = await asyncio.gather(*(w.send("prober", chat(f"hello {n}")) for n in range(8)))
+            return [round(reply.ended - reply.sent, 4) for reply in replies if reply.status == 429]
+
+    assert run(refusals(0.051)) == run(refusals(0.059)) != []
+
+
+async def test_moves_that_cannot_be_paid_for_end_together():
+    document = mixed(metering={"leakage_budget_bits": 1000}, scheduling={"lanes": 256})
+    async with world(document, main=engine()) as w:
+        refuse_tenants(w, 0.3)
+        replies = await asyncio.gather(*(w.send("prober", chat(f"hello {n}")) for n in range(160)))
+        cut = [reply for reply in replies if reply.status == 503]
+        assert {reply.json["error"]["code"] for reply in cut} == {"leakage_budget_exceeded"}
+        assert len(cut) == w.state("prober").events["slips"] > 20 and len({round(each.ended, 3) for each in cut}) == 1
+
+
+async def never_checked(exchange):
+    await asyncio.sleep(200 * (exchange.method == "POST"))
+    return await SimApp()(exchange)
+
+
+async def test_a_dead_backend_does_not_make_a_new_gateway_ready():
+    async def dead(exchange):
+        exchange.outlet.respond(503, JSON, b"{}")
+
+    document = fleet()
+    document["tenants"][0]["backends"] = ["b", "c"]
+    async with world(document, b=never_checked, c=dead, wait=False) as w:
+        await w.backend("a").checked.wait(), await w.backend("c").checked.wait()
+        assert w.runtime.unready == "the backends are being checked"
+
+
+async def test_a_new_gateway_stays_ready_when_one_tenants_replica_is_replaced():
+    names, document = {"a": {"10.0.0.1"}, "b": {"10.0.0.2"}}, fleet(["a", "b"], discover="dns")
+    document["tenants"][0]["backends"] = ["b"]
+    async with world(document, look_up=resolver(names), **{"b@10.0.0.3": never_checked}) as w:
+        assert not w.runtime.unready
+        names["b"] = {"10.0.0.3"}
+        await asyncio.sleep(3)
+        assert not w.runtime.unready and not w.backend("b@10.0.0.3").checked.is_set()

@@ -14,7 +14,7 @@ from partywall.controls.shares.canary import check_shares
 from partywall.controls.shares.connection import share_seal
 from partywall.controls.shares.core.messages import Status, microseconds
 from partywall.controls.shares.core.prices import running_bits, share_slip_bits
-from partywall.controls.shares.core.spacing import Spacer
+from partywall.controls.shares.core.spacing import Lateness, Spacer
 from partywall.controls.shares.core.table import POOL, divide
 from partywall.controls.shares.funds import Funds
 from partywall.controls.shares.link import ShareLink
@@ -45,6 +45,7 @@ class Shares(Control):
         self.funds = Funds(backend, services, self._cut_the_spent)
         self.relays: dict[int, Relay] = {}
         self._spacers: defaultdict[str, Spacer] = defaultdict(Spacer)
+        self._lateness: defaultdict[tuple[str, str], Lateness] = defaultdict(Lateness)
 
     @staticmethod
     def applies_to(plan: BackendPlan) -> bool:
@@ -70,7 +71,9 @@ class Shares(Control):
         has_grammar = not admission.features.keys().isdisjoint(_COMPILED)
         assert backend.config.ticks
         relay, spacer = self._relay(admission.rank or 0), self._spacers[tenant.share]
-        terms = Terms(self.link, relay, self.funds, tenant, backend.config.ticks, most_tokens, has_grammar, spacer)
+        # A grammar that compiles slowly says nothing about other tenants' requests, and must not hold them up.
+        lateness, ticks = self._lateness[tenant.share, tenant.name if has_grammar else ""], backend.config.ticks
+        terms = Terms(self.link, relay, self.funds, tenant, ticks, most_tokens, has_grammar, spacer, lateness)
         admission.schedule = InShare(self, terms, admission.demand.costs.size, admission.schedule)
 
     def streams_seen_by(self, share: str, time: float) -> int:
@@ -160,7 +163,7 @@ class InShare(Schedule):
         terms, slip = self._terms, share_slip_bits(self._terms.most_tokens, self._terms.has_grammar)
         await terms.funds.prepare(terms.tenant, meter, slip, terms.link.own_epoch + time)
         streams = self._shares.streams_seen_by(terms.tenant.share, time)
-        allowance = terms.ticks.allowance_for(self._size, terms.has_grammar, streams)
+        allowance = terms.ticks.allowance_for(self._size, terms.has_grammar, streams) * terms.lateness.factor(time)
         time, not_before = terms.spacer.take(time, terms.ticks.spacing_for(self._size), allowance)
         self._allowance = not_before - time
         await sleep_until(time)

@@ -15,7 +15,7 @@ from operator import attrgetter
 from typing import Protocol
 
 from partywall.controls.padding.release import DITHER_SECONDS
-from partywall.controls.shares.core.holding import Barrier
+from partywall.controls.shares.core.holding import PAST_THIS_RUNG, Barrier, slip_deadline
 from partywall.controls.shares.core.messages import Mark, Stamp, microseconds
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.funds import Funds
@@ -72,10 +72,11 @@ class Relay:
         self._scheduler, self._stalls = "", 0
         self._heard_at = self._pool_wrote_at = 0.0
         self._is_watching = False
+        self._withdrawn = 0
 
     @property
     def has_replies(self) -> bool:
-        return bool(self._replies)
+        return bool(self._replies or self._withdrawn)
 
     def take_slot(self) -> tuple[int, int]:
         """And a serial number."""
@@ -136,6 +137,24 @@ class Relay:
             await sleep_until(next_multiple(_GRID_SECONDS, -self._link.own_epoch))
             for reply in [reply for reply in self._replies if self._funds.is_spent(reply.tenant)]:
                 reply.cut(budget_spent())
+
+    async def wait_until_paid(self, tenant: TenantPlan, kept: float) -> float:
+        """For a request that goes to another backend. Returns at a rung of its ladder, or ends with the spent."""
+        funds, rung = self._funds, slip_deadline(kept, now())
+        self._withdrawn += 1
+        try:
+            while True:
+                point = next_multiple(_GRID_SECONDS, -self._link.own_epoch)
+                await sleep_until(min(point, rung))
+                if point < rung:
+                    if funds.is_spent(tenant):
+                        raise budget_spent()
+                elif funds.are_covered and not funds.is_spent(tenant):
+                    return rung
+                else:
+                    rung = slip_deadline(kept, now() + PAST_THIS_RUNG)
+        finally:
+            self._withdrawn -= 1
 
     def _watch_while_needed(self) -> None:
         if not self._is_watching:

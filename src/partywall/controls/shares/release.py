@@ -12,7 +12,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from partywall.controls.padding.release import FIXED_ERRORS
-from partywall.controls.shares.core.holding import slip_deadline
+from partywall.controls.shares.core.holding import PAST_THIS_RUNG, slip_deadline
 from partywall.controls.shares.core.messages import MARKS_HEADER, Mark, Stamp, microseconds
 from partywall.controls.shares.core.prices import (
     LATE_REQUEST_BITS,
@@ -21,7 +21,7 @@ from partywall.controls.shares.core.prices import (
     share_positions,
     share_slip_bits,
 )
-from partywall.controls.shares.core.spacing import Spacer
+from partywall.controls.shares.core.spacing import Lateness, Spacer
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.funds import Funds
 from partywall.controls.shares.link import ShareLink
@@ -52,7 +52,6 @@ TRANSITIONS: dict[ReleaseState, dict[ReleaseEvent, ReleaseState]] = {
 }
 _UNMARKED = "a tenant's reply came without this scheduler's marks; `url` may lead to more than one engine"
 _STEPS_FOR_A_TOKEN = 100
-_PAST_THIS_RUNG = 0.001
 
 
 @dataclass(frozen=True)
@@ -67,6 +66,7 @@ class Terms:
     most_tokens: int
     has_grammar: bool
     spacer: Spacer
+    lateness: Lateness
 
 
 class HeldRelease(Stamped, Release):
@@ -167,8 +167,9 @@ class HeldRelease(Stamped, Release):
         self._hang_up_time = max(microseconds(link.epoch + at + self._terms.ticks.allowance), self.stamp.not_before)
         return link.hang_up(self._rank, self.stamp.id, self._hang_up_time)
 
-    def retry_time(self) -> float:
-        return slip_deadline(self._kept, now())
+    async def withdraw(self) -> float:
+        self.stop()
+        return await self._relay.wait_until_paid(self.tenant, self._kept)
 
     def stop(self) -> None:
         if self._to:
@@ -182,7 +183,7 @@ class HeldRelease(Stamped, Release):
             self._kept = self._timer.time
             if self._rung:
                 # Its first part shows that it was late, and its end may be minutes away.
-                self._terms.spacer.note_late(self._rung, self._sent, self._kept)
+                self._terms.lateness.note(self._rung, self._sent, self._kept)
             self._write(parts)
 
     def miss(self) -> None:
@@ -259,7 +260,7 @@ class HeldRelease(Stamped, Release):
 
     def _leave_if_paid(self) -> None:
         if self._bits and not self._terms.funds.are_covered:
-            self._timer.at(slip_deadline(self._kept, now() + _PAST_THIS_RUNG), self._leave_if_paid)
+            self._timer.at(slip_deadline(self._kept, now() + PAST_THIS_RUNG), self._leave_if_paid)
         elif not self._is_closed:
             self._write(self._parts)
 
@@ -311,7 +312,7 @@ class HeldRelease(Stamped, Release):
         self._terms.spacer.count_stream(self._timer.time, -self.stamp.streamed)
         if self._rung:
             self._owe(LATE_REQUEST_BITS, "it reached the scheduler late")
-            self._terms.spacer.note_late(self._rung, self._sent, self._timer.time)
+            self._terms.lateness.note(self._rung, self._sent, self._timer.time)
 
     def _end(self, ending: Ending) -> None:
         if to := self._to:

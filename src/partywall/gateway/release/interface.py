@@ -55,8 +55,12 @@ class Release(Sink, ABC):
         """For a request with deadlines. Returns whether it will still end by its schedule."""
         return True
 
-    def retry_time(self) -> float:
-        """When a request that never reached its engine may start on another."""
+    async def withdraw(self) -> float:
+        """Stop, since the request never reached its engine. Returns when it may start on another, with that time.
+
+        May raise a `Refusal`.
+        """
+        self.stop()
         return now()
 
 

@@ -121,6 +121,7 @@ class Request(Progress):
             self._body, self._choices = (parsed, bulk), parsed.choices
             ticket, schedule = self._issue(self._tenant)
             self._watch_for_probing(ticket)
+            self._go_to(ticket, schedule)
             await self._reserve(ticket, schedule)
         if ticket.streamed:
             pings = PingedOutlet(exchange.outlet, self._dialect, self._reply_headers, self._arrived)
@@ -133,35 +134,40 @@ class Request(Progress):
             context, tenant, self._user, self._flagged, self._dialect, *self._body, time, self._rng, self._tried
         )
 
-    async def _reserve(self, ticket: Ticket, schedule: Schedule) -> None:
-        tenant, time = self._tenant, self._context.epoch + self._arrived
-        self._ticket, self._schedule, self._loads = ticket, schedule, self._context.loads_of(tenant)
+    def _go_to(self, ticket: Ticket, schedule: Schedule) -> None:
+        self._leave_the_backend()
+        self._ticket, self._schedule, self._loads = ticket, schedule, self._context.loads_of(self._tenant)
         self._loads[ticket.backend.name] += 1
-        charge = ticket.backend.plan.charge(tenant.plan)
-        self._reservation = await tenant.meter.reserve(ticket.demand, self._choices, charge, time, schedule.worst_bits)
 
-    def _leave_the_backend(self, ending: Ending) -> None:
+    def _leave_the_backend(self) -> None:
         if self._ticket and self._loads is not None:
             self._loads[name := self._ticket.backend.name] -= 1
             if not self._loads[name]:
                 del self._loads[name]
+        self._loads = None
+
+    async def _reserve(self, ticket: Ticket, schedule: Schedule) -> None:
+        tenant, time = self._tenant, self._context.epoch + self._arrived
+        charge = ticket.backend.plan.charge(tenant.plan)
+        self._reservation = await tenant.meter.reserve(ticket.demand, self._choices, charge, time, schedule.worst_bits)
+
+    def _pay(self, ending: Ending) -> None:
         if self._reservation:
             self._reservation.settle(self._outcome(ending))
-        self._loads = self._reservation = None
+        self._reservation = None
 
     async def _move(self, ticket: Ticket, schedule: Schedule, start: float) -> float:
         """To another backend. The request keeps its lane, and its place among its tenant's. Returns its new start."""
         self._lifecycle.enter("waiting")
         self._lifecycle.reached_engine = False
-        start = max(start, self._lane_start or start)
-        if self._release:
-            start = self._release.retry_time()
-            self._state.events["slips"] += self._has_deadlines
-            self._release.stop()
-        self._leave_the_backend(Ending(unreachable(), on_time=False))
+        self._state.events["slips"] += bool(self._release) and self._has_deadlines
+        self._go_to(ticket, schedule)
+        # Before this time, a balance or a refusal would show when the first backend failed.
+        start = await self._release.withdraw() if self._release else max(start, self._lane_start or start)
+        await sleep_until(start)
+        self._pay(Ending(unreachable(), on_time=False))
         self._release = None
         await self._reserve(ticket, schedule)
-        await sleep_until(start)
         return start
 
     def _identify_again(self) -> None:
@@ -284,7 +290,8 @@ class Request(Progress):
         if self.usage and not ending.refusal:
             seconds = now() - self._arrived
             state.count_reply(self.usage, self._first_seconds or seconds, seconds)
-        self._leave_the_backend(ending)
+        self._leave_the_backend()
+        self._pay(ending)
         self._lifecycle.abort("schedule_ended")
         if self._ended and not self._ended.done():
             self._ended.set_result(None)

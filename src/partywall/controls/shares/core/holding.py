@@ -23,6 +23,7 @@ _SMALL_RUNG = 2
 _PATIENCE = 1_000_000
 """How long a pause waits for a few replies, once the others are on time again."""
 _FIRST_RUNG_SECONDS, _RUNG_GROWTH = 0.1, 1.3
+PAST_THIS_RUNG = 0.001
 
 
 @dataclass(slots=True)
