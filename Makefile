@@ -10,7 +10,9 @@ demo-llama: tools
 	$(BIN)/partywall demo --llama-cpp .tools/smollm2-3-layers.gguf --llama-server .tools/env/bin/llama-server
 
 # More workers than cores, since the tests on real servers mostly wait.
+# The tests start hundreds of processes, which would each compile the source where Python may not keep bytecode.
 test: tools
+	$(BIN)/python -m compileall -q src devtools
 	$(BIN)/pytest -n 4 --dist worksteal
 
 test-deploy: tools
