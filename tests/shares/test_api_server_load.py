@@ -41,10 +41,10 @@ def test_chunks_do_not_show_another_shares_streams(monkeypatch, counts_everyone)
 
 def test_a_burst_is_spaced_and_its_stamps_allow_for_its_queue():
     spacer = Spacer()
-    sent, stamps = zip(*(spacer.take(100, 0.01, 0.04) for _ in range(200)), strict=True)
-    assert sent[:3] == pytest.approx((100, 100.01, 100.02)) and stamps[:3] == pytest.approx((100.04, 100.06, 100.08))
-    assert stamps[-1] - sent[-1] == pytest.approx(0.54)
-    assert spacer.take(200, 0.01, 0.04) == pytest.approx((200, 200.04))
+    sent, queues = zip(*(spacer.take(100, 0.01) for _ in range(200)), strict=True)
+    assert sent[:3] == pytest.approx((100, 100.01, 100.02)) and queues[:3] == pytest.approx((0, 0.01, 0.02))
+    assert queues[-1] == pytest.approx(0.5)
+    assert spacer.take(200, 0.01) == pytest.approx((200, 0))
 
 
 def test_requests_that_were_late_together_lengthen_the_allowance_once():

@@ -11,6 +11,7 @@ import msgspec
 import pytest
 from rich.console import Console
 
+from partywall.controls.padding.release import DITHER_SECONDS
 from partywall.gateway.process.discovery import in_dns
 from partywall.gateway.process.metrics import render
 from partywall.gateway.process.status import Status, status_of
@@ -43,6 +44,12 @@ def mixed(**sections):
     return document
 
 
+def two_with_shares(**sections):
+    document = shares_policy(**sections)
+    document["backends"] += [document["backends"][0] | {"name": "more", "url": "http://more", "control": "more:1"}]
+    return document
+
+
 def counts(w):
     return {name: len(w.received(name)) for name in w.engines}
 
@@ -69,9 +76,7 @@ def test_a_sensitive_tenants_load_changes_nobody_elses_route(monkeypatch, is_twi
         monkeypatch.setattr(Context, "loads_of", lambda self, tenant: self.ordinary_loads)
 
     async def routes(victims):
-        document = shares_policy()
-        document["backends"] += [document["backends"][0] | {"name": "more", "url": "http://more", "control": "more:1"}]
-        async with world(document, main=engine(), more=engine()) as w:
+        async with world(two_with_shares(), main=engine(), more=engine()) as w:
             load = [asyncio.create_task(w.send("victim", chat(max_tokens=300))) for _ in range(victims)]
             await asyncio.sleep(0.1)
             await asyncio.gather(*(w.send("prober", chat("same", max_tokens=10 + n)) for n in range(12)), *load)
@@ -318,9 +323,7 @@ async def test_an_engine_is_tried_in_the_slot_of_the_tenant_whose_request_failed
 
 
 async def test_a_sensitive_request_that_was_never_sent_goes_to_its_other_share():
-    document = shares_policy()
-    document["backends"] += [document["backends"][0] | {"name": "more", "url": "http://more", "control": "more:1"}]
-    async with world(document, main=engine(), more=engine()) as w:
+    async with world(two_with_shares(), main=engine(), more=engine()) as w:
 
         async def refuse(*_, **__):
             raise ConnectError("refused", refused=True)
@@ -483,9 +486,9 @@ async def test_a_fixed_backend_that_cannot_be_looked_up_keeps_an_address_that_an
         assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
 
 
-def refuse_tenants(w, after):
+def refuse_tenants(w, after, name="main"):
     """The gateway's own requests still pass, so the engine is not taken to be down."""
-    request = w.engines["main"].request
+    request = w.engines[name].request
 
     async def refuse(method, path, headers, data=b"", **options):
         if b"hello" not in data:
@@ -493,7 +496,7 @@ def refuse_tenants(w, after):
         await asyncio.sleep(after)
         raise ConnectError("no port is free", local=True)
 
-    w.engines["main"].request = refuse
+    w.engines[name].request = refuse
 
 
 def test_a_move_that_is_refused_shows_only_a_rung_of_the_delay():
@@ -541,3 +544,90 @@ async def test_a_new_gateway_stays_ready_when_one_tenants_replica_is_replaced():
         names["b"] = {"10.0.0.3"}
         await asyncio.sleep(3)
         assert not w.runtime.unready and not w.backend("b@10.0.0.3").checked.is_set()
+
+
+async def test_a_probe_before_any_replica_exists_does_not_end_the_start():
+    async def dead(exchange):
+        exchange.outlet.respond(503, JSON, b"{}")
+
+    names, document = {"a": set(), "b": set()}, fleet(["a", "b"], discover="dns")
+    document["tenants"][0]["backends"] = ["b"]
+    async with world(document, look_up=resolver(names), a=dead, b=dead, **{"b@10.0.0.2": never_checked}) as w:
+        assert w.runtime.unready
+        names |= {"a": {"10.0.0.1"}, "b": {"10.0.0.2"}}
+        await asyncio.sleep(3), await w.backend("a@10.0.0.1").checked.wait()
+        assert w.runtime.unready == "the backends are being checked"
+
+
+async def test_a_renamed_host_does_not_gain_the_address_of_a_name_that_cannot_be_looked_up():
+    names = {"stock": {"10.0.0.1", "10.0.0.2"}, "alias": {"10.0.0.1", "10.0.0.2"}, "own": {"10.0.0.2"}}
+    backends = [backend(name="stock", discover="dns"), backend(name="own", discover="dns", tenants=["victim"])]
+    async with world(policy(backends=backends), look_up=resolver(names)) as w:
+        names["own"], backends[0]["url"] = set(), "http://alias"
+        await w.reload(policy(backends=backends))
+        assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
+
+
+async def routed_to(w, who, name="main"):
+    """A text that goes to that backend."""
+    for text in (f"hello {number}" for number in range(99)):
+        before = len(w.received(name))
+        await w.send(who, chat(text))
+        if len(w.received(name)) > before:
+            return text
+    raise AssertionError(f"nothing goes to {name}")
+
+
+def test_a_padded_stream_that_moves_shows_only_a_rung_of_the_delay():
+    async def writes(delay):
+        async with world(two_with_shares(), main=engine(), more=engine()) as w:
+            text = await routed_to(w, "victim")
+            refuse_tenants(w, delay)
+            await sleep_until(1060.1)
+            reply = await w.send("victim", chat(text, stream=True))
+            assert {event["id"] for event in reply.events} == {reply.headers["x-request-id"]}
+            return [at for at, _ in reply.writes]
+
+    # Looking for another backend draws a seed, which shifts this world's seeded dithers.
+    assert run(writes(1.2)) == pytest.approx(run(writes(1.4)), abs=DITHER_SECONDS) != run(writes(1.6))
+
+
+def test_until_its_rung_a_request_that_moves_keeps_its_lane_and_its_load():
+    async def seen(delay):
+        async with world(mixed(scheduling={"lanes": 1}), main=engine()) as w:
+            text = await routed_to(w, "prober")
+            refuse_tenants(w, delay)
+            await sleep_until(1060.1)
+            moving = asyncio.create_task(w.send("prober", chat(text, stream=True), hang_up_after=1.3))
+            await asyncio.sleep(0.01)
+            behind = asyncio.create_task(w.send("prober", chat(IMAGE)))
+            await asyncio.sleep(1.35)
+            loads = dict(w.runtime.context.ordinary_loads), w.backend().controls[-1].streams_seen_by("", now())
+            await moving
+            return loads, round((await behind).ended, 4), w.state("prober").events["slips"]
+
+    assert run(seen(1.2)) == run(seen(1.4))
+
+
+async def test_a_move_that_is_refused_makes_the_next_request_of_its_lane_no_slip():
+    document = two_with_shares(scheduling={"lanes": 1}, metering={"per_tenant_query_quota": {"requests": 20}})
+    async with world(document, main=engine(), more=engine()) as w:
+        failing, other = await routed_to(w, "victim"), await routed_to(w, "victim", "more")
+        while w.account("victim", "requests").remaining > 2:
+            await w.send("victim", chat(other))
+        refuse_tenants(w, 1.2)
+        replies = await asyncio.gather(w.send("victim", chat(failing)), w.send("victim", chat(other)))
+        assert [reply.status for reply in replies] == [429, 200] and w.state("victim").events["slips"] == 1
+
+
+@pytest.mark.parametrize("leaving", [1, 2, 3])
+async def test_a_request_that_moves_outlives_any_one_replica(leaving):
+    names = {"main": {f"10.0.0.{n}" for n in (1, 2, 3)}}
+    engines = {f"main@{address}": engine() for address in names["main"]}
+    async with world(shares_policy(main={"discover": "dns"}), look_up=resolver(names), **engines) as w:
+        text = await routed_to(w, "victim", "main@10.0.0.1")
+        refuse_tenants(w, 12, "main@10.0.0.1")
+        moving = asyncio.create_task(w.send("victim", chat(text)))
+        await asyncio.sleep(12.1)
+        names["main"].remove(f"10.0.0.{leaving}")
+        assert (await moving).status == 200 and w.state("victim").events["slips"] == 1

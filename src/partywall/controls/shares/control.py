@@ -163,10 +163,10 @@ class InShare(Schedule):
         terms, slip = self._terms, share_slip_bits(self._terms.most_tokens, self._terms.has_grammar)
         await terms.funds.prepare(terms.tenant, meter, slip, terms.link.own_epoch + time)
         streams = self._shares.streams_seen_by(terms.tenant.share, time)
-        allowance = terms.ticks.allowance_for(self._size, terms.has_grammar, streams) * terms.lateness.factor(time)
-        time, not_before = terms.spacer.take(time, terms.ticks.spacing_for(self._size), allowance)
-        self._allowance = not_before - time
+        allowance = terms.ticks.allowance_for(self._size, terms.has_grammar, streams)
+        time, backlog = terms.spacer.take(time, terms.ticks.spacing_for(self._size))
         await sleep_until(time)
+        self._allowance = backlog + allowance * terms.lateness.factor(time)
         return time
 
     def start(self, to: Recipient, time: float) -> Release:

@@ -168,13 +168,17 @@ class HeldRelease(Stamped, Release):
         return link.hang_up(self._rank, self.stamp.id, self._hang_up_time)
 
     async def withdraw(self) -> float:
-        self.stop()
-        return await self._relay.wait_until_paid(self.tenant, self._kept)
+        self._owe(self._slip_bits, "it moves to another backend")
+        self._relay.leave(self)
+        rung = await self._relay.wait_until_paid(self.tenant, self._kept)
+        self._settle(rung)
+        self._inner.stop()
+        return rung
 
     def stop(self) -> None:
         if self._to:
             self._slip_if(self._state != "unheld", "it was cut short")
-            self._settle()
+            self._settle(self._timer.time)
         self._inner.stop()
 
     def hand_over(self, parts: list[Part]) -> None:
@@ -306,15 +310,15 @@ class HeldRelease(Stamped, Release):
             self._is_closed = True
             self._inner.finish(part) if isinstance(part, Answer) else self._inner.fail(part)
 
-    def _settle(self) -> None:
+    def _settle(self, time: float) -> None:
         self._to = None
         self._relay.leave(self)
-        self._terms.spacer.count_stream(self._timer.time, -self.stamp.streamed)
+        self._terms.spacer.count_stream(time, -self.stamp.streamed)
         if self._rung:
             self._owe(LATE_REQUEST_BITS, "it reached the scheduler late")
-            self._terms.lateness.note(self._rung, self._sent, self._timer.time)
+            self._terms.lateness.note(self._rung, self._sent, time)
 
     def _end(self, ending: Ending) -> None:
         if to := self._to:
-            self._settle()
+            self._settle(self._timer.time)
             to.on_end(Ending(ending.refusal, ending.on_time and not self._bits, self._timer.time))

@@ -33,7 +33,7 @@ async def addresses_of(plan: Plan, known: dict[str, frozenset[str]], look_up: Lo
 
     hosts, nothing = hosts_to_discover(plan), frozenset[str]()
     found = dict(zip(hosts, await asyncio.gather(*map(one, hosts)), strict=True))
-    gained = nothing.union(*(each - known.get(host, nothing) for host, each in found.items() if each))
+    gained = nothing.union(*(each - known[host] for host, each in found.items() if each and known.get(host)))
     # A backend that is called by its name may still be in use at any address that it had.
     in_use = {Address.parse(each.url).host for each in plan.policy.backends if not each.discover}
     kept = {host: each if host in in_use else each - gained for host, each in known.items()}

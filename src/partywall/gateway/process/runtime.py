@@ -204,8 +204,8 @@ class Runtime:
         # A quick backend must not draw traffic to a new gateway whose other tenants would be refused.
         if now() < self._starting_until and any(_is_awaited(each.backends) for each in self.context.tenants.values()):
             return _BEING_CHECKED
-        self._starting_until = 0.0
         if any(map(_is_usable, backends)):
+            self._starting_until = 0.0
             return None
         return _BEING_CHECKED if _is_awaited(backends) else "no backend is usable; the log says why"
 

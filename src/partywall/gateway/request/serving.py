@@ -5,6 +5,8 @@ import contextlib
 from collections import Counter
 from dataclasses import replace
 
+from msgspec import structs
+
 from partywall.controls.core.ordering import Line, Place, burst_line
 from partywall.gateway.backend.backend import Backend
 from partywall.gateway.backend.fetching import fetch
@@ -80,9 +82,9 @@ class Request(Progress):
             with lifecycle:
                 await self._admit()
                 start = await self._take_a_lane()
-            while other := await self._try_its_backend(start):
+            while await self._try_its_backend(start):
                 with lifecycle:
-                    start = await self._move(*other, start)
+                    start = await self._move(start)
             lifecycle.enter("releasing")
             if not self._ending:
                 self._ended = asyncio.get_running_loop().create_future()
@@ -121,7 +123,6 @@ class Request(Progress):
             self._body, self._choices = (parsed, bulk), parsed.choices
             ticket, schedule = self._issue(self._tenant)
             self._watch_for_probing(ticket)
-            self._go_to(ticket, schedule)
             await self._reserve(ticket, schedule)
         if ticket.streamed:
             pings = PingedOutlet(exchange.outlet, self._dialect, self._reply_headers, self._arrived)
@@ -134,41 +135,36 @@ class Request(Progress):
             context, tenant, self._user, self._flagged, self._dialect, *self._body, time, self._rng, self._tried
         )
 
-    def _go_to(self, ticket: Ticket, schedule: Schedule) -> None:
-        self._leave_the_backend()
-        self._ticket, self._schedule, self._loads = ticket, schedule, self._context.loads_of(self._tenant)
+    async def _reserve(self, ticket: Ticket, schedule: Schedule) -> None:
+        tenant, time = self._tenant, self._context.epoch + self._arrived
+        self._ticket, self._schedule, self._loads = ticket, schedule, self._context.loads_of(tenant)
         self._loads[ticket.backend.name] += 1
+        charge = ticket.backend.plan.charge(tenant.plan)
+        self._reservation = await tenant.meter.reserve(ticket.demand, self._choices, charge, time, schedule.worst_bits)
 
-    def _leave_the_backend(self) -> None:
+    def _leave_the_backend(self, ending: Ending) -> None:
         if self._ticket and self._loads is not None:
             self._loads[name := self._ticket.backend.name] -= 1
             if not self._loads[name]:
                 del self._loads[name]
-        self._loads = None
-
-    async def _reserve(self, ticket: Ticket, schedule: Schedule) -> None:
-        tenant, time = self._tenant, self._context.epoch + self._arrived
-        charge = ticket.backend.plan.charge(tenant.plan)
-        self._reservation = await tenant.meter.reserve(ticket.demand, self._choices, charge, time, schedule.worst_bits)
-
-    def _pay(self, ending: Ending) -> None:
         if self._reservation:
             self._reservation.settle(self._outcome(ending))
-        self._reservation = None
+        self._loads = self._reservation = None
 
-    async def _move(self, ticket: Ticket, schedule: Schedule, start: float) -> float:
+    async def _move(self, start: float) -> float:
         """To another backend. The request keeps its lane, and its place among its tenant's. Returns its new start."""
+        if self._release:
+            # Until this returns nothing about the request may change, or that would show when its backend failed.
+            self._lane_start = await self._release.withdraw()
+            self._state.events["slips"] += self._has_deadlines
         self._lifecycle.enter("waiting")
-        self._lifecycle.reached_engine = False
-        self._state.events["slips"] += bool(self._release) and self._has_deadlines
-        self._go_to(ticket, schedule)
-        # Before this time, a balance or a refusal would show when the first backend failed.
-        start = await self._release.withdraw() if self._release else max(start, self._lane_start or start)
-        await sleep_until(start)
-        self._pay(Ending(unreachable(), on_time=False))
+        self._lifecycle.reached_engine = self._has_lost_its_backend = False
+        self._leave_the_backend(Ending(unreachable(), on_time=False))
         self._release = None
-        await self._reserve(ticket, schedule)
-        return start
+        if not (other := self._on_another_backend()):
+            raise unreachable()
+        await self._reserve(*other)
+        return max(start, self._lane_start or start)
 
     def _identify_again(self) -> None:
         tenant, self._user = self._context.identify(self._exchange.headers)
@@ -228,8 +224,8 @@ class Request(Progress):
             self._pass_on_hang_up(self._hung_up_at)
         return self._release
 
-    async def _try_its_backend(self, start: float) -> tuple[Ticket, Schedule] | None:
-        """If the request never reached its engine, returns its ticket for another backend."""
+    async def _try_its_backend(self, start: float) -> bool:
+        """Returns whether the request never reached its engine, and another backend can take it."""
         assert self._ticket
         try:
             with self._lifecycle:
@@ -239,8 +235,11 @@ class Request(Progress):
                 self._lifecycle.stop_if_aborted()
                 answer = await fetch(self._ticket, release, self)
         except Refusal as refusal:
-            if other := self._on_another_backend(refusal):
-                return other
+            # Under windows or pacing, a tenant's route is fixed.
+            if not (refusal.was_sent or self._ending or self._tenant.plan.masked):
+                self._tried += (self._ticket.backend,)
+                if self._on_another_backend():
+                    return True
             if not self._release or (refusal.code == "client_closed" and self._lifecycle.is_aborted_by("hang_up")):
                 raise
             # The release keeps it, and its traceback would keep this request in a cycle.
@@ -249,17 +248,16 @@ class Request(Progress):
         else:
             self.usage = answer.usage
             release.finish(answer)
-        return None
+        return False
 
-    def _on_another_backend(self, refusal: Refusal) -> tuple[Ticket, Schedule] | None:
+    def _on_another_backend(self) -> tuple[Ticket, Schedule] | None:
         assert self._ticket
-        # Under windows or pacing, a tenant's route is fixed.
-        if refusal.was_sent or self._ending or self._tenant.plan.masked:
-            return None
-        self._tried += (self._ticket.backend,)
-        self._has_lost_its_backend = False
         with contextlib.suppress(Refusal):
-            return self._issue(tenant) if (tenant := self._same_caller(self._ticket)) else None
+            if tenant := self._same_caller(self._ticket):
+                ticket, schedule = self._issue(tenant)
+                # A padded or pinged stream has sent this id in its headers.
+                heading = structs.replace(ticket.heading, id=self._ticket.heading.id)
+                return structs.replace(ticket, heading=heading), schedule
         return None
 
     def _same_caller(self, ticket: Ticket) -> Tenant | None:
@@ -290,8 +288,7 @@ class Request(Progress):
         if self.usage and not ending.refusal:
             seconds = now() - self._arrived
             state.count_reply(self.usage, self._first_seconds or seconds, seconds)
-        self._leave_the_backend()
-        self._pay(ending)
+        self._leave_the_backend(ending)
         self._lifecycle.abort("schedule_ended")
         if self._ended and not self._ended.done():
             self._ended.set_result(None)

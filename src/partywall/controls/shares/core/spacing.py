@@ -35,12 +35,12 @@ class Spacer:
             self._streams += heapq.heappop(self._changes)[1]
         return self._streams
 
-    def take(self, time: float, spacing: float, allowance: float) -> tuple[float, float]:
-        """The times of a request's sending and of its stamp. It keeps the API server for `spacing`."""
+    def take(self, time: float, spacing: float) -> tuple[float, float]:
+        """When a request is sent, and the queue that it may meet. It keeps the API server for `spacing`."""
         sent = max(time, self._next_send) if spacing else time
         backlog = min(max(0.0, self._busy_until - sent), _LONGEST_BACKLOG) if spacing else 0.0
         self._next_send, self._busy_until = sent + spacing, sent + backlog + BUSY * spacing
-        return sent, sent + backlog + allowance
+        return sent, backlog
 
 
 class Lateness:
