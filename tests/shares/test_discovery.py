@@ -1,0 +1,121 @@
+"""Replicas that come and go in DNS."""
+
+import asyncio
+
+import pytest
+
+from partywall.gateway.process.discovery import in_dns
+from partywall.net.clock import now
+from tests.support.backends import counts, fleet, resolver
+from tests.support.shares import engine, shares_policy
+from tests.support.world import backend, chat, policy, tenant, world
+
+
+async def test_replicas_follow_their_name_and_one_that_leaves_finishes_its_reply():
+    addresses = {"10.0.0.1"}
+
+    async def look_up(host):
+        if not addresses:
+            raise OSError("no such name")
+        return frozenset(addresses)
+
+    document = fleet(["pool"], discover="dns")
+    async with world(document, look_up=look_up) as w:
+        running, began = asyncio.create_task(w.send("prober", chat(max_tokens=5000))), now()
+        addresses.add("10.0.0.2")
+        await asyncio.sleep(2.5)
+        addresses.remove("10.0.0.1")
+        await asyncio.sleep(2.5)
+        assert list(w.runtime.backends.current) == ["pool@10.0.0.2"] and not running.done()
+        assert (await running).status == 200 and now() > began + 5
+        addresses.clear()
+        await w.reload(document)
+        await w.backend("pool@10.0.0.2").checked.wait()
+        assert (await w.send("prober", chat())).status == 200 and counts(w)["pool@10.0.0.2"] == 1
+
+
+def test_the_systems_resolver_gives_one_address_for_one_engine():
+    assert asyncio.run(in_dns("localhost")) == {"127.0.0.1"}
+
+
+async def test_on_a_replica_that_has_left_a_sensitive_tenants_hang_up_ends_nobody_elses_reply():
+    async def pools_reply(hang_up_after):
+        names, engines = {"main": {"10.0.0.1"}}, {f"main@10.0.0.{n}": engine() for n in (1, 2)}
+        async with world(shares_policy(main={"discover": "dns"}), look_up=resolver(names), **engines) as w:
+            pool = asyncio.create_task(w.send("prober", chat(max_tokens=1000, stream=True)))
+            await asyncio.sleep(0.1)
+            names["main"] = {"10.0.0.2"}
+            await w.send("victim", chat(max_tokens=1000, stream=True), hang_up_after=hang_up_after)
+            return (await pool).text
+
+    assert await pools_reply(4) == await pools_reply(None)
+
+
+async def test_an_address_that_passes_to_another_name_is_only_that_backends():
+    names = {"stock": {"10.0.0.1"}, "own": {"10.0.0.2"}}
+    backends = [backend(name="stock", discover="dns"), backend(name="own", discover="dns", tenants=["victim"])]
+    async with world(policy(backends=backends), look_up=resolver(names)) as w:
+        for stock, expected in ((set(), ["stock", "own@10.0.0.1"]), ({"10.0.0.1"}, ["stock", "own"])):
+            names |= {"stock": stock, "own": {"10.0.0.1"}}
+            await asyncio.sleep(5)
+            assert list(w.runtime.backends.current) == expected
+        assert w.backend("own").config.url == "http://own.invalid"
+
+
+async def test_a_replica_that_leaves_and_comes_back_keeps_its_leak():
+    names = {"pool": {"10.0.0.1", "10.0.0.2"}}
+    async with world(fleet(["pool"], discover="dns"), look_up=resolver(names)) as w:
+        w.backend("pool@10.0.0.1").record("chat", "leak")
+        for addresses in ({"10.0.0.2"}, {"10.0.0.1", "10.0.0.2"}):
+            names["pool"] = addresses
+            await asyncio.sleep(2.01)
+        await w.backend("pool@10.0.0.1").checked.wait()
+        assert "chat" not in w.backend("pool@10.0.0.1").open_routes
+
+
+async def test_an_address_that_a_fixed_backend_leads_to_is_not_discovered_for_another():
+    names = {"stock": {"10.0.0.1", "10.0.0.2"}, "own": {"10.0.0.2"}}
+    backends = [backend(name="stock", discover="dns"), backend(name="own", tenants=["victim"])]
+    async with world(policy(backends=backends), look_up=resolver(names)) as w:
+        assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
+
+
+async def test_an_address_that_has_left_goes_even_if_the_new_ones_are_refused():
+    names = {"stock": {"10.0.0.1"}, "own": {"10.0.0.2"}}
+    backends = [backend(name=name, engine="sglang", discover="dns") for name in names]
+    backends[1]["tenants"] = ["victim"]
+    tenants = [tenant("victim", sensitive=True), tenant("prober"), tenant("mate")]
+    async with world(policy(backends=backends, tenants=tenants), look_up=resolver(names)) as w:
+        names |= {"stock": {"10.0.0.3"}, "own": {"10.0.0.1"}}
+        await asyncio.sleep(2.5)
+        assert list(w.runtime.backends.current) == ["stock", "own"]
+        await asyncio.sleep(2)
+        assert list(w.runtime.backends.current) == ["stock@10.0.0.3", "own@10.0.0.1"]
+
+
+@pytest.mark.parametrize("own", [{}, {"discover": "dns"}], ids=["fixed", "discovered"])
+async def test_a_failed_look_up_does_not_give_a_dedicated_engine_to_others(own):
+    names = {"stock": {"10.0.0.1", "10.0.0.2"}, "own": {"10.0.0.2"}}
+    backends = [backend(name="stock", discover="dns"), backend(name="own", tenants=["victim"], **own)]
+    async with world(policy(backends=backends), look_up=resolver(names)) as w:
+        names["own"] = set()
+        await asyncio.sleep(5)
+        assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
+
+
+async def test_a_fixed_backend_that_cannot_be_looked_up_keeps_an_address_that_another_name_gains():
+    names = {"stock": {"10.0.0.1"}, "own": {"10.0.0.2"}}
+    backends = [backend(name="stock", discover="dns"), backend(name="own", tenants=["victim"])]
+    async with world(policy(backends=backends), look_up=resolver(names)) as w:
+        names |= {"stock": {"10.0.0.1", "10.0.0.2"}, "own": set()}
+        await asyncio.sleep(5)
+        assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
+
+
+async def test_a_renamed_host_does_not_gain_the_address_of_a_name_that_cannot_be_looked_up():
+    names = {"stock": {"10.0.0.1", "10.0.0.2"}, "alias": {"10.0.0.1", "10.0.0.2"}, "own": {"10.0.0.2"}}
+    backends = [backend(name="stock", discover="dns"), backend(name="own", discover="dns", tenants=["victim"])]
+    async with world(policy(backends=backends), look_up=resolver(names)) as w:
+        names["own"], backends[0]["url"] = set(), "http://alias"
+        await w.reload(policy(backends=backends))
+        assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]

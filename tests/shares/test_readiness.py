@@ -1,0 +1,59 @@
+"""When a new gateway says that it is ready."""
+
+import asyncio
+
+from partywall.net.exchange import JSON
+from partywall.sim.app import SimApp
+from tests.support.backends import fleet, resolver
+from tests.support.world import world
+
+
+async def test_a_new_gateway_is_ready_once_each_tenant_has_a_checked_backend_or_after_a_while(monkeypatch):
+    monkeypatch.setattr("partywall.gateway.process.runtime._RELOAD_CHECK_SECONDS", 20)
+
+    document = fleet(["a", "b"])
+    document["tenants"][0]["backends"] = ["b"]
+    async with world(document, b=never_checked, wait=False) as w:
+        await w.backend("a").checked.wait()
+        assert w.runtime.unready == "the backends are being checked"
+        await asyncio.sleep(20)
+        assert not w.runtime.unready and not w.backend("b").checked.is_set()
+
+
+async def never_checked(exchange):
+    await asyncio.sleep(200 * (exchange.method == "POST"))
+    return await SimApp()(exchange)
+
+
+async def test_a_dead_backend_does_not_make_a_new_gateway_ready():
+    async def dead(exchange):
+        exchange.outlet.respond(503, JSON, b"{}")
+
+    document = fleet()
+    document["tenants"][0]["backends"] = ["b", "c"]
+    async with world(document, b=never_checked, c=dead, wait=False) as w:
+        await w.backend("a").checked.wait(), await w.backend("c").checked.wait()
+        assert w.runtime.unready == "the backends are being checked"
+
+
+async def test_a_new_gateway_stays_ready_when_one_tenants_replica_is_replaced():
+    names, document = {"a": {"10.0.0.1"}, "b": {"10.0.0.2"}}, fleet(["a", "b"], discover="dns")
+    document["tenants"][0]["backends"] = ["b"]
+    async with world(document, look_up=resolver(names), **{"b@10.0.0.3": never_checked}) as w:
+        assert not w.runtime.unready
+        names["b"] = {"10.0.0.3"}
+        await asyncio.sleep(3)
+        assert not w.runtime.unready and not w.backend("b@10.0.0.3").checked.is_set()
+
+
+async def test_a_probe_before_any_replica_exists_does_not_end_the_start():
+    async def dead(exchange):
+        exchange.outlet.respond(503, JSON, b"{}")
+
+    names, document = {"a": set(), "b": set()}, fleet(["a", "b"], discover="dns")
+    document["tenants"][0]["backends"] = ["b"]
+    async with world(document, look_up=resolver(names), a=dead, b=dead, **{"b@10.0.0.2": never_checked}) as w:
+        assert w.runtime.unready
+        names |= {"a": {"10.0.0.1"}, "b": {"10.0.0.2"}}
+        await asyncio.sleep(3), await w.backend("a@10.0.0.1").checked.wait()
+        assert w.runtime.unready == "the backends are being checked"
