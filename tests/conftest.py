@@ -24,11 +24,6 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
-def pytest_collection_modifyitems(items):
-    """The longest go first, so that the other workers are not left waiting for them."""
-    items.sort(key=lambda item: item.path.name not in ("test_guide.py", "test_studies.py"))
-
-
 def pytest_terminal_summary(terminalreporter):
     # From the reports, since the tests may have run in other processes.
     reasons = {report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ())}
