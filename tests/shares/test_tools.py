@@ -78,13 +78,13 @@ async def test_the_api_server_is_allowed_for_at_its_slowest(slow_from):
     async def slow_spell():
         await asyncio.sleep(slow_from)
         app.shares._per_request = 0.004
-        await asyncio.sleep(4)
+        await asyncio.sleep(6)
         app.shares._per_request = 0.001
 
     app, plan = engine(), plan_of(shares_policy(ticks=None)).backends[0]
     async with driving(plan, MemoryTransport(app), random.Random(0), dense=False) as driver:
         calibration = ShareCalibration(driver, MemoryTransport(app), Seal(SECRET), EPOCH)
-        proposal, _ = await asyncio.gather(calibration.run(seconds=10, miss_rate=0.005, tick=None), slow_spell())
+        proposal, _ = await asyncio.gather(calibration.run(seconds=20, miss_rate=0.005, tick=None), slow_spell())
     assert plan_of(shares_policy(ticks=proposal.keys)).backends[0].config.ticks.spacing == pytest.approx(0.008, rel=0.2)
 
 

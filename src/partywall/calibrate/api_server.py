@@ -1,5 +1,6 @@
 """Time vLLM's API server, which every request and every chunk of a stream passes through."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -12,6 +13,8 @@ from partywall.policy.values import whole_ms
 
 _BURST, _BURST_PROMPT, _TRIES = 16, 32, 5
 _IDLE_MARGIN, _CHUNK_MARGIN = 2.0, 6.0
+# A slow spell lasts longer than this, and a short calibration must stay short.
+_APART_SECONDS = 5.0
 
 
 class ApiServerTimes:
@@ -19,11 +22,14 @@ class ApiServerTimes:
 
     def __init__(self, load: Load, longest_prompt: int) -> None:
         self._load, self._longest_prompt = load, longest_prompt
+        self._measured_at = -math.inf
         self.keys: dict[str, float] = {}
         """Of `ticks`, in seconds."""
 
     async def measure(self) -> None:
         """What a request, a kB and a schema add to the way to the scheduler. A look-up costs the engine nothing."""
+        if now() < self._measured_at + _APART_SECONDS:
+            return
         load = self._load
         load.spacing = load.spacing_per_kb = 0.0
         await load.send(load.text(8), 1, has_schema=True)  # The first request is slow.
@@ -36,6 +42,7 @@ class ApiServerTimes:
         self._keep("chunk_spacing", _CHUNK_MARGIN * await self._time_a_chunk())
         load.spacing_per_kb = self._keep("allowance_per_kb", _IDLE_MARGIN * per_kb) / DENSE_OVER_PROSE
         self._keep("grammar_allowance", whole_ms(_IDLE_MARGIN * max(0.0, schema.to_mark - plain.to_mark)))
+        self._measured_at = now()
 
     def _keep(self, key: str, seconds: float) -> float:
         self.keys[key] = max(self.keys.get(key, 0.0), seconds)
