@@ -11,10 +11,11 @@ from devtools.servers import PARTYWALL, free_port, running
 from partywall.controls.core.prices import ON_TIME_BITS, millibits
 from partywall.controls.shares.core.prices import LATE_REQUEST_BITS, QUIET_PERIOD_BITS, decision_bits, share_slip_bits
 from tests.support.processes import partywall
+from tests.support.shares import replace_measured_ticks
 
 GUIDE, FLEET_GUIDE = ((Path(__file__).parents[1] / f"docs/{name}.md").read_text() for name in ("guide", "fleet-guide"))
 SHORTER = {
-    "audit": ["--max-trials", 3, "--no-screens", "--channels", "cache", "--max-replicas", 1],
+    "audit": ["--max-trials", 3, "--no-screens", "--channels", "cache", "--max-replicas", 1, "--prompt-tokens", 200],
     "calibrate": ["--max-seconds", 3, "--force"],
     "cost": ["--seconds", 5],
 }
@@ -42,6 +43,8 @@ def test_a_guides_commands_run(guide, senders, tmp_path, monkeypatch):
         env = {"PARTYWALL_VICTIM_KEY": keys["agent"], "PARTYWALL_PROBER_KEY": keys["web"]} if keys else {}
         done = partywall(*command, *SHORTER.get(command[0], ()), env=env)
         assert done.returncode == (INCONCLUSIVE if command[0] in ("audit", "compare") else 0), done.stderr
+        if command[0] == "calibrate":
+            replace_measured_ticks(Path("policy.yaml"))
         if command[0] == "init":
             keys.update(re.findall(r"(\w+): (pw-\S+)", done.stdout))
             written = Path("policy.yaml").read_text().replace(f":{ports['8000'] + 1}", f":{ports['8000']}")

@@ -22,7 +22,7 @@ from partywall.policy.assessment import assess
 from partywall.policy.editing import editing
 from partywall.policy.loading import load_policy
 from partywall.wire.words import random_text
-from tests.support.shares import FOLLOWING, SECRET, TICKS, engine, shares_policy
+from tests.support.shares import FOLLOWING, SECRET, TICKS, engine, replace_measured_ticks, shares_policy
 from tests.support.virtual import MemoryTransport
 from tests.support.world import EPOCH, chat, plan_of, world
 
@@ -71,6 +71,22 @@ async def test_what_is_calibrated_serves_a_flood_of_every_share_without_slips(ti
 
         await asyncio.gather(*map(client, names * 8))
         assert not any(w.state(name).events["slips"] for name in names)
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_a_short_calibration_on_a_busy_host_does_not_guess_the_cost_of_a_long_prompt(seed):
+    async def other_work(rng):
+        while True:
+            await asyncio.sleep(rng.expovariate(10))
+            asyncio.get_running_loop().spend(rng.expovariate(20))
+
+    app, plan = engine(cache_blocks=4096), plan_of(shares_policy(ticks=None)).backends[0]
+    busy = asyncio.create_task(other_work(random.Random(seed)))
+    async with driving(plan, MemoryTransport(app), random.Random(seed), dense=False) as driver:
+        proposal = await ShareCalibration(driver, MemoryTransport(app), Seal(SECRET), EPOCH).run(0.3, 0.005, None)
+    busy.cancel()
+    cost = plan_of(shares_policy(ticks=proposal.keys)).backends[0].table.cost
+    assert cost.of(work_of([(2000, 4000)])) < 2.5 * 2000 * 1000 * app.engine.settings.prefill
 
 
 @pytest.mark.parametrize("slow_from", [0, 4])
@@ -160,10 +176,11 @@ def test_init_calibrate_and_serve_as_processes(tmp_path):
     with running([PARTYWALL[0], "-m", "partywall.sim", "--shares", "--port", port], port, "/health") as sim:
         said = partywall("init", sim.url, "--out", path, "--shares", "--sensitive", "legal")
         assert f"PARTYWALL_CONTROL=127.0.0.1:{port + 1} vllm serve MODEL --port {port} --scheduler-cls" in said
-        path.write_text(path.read_text().replace(f":{port + 1}", f":{port}"))
+        path.write_text(path.read_text().replace(f':{port + 1}"', f':{port}"\n    canary_kb: 1'))
         assert "will not start" in " ".join(partywall("check", path).split())
-        partywall("calibrate", path, "--write", "--max-seconds", 3)
+        partywall("calibrate", path, "--write", "--max-seconds", 3, "--force")
         assert "output tokens a second" in " ".join(partywall("check", path).split())
+        replace_measured_ticks(path)
         with gateway(path, patience=200) as server:
             assert '"shares_in_force"' in server.output()
 

@@ -1,5 +1,7 @@
 """A policy with shares, and a simulated engine that has the scheduler."""
 
+from partywall.calibrate.proposals import write_into
+from partywall.policy.loading import load_policy
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from partywall.sim.shares import SchedulerSettings
@@ -31,6 +33,13 @@ def shares_policy(sensitive=("victim", "other"), pool=("prober", "mate"), ticks=
 
 def engine(secret=SECRET, epoch=EPOCH, sequences=64, **settings):
     return SimApp(SimSettings(**{"cache_blocks": 512} | settings), SchedulerSettings(secret, epoch, sequences))
+
+
+def replace_measured_ticks(path):
+    """What was measured in real time follows the host's load, and would make the rest of a test follow it too."""
+    measured = [each.name for each in load_policy(path).backends if each.config.ticks]
+    assert measured
+    write_into(path, {"backends": [{"name": name, "ticks": FOLLOWING | {"kv_tokens": 65536}} for name in measured]})
 
 
 def link_of(w, name="main"):

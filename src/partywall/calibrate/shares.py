@@ -35,6 +35,7 @@ USUAL_SECONDS = 100.0
 # Parts of the time: for each of the four loads that the cost is fitted to, and for the run under the table.
 _FOR_EACH_LOAD, _FOR_THE_TABLE = 0.13, 0.38
 _LONGEST_PROMPT, _USUAL_PROMPT, _SHORT_PROMPT, _LONG_REPLY = 24_000, 2000, 32, 128
+_SLOW_PROMPT_SECONDS = 2.0
 _MOST_CLIENTS, _STREAMS, _PREFIXES = 128, 24, 4
 _MARGIN = 1.25
 _LEAST_GRACE, _LEAST_RELAY, _GATEWAY_SECONDS = 0.03, 0.03, 0.02
@@ -109,10 +110,11 @@ class ShareCalibration:
         """Under loads that each bring out one term of the cost. The API server is timed between them."""
         load, rng, room = self._load, self._rng, max(_SHORT_PROMPT, self._context - TEMPLATE_TOKENS - _LONG_REPLY)
         many, usual = max(1, min(_MOST_CLIENTS, sequences // 2)), min(room // 2, _USUAL_PROMPT)
+        longest = min(room * 3 // 4, _LONGEST_PROMPT)
         prefixes = [load.text(min(room // 2, 2 * _USUAL_PROMPT) >> number) for number in range(_PREFIXES)]
 
         def one_prompt() -> Awaitable[MarkedReply]:
-            return load.send(load.text(load.length(8, min(room * 3 // 4, _LONGEST_PROMPT))), rng.randint(1, 12))
+            return load.send(load.text(load.length(8, longest)), rng.randint(1, 12))
 
         def a_mixture() -> Awaitable[MarkedReply]:
             return load.send(load.text(load.length(8, usual)), rng.randint(1, _LONG_REPLY // 2))
@@ -123,23 +125,33 @@ class ShareCalibration:
         def long_contexts() -> Awaitable[MarkedReply]:
             return load.send(rng.choice(prefixes) + load.text(8), rng.randint(_LONG_REPLY // 2, _LONG_REPLY))
 
-        timed: list[Timed] = []
         await api_server.measure()
+        timed = await self._steps_of(self._read_longer_prompts(longest))
         for client, counts in (
             (one_prompt, [1]),
             (a_mixture, [2, 8]),
             (short_contexts, [many // 4, many]),
             (long_contexts, [many // 16, many // 2]),
         ):
-            await self._ask()
-            self._steps = []
             for count in counts:
-                await self._beside_asking(keep_busy([client] * max(1, min(count, sequences)), seconds / len(counts)))
-            timed += [(work, max(1, taken) / 1000) for work, taken, _ in self._steps]
+                clients = [client] * max(1, min(count, sequences))
+                timed += await self._steps_of(keep_busy(clients, seconds / len(counts)))
             await api_server.measure()
-        if not timed:
-            raise UserError("the engine finished no step in the time; raise --max-seconds")
         return timed
+
+    async def _read_longer_prompts(self, longest: int) -> None:
+        """However little time there is. Fitted to short prompts alone, the cost of a long one can be far too high."""
+        for halvings in reversed(range(max(1, longest // _SHORT_PROMPT).bit_length())):
+            began = now()
+            await self._load.send(self._load.text(longest >> halvings), 2)
+            if now() - began > _SLOW_PROMPT_SECONDS:
+                return
+
+    async def _steps_of(self, work: Awaitable[object]) -> list[Timed]:
+        await self._ask()
+        self._steps = []
+        await self._beside_asking(work)
+        return [(done, max(1, taken) / 1000) for done, taken, _ in self._steps]
 
     async def _stream(self, table: Table, seconds: float) -> list[MarkedReply]:
         status, load, rng = await self._set(table), self._load, self._rng
