@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from partywall.controls.padding.release import DITHER_SECONDS
 from partywall.net.clock import now, sleep_until
 from partywall.net.response import ConnectError
 from tests.support.backends import IMAGE, counts, fleet, mixed, resolver, two_with_shares
@@ -13,13 +12,13 @@ from tests.support.virtual import run
 from tests.support.world import backend, chat, policy, tenant, world
 
 
+async def refuse(*_, **__):
+    raise ConnectError("refused", refused=True)
+
+
 @pytest.mark.parametrize("lost", ["main", "stock"])
 async def test_a_request_that_was_never_sent_goes_to_another_replica(lost):
     async with world(mixed(), main=engine()) as w:
-
-        async def refuse(*_, **__):
-            raise ConnectError("refused", refused=True)
-
         w.engines[lost].request = refuse
         replies = await asyncio.gather(*(w.send("prober", chat(str(n), stream=n % 2 == 0)) for n in range(16)))
         assert all(reply.status == 200 and b"error" not in reply.body for reply in replies)
@@ -45,20 +44,12 @@ async def test_a_request_that_moves_obeys_the_policy_in_force():
         own, other = sorted("ab", key=counts(w).get, reverse=True)
         backends = [backend(name=own), backend(name=other, tenants=["clinic"])]
         await w.reload(policy(rules, tenants=[*tenants, tenant("clinic", sensitive=True)], backends=backends))
-
-        async def refuse(*_, **__):
-            raise ConnectError("refused", refused=True)
-
         w.engines[own].request = refuse
         assert (await replies[1]).status >= 500 and not w.received(other)
 
 
 async def test_a_sensitive_request_that_was_never_sent_goes_to_its_other_share():
     async with world(two_with_shares(), main=engine(), more=engine()) as w:
-
-        async def refuse(*_, **__):
-            raise ConnectError("refused", refused=True)
-
         w.engines["main"].request = refuse
         replies = await asyncio.gather(*(w.send("victim", chat(str(n))) for n in range(12)))
         assert {reply.status for reply in replies} == {200} and w.state("victim").events["slips"] < 12
@@ -78,7 +69,7 @@ def test_a_request_that_moves_while_it_waits_shows_nothing_of_the_stores_delay()
                 return lease
 
             w.runtime.leases.take = slowly
-            await sleep_until(60)
+            await sleep_until(1060)
             replies = [asyncio.create_task(w.send("prober", chat(max_tokens=tokens))) for tokens in (4000, 4)]
             await asyncio.sleep(0.1)
             names["main"] = {"10.0.0.2"}
@@ -93,12 +84,12 @@ def test_a_request_that_moves_after_a_failed_connection_shows_only_a_rung_of_the
     async def seconds(delay):
         async with world(mixed(), main=engine()) as w:
 
-            async def refuse(*_, **__):
+            async def refuse_late(*_, **__):
                 await asyncio.sleep(delay)
                 raise ConnectError("refused")
 
-            await sleep_until(60.1)
-            w.engines["main"].request = refuse
+            await sleep_until(1060.1)
+            w.engines["main"].request = refuse_late
             replies = await asyncio.gather(*(w.send("prober", chat(str(n))) for n in range(8)))
             assert w.state("prober").events["slips"] and {reply.status for reply in replies} == {200}
             return round(max(reply.ended - reply.sent for reply in replies), 4)
@@ -160,8 +151,7 @@ def test_a_padded_stream_that_moves_shows_only_a_rung_of_the_delay():
             assert {event["id"] for event in reply.events} == {reply.headers["x-request-id"]}
             return [at for at, _ in reply.writes]
 
-    # Looking for another backend draws a seed, which shifts this world's seeded dithers.
-    assert run(writes(1.2)) == pytest.approx(run(writes(1.4)), abs=DITHER_SECONDS) != run(writes(1.6))
+    assert run(writes(1.2)) == run(writes(1.4)) != run(writes(1.6))
 
 
 def test_until_its_rung_a_request_that_moves_keeps_its_lane_and_its_load():

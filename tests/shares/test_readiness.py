@@ -8,6 +8,15 @@ from tests.support.backends import fleet, resolver
 from tests.support.world import world
 
 
+async def dead(exchange):
+    exchange.outlet.respond(503, JSON, b"{}")
+
+
+async def never_checked(exchange):
+    await asyncio.sleep(200 * (exchange.method == "POST"))
+    return await SimApp()(exchange)
+
+
 async def test_a_new_gateway_is_ready_once_each_tenant_has_a_checked_backend_or_after_a_while(monkeypatch):
     monkeypatch.setattr("partywall.gateway.process.runtime._RELOAD_CHECK_SECONDS", 20)
 
@@ -20,15 +29,7 @@ async def test_a_new_gateway_is_ready_once_each_tenant_has_a_checked_backend_or_
         assert not w.runtime.unready and not w.backend("b").checked.is_set()
 
 
-async def never_checked(exchange):
-    await asyncio.sleep(200 * (exchange.method == "POST"))
-    return await SimApp()(exchange)
-
-
 async def test_a_dead_backend_does_not_make_a_new_gateway_ready():
-    async def dead(exchange):
-        exchange.outlet.respond(503, JSON, b"{}")
-
     document = fleet()
     document["tenants"][0]["backends"] = ["b", "c"]
     async with world(document, b=never_checked, c=dead, wait=False) as w:
@@ -47,9 +48,6 @@ async def test_a_new_gateway_stays_ready_when_one_tenants_replica_is_replaced():
 
 
 async def test_a_probe_before_any_replica_exists_does_not_end_the_start():
-    async def dead(exchange):
-        exchange.outlet.respond(503, JSON, b"{}")
-
     names, document = {"a": set(), "b": set()}, fleet(["a", "b"], discover="dns")
     document["tenants"][0]["backends"] = ["b"]
     async with world(document, look_up=resolver(names), a=dead, b=dead, **{"b@10.0.0.2": never_checked}) as w:

@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Collection
+from collections.abc import Sequence
 
 from partywall.controls.core.demand import Costs, Demand
 from partywall.gateway.backend.backend import Backend
@@ -44,15 +44,21 @@ def issue_ticket(
     bulk: bytes,
     time: float,
     rng: random.Random,
-    tried: Collection[Backend] = (),
+    earlier: Sequence[Ticket] = (),
 ) -> tuple[Ticket, Schedule]:
-    """For the first backend that takes the request. One with shares refuses an image, say, that another can serve."""
+    """For the first backend that takes the request. One with shares refuses an image, say, that another can serve.
+
+    `earlier` are the request's tickets for backends that it could not be sent to.
+    """
     plan = tenant.plan
     if parsed.size > plan.max_bytes:
         raise Refusal(
             413, "request_too_large", f"the request is larger than max_prompt_kb ({plan.max_bytes / 1024:g} kB)"
         )
-    offers = usable(tenant, dialect.name, parsed.request.get("model"), flagged, tried)
+    offers = usable(tenant, dialect.name, parsed.request.get("model"), flagged, [each.backend for each in earlier])
+    # A padded or pinged stream has sent its id in its headers.
+    reply_id = earlier[0].heading.id if earlier else dialect.id_prefix + os.urandom(12).hex()
+    seed = earlier[-1].seed if earlier else 0
     if len(offers) > 1 and not plan.masked:
         # With the secret, so that the replica which gets busy says nothing of a prompt.
         owner = context.secret + repr(plan.scope(user, flagged)).encode()
@@ -85,7 +91,7 @@ def issue_ticket(
             backend,
             dialect,
             request,
-            Heading(dialect.id_prefix + os.urandom(12).hex(), int(time), model, counters),
+            Heading(reply_id, int(time), model, counters),
             demand,
             salt=admission.salt,
             # Tokenising runs no model, so it must not disturb a slot.
@@ -96,7 +102,7 @@ def issue_ticket(
             tenant=plan.name,
             bulk=bulk,
             imposed_cap=imposed_cap,
-            seed=rng.getrandbits(SEED_BITS) if backend.plan.hides_load else 0,
+            seed=(seed or rng.getrandbits(SEED_BITS)) if backend.plan.hides_load else 0,
             is_public=admission.is_public,
             resume=admission.resume,
         )

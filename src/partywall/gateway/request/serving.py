@@ -5,10 +5,7 @@ import contextlib
 from collections import Counter
 from dataclasses import replace
 
-from msgspec import structs
-
 from partywall.controls.core.ordering import Line, Place, burst_line
-from partywall.gateway.backend.backend import Backend
 from partywall.gateway.backend.fetching import fetch
 from partywall.gateway.backend.ticket import CallState, Progress, Ticket
 from partywall.gateway.events import warn
@@ -53,7 +50,7 @@ class Request(Progress):
     _hung_up_at: float | None = None
     _body: tuple[Parsed, bytes] | None = None
     _pings: PingedOutlet | None = None
-    _tried: tuple[Backend, ...] = ()
+    _tried: tuple[Ticket, ...] = ()
     _loads: Counter[str] | None = None
     _arrived = _first_seconds = 0.0
     _has_arrived = _is_stale = _has_lost_its_backend = False
@@ -237,7 +234,7 @@ class Request(Progress):
         except Refusal as refusal:
             # Under windows or pacing, a tenant's route is fixed.
             if not (refusal.was_sent or self._ending or self._tenant.plan.masked):
-                self._tried += (self._ticket.backend,)
+                self._tried += (self._ticket,)
                 if self._on_another_backend():
                     return True
             if not self._release or (refusal.code == "client_closed" and self._lifecycle.is_aborted_by("hang_up")):
@@ -254,10 +251,7 @@ class Request(Progress):
         assert self._ticket
         with contextlib.suppress(Refusal):
             if tenant := self._same_caller(self._ticket):
-                ticket, schedule = self._issue(tenant)
-                # A padded or pinged stream has sent this id in its headers.
-                heading = structs.replace(ticket.heading, id=self._ticket.heading.id)
-                return structs.replace(ticket, heading=heading), schedule
+                return self._issue(tenant)
         return None
 
     def _same_caller(self, ticket: Ticket) -> Tenant | None:
