@@ -163,7 +163,7 @@ async def test_sensitive_tenants_are_back_as_soon_after_the_eighth_restart_as_af
     controls, waits = {("main", 0): MemoryTransport(app := engine())}, []
     async with world(shares_policy(), main=app, controls=controls) as w:
         for number in range(8):
-            await sleep_until(START + 100 * number)
+            await sleep_until(START + 100 * number + 0.1)  # Not at the same instant as a poll.
             ports, successor = (controls["main", 0], w.engines["main"]), engine(seed=1 + number)
             for port in ports:
                 port.kill()

@@ -35,7 +35,7 @@ from partywall.net.clock import sleep_until
 from partywall.policy.plan import BackendPlan, TenantPlan
 
 _COMPILED = ("tools", "structured_output", "grammar")
-_DESCRIBED_POLL_SECONDS, _RETIRED_POLL_SECONDS = 0.25, 1.0
+_DESCRIBED_POLL_SECONDS = 0.25
 
 
 class Shares(Control):
@@ -84,16 +84,11 @@ class Shares(Control):
         try:
             while not self.backend.first_model:
                 await asyncio.sleep(_DESCRIBED_POLL_SECONDS)
-            await self.link.keep(lambda: self.backend.ranks, partial(check_shares, self.backend, self.link))
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.funds.keep())
+                await self.link.keep(lambda: self.backend.ranks, partial(check_shares, self.backend, self.link))
         finally:
-            self._close_funds()
-
-    def _close_funds(self) -> None:
-        """Replies outlive a backend that has left. With nothing in hand, any tenant's slip would end them all."""
-        if any(relay.has_replies for relay in self.relays.values()):
-            asyncio.get_running_loop().call_later(_RETIRED_POLL_SECONDS, self._close_funds)
-        else:
-            self.funds.close()
+            self.funds.retire()
 
     async def take_policy(self, plan: BackendPlan) -> None:
         link = self.link

@@ -1,11 +1,15 @@
 """Pay for decisions as they come, with the price of the next ones in hand.
 
-Invariant: a decision is shown only while those that are not yet paid for are covered by what is in hand. So a running
-request reserves only what the engine can do to it, and not a slip of its own.
+Invariants:
+- A decision is shown only while those that are not yet paid for are covered by what is in hand. So a running request
+  reserves only what the engine can do to it, and not a slip of its own.
+- A balance can refuse a request. So bits are taken in hand, and given back, at times that follow only the clock, the
+  requests of the account's own tenant, and what has been paid for.
 """
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from partywall.controls.core.prices import millibits
@@ -26,6 +30,8 @@ _UNPAID_AT_ONCE = 2
 _PRICES_IN_HAND = _UNPAID_AT_ONCE + 2
 _RETRY_SECONDS = 0.5
 _CLAIM_SECONDS = 600.0
+_POLL_SECONDS = 1.0
+RETIREMENT_SECONDS = 60.0
 
 
 class Fund:
@@ -51,7 +57,7 @@ class Fund:
             if self.amount < wanted:
                 self._in_hand.append(await self.account.take(wanted - self.amount))
                 self.amount = wanted
-                self.account.set_aside(wanted)
+            self.account.set_aside(self, self.amount)
 
     async def pay(self, bits: float) -> bool:
         """Returns False if the account could not, and what was in hand has gone to pay for it."""
@@ -62,8 +68,7 @@ class Fund:
             except StoreError:
                 await asyncio.sleep(_RETRY_SECONDS)
             except Exhausted:
-                self._in_hand, self.amount = [], 0
-                self.account.set_aside(0)
+                self.give_up()
                 return False
             else:
                 return True
@@ -71,8 +76,11 @@ class Fund:
     def close(self) -> None:
         for receipt in self._in_hand:
             self.account.refund(receipt, receipt.amount)
+        self.give_up()
+
+    def give_up(self) -> None:
         self._in_hand, self.amount = [], 0
-        self.account.set_aside(0)
+        self.account.set_aside(self, 0)
 
 
 class Funds:
@@ -85,6 +93,8 @@ class Funds:
         self._period: Receipt | None = None
         self._opening = asyncio.Lock()
         self._unpaid = 0
+        self.running: Counter[str] = Counter()
+        """Each tenant's replies that have not ended."""
         self.decisions = dict.fromkeys(DECISION_KINDS, 0)
 
     @property
@@ -108,14 +118,24 @@ class Funds:
         own = self._own.get(tenant.name)
         return bool((own and not own.amount) or self.refusal(tenant))
 
+    async def keep(self) -> None:
+        """Pay for each period as it begins. Were that left to the first request, the balance would show its time."""
+        while True:
+            with contextlib.suppress(StoreError):
+                await self._open_period()
+            await asyncio.sleep(min(_POLL_SECONDS, self.common.account.seconds_left) or _RETRY_SECONDS)
+
+    def retire(self) -> None:
+        """Replies outlive a backend that has left. With nothing in hand, any tenant's slip would end them all."""
+        self._close_those_of_idle_tenants()
+        name, lasting = f"funds:{id(self)}", self._services.lasting
+        lasting[name] = self, (waiting := spawn(self._outlast_replies()))
+        # Also when the gateway's own end cancels it.
+        waiting.add_done_callback(lambda _: lasting.pop(name)[0]._close())
+
     async def prepare(self, tenant: TenantPlan, meter: Meter, slip_bits: float, time: float) -> None:
         """Before a request starts, at that time of day."""
-        common = self.common.account
-        if not (self._period and common.is_current(self._period)):
-            async with self._opening:
-                if not (self._period and common.is_current(self._period)):
-                    self._period = await common.take(millibits(QUIET_PERIOD_BITS))
-        await self.common.hold(self.price)
+        await self._open_period()
         if account := meter.accounts.get("leakage"):
             try:
                 await (self._own.get(tenant.name) or self._own.setdefault(tenant.name, Fund(account))).hold(slip_bits)
@@ -134,9 +154,32 @@ class Funds:
             self._unpaid += 1
             spawn(self._pay(fund, bits))
 
-    def close(self) -> None:
-        for fund in (self.common, *self._own.values()):
-            fund.close()
+    async def _open_period(self) -> None:
+        common = self.common.account
+        if not (self._period and common.is_current(self._period)):
+            async with self._opening:
+                if not (self._period and common.is_current(self._period)):
+                    self._period = await common.take(millibits(QUIET_PERIOD_BITS))
+        await self.common.hold(self.price)
+
+    async def _outlast_replies(self) -> None:
+        """The last may be a sensitive tenant's. So the wait is fixed, and a later end is priced as a decision."""
+        await asyncio.sleep(RETIREMENT_SECONDS)
+        if self.running.total():
+            self._unpaid += 1
+            await self._pay_for_all(None)
+        while self.running.total():
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _close_those_of_idle_tenants(self) -> None:
+        for name, fund in self._own.items():
+            if not self.running[name]:
+                fund.close()
+
+    def _close(self) -> None:
+        self._close_those_of_idle_tenants()
+        if not self.running.total():
+            self.common.close()
 
     async def _pay_for_all(self, claim: str | None) -> None:
         bits = self.price

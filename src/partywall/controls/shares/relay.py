@@ -72,11 +72,6 @@ class Relay:
         self._scheduler, self._stalls = "", 0
         self._heard_at = self._pool_wrote_at = 0.0
         self._is_watching = False
-        self._withdrawn = 0
-
-    @property
-    def has_replies(self) -> bool:
-        return bool(self._replies or self._withdrawn)
 
     def take_slot(self) -> tuple[int, int]:
         """And a serial number."""
@@ -141,20 +136,16 @@ class Relay:
     async def wait_until_paid(self, tenant: TenantPlan, kept: float) -> float:
         """For a request that goes to another backend. Returns at a rung of its ladder, or ends with the spent."""
         funds, rung = self._funds, slip_deadline(kept, now())
-        self._withdrawn += 1
-        try:
-            while True:
-                point = next_multiple(_GRID_SECONDS, -self._link.own_epoch)
-                await sleep_until(min(point, rung))
-                if point < rung:
-                    if funds.is_spent(tenant):
-                        raise budget_spent()
-                elif funds.are_covered and not funds.is_spent(tenant):
-                    return rung
-                else:
-                    rung = slip_deadline(kept, now() + PAST_THIS_RUNG)
-        finally:
-            self._withdrawn -= 1
+        while True:
+            point = next_multiple(_GRID_SECONDS, -self._link.own_epoch)
+            await sleep_until(min(point, rung))
+            if point < rung:
+                if funds.is_spent(tenant):
+                    raise budget_spent()
+            elif funds.are_covered and not funds.is_spent(tenant):
+                return rung
+            else:
+                rung = slip_deadline(kept, now() + PAST_THIS_RUNG)
 
     def _watch_while_needed(self) -> None:
         if not self._is_watching:

@@ -102,6 +102,7 @@ class HeldRelease(Stamped, Release):
         self.takes_frames = self._inner.takes_frames
         self.more_silence = 0.0 if ticket.streamed else _STEPS_FOR_A_TOKEN * step * terms.most_tokens
         relay.join(self)
+        terms.funds.running[self.tenant.name] += 1
         terms.spacer.count_stream(sent, ticket.streamed)
         if not ticket.dialect.runs_model:
             self.engine_fields = None
@@ -313,6 +314,7 @@ class HeldRelease(Stamped, Release):
     def _settle(self, time: float) -> None:
         self._to = None
         self._relay.leave(self)
+        self._terms.funds.running[self.tenant.name] -= 1
         self._terms.spacer.count_stream(time, -self.stamp.streamed)
         if self._rung:
             self._owe(LATE_REQUEST_BITS, "it reached the scheduler late")

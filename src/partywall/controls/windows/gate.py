@@ -73,7 +73,7 @@ class WindowGate:
             self.overruns += 1
             warn("window_overrun", backend=self.name)
         self._held, told = None, False
-        self.budget.set_aside(0)
+        self.budget.set_aside(self, 0)
         with contextlib.suppress(StoreError):
             await self._leases.raise_flag(self._flag(following), following.end - now() + 1)
             told = True
@@ -103,7 +103,7 @@ class WindowGate:
         if self._held is None or not self.budget.is_current(self._held):
             self._held = None
             self._held = await self.budget.take(self.price)
-            self.budget.set_aside(self.price)
+            self.budget.set_aside(self, self.price)
         self.exhausted = False
 
     def _flag(self, turn: Turn) -> str:

@@ -42,7 +42,7 @@ class Account:
         """It enters itself in `changed` whenever its credit does."""
         self._store, self.name, self._clock = store, name, clock
         self._changed = {} if changed is None else changed
-        self._set_aside = 0
+        self._holders: dict[object, Receipt] = {}
         self.limit, self.period = limit, period
         self.refuses = True
         """False: it warns when it is spent, and goes on."""
@@ -74,9 +74,15 @@ class Account:
         """What the store counts as used, and is not."""
         return Balance(self._credit + self._set_aside, self._seen.ends_at)
 
-    def set_aside(self, amount: int) -> None:
-        """So much of what was taken is only held in case."""
-        self._set_aside, self._changed[self.name] = amount, self
+    @property
+    def _set_aside(self) -> int:
+        return sum(each.amount for each in self._holders.values() if self.is_current(each))
+
+    def set_aside(self, holder: object, amount: int) -> None:
+        """So much of what `holder` has taken in this period is only held in case."""
+        self._holders[holder], self._changed[self.name] = Receipt(amount, self._seen.ends_at), self
+        if not amount:
+            del self._holders[holder]
 
     @property
     def seconds_left(self) -> float:
@@ -130,7 +136,7 @@ class Account:
         if self._drawing:
             await self._drawing
         credit, self._credit = self._credit, 0
-        self.set_aside(0)
+        self._holders, self._changed[self.name] = {}, self
         if credit:
             with contextlib.suppress(StoreError):
                 await self._store.give_back(self.name, credit, self._seen.ends_at)

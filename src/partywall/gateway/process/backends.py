@@ -1,14 +1,15 @@
 """The process's backends, with the tasks that watch them, from one policy to the next."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from partywall.controls.registry import CONTROLS
 from partywall.gateway.backend.backend import Backend, Connect
 from partywall.gateway.backend.health import Standing, has_leaked
 from partywall.gateway.backend.liveness import watch_liveness
 from partywall.gateway.backend.supervisor import Supervisor
-from partywall.gateway.background import spawn
+from partywall.gateway.background import cancel_all, spawn
 from partywall.gateway.control import Control, Services
 from partywall.gateway.offload import Offloader
 from partywall.policy.changes import keeps_standing
@@ -27,6 +28,8 @@ class Backends:
     def __init__(self, connect: Callable[[Plan], Connect], offloader: Offloader, services: Services) -> None:
         self._connect, self._offloader, self._services = connect, offloader, services
         self.current: dict[str, Backend] = {}
+        self._next: dict[str, Backend] = {}
+        """Those that a reload has started. The old policy's replicas come and go while these are checked."""
         self._standings: dict[str, dict[str, Standing]] = {}
         """By engine, also of those that have left: one that comes back must still live down its leak."""
         self._watchers: dict[Backend, asyncio.Task[None]] = {}
@@ -38,6 +41,16 @@ class Backends:
             each.name: self._kept(each) or self._start(each, self._connect(plan), controls[each])
             for each in plan.backends
         }
+
+    @contextlib.contextmanager
+    def starting(self, plan: Plan) -> Iterator[list[Backend]]:
+        """Gives the new and changed backends of a reload, and stops those that it does not install."""
+        try:
+            self._next = {name: each for name, each in self.prepare(plan).items() if each is not self.current.get(name)}
+            yield list(self._next.values())
+        finally:
+            self._next = {}
+            self.stop_unused()
 
     async def take_policy(self, plan: Plan, prepared: dict[str, Backend]) -> None:
         await asyncio.gather(
@@ -55,25 +68,24 @@ class Backends:
         for backend in self.current.values():
             for control in backend.controls:
                 control.follow(backend.plan)
-        for backend in [backend for backend in self._watchers if backend not in self.current.values()]:
+        in_use = {*self.current.values(), *self._next.values()}
+        for backend in [backend for backend in self._watchers if backend not in in_use]:
             self._watchers.pop(backend).cancel()
             self._standings[backend.plan.engine_id] = backend.standings
             backend.transport.close()
         self._standings = {engine: each for engine, each in self._standings.items() if has_leaked(each.values())}
 
     async def close(self) -> None:
-        tasks = [*self._watchers.values(), *(task for _, task in self._services.lasting.values())]
-        for task in tasks:
-            task.cancel()
         for backend in self._watchers:
             backend.transport.close()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(self._watchers.values())
+        await cancel_all(task for _, task in self._services.lasting.values())
 
     def _kept(self, plan: BackendPlan) -> Backend | None:
-        backend = self.current.get(plan.name)
-        if not backend or not keeps_standing(backend.plan, plan):
-            return None
-        return None if backend.total_slots and plan.shortage(backend.total_slots) else backend
+        for backend in filter(None, (self.current.get(plan.name), self._next.get(plan.name))):
+            if keeps_standing(backend.plan, plan) and not (backend.total_slots and plan.shortage(backend.total_slots)):
+                return backend
+        return None
 
     def _start(self, plan: BackendPlan, connect: Connect, controls: list[type[Control]]) -> Backend:
         backend = Backend(plan, connect(plan), self._services.leases, self._offloader)

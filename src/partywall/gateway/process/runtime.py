@@ -16,7 +16,7 @@ from partywall.controls.shares.core.messages import SECRET_VARIABLE, SHORTEST_SE
 from partywall.controls.shares.core.table import POOL
 from partywall.errors import UserError
 from partywall.gateway.backend.backend import Backend, Connect, network
-from partywall.gateway.background import spawn
+from partywall.gateway.background import cancel_all, spawn
 from partywall.gateway.control import Services
 from partywall.gateway.environment import secret_from
 from partywall.gateway.events import note, warn
@@ -124,16 +124,22 @@ class Runtime:
 
     async def reload(self, plan: Plan) -> None:
         """After `take_keys`. Raises, and keeps the rest of the old policy, if the new one cannot take over."""
-        context = self.context
-        await self._finish_identifier(context.identifier)
-        self._tasks["discovery"].cancel()
-        await asyncio.wait([self._tasks["discovery"]])
-        in_force = self.declared
-        try:
-            await self._take_over(plan, await addresses_of(plan, self._addresses, self._look_up))
-            in_force = plan
-        finally:
-            self._follow_replicas_of(in_force)
+        await self._finish_identifier(self.context.identifier)
+        addresses, deadline = await addresses_of(plan, self._addresses, self._look_up), now() + _RELOAD_CHECK_SECONDS
+        with self.backends.starting(self._expanded(plan, addresses)) as backends:
+            # The old policy serves, and follows its replicas, while new and changed backends are checked.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(deadline - now()):
+                    for backend in backends:
+                        await backend.checked.wait()
+            await cancel_all([self._tasks["discovery"]])
+            in_force = self.declared
+            try:
+                addresses = await addresses_of(plan, addresses | self._addresses, self._look_up)
+                await self._take_over(plan, addresses, patience=deadline - now())
+                in_force = plan
+            finally:
+                self._follow_replicas_of(in_force)
 
     def _follow_replicas_of(self, plan: Plan) -> None:
         self.declared = plan
@@ -159,24 +165,22 @@ class Runtime:
         note("replicas_changed", replicas=sorted(self.backends.current))
         return True
 
-    async def _take_over(
-        self, declared: Plan, addresses: dict[str, frozenset[str]], patience: float = _RELOAD_CHECK_SECONDS
-    ) -> None:
-        context, plan = self.context, declared
+    def _expanded(self, declared: Plan, addresses: dict[str, frozenset[str]]) -> Plan:
+        """With a backend for each replica. Raises a `UserError` if that cannot take over from the running plan."""
         try:
             plan = with_replicas(declared, addresses) if addresses else declared
         except PolicyProblems as error:
             raise UserError(error.problems[0][1]) from None
-        for reason in restart_reasons(context.plan, plan, is_shared(context.plan)):
+        for reason in restart_reasons(self.context.plan, plan, is_shared(self.context.plan)):
             raise UserError(reason)
+        return plan
+
+    async def _take_over(self, declared: Plan, addresses: dict[str, frozenset[str]], patience: float) -> None:
+        plan = self._expanded(declared, addresses)
         try:
             prepared = self.backends.prepare(plan)
-            # The old policy serves while new and changed backends are checked.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(patience):
-                    for backend in prepared.values():
-                        if backend not in self.backends.current.values():
-                            await backend.checked.wait()
                     await self.backends.take_policy(plan, prepared)
             await self._install(plan, prepared)
             self._addresses = addresses
@@ -184,9 +188,7 @@ class Runtime:
             self.backends.stop_unused()
 
     async def close(self) -> None:
-        for task in self._tasks.values():
-            task.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        await cancel_all(self._tasks.values())
         await self.backends.close()
         self._timer.close()
         self._offloader.close()

@@ -1,0 +1,97 @@
+"""A balance can refuse a request, so it must not show when a sensitive tenant sends or ends one."""
+
+import asyncio
+
+import pytest
+
+from partywall.controls.shares.funds import RETIREMENT_SECONDS, Funds
+from partywall.net.clock import sleep_until
+from tests.support.backends import resolver
+from tests.support.shares import engine, shares_policy
+from tests.support.virtual import run
+from tests.support.world import InlineStore, chat, world
+
+OLD, NEW = "10.0.0.1", "10.0.0.2"
+
+
+def replicas(names, folder=None, **metering):
+    document = shares_policy(main={"discover": "dns"}, metering=metering)
+    engines = {f"main@{address}": engine(cache_blocks=4096) for address in (OLD, NEW)}
+    return world(document, folder, look_up=resolver(names), **engines)
+
+
+def common_account(w):
+    return w.backend(f"main@{NEW}").controls[-1].funds.common.account
+
+
+async def balances(w, times):
+    """All that decides whether the prober is refused."""
+    seen, common = [], common_account(w)
+    for time in times:
+        await sleep_until(time)
+        seen.append((common.used, round(common.seconds_left, 3), w.account("prober", "leakage").remaining))
+    return seen
+
+
+async def never(_):
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("is_leaky", [False, True])
+def test_a_sensitive_tenants_first_request_in_a_period_changes_no_balance_of_others(is_leaky, monkeypatch):
+    async def seen(sends_at):
+        async with replicas({"main": {OLD, NEW}}, leakage_period="60s") as w:
+            watching = asyncio.create_task(balances(w, range(1040, 1090)))
+            for time in sends_at:
+                await sleep_until(time)
+                assert (await w.send("victim", chat())).status == 200
+            return await watching
+
+    if is_leaky:
+        monkeypatch.setattr(Funds, "keep", never)
+    assert (run(seen([])) != run(seen([1045, 1075]))) == is_leaky
+
+
+async def while_a_replica_is_replaced(victims_tokens, times):
+    async with replicas(names := {"main": {OLD}}) as w:
+        await sleep_until(1040)
+        assert (await w.send("prober", chat())).status == 200
+        victim = asyncio.create_task(w.send("victim", chat(max_tokens=victims_tokens, stream=True)))
+        await sleep_until(1041)
+        names["main"] = {NEW}
+        await sleep_until(times[0])
+        seen = await balances(w, times)
+        assert b"error" not in (await victim).body
+        return seen
+
+
+@pytest.mark.parametrize("is_leaky", [False, True])
+def test_a_replica_that_has_left_does_not_show_when_its_last_reply_ends(is_leaky, monkeypatch):
+    async def until_the_last_reply(funds):
+        while funds.running.total():
+            await asyncio.sleep(1)
+
+    if is_leaky:
+        monkeypatch.setattr(Funds, "_outlast_replies", until_the_last_reply)
+    short, long = (run(while_a_replica_is_replaced(tokens, range(1044, 1110))) for tokens in (4, 3000))
+    assert (short != long) == is_leaky
+
+
+@pytest.mark.parametrize(("seconds", "decisions"), [(RETIREMENT_SECONDS, 0), (5, 1)])
+def test_bits_in_hand_come_back_but_for_the_price_of_a_reply_that_outlasts_the_wait(seconds, decisions, monkeypatch):
+    monkeypatch.setattr("partywall.controls.shares.funds.RETIREMENT_SECONDS", seconds)
+    (held, _, own), (later, _, _) = run(while_a_replica_is_replaced(3000, [1044, 1110]))
+    assert held - later == pytest.approx((4 - decisions) * 29_000, rel=0.05)
+    assert own > 0.6 * 10_000_000 - 100
+
+
+async def test_a_gateway_that_stops_gives_back_what_it_had_in_hand(tmp_path):
+    async with replicas(names := {"main": {OLD}}, tmp_path) as w:
+        names["main"] = {NEW}
+        await asyncio.sleep(5)
+        common = common_account(w)
+        spent = common.limit - common.unspent
+        assert common.used > spent + 8 * 25_000
+    await (store := InlineStore(tmp_path / "store.db")).open(serving=False)
+    assert (await store.balances([common.name]))[0].used == spent
+    await store.close()
