@@ -4,10 +4,12 @@ import asyncio
 
 import pytest
 
+from partywall.controls.shares.link import Misbehaved
 from partywall.gateway.process.discovery import in_dns
 from partywall.net.clock import now
-from tests.support.backends import counts, fleet, resolver
+from tests.support.backends import counts, fleet, mixed, never_checked, resolver
 from tests.support.shares import engine, shares_policy
+from tests.support.virtual import run
 from tests.support.world import backend, chat, policy, tenant, world
 
 
@@ -73,9 +75,10 @@ async def test_a_replica_that_leaves_and_comes_back_keeps_its_leak():
         assert "chat" not in w.backend("pool@10.0.0.1").open_routes
 
 
-async def test_an_address_that_a_fixed_backend_leads_to_is_not_discovered_for_another():
+@pytest.mark.parametrize("url", ["http://own", "http://own/a-path"])
+async def test_an_address_that_a_fixed_backend_leads_to_is_not_discovered_for_another(url):
     names = {"stock": {"10.0.0.1", "10.0.0.2"}, "own": {"10.0.0.2"}}
-    backends = [backend(name="stock", discover="dns"), backend(name="own", tenants=["victim"])]
+    backends = [backend(name="stock", discover="dns"), backend(name="own", url=url, tenants=["victim"])]
     async with world(policy(backends=backends), look_up=resolver(names)) as w:
         assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
 
@@ -119,3 +122,34 @@ async def test_a_renamed_host_does_not_gain_the_address_of_a_name_that_cannot_be
         names["own"], backends[0]["url"] = set(), "http://alias"
         await w.reload(policy(backends=backends))
         assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
+
+
+async def test_replicas_are_followed_while_a_reload_waits_for_its_checks():
+    names = {"a": {"10.0.0.1", "10.0.0.2"}, "b": {"10.0.0.8"}, "c": {"10.0.0.9"}}
+    async with world(fleet(["a"], discover="dns"), look_up=resolver(names), **{"c@10.0.0.9": never_checked}) as w:
+        reloading = asyncio.create_task(w.reload(fleet(discover="dns")))
+        await asyncio.sleep(1)
+        names["a"] = {"10.0.0.1", "10.0.0.3"}
+        await asyncio.sleep(2.5)
+        assert list(w.runtime.backends.current) == ["a@10.0.0.1", "a@10.0.0.3"] and not reloading.done()
+        await reloading
+        assert list(w.runtime.backends.current) == ["a@10.0.0.1", "a@10.0.0.3", "b@10.0.0.8", "c@10.0.0.9"]
+        assert "chat" in w.backend("b@10.0.0.8").open_routes
+
+
+def test_replicas_that_change_elsewhere_give_a_failed_check_of_shares_no_more_tries(monkeypatch):
+    async def tries(changing):
+        async def failing(*_):
+            times.append(now())
+            raise Misbehaved("it leaks")
+
+        times, names, document = [], {"main": {"10.0.0.9"}, "stock": {"10.0.0.1"}}, mixed()
+        monkeypatch.setattr("partywall.controls.shares.control.check_shares", failing)
+        document["backends"][1]["discover"] = "dns"
+        async with world(document, look_up=resolver(names), main=engine()):
+            for number in range(10):
+                await asyncio.sleep(10)
+                names["stock"] = {"10.0.0.1", f"10.0.1.{number * changing}"}
+        return len(times)
+
+    assert run(tries(changing=True)) == run(tries(changing=False)) > 3

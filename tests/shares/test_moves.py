@@ -97,7 +97,7 @@ def test_a_request_that_moves_after_a_failed_connection_shows_only_a_rung_of_the
     assert run(seconds(0.051)) == run(seconds(0.059))
 
 
-def refuse_tenants(w, after, name="main"):
+def refuse_tenants(w, after, name="main", local=True):
     """The gateway's own requests still pass, so the engine is not taken to be down."""
     request = w.engines[name].request
 
@@ -105,7 +105,7 @@ def refuse_tenants(w, after, name="main"):
         if b"hello" not in data:
             return await request(method, path, headers, data, **options)
         await asyncio.sleep(after)
-        raise ConnectError("no port is free", local=True)
+        raise ConnectError("no connection", local=local)
 
     w.engines[name].request = refuse
 
@@ -193,3 +193,24 @@ async def test_a_request_that_moves_outlives_any_one_replica(leaving):
         await asyncio.sleep(12.1)
         names["main"].remove(f"10.0.0.{leaving}")
         assert (await moving).status == 200 and w.state("victim").events["slips"] == 1
+
+
+async def test_a_failed_connection_does_not_show_its_time_to_other_requests():
+    async with world(shares_policy(), main=engine()) as w:
+        refuse_tenants(w, 1.23, local=False)
+        failing, others = asyncio.create_task(w.send("prober", chat("hello"))), []
+        for _ in range(30):
+            await asyncio.sleep(0.05)
+            others.append(asyncio.create_task(w.send("mate", chat("good day"))))
+        assert (await failing).status == 503 and {(await each).status for each in others} == {200}
+
+
+async def test_a_key_that_is_revoked_during_a_move_is_told_that_the_policy_changed():
+    async with world(document := mixed(), main=engine()) as w:
+        text = await routed_to(w, "prober")
+        refuse_tenants(w, 1.2)
+        moving = asyncio.create_task(w.send("prober", chat(text)))
+        await asyncio.sleep(1.25)
+        document["tenants"][2]["keys"] = tenant("another")["keys"]
+        await w.reload(document)
+        assert (await moving).json["error"]["code"] == "policy_changed"

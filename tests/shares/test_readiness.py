@@ -3,18 +3,12 @@
 import asyncio
 
 from partywall.net.exchange import JSON
-from partywall.sim.app import SimApp
-from tests.support.backends import fleet, resolver
+from tests.support.backends import fleet, never_checked, resolver
 from tests.support.world import world
 
 
 async def dead(exchange):
     exchange.outlet.respond(503, JSON, b"{}")
-
-
-async def never_checked(exchange):
-    await asyncio.sleep(200 * (exchange.method == "POST"))
-    return await SimApp()(exchange)
 
 
 async def test_a_new_gateway_is_ready_once_each_tenant_has_a_checked_backend_or_after_a_while(monkeypatch):

@@ -1,5 +1,8 @@
 """Policies with several backends."""
 
+import asyncio
+
+from partywall.sim.app import SimApp
 from tests.support.shares import shares_policy
 from tests.support.world import backend, policy
 
@@ -23,6 +26,11 @@ def two_with_shares(**sections):
     document = shares_policy(**sections)
     document["backends"] += [document["backends"][0] | {"name": "more", "url": "http://more", "control": "more:1"}]
     return document
+
+
+async def never_checked(exchange):
+    await asyncio.sleep(200 * (exchange.method == "POST"))
+    return await SimApp()(exchange)
 
 
 def counts(w):

@@ -23,9 +23,9 @@ def with_replicas(plan: Plan, addresses: Addresses) -> Plan:
     policy = plan.policy
     replicas = {backend.name: _replicas(backend, addresses) for backend in policy.backends}
     # An engine that two backends claim could be neither's, so neither gets it.
-    claims = Counter(Address.parse(each.url) for own in replicas.values() for each in own)
+    claims = Counter(_socket_of(each) for own in replicas.values() for each in own)
     for backend in policy.backends:
-        own = [each for each in replicas[backend.name] if claims[Address.parse(each.url)] == 1]
+        own = [each for each in replicas[backend.name] if claims[_socket_of(each)] == 1]
         unreachable = backend.model_copy(update={"url": f"http://{backend.name}.invalid"})
         replicas[backend.name] = (own or [unreachable]) if backend.discover else [backend]
     if all(replicas[backend.name] == [backend] for backend in policy.backends):
@@ -43,6 +43,11 @@ def with_replicas(plan: Plan, addresses: Addresses) -> Plan:
         member.group = groups[member.name]
     expanded.work_out()
     return expanded
+
+
+def _socket_of(backend: Backend) -> tuple[str, int]:
+    url = Address.parse(backend.url)
+    return url.host, url.port
 
 
 def _replicas(backend: Backend, addresses: Addresses) -> list[Backend]:

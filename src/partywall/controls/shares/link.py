@@ -81,7 +81,10 @@ class ShareLink:
     def propose(self, plan: BackendPlan) -> None:
         assert plan.table
         since = max(self._proposal.since + 1, microseconds(self.epoch + now() + _LEAD_SECONDS))
-        self.plan, self._proposal, self._check_due = plan, Proposal(plan.table, since), 0.0
+        # A change of replicas anywhere proposes the same table again, which is no reason to check it sooner.
+        if plan.table != self._proposal.table:
+            self._check_due = 0.0
+        self.plan, self._proposal = plan, Proposal(plan.table, since)
         self.shortest_step = plan.table.shortest_step / 1e6
         # A share that the new policy lacks keeps its standing until the scheduler has dropped it.
         for name in (POOL, *plan.shares):

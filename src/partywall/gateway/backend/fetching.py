@@ -30,8 +30,8 @@ async def fetch(ticket: Ticket, sink: Sink | None = None, progress: Progress | N
         body = encode(ticket.dialect.assemble(events, ticket.heading))
         return Answer(body, answer.usage, answer.first_seconds, answer.slot_was_warm)
     except ConnectError as error:
-        # A refusal means that the process is gone, whoever asked. Under shares, the scheduler's link shows that.
-        if ticket.is_public or (error.refused and not backend.plan.has_shares):
+        # A refusal means that the process is gone, whoever asked. Under shares no other failure may show its time.
+        if (ticket.is_public and error.refused) if backend.plan.has_shares else (ticket.is_public or error.refused):
             backend.lost_contact(error)
         raise replace(unreachable(), was_sent=False) from None
     except StoreError:

@@ -87,6 +87,11 @@ class Lifecycle:
             self._interrupted_by = cause
             task.cancel()
 
+    def stop(self, cause: Cause) -> None:
+        """From the request's own task."""
+        self.abort(cause)
+        self.stop_if_aborted()
+
     def is_aborted_by(self, cause: Cause) -> bool:
         return cause in self._causes
 

@@ -109,8 +109,7 @@ class Request(Progress):
             parsed, bulk = await parse(body, coding, limit, self._dialect, self._tenant.plan, context.offloader)
             del body
             if coding and not self._request_bytes.replace(parsed.size):
-                self._lifecycle.abort("memory")
-                self._lifecycle.stop_if_aborted()
+                self._lifecycle.stop("memory")
             if parsed.dropped:
                 self._headers[DROPPED_HEADER] = ", ".join(parsed.dropped)
                 self._state.count_dropped(parsed.dropped)
@@ -158,6 +157,8 @@ class Request(Progress):
         self._lifecycle.reached_engine = self._has_lost_its_backend = False
         self._leave_the_backend(Ending(unreachable(), on_time=False))
         self._release = None
+        if not self._same_caller(self._tried[-1]):
+            self._lifecycle.stop("reload")
         if not (other := self._on_another_backend()):
             raise unreachable()
         await self._reserve(*other)
@@ -166,8 +167,7 @@ class Request(Progress):
     def _identify_again(self) -> None:
         tenant, self._user = self._context.identify(self._exchange.headers)
         if tenant.state is not self._state or tenant.plan.field_rules != self._tenant.plan.field_rules:
-            self._lifecycle.abort("reload")
-            self._lifecycle.stop_if_aborted()
+            self._lifecycle.stop("reload")
         self._tenant = tenant
 
     def _watch_for_probing(self, ticket: Ticket) -> None:
