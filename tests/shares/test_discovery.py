@@ -153,3 +153,47 @@ def test_replicas_that_change_elsewhere_give_a_failed_check_of_shares_no_more_tr
         return len(times)
 
     assert run(tries(changing=True)) == run(tries(changing=False)) > 3
+
+
+def waiting_reload(w):
+    """It changes the backend `a`, and waits for a new one."""
+    return asyncio.create_task(w.reload(fleet(["a", "c"], discover="dns", canary_kb=2)))
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+async def test_a_leak_that_is_found_while_a_reload_waits_must_be_lived_down(leaves):
+    names = {"a": (both := {"10.0.0.1", "10.0.0.2"}), "c": {"10.0.0.9"}}
+    async with world(fleet(["a"], discover="dns"), look_up=resolver(names), **{"c@10.0.0.9": never_checked}) as w:
+        reloading = waiting_reload(w)
+        await asyncio.sleep(119)
+        w.backend("a@10.0.0.1").record("chat", "leak")
+        names["a"] = {"10.0.0.2"} if leaves else both
+        await reloading
+        names["a"] = both
+        await asyncio.sleep(2.01)
+        await w.backend("a@10.0.0.1").checked.wait()
+        assert "chat" not in w.backend("a@10.0.0.1").open_routes
+        await asyncio.sleep(60)
+        assert "chat" in w.backend("a@10.0.0.1").open_routes
+
+
+async def test_a_replica_that_appears_while_a_reload_waits_is_checked_for_the_new_policy_too():
+    names = {"a": {"10.0.0.1"}, "c": {"10.0.0.9"}}
+    async with world(fleet(["a"], discover="dns"), look_up=resolver(names), **{"c@10.0.0.9": never_checked}) as w:
+        reloading = waiting_reload(w)
+        await asyncio.sleep(1)
+        names["a"] = {"10.0.0.2"}
+        await reloading
+        assert (await w.send("prober", chat())).status == 200
+
+
+@pytest.mark.parametrize("turns", range(1, 10))
+async def test_discovery_outlives_a_reload_that_is_cancelled(turns):
+    async with world(document := fleet(["a"], discover="dns"), look_up=resolver(names := {"a": {"10.0.0.1"}})) as w:
+        reloading = asyncio.create_task(w.reload(document))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        reloading.cancel()
+        names["a"] = {"10.0.0.2"}
+        await asyncio.sleep(5)
+        assert list(w.runtime.backends.current) == ["a@10.0.0.2"]

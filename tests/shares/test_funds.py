@@ -4,8 +4,11 @@ import asyncio
 
 import pytest
 
+from partywall.controls.core.prices import millibits
+from partywall.controls.shares.core.prices import QUIET_PERIOD_BITS
 from partywall.controls.shares.funds import RETIREMENT_SECONDS, Funds
-from partywall.net.clock import sleep_until
+from partywall.gateway.store.interface import StoreError
+from partywall.net.clock import now, sleep_until
 from tests.support.backends import resolver
 from tests.support.shares import engine, shares_policy
 from tests.support.virtual import run
@@ -33,8 +36,16 @@ async def balances(w, times):
     return seen
 
 
-async def never(_):
-    await asyncio.Event().wait()
+def open_periods_on_demand(monkeypatch):
+    keep, prepare = Funds.keep, Funds.prepare
+
+    async def opening(funds, *arguments):
+        keeping = asyncio.create_task(keep(funds))
+        await prepare(funds, *arguments)
+        keeping.cancel()
+
+    monkeypatch.setattr(Funds, "keep", lambda _: asyncio.sleep(0))
+    monkeypatch.setattr(Funds, "prepare", opening)
 
 
 @pytest.mark.parametrize("is_leaky", [False, True])
@@ -48,8 +59,51 @@ def test_a_sensitive_tenants_first_request_in_a_period_changes_no_balance_of_oth
             return await watching
 
     if is_leaky:
-        monkeypatch.setattr(Funds, "keep", never)
+        open_periods_on_demand(monkeypatch)
     assert (run(seen([])) != run(seen([1045, 1075]))) == is_leaky
+
+
+def test_after_a_failure_of_the_store_a_sensitive_tenants_request_does_not_begin_the_period():
+    async def seen(after):
+        async with replicas({"main": {NEW}}, leakage_period="60s") as w:
+            end, draw = now() + common_account(w).seconds_left, w.runtime._store.draw
+
+            async def failing(wanted):
+                if abs(now() - end) < 0.05:
+                    raise StoreError("it is away")
+                return await draw(wanted)
+
+            w.runtime._store.draw = failing
+            await sleep_until(end + after)
+            assert (await w.send("victim", chat())).status == 200
+            return await balances(w, [end + 10])
+
+    assert run(seen(0.1)) == run(seen(0.3)) == run(seen(2))
+
+
+def test_a_sensitive_tenants_slip_does_not_end_the_reply_of_a_tenant_that_is_spent():
+    async def probers_end(hang_up_after):
+        async with replicas(names := {"main": {OLD}}, leakage_budget_bits=600) as w:
+            await sleep_until(1040)
+            prober = asyncio.create_task(w.send("prober", chat(max_tokens=2000, stream=True)))
+            await asyncio.sleep(0.1)
+            names["main"] = {NEW}  # Whose bits in hand are more than this small budget has left.
+            await w.send("victim", chat(max_tokens=2000, stream=True), hang_up_after=hang_up_after)
+            assert w.state("victim").events["slips"]
+            assert (await w.send("mate", chat())).json["error"]["code"] == "stall_budget_spent"
+            return round((await prober).ended, 3)
+
+    assert run(probers_end(5)) == run(probers_end(8))
+
+
+async def test_a_replica_that_keeps_coming_back_pays_for_the_period_once():
+    async with replicas(names := {"main": {NEW}}) as w:
+        before = common_account(w).used
+        for addresses in [{OLD, NEW}, {NEW}] * 5:
+            names["main"] = addresses
+            await asyncio.sleep(2)
+        await asyncio.sleep(RETIREMENT_SECONDS + 2)
+        assert common_account(w).used - before == millibits(QUIET_PERIOD_BITS)
 
 
 async def while_a_replica_is_replaced(victims_tokens, times):

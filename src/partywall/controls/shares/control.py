@@ -143,8 +143,8 @@ class Shares(Control):
         for rank, status in enumerate(statuses):
             self._relay(rank).count(status.scheduler, status.stalls, status.misses)
 
-    async def _cut_the_spent(self) -> None:
-        await all_of(relay.cut_the_spent() for relay in self.relays.values())
+    async def _cut_the_spent(self, payer: str | None) -> None:
+        await all_of(relay.cut_the_spent(payer) for relay in self.relays.values())
 
 
 class InShare(Schedule):

@@ -30,7 +30,7 @@ _UNPAID_AT_ONCE = 2
 _PRICES_IN_HAND = _UNPAID_AT_ONCE + 2
 _RETRY_SECONDS = 0.5
 _CLAIM_SECONDS = 600.0
-_POLL_SECONDS = 1.0
+_POLL_SECONDS, _OPENING_SECONDS = 1.0, 5.0
 RETIREMENT_SECONDS = 60.0
 
 
@@ -86,12 +86,15 @@ class Fund:
 class Funds:
     """Those of one backend: its own for what all its tenants see, and each tenant's for its slips."""
 
-    def __init__(self, backend: Backend, services: Services, on_payment: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, backend: Backend, services: Services, on_payment: Callable[[str | None], Awaitable[None]]
+    ) -> None:
+        """`on_payment` is given the tenant that paid, or None if it was for all."""
         self._backend, self._services, self._on_payment = backend, services, on_payment
         self.common = Fund(services.ledger.account(stall_account(backend.plan)))
         self._own: dict[str, Fund] = {}
         self._period: Receipt | None = None
-        self._opening = asyncio.Lock()
+        self._opening_tried = asyncio.Event()
         self._unpaid = 0
         self.running: Counter[str] = Counter()
         """Each tenant's replies that have not ended."""
@@ -100,6 +103,11 @@ class Funds:
     @property
     def are_covered(self) -> bool:
         return self._unpaid < _UNPAID_AT_ONCE
+
+    @property
+    def _is_open(self) -> bool:
+        """Whether this period is paid for, with bits in hand."""
+        return bool(self._period and self.common.account.is_current(self._period))
 
     @property
     def price(self) -> float:
@@ -120,10 +128,15 @@ class Funds:
 
     async def keep(self) -> None:
         """Pay for each period as it begins. Were that left to the first request, the balance would show its time."""
+        common = self.common.account
         while True:
             with contextlib.suppress(StoreError):
-                await self._open_period()
-            await asyncio.sleep(min(_POLL_SECONDS, self.common.account.seconds_left) or _RETRY_SECONDS)
+                period = await common.take_once(self._backend.plan.engine_id, millibits(QUIET_PERIOD_BITS))
+                await self.common.hold(self.price)
+                self._period = period
+            self._opening_tried.set()
+            self._opening_tried.clear()
+            await asyncio.sleep(min(_POLL_SECONDS, common.seconds_left) or _RETRY_SECONDS)
 
     def retire(self) -> None:
         """Replies outlive a backend that has left. With nothing in hand, any tenant's slip would end them all."""
@@ -135,7 +148,12 @@ class Funds:
 
     async def prepare(self, tenant: TenantPlan, meter: Meter, slip_bits: float, time: float) -> None:
         """Before a request starts, at that time of day."""
-        await self._open_period()
+        if not self._is_open:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_OPENING_SECONDS):
+                    await self._opening_tried.wait()
+            if not self._is_open:
+                raise StoreError("the period of a backend with shares could not be paid for")
         if account := meter.accounts.get("leakage"):
             try:
                 await (self._own.get(tenant.name) or self._own.setdefault(tenant.name, Fund(account))).hold(slip_bits)
@@ -152,15 +170,7 @@ class Funds:
     def charge(self, tenant: str, bits: float) -> None:
         if bits > 0 and (fund := self._own.get(tenant)):
             self._unpaid += 1
-            spawn(self._pay(fund, bits))
-
-    async def _open_period(self) -> None:
-        common = self.common.account
-        if not (self._period and common.is_current(self._period)):
-            async with self._opening:
-                if not (self._period and common.is_current(self._period)):
-                    self._period = await common.take(millibits(QUIET_PERIOD_BITS))
-        await self.common.hold(self.price)
+            spawn(self._pay(fund, bits, tenant))
 
     async def _outlast_replies(self) -> None:
         """The last may be a sensitive tenant's. So the wait is fixed, and a later end is priced as a decision."""
@@ -187,9 +197,9 @@ class Funds:
             if claim and not await self._services.leases.raise_flag(claim, _CLAIM_SECONDS):
                 await self.common.account.refresh()
                 bits = 0
-        await self._pay(self.common, bits)
+        await self._pay(self.common, bits, None)
 
-    async def _pay(self, fund: Fund, bits: float) -> None:
+    async def _pay(self, fund: Fund, bits: float, tenant: str | None) -> None:
         await fund.pay(bits)
-        await self._on_payment()
+        await self._on_payment(tenant)
         self._unpaid -= 1

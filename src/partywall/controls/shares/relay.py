@@ -126,11 +126,17 @@ class Relay:
             self._funds.decide("stall", f"stall:{scheduler}:{number}", rank=self._rank)
         self._stalls, self.misses = max(self._stalls, stalls), max(self.misses, misses)
 
-    async def cut_the_spent(self) -> None:
-        if any(self._funds.is_spent(reply.tenant) for reply in self._replies):
+    async def cut_the_spent(self, payer: str | None) -> None:
+        """After a payment for all, or by one tenant. The others must not learn when that tenant pays."""
+
+        def spent() -> list[HeldReply]:
+            concerned = (reply for reply in self._replies if payer in (None, reply.tenant.name))
+            return [reply for reply in concerned if self._funds.is_spent(reply.tenant)]
+
+        if spent():
             # The time of the payment would show when the news of the decision came.
             await sleep_until(next_multiple(_GRID_SECONDS, -self._link.own_epoch))
-            for reply in [reply for reply in self._replies if self._funds.is_spent(reply.tenant)]:
+            for reply in spent():
                 reply.cut(budget_spent())
 
     async def wait_until_paid(self, tenant: TenantPlan, kept: float) -> float:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from partywall.gateway.backend.adapters import ADAPTERS
 from partywall.gateway.backend.adapters.adapter import Facts
-from partywall.gateway.backend.health import TRANSITIONS, Event, Finding, Standing
+from partywall.gateway.backend.health import TRANSITIONS, Event, Finding, Standing, has_leaked
 from partywall.gateway.environment import secret_from
 from partywall.gateway.events import warn
 from partywall.gateway.offload import Offloader
@@ -65,6 +65,7 @@ class Backend:
         self.ranks = plan.config.ranks or 1
         self.standings: dict[str, Standing] = {route: "unchecked" for route in plan.routes if route in MODEL_ROUTES}
         self.open_routes: set[str] = set()
+        self._leaks: set[str] = set()
         self.unserved: set[tuple[str, str]] = set()
         """Routes and the engine's models whose canaries were rejected, and have not passed since."""
         self.passed_at: dict[str, float] = {}
@@ -86,10 +87,13 @@ class Backend:
         self.transport.close()
         self.plan, self.config, self.transport = plan, plan.config, transport
 
-    def inherit_leaks(self, earlier: dict[str, Standing]) -> None:
-        """A reload must not wipe out what is held against a route, while anything depends on its partition."""
-        for route in self.standings.keys() & earlier.keys() if self.plan.partitioned else ():
-            self.standings[route] = TRANSITIONS[earlier[route]]["restart"]
+    def share_leaks(self, leaks: set[str]) -> None:
+        """`leaks` are the routes that any backend of this engine found to leak, and none has since opened again."""
+        self._leaks = leaks
+        for route in self.standings.keys() & leaks if self.plan.partitioned else ():
+            if not has_leaked(self.standings[route]):
+                self.record(route, "leak")
+                self.restarts += 1  # So that it is checked now.
 
     @cached_property
     def declared_models(self) -> dict[str, str]:
@@ -146,7 +150,12 @@ class Backend:
         return _ORDINARY in self.failed_for or _party(tenant) in self.failed_for
 
     def record(self, route: str, event: Event) -> None:
+        had_leaked = has_leaked(self.standings[route])
         self.standings[route] = TRANSITIONS[self.standings[route]][event]
+        if event == "leak":
+            self._leaks.add(route)
+        elif had_leaked and self.standings[route] == "open":
+            self._leaks.discard(route)
         self.open_routes = {name for name, standing in self.standings.items() if standing == "open"}
         # Tokenising uses no cache, so it has no check of its own.
         if self.open_routes:

@@ -7,7 +7,6 @@ Invariants:
 - After a leak it takes three passes in a row, since checking until one passes would open a route by luck.
 """
 
-from collections.abc import Iterable
 from enum import Enum
 from typing import Literal
 
@@ -51,5 +50,5 @@ TRANSITIONS: dict[Standing, dict[Event, Standing]] = {
 }
 
 
-def has_leaked(standings: Iterable[Standing]) -> bool:
-    return any(TRANSITIONS[standing]["restart"] == "leaked" for standing in standings)
+def has_leaked(standing: Standing) -> bool:
+    return TRANSITIONS[standing]["restart"] == "leaked"

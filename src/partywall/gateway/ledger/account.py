@@ -43,6 +43,8 @@ class Account:
         self._store, self.name, self._clock = store, name, clock
         self._changed = {} if changed is None else changed
         self._holders: dict[object, Receipt] = {}
+        self._taken_once: dict[str, Receipt] = {}
+        self._taking_once = asyncio.Lock()
         self.limit, self.period = limit, period
         self.refuses = True
         """False: it warns when it is spent, and goes on."""
@@ -113,6 +115,14 @@ class Account:
             self._warned_for = self._seen.ends_at
             warn("limit_passed", account=self.name)
         return Receipt(amount, self._seen.ends_at)
+
+    async def take_once(self, purpose: str, amount: int) -> Receipt:
+        """In each period, however often it is asked for."""
+        async with self._taking_once:
+            self._taken_once = {name: each for name, each in self._taken_once.items() if self.is_current(each)}
+            if purpose not in self._taken_once:
+                self._taken_once[purpose] = await self.take(amount)
+            return self._taken_once[purpose]
 
     async def refresh(self) -> None:
         """Learn what other processes have drawn."""

@@ -1,12 +1,10 @@
 """The process's backends, with the tasks that watch them, from one policy to the next."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from partywall.controls.registry import CONTROLS
 from partywall.gateway.backend.backend import Backend, Connect
-from partywall.gateway.backend.health import Standing, has_leaked
 from partywall.gateway.backend.liveness import watch_liveness
 from partywall.gateway.backend.supervisor import Supervisor
 from partywall.gateway.background import cancel_all, spawn
@@ -30,7 +28,7 @@ class Backends:
         self.current: dict[str, Backend] = {}
         self._next: dict[str, Backend] = {}
         """Those that a reload has started. The old policy's replicas come and go while these are checked."""
-        self._standings: dict[str, dict[str, Standing]] = {}
+        self._leaks: dict[str, set[str]] = {}
         """By engine, also of those that have left: one that comes back must still live down its leak."""
         self._watchers: dict[Backend, asyncio.Task[None]] = {}
 
@@ -42,15 +40,12 @@ class Backends:
             for each in plan.backends
         }
 
-    @contextlib.contextmanager
-    def starting(self, plan: Plan) -> Iterator[list[Backend]]:
-        """Gives the new and changed backends of a reload, and stops those that it does not install."""
-        try:
-            self._next = {name: each for name, each in self.prepare(plan).items() if each is not self.current.get(name)}
-            yield list(self._next.values())
-        finally:
-            self._next = {}
-            self.stop_unused()
+    def start_next(self, plan: Plan | None) -> list[Backend]:
+        """Gives the new and changed backends of a reload, which run until the next call. None ends the reload."""
+        prepared = self.prepare(plan) if plan else {}
+        self._next = {name: each for name, each in prepared.items() if each is not self.current.get(name)}
+        self.stop_unused()
+        return list(self._next.values())
 
     async def take_policy(self, plan: Plan, prepared: dict[str, Backend]) -> None:
         await asyncio.gather(
@@ -62,6 +57,8 @@ class Backends:
         transports = {each: connect(each) for each in plan.backends if prepared[each.name].plan is not each}
         for each, transport in transports.items():
             prepared[each.name].adopt(each, transport)
+        for backend in set(prepared.values()) - set(self.current.values()):
+            self._share_leaks(backend)
         self.current = prepared
 
     def stop_unused(self) -> None:
@@ -71,9 +68,9 @@ class Backends:
         in_use = {*self.current.values(), *self._next.values()}
         for backend in [backend for backend in self._watchers if backend not in in_use]:
             self._watchers.pop(backend).cancel()
-            self._standings[backend.plan.engine_id] = backend.standings
             backend.transport.close()
-        self._standings = {engine: each for engine, each in self._standings.items() if has_leaked(each.values())}
+        engines = {backend.plan.engine_id for backend in self._watchers}
+        self._leaks = {engine: routes for engine, routes in self._leaks.items() if routes or engine in engines}
 
     async def close(self) -> None:
         for backend in self._watchers:
@@ -87,10 +84,12 @@ class Backends:
                 return backend
         return None
 
+    def _share_leaks(self, backend: Backend) -> None:
+        backend.share_leaks(self._leaks.setdefault(backend.plan.engine_id, set()))
+
     def _start(self, plan: BackendPlan, connect: Connect, controls: list[type[Control]]) -> Backend:
         backend = Backend(plan, connect(plan), self._services.leases, self._offloader)
-        self._standings |= {each.plan.engine_id: each.standings for each in self.current.values()}
-        backend.inherit_leaks(self._standings.get(plan.engine_id, {}))
+        self._share_leaks(backend)
         backend.controls = [kind(backend, self._services) for kind in controls]
         self._watchers[backend] = spawn(_watch(backend))
         return backend

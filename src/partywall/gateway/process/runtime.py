@@ -125,21 +125,31 @@ class Runtime:
     async def reload(self, plan: Plan) -> None:
         """After `take_keys`. Raises, and keeps the rest of the old policy, if the new one cannot take over."""
         await self._finish_identifier(self.context.identifier)
-        addresses, deadline = await addresses_of(plan, self._addresses, self._look_up), now() + _RELOAD_CHECK_SECONDS
-        with self.backends.starting(self._expanded(plan, addresses)) as backends:
-            # The old policy serves, and follows its replicas, while new and changed backends are checked.
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(deadline - now()):
-                    for backend in backends:
-                        await backend.checked.wait()
-            await cancel_all([self._tasks["discovery"]])
+        deadline = now() + _RELOAD_CHECK_SECONDS
+        try:
+            addresses = await self._check_backends_of(plan, deadline)
             in_force = self.declared
             try:
-                addresses = await addresses_of(plan, addresses | self._addresses, self._look_up)
+                await cancel_all([self._tasks["discovery"]])
                 await self._take_over(plan, addresses, patience=deadline - now())
                 in_force = plan
             finally:
                 self._follow_replicas_of(in_force)
+        finally:
+            self.backends.start_next(None)
+
+    async def _check_backends_of(self, plan: Plan, deadline: float) -> dict[str, frozenset[str]]:
+        """The new and changed ones, while the old policy serves and follows its replicas. Returns their addresses."""
+        addresses = await addresses_of(plan, self._addresses, self._look_up)
+        backends = self.backends.start_next(self._expanded(plan, addresses))
+        while now() < deadline and not all(backend.checked.is_set() for backend in backends):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(_DISCOVERY_SECONDS, deadline - now())):
+                    for backend in backends:
+                        await backend.checked.wait()
+            if (latest := await addresses_of(plan, addresses | self._addresses, self._look_up)) != addresses:
+                addresses, backends = latest, self.backends.start_next(self._expanded(plan, latest))
+        return addresses
 
     def _follow_replicas_of(self, plan: Plan) -> None:
         self.declared = plan
