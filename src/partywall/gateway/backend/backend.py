@@ -65,7 +65,8 @@ class Backend:
         self.ranks = plan.config.ranks or 1
         self.standings: dict[str, Standing] = {route: "unchecked" for route in plan.routes if route in MODEL_ROUTES}
         self.open_routes: set[str] = set()
-        self._leaks: set[str] = set()
+        self.on_leak: Callable[[str, bool], None] = lambda route, leaks: None
+        """Called when a route is found to leak, and when it has lived that down."""
         self.unserved: set[tuple[str, str]] = set()
         """Routes and the engine's models whose canaries were rejected, and have not passed since."""
         self.passed_at: dict[str, float] = {}
@@ -87,13 +88,11 @@ class Backend:
         self.transport.close()
         self.plan, self.config, self.transport = plan, plan.config, transport
 
-    def share_leaks(self, leaks: set[str]) -> None:
-        """`leaks` are the routes that any backend of this engine found to leak, and none has since opened again."""
-        self._leaks = leaks
-        for route in self.standings.keys() & leaks if self.plan.partitioned else ():
-            if not has_leaked(self.standings[route]):
-                self.record(route, "leak")
-                self.restarts += 1  # So that it is checked now.
+    def inherit_leak(self, route: str) -> None:
+        """Another backend of this engine has found it."""
+        if self.plan.partitioned and self.standings.get(route, "leaked") != "leaked":
+            self._move(route, "leak")
+            self.restarts += 1
 
     @cached_property
     def declared_models(self) -> dict[str, str]:
@@ -151,11 +150,12 @@ class Backend:
 
     def record(self, route: str, event: Event) -> None:
         had_leaked = has_leaked(self.standings[route])
+        self._move(route, event)
+        if event == "leak" or (had_leaked and route in self.open_routes):
+            self.on_leak(route, event == "leak")
+
+    def _move(self, route: str, event: Event) -> None:
         self.standings[route] = TRANSITIONS[self.standings[route]][event]
-        if event == "leak":
-            self._leaks.add(route)
-        elif had_leaked and self.standings[route] == "open":
-            self._leaks.discard(route)
         self.open_routes = {name for name, standing in self.standings.items() if standing == "open"}
         # Tokenising uses no cache, so it has no check of its own.
         if self.open_routes:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from partywall.controls.registry import CONTROLS
 from partywall.gateway.backend.backend import Backend, Connect
@@ -28,8 +29,8 @@ class Backends:
         self.current: dict[str, Backend] = {}
         self._next: dict[str, Backend] = {}
         """Those that a reload has started. The old policy's replicas come and go while these are checked."""
-        self._leaks: dict[str, set[str]] = {}
-        """By engine, also of those that have left: one that comes back must still live down its leak."""
+        self._leaks: set[tuple[str, str]] = set()
+        """Engines and routes, also of those that have left: one that comes back must still live down its leak."""
         self._watchers: dict[Backend, asyncio.Task[None]] = {}
 
     def prepare(self, plan: Plan) -> dict[str, Backend]:
@@ -57,8 +58,6 @@ class Backends:
         transports = {each: connect(each) for each in plan.backends if prepared[each.name].plan is not each}
         for each, transport in transports.items():
             prepared[each.name].adopt(each, transport)
-        for backend in set(prepared.values()) - set(self.current.values()):
-            self._share_leaks(backend)
         self.current = prepared
 
     def stop_unused(self) -> None:
@@ -69,8 +68,6 @@ class Backends:
         for backend in [backend for backend in self._watchers if backend not in in_use]:
             self._watchers.pop(backend).cancel()
             backend.transport.close()
-        engines = {backend.plan.engine_id for backend in self._watchers}
-        self._leaks = {engine: routes for engine, routes in self._leaks.items() if routes or engine in engines}
 
     async def close(self) -> None:
         for backend in self._watchers:
@@ -84,12 +81,22 @@ class Backends:
                 return backend
         return None
 
-    def _share_leaks(self, backend: Backend) -> None:
-        backend.share_leaks(self._leaks.setdefault(backend.plan.engine_id, set()))
+    def _note_leak(self, engine: str, route: str, leaks: bool) -> None:
+        if not leaks:
+            self._leaks.discard((engine, route))
+            return
+        self._leaks.add((engine, route))
+        # While a reload waits, an engine can have an old backend and a new one.
+        for backend in self._watchers:
+            if backend.plan.engine_id == engine:
+                backend.inherit_leak(route)
 
     def _start(self, plan: BackendPlan, connect: Connect, controls: list[type[Control]]) -> Backend:
         backend = Backend(plan, connect(plan), self._services.leases, self._offloader)
-        self._share_leaks(backend)
+        backend.on_leak = partial(self._note_leak, plan.engine_id)
+        for route in backend.standings:
+            if (plan.engine_id, route) in self._leaks:
+                backend.inherit_leak(route)
         backend.controls = [kind(backend, self._services) for kind in controls]
         self._watchers[backend] = spawn(_watch(backend))
         return backend
