@@ -10,7 +10,7 @@ from partywall.controls.shares.funds import RETIREMENT_SECONDS, Funds
 from partywall.gateway.store.interface import StoreError
 from partywall.net.clock import now, sleep_until
 from tests.support.backends import resolver
-from tests.support.shares import engine, shares_policy
+from tests.support.shares import engine, shares_policy, until_the_last_reply
 from tests.support.virtual import run
 from tests.support.world import InlineStore, chat, world
 
@@ -121,10 +121,6 @@ async def while_a_replica_is_replaced(victims_tokens, times):
 
 @pytest.mark.parametrize("is_leaky", [False, True])
 def test_a_replica_that_has_left_does_not_show_when_its_last_reply_ends(is_leaky, monkeypatch):
-    async def until_the_last_reply(funds):
-        while funds.running.total():
-            await asyncio.sleep(1)
-
     if is_leaky:
         monkeypatch.setattr(Funds, "_outlast_replies", until_the_last_reply)
     short, long = (run(while_a_replica_is_replaced(tokens, range(1044, 1110))) for tokens in (4, 3000))
