@@ -19,7 +19,7 @@ from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from partywall.wire.routes import CHAT, DIALECTS
-from tests.support.fleet import ROUTINGS, Fleet, peek
+from tests.support.fleet import ROUTINGS, Fleet, losing_the_salt, peek
 from tests.support.scripted import Slots
 from tests.support.world import WINDOWS, backend, chat, policy, tenant, world
 
@@ -184,18 +184,6 @@ def test_the_stated_chances(replicas):
 async def test_replicas_that_honour_the_salt_open_and_serve():
     async with world(policy(SMALL), main=Fleet(4, "at random")) as w:
         assert {(await w.send(who, chat())).status for who in ("victim", "prober") * 4} == {200}
-
-
-def losing_the_salt(is_large, **sim):
-    engine = SimApp(SimSettings(**sim))
-
-    async def app(exchange):
-        if body := await exchange.body():
-            request = json.loads(body)
-            exchange.add_body(json.dumps(request | {"cache_salt": ""} if is_large(body, request) else request).encode())
-        await engine(exchange)
-
-    return app
 
 
 @pytest.mark.parametrize("sim", [{}, {"report_cache": False}], ids=["by counts", "by the clock"])

@@ -1,14 +1,12 @@
 """Replicas that come and go in DNS."""
 
 import asyncio
-from dataclasses import replace
 
 import pytest
 
 from partywall.controls.shares.link import Misbehaved
 from partywall.gateway.process.discovery import in_dns
 from partywall.net.clock import now
-from partywall.sim.app import SimApp
 from tests.support.backends import counts, fleet, mixed, never_checked, resolver
 from tests.support.shares import engine, shares_policy
 from tests.support.virtual import run
@@ -201,11 +199,20 @@ async def test_discovery_outlives_a_reload_that_is_cancelled(turns):
         assert list(w.runtime.backends.current) == ["a@10.0.0.2"]
 
 
-async def test_a_leak_that_a_reloads_backend_finds_closes_the_one_that_serves():
-    async with world(fleet(["a"]), a=(app := SimApp()), c=never_checked) as w:
+@pytest.mark.parametrize("turns", range(5))
+async def test_a_replica_that_appears_as_a_reload_begins_is_still_checked(turns):
+    names, looked_up = {"a": {"10.0.0.1"}}, asyncio.Event()
+
+    async def look_up(host):
+        looked_up.set()
+        return frozenset(names[host])
+
+    async with world(document := fleet(["a"], discover="dns"), look_up=look_up) as w:
+        names["a"] = {"10.0.0.2"}
+        looked_up.clear()
+        await looked_up.wait()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await w.reload(document)
+        await asyncio.sleep(10)
         assert (await w.send("prober", chat())).status == 200
-        app.settings = app.engine.settings = replace(app.settings, unsalted_routes=("chat",))
-        reloading = asyncio.create_task(w.reload(fleet(["a", "c"], canary_kb=2)))
-        await asyncio.sleep(20)
-        assert (await w.send("prober", chat())).status == 503 and not reloading.done()
-        await reloading

@@ -45,3 +45,15 @@ class Fleet:
             return "victim" in exchange.headers["authorization"]
         prompt = render(BY_PATH[exchange.path].name, json.loads(await peek(exchange)))
         return zlib.crc32(prompt[:40].encode())
+
+
+def losing_the_salt(is_large, **sim):
+    engine = SimApp(SimSettings(**sim))
+
+    async def app(exchange):
+        if body := await exchange.body():
+            request = json.loads(body)
+            exchange.add_body(json.dumps(request | {"cache_salt": ""} if is_large(body, request) else request).encode())
+        await engine(exchange)
+
+    return app

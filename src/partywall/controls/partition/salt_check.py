@@ -24,7 +24,7 @@ _SUSPICIOUSLY_QUICK = 0.6
 class SaltCheck:
     def __init__(self, sender: Sender, opening: bool) -> None:
         self._sender, self._opening = sender, opening
-        self._declared = self._replicas = sender.backend.config.replicas
+        self._declared = self._replicas = sender.backend.check_size.replicas
         self._most_replicas = max(UNDECLARED_REPLICAS, self._declared * sender.backend.ranks)
         self._bets = 0
         self.words = 0
@@ -112,7 +112,7 @@ class SaltCheck:
                     return result[0]
                 break
             padding //= 2
-        most = min(self._sender.most_words, int(self._sender.backend.config.canary_kb * 1024) // BYTES_PER_WORD)
+        most = min(self._sender.most_words, int(self._sender.backend.check_size.canary_kb * 1024) // BYTES_PER_WORD)
         while self._opening and self.words < most:
             words = min(most, self.words * _GROWTH)
             if (result := await self._try(new_canary(words))) is None:

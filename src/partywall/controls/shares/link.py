@@ -205,7 +205,7 @@ class ShareLink:
             self.settled.set()
 
     def _put_off_check(self, failure: str) -> None:
-        # Never shorter again for one scheduler: checking until one passes would put it in force by luck.
+        # A new table does not shorten it: checking until one passes would put a scheduler in force by luck.
         self._check_due = now() + min(_LONGEST_RETRY_SECONDS, _RETRY_SECONDS * 2 ** min(self._failures, 10))
         self._failure, self._failures = failure, self._failures + 1
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from partywall.gateway.backend.adapters import ADAPTERS
 from partywall.gateway.backend.adapters.adapter import Facts
 from partywall.gateway.backend.health import TRANSITIONS, Event, Finding, Standing, has_leaked
+from partywall.gateway.backend.leaks import CheckSize
 from partywall.gateway.environment import secret_from
 from partywall.gateway.events import warn
 from partywall.gateway.offload import Offloader
@@ -65,6 +66,8 @@ class Backend:
         self.ranks = plan.config.ranks or 1
         self.standings: dict[str, Standing] = {route: "unchecked" for route in plan.routes if route in MODEL_ROUTES}
         self.open_routes: set[str] = set()
+        self.address = Address.parse(plan.config.url)
+        self.check_size = CheckSize(plan.config.canary_kb, plan.config.replicas)
         self.on_leak: Callable[[str, bool], None] = lambda route, leaks: None
         """Called when a route is found to leak, and when it has lived that down."""
         self.unserved: set[tuple[str, str]] = set()
@@ -88,8 +91,9 @@ class Backend:
         self.transport.close()
         self.plan, self.config, self.transport = plan, plan.config, transport
 
-    def inherit_leak(self, route: str) -> None:
+    def inherit_leak(self, route: str, found_by: CheckSize) -> None:
         """Another backend of this engine has found it."""
+        self.check_size = self.check_size.covering(found_by)
         if self.plan.partitioned and self.standings.get(route, "leaked") != "leaked":
             self._move(route, "leak")
             self.restarts += 1

@@ -169,7 +169,8 @@ class Supervisor:
             findings[route] = finding = await self._check(route, listed)
             if finding is Finding.PASSED:
                 await self._inspect()  # llama.cpp names its kind of speculation only once a slot has been used.
-            if backend.restarts != restarts:
+            # A pass may be an earlier engine's. A leak closes the route whichever engine it was.
+            if backend.restarts != restarts and EVENTS[finding] != "leak":
                 return False
             self._apply(route, finding)
             backend.models = self._served(backend.models)

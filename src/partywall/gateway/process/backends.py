@@ -1,11 +1,13 @@
 """The process's backends, with the tasks that watch them, from one policy to the next."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from partywall.controls.registry import CONTROLS
 from partywall.gateway.backend.backend import Backend, Connect
+from partywall.gateway.backend.leaks import Leaks
 from partywall.gateway.backend.liveness import watch_liveness
 from partywall.gateway.backend.supervisor import Supervisor
 from partywall.gateway.background import cancel_all, spawn
@@ -29,11 +31,21 @@ class Backends:
         self.current: dict[str, Backend] = {}
         self._next: dict[str, Backend] = {}
         """Those that a reload has started. The old policy's replicas come and go while these are checked."""
-        self._leaks: set[tuple[str, str]] = set()
-        """Engines and routes, also of those that have left: one that comes back must still live down its leak."""
+        self._taking_over: dict[str, Backend] = {}
+        self.leaks = Leaks()
         self._watchers: dict[Backend, asyncio.Task[None]] = {}
 
-    def prepare(self, plan: Plan) -> dict[str, Backend]:
+    @contextlib.contextmanager
+    def prepared_for(self, plan: Plan) -> Iterator[dict[str, Backend]]:
+        """Gives the backends to install, and stops those that are out of use afterwards."""
+        try:
+            self._taking_over = self._prepare(plan)
+            yield self._taking_over
+        finally:
+            self._taking_over = {}
+            self._stop_unused()
+
+    def _prepare(self, plan: Plan) -> dict[str, Backend]:
         """The backends for a new policy. One that keeps its standing is the same object; the rest begin checks."""
         controls = {each: [kind for kind in CONTROLS if kind.applies_to(each)] for each in plan.backends}
         return {
@@ -43,9 +55,9 @@ class Backends:
 
     def start_next(self, plan: Plan | None) -> list[Backend]:
         """Gives the new and changed backends of a reload, which run until the next call. None ends the reload."""
-        prepared = self.prepare(plan) if plan else {}
+        prepared = self._prepare(plan) if plan else {}
         self._next = {name: each for name, each in prepared.items() if each is not self.current.get(name)}
-        self.stop_unused()
+        self._stop_unused()
         return list(self._next.values())
 
     async def take_policy(self, plan: Plan, prepared: dict[str, Backend]) -> None:
@@ -60,11 +72,11 @@ class Backends:
             prepared[each.name].adopt(each, transport)
         self.current = prepared
 
-    def stop_unused(self) -> None:
+    def _stop_unused(self) -> None:
         for backend in self.current.values():
             for control in backend.controls:
                 control.follow(backend.plan)
-        in_use = {*self.current.values(), *self._next.values()}
+        in_use = {*self.current.values(), *self._next.values(), *self._taking_over.values()}
         for backend in [backend for backend in self._watchers if backend not in in_use]:
             self._watchers.pop(backend).cancel()
             backend.transport.close()
@@ -81,22 +93,22 @@ class Backends:
                 return backend
         return None
 
-    def _note_leak(self, engine: str, route: str, leaks: bool) -> None:
+    def _note_leak(self, finder: Backend, route: str, leaks: bool) -> None:
         if not leaks:
-            self._leaks.discard((engine, route))
+            self.leaks.remove(finder.address, route)
             return
-        self._leaks.add((engine, route))
+        self.leaks.add(finder.address, route, finder.check_size)
         # While a reload waits, an engine can have an old backend and a new one.
         for backend in self._watchers:
-            if backend.plan.engine_id == engine:
-                backend.inherit_leak(route)
+            if self.leaks.is_one_engine(finder.address, backend.address):
+                backend.inherit_leak(route, finder.check_size)
 
     def _start(self, plan: BackendPlan, connect: Connect, controls: list[type[Control]]) -> Backend:
         backend = Backend(plan, connect(plan), self._services.leases, self._offloader)
-        backend.on_leak = partial(self._note_leak, plan.engine_id)
+        backend.on_leak = partial(self._note_leak, backend)
         for route in backend.standings:
-            if (plan.engine_id, route) in self._leaks:
-                backend.inherit_leak(route)
+            for size in self.leaks.sizes(backend.address, route):
+                backend.inherit_leak(route, size)
         backend.controls = [kind(backend, self._services) for kind in controls]
         self._watchers[backend] = spawn(_watch(backend))
         return backend

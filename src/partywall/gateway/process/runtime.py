@@ -114,7 +114,9 @@ class Runtime:
         await self._finish_identifier(identifier)
         self._addresses = await addresses_of(plan, {}, self._look_up)
         expanded = with_replicas(plan, self._addresses)
-        await self._install(expanded, self.backends.prepare(expanded))
+        self.backends.leaks.learn(self._addresses)
+        with self.backends.prepared_for(expanded) as prepared:
+            await self._install(expanded, prepared)
         self._starting_until = now() + _RELOAD_CHECK_SECONDS
         self._follow_replicas_of(plan)
 
@@ -183,19 +185,17 @@ class Runtime:
             raise UserError(error.problems[0][1]) from None
         for reason in restart_reasons(self.context.plan, plan, is_shared(self.context.plan)):
             raise UserError(reason)
+        self.backends.leaks.learn(addresses)
         return plan
 
     async def _take_over(self, declared: Plan, addresses: dict[str, frozenset[str]], patience: float) -> None:
         plan = self._expanded(declared, addresses)
-        try:
-            prepared = self.backends.prepare(plan)
+        with self.backends.prepared_for(plan) as prepared:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(patience):
                     await self.backends.take_policy(plan, prepared)
             await self._install(plan, prepared)
             self._addresses = addresses
-        finally:
-            self.backends.stop_unused()
 
     async def close(self) -> None:
         await cancel_all(self._tasks.values())
