@@ -13,10 +13,12 @@ SHARED_WEIGHTS_MS, ALL_EXPERTS_MS = 2.5, 17.0
 
 GRAPH_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
 WITHOUT_A_GRAPH_MS = 4.0
+MIXED_MS = 15.0
+"""The least for a step with a chunk of a prompt, whose kernels the host starts one by one. It is an assumption."""
 
 
-def step_ms(tokens, context=0, attention=0, *, experts=False, graphs=False):
-    """Of a step's new tokens, the tokens before them, and the pairs of a new token and an earlier one."""
+def step_ms(tokens, context=0, attention=0, chunks=0, *, experts=False, graphs=False, mixed_ms=MIXED_MS):
+    """Of a step's new tokens, the tokens before them, the pairs of a new token and an earlier one, and its chunks."""
     base, weights = BASE_MS, FLOOR_MS
     if experts:
         touched = 1 - (1 - EXPERTS_PER_TOKEN / EXPERTS) ** tokens
@@ -25,4 +27,5 @@ def step_ms(tokens, context=0, attention=0, *, experts=False, graphs=False):
         base += WITHOUT_A_GRAPH_MS
     elif graphs:
         tokens = next(size for size in GRAPH_SIZES if size >= tokens)
-    return base + max(weights, TOKEN_MS * tokens) + CONTEXT_MS * context + ATTENTION_MS * attention
+    ms = base + max(weights, TOKEN_MS * tokens) + CONTEXT_MS * context + ATTENTION_MS * attention
+    return max(ms, mixed_ms) if chunks else ms

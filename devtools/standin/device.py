@@ -5,7 +5,7 @@ import math
 import random
 from dataclasses import asdict, dataclass
 
-from devtools.standin.cost import step_ms
+from devtools.standin.cost import MIXED_MS, step_ms
 
 FOLDER_VARIABLE = "STANDIN_FOLDER"
 OPTIONS_FILE, PID_FILE = "device.json", "core.pid"
@@ -21,6 +21,11 @@ class Options:
     """Seconds, as is `pause_every`."""
     experts: bool = False
     graphs: bool = False
+    mixed_ms: float = MIXED_MS
+    follows_batch: bool = True
+    """Text and logprobs follow the shape of the batch, unless VLLM_BATCH_INVARIANT is 1."""
+    varies_at_chunk: int = 0
+    """Even then they change beside a chunk of just so many tokens."""
     acceptance: float = 0.6
     """The chance that a draft is accepted, if those before it were."""
     ignores_seeds: bool = False
@@ -59,12 +64,13 @@ class Timeline:
     def __init__(self):
         self._free_at, self._noise = 0.0, random.Random(0)
 
-    def queue(self, options, now, tokens, context=0, attention=0):
+    def queue(self, options, now, tokens, context=0, attention=0, chunks=0):
         """Returns the time at which the step ends."""
         start = max(now, self._free_at, options.paused_until)
         if options.pause_every:
             start += max(0, options.pause_for - start % options.pause_every)
-        seconds = step_ms(tokens, context, attention, experts=options.experts, graphs=options.graphs) / 1000
+        bends = {"experts": options.experts, "graphs": options.graphs, "mixed_ms": options.mixed_ms}
+        seconds = step_ms(tokens, context, attention, chunks, **bends) / 1000
         noise = self._noise.lognormvariate(-(options.noise**2) / 2, options.noise)
         self._free_at = start + seconds * options.slowdown * noise
         return self._free_at

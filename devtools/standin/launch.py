@@ -19,6 +19,7 @@ from devtools.standin.device import FOLDER_VARIABLE, PID_FILE, Options
 
 MODEL = "standin"
 DRAFTS = ["--speculative-config", '{"method": "ngram_gpu", "num_speculative_tokens": 3}']
+INVARIANT = {"flags": ["--attention-backend", "TRITON_ATTN"], "env": {"VLLM_BATCH_INVARIANT": "1"}}
 SHARES = ["--scheduler-cls", "partywall.vllm.Scheduler", "--enable-prompt-tokens-details"]
 
 

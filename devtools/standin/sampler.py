@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 import numpy
 
+_TIES = 1 / 8
+"""The part of greedy tokens for which a rounding error decides between two words."""
+
 
 @dataclass
 class Sequence:
@@ -13,6 +16,18 @@ class Sequence:
     seed: int | None
     is_greedy: bool
     length: int
+    logprobs: int | None = None
+    error: int = 0
+    """Stands for the rounding errors in its cache. It is 0 while there have been none."""
+
+    def round(self, shape):
+        """`shape` is what the kernels' order of adding follows in this pass, or None if it follows nothing."""
+        if shape is not None:
+            self.error = hash((self.error, shape))
+
+    @property
+    def logprob(self):
+        return -_fraction("logprob", self.prompt_hash, self.length, self.error)
 
 
 def _fraction(*key):
@@ -41,7 +56,8 @@ class Sampler:
 
     def _draw(self, options, sequence, choices):
         if sequence.is_greedy:
-            fraction = _fraction("prompt", sequence.prompt_hash, sequence.length)
+            is_tie = _fraction("tie", sequence.prompt_hash, sequence.length) < _TIES
+            fraction = _fraction("prompt", sequence.prompt_hash, sequence.length, *[sequence.error] * is_tie)
         elif sequence.seed is None or options.ignores_seeds:
             fraction = self._stream.random()
         else:

@@ -2,14 +2,23 @@
 
 import os
 import time
+from itertools import accumulate
 from pathlib import Path
 
+import numpy
 import torch
+from vllm import envs
 from vllm.logger import init_logger
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import (
+    EMPTY_MODEL_RUNNER_OUTPUT,
+    AsyncModelRunnerOutput,
+    DraftTokenIds,
+    LogprobsLists,
+    ModelRunnerOutput,
+)
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from devtools.standin.cost import KV_TOKENS
@@ -91,7 +100,9 @@ class Worker(WorkerBase):
             if before[name] + count >= self._sequences[name].length
         }
         attention = sum(count * (before[name] + count // 2) for name, count in counts.items())
-        work = step.total_num_scheduled_tokens, sum(before.values()), attention
+        chunks = [count for name, count in counts.items() if count > 1 + len(drafts.get(name, ()))]
+        self._round(counts, chunks)
+        work = step.total_num_scheduled_tokens, sum(before.values()), attention, len(chunks)
         self._ready_at = self._timeline.queue(self._options, time.monotonic(), *work)
         return None
 
@@ -103,7 +114,8 @@ class Worker(WorkerBase):
             masks = dict(zip(grammar.structured_output_request_ids, rows, strict=True))
         self._with_grammars = set(masks)
         tokens = [self._sample(name, masks.get(name)) for name in self._names]
-        self._pending = Pending(ModelRunnerOutput(req_ids=self._names, sampled_token_ids=tokens), self._ready_at)
+        output = ModelRunnerOutput(req_ids=self._names, sampled_token_ids=tokens, logprobs=self._logprobs(tokens))
+        self._pending = Pending(output, self._ready_at)
         return self._pending
 
     def take_draft_token_ids(self):
@@ -111,6 +123,26 @@ class Worker(WorkerBase):
         drafts = self.vllm_config.num_speculative_tokens
         names = [name for name in self._due if name in self._sequences]
         return DraftTokenIds(names, [[] if name in self._with_grammars else [-1] * drafts for name in names])
+
+    def _round(self, counts, chunks):
+        """A request that is alone in its pass is computed exactly."""
+        options, shape = self._options, None
+        if options.follows_batch and not envs.VLLM_BATCH_INVARIANT:
+            shape = len(counts), sum(counts.values())
+        elif options.varies_at_chunk in chunks:
+            shape = options.varies_at_chunk
+        for name in counts if len(counts) > 1 else ():
+            self._sequences[name].round(shape)
+
+    def _logprobs(self, tokens):
+        """Each row has the sampled token, which is also every one of the likeliest."""
+        sequences = [self._sequences[name] for name in self._names]
+        if not (asked := [each.logprobs for each in sequences if each.logprobs is not None]):
+            return None
+        ids = numpy.array([token for own in tokens for token in own], dtype=numpy.int32)
+        values = numpy.array([each.logprob for each, own in zip(sequences, tokens, strict=True) for _ in own])
+        columns = (numpy.repeat(column[:, None], 1 + max(asked), axis=1) for column in (ids, values.astype("float32")))
+        return LogprobsLists(*columns, numpy.ones_like(ids), list(accumulate(map(len, tokens), initial=0)))
 
     def _sample(self, name, mask):
         if name not in self._due:
@@ -125,4 +157,5 @@ def _sequence_of(new):
         seed=sampling.seed,
         is_greedy=sampling.temperature == 0,
         length=len(new.prefill_token_ids),
+        logprobs=sampling.logprobs,
     )

@@ -35,11 +35,10 @@ GRACE = 10**9
 COST = StepCost(1.0, 0.0, 0.02, 0.05, 1e-4, 1e-6)
 
 
-def table(lending=False, speculating=(), **fractions):
+def table(joined=False, speculating=(), **fractions):
     """Its grace is so long that no step stalls."""
-    return Table(
-        TICK, COST, lending, {name: Share(part, name in speculating) for name, part in fractions.items()}, GRACE
-    )
+    shares = {name: Share(part, name in speculating) for name, part in fractions.items()}
+    return Table(TICK, COST, shares, GRACE, joined=joined)
 
 
 class VirtualClock:
@@ -65,6 +64,8 @@ def configuration(asynchronous=False, drafts=False, tokenizer=False, sequences=6
         device_config=DeviceConfig("cpu"),
     )
     config.scheduler_config.async_scheduling = asynchronous
+    # The oldest release has two model runners, and only the second may schedule asynchronously.
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(asynchronous or not IS_OLDEST))
     return config
 
 
@@ -103,6 +104,8 @@ class Worker:
 
     def __init__(self):
         self.tokens, self.blocks, self.cache = {}, {}, {}
+        self.batches = defaultdict(list)
+        """For each request, all that a kernel's rounding could follow in each of its forward passes."""
 
     def execute(self, step):
         for request_id in step.finished_req_ids:
@@ -118,6 +121,8 @@ class Worker:
                 del self.tokens[request_id][self.prompts[request_id] + cached.num_output_tokens[i] :]
             self.blocks[request_id] += cached.new_block_ids[i][0] if cached.new_block_ids[i] else []
             done[request_id] = cached.num_computed_tokens[i]
+        for request_id in done:
+            self.batches[request_id].append((*step.num_scheduled_tokens.items(), step.num_common_prefix_blocks))
         assert done.keys() == step.num_scheduled_tokens.keys()
         assert sum(step.num_scheduled_tokens.values()) == step.total_num_scheduled_tokens <= 2048
         return done
@@ -255,7 +260,9 @@ class Engine:
                     self.logprobs[output.request_id] += rows.logprobs[:, 0].tolist()
                 mark = json.loads((output.trace_headers or {}).get("partywall", "{}"))
                 # As the start of its step. No tenant sees the rest.
-                mark |= {"time": mark["time"] - self.grace - TICK} if mark else {}
+                mark |= (
+                    {"time": mark["time"] - self.grace - self.scheduler._dispatcher.clock.lead - TICK} if mark else {}
+                )
                 for unseen in ("scheduler", "cutoff", "misses"):
                     mark.pop(unseen, None)
                 self.outputs[output.request_id].append((mark, list(output.new_token_ids), output.finish_reason))

@@ -100,7 +100,7 @@ def test_a_shares_transcript_is_the_same_alone_and_beside_others(model, asynchro
 
 @pytest.mark.parametrize("family", ["hybrid", "windows", "experts"])
 def test_the_leaky_twin_lends_the_pools_time(family):
-    model, lending = MODELS[family], [(5 * TICK, table(lending=True, a=0.25, b=0.25))]
+    model, lending = MODELS[family], [(5 * TICK, table(a=0.25, b=0.25)._replace(tick=0))]
     assert transcript(model, [""], tables=lending) != transcript(model, [], tables=lending)
 
 

@@ -6,6 +6,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from vllm.config import AttentionConfig
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.core.sched.interface import SchedulerInterface
@@ -34,7 +35,12 @@ def traffic(engine, share, seed, count=30):
             engine.at(end - arrival.randrange(TICK, 9 * TICK), engine.tell, hang_ups=[(name, START + end)])
 
 
-def transcript(observer, others, tables, **mode):
+def own(engine, observer, has_batches):
+    names = [name for name in engine.outputs if name.startswith(f"{observer}/")]
+    return {name: (engine.outputs[name], has_batches and engine.worker.batches[name]) for name in names}
+
+
+def transcript(observer, others, tables, has_batches=True, **mode):
     with Engine(configuration(**mode)) as engine:
         for since, each in tables.items():
             engine.at(max(0, since - 5 * TICK), engine.tell, table=each, since=START + since)
@@ -45,26 +51,26 @@ def transcript(observer, others, tables, **mode):
             stock = type(engine.scheduler._engine.shares[""].stock)
             patch.setattr(stock, "_preempt_request", lambda *a, **k: (preempted.append(a[1]), preempt(*a, **k)))
             engine.run()
-        assert not engine.scheduler.get_kv_cache_usage() and not engine.scheduler._steps
+        assert not engine.scheduler.get_kv_cache_usage() and not engine.scheduler._passes
         assert any(request.request_id.startswith(f"{observer}/") for request in preempted)
-        return {name: outputs for name, outputs in engine.outputs.items() if name.startswith(f"{observer}/")}
+        return own(engine, observer, has_batches)
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("observer", "others"), [("", ["a", "b"]), ("a", ["", "b"])])
-def test_a_shares_tokens_and_ticks_do_not_depend_on_the_others(observer, others, mode):
+def test_a_shares_tokens_ticks_and_batches_do_not_depend_on_the_others(observer, others, mode):
     first = transcript(observer, [], {0: TABLE}, **MODES[mode])
-    assert len(first) == 30 and not any(mark.get("late") for outputs in first.values() for mark, *_ in outputs)
-    assert any(outputs[0][0].get("cached") for outputs in first.values())
+    assert len(first) == 30 and not any(mark.get("late") for outputs, _ in first.values() for mark, *_ in outputs)
+    assert any(outputs[0][0].get("cached") for outputs, _ in first.values())
     assert transcript(observer, others, {0: TABLE}, **MODES[mode]) == first
 
 
-def following(observer, others, stalls=(), **mode):
+def following(observer, others, stalls=(), joined=False, **mode):
     """A step is as long as the pool's work. The first that the pool has after each of those times stalls."""
     with Engine(configuration(**mode)) as engine:
         engine.noise, engine.grace, waiting = [1, 2, 3], 30_000, list(stalls)
         engine.tell(
-            table=table(True, a=0.25, b=0.25)._replace(tick=0, cost=COST._replace(base=4), grace=engine.grace),
+            table=table(joined, a=0.25, b=0.25)._replace(tick=0, cost=COST._replace(base=4), grace=engine.grace),
             since=START,
         )
         for share in [*others, observer]:
@@ -72,28 +78,32 @@ def following(observer, others, stalls=(), **mode):
         update = engine.scheduler.update_from_output
 
         def stalling(batch, output):
-            end = engine.scheduler._steps[id(batch)].step.end
+            end = engine.scheduler._passes[id(batch)][0].step.end
             if waiting and end > START + waiting[0][0] and any(name[0] == "/" for name in batch.num_scheduled_tokens):
-                engine.clock.time = end + waiting.pop(0)[1]
+                engine.clock.time = end + engine.scheduler._dispatcher.clock.lead + waiting.pop(0)[1]
             return update(batch, output)
 
         engine.scheduler.update_from_output = stalling
         engine.run()
         assert engine.scheduler._dispatcher.clock.stalls == len(stalls) and not engine.scheduler._dispatcher.misses
-        return {name: outputs for name, outputs in engine.outputs.items() if name.startswith(f"{observer}/")}
+        return own(engine, observer, not joined)
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("observer", "company"), [("", []), ("a", [""])])
-def test_nor_do_they_on_a_clock_that_follows_the_pool_and_stalls(observer, company, mode):
+@pytest.mark.parametrize("joined", [False, True], ids=["apart", "together"])
+def test_nor_do_they_on_a_clock_that_follows_the_pool_and_stalls(observer, company, mode, joined):
     stalls = [(40 * TICK, 50_000), (90 * TICK, 400_000)]
-    first = following(observer, company, stalls, **MODES[mode])
-    assert len(first) == 30 and following(observer, [*company, "b"], stalls, **MODES[mode]) == first
+    first = following(observer, company, stalls, joined, **MODES[mode])
+    assert len(first) == 30 and following(observer, [*company, "b"], stalls, joined, **MODES[mode]) == first
 
 
-def test_the_leaky_twin_lends_the_pools_time():
-    lending = {0: table(lending=True, a=0.25, b=0.25)}
-    assert transcript("a", [""], lending) != transcript("a", [], lending) == transcript("a", ["b"], lending)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("observer", "others"), [("", ["a", "b"]), ("a", ["", "b"])])
+def test_joined_passes_hide_the_others_ticks_but_as_the_leaky_twin_show_their_rows(observer, others, mode):
+    tables = {0: TABLE._replace(joined=True)}
+    alone, beside = (transcript(observer, each, tables, **MODES[mode]) for each in ([], others))
+    assert alone != beside and all(alone[name][0] == beside[name][0] for name in alone)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -103,10 +113,15 @@ def test_blocks_change_hands_on_a_reload_without_moving_another_share(mode):
     assert transcript("", ["a", "b", "c"], tables, **MODES[mode]) == transcript("", [], tables, **MODES[mode])
 
 
+@pytest.fixture(params=[False, True], ids=["apart", "together"])
+def joined(request):
+    return request.param
+
+
 @pytest.fixture
-def engine(request):
+def engine(request, joined):
     with Engine(configuration(**getattr(request, "param", {}))) as engine:
-        assert engine.tell(table=table(speculating=["b"], a=0.25, b=0.25), since=START).problem is None
+        assert engine.tell(table=table(joined, speculating=["b"], a=0.25, b=0.25), since=START).problem is None
         yield engine
 
 
@@ -229,6 +244,37 @@ def test_what_cannot_be_isolated_is_refused_by_name(section, name, value, cause)
     object.__setattr__(getattr(config, section) if section else config, name, value)
     with pytest.raises(CannotIsolate, match=cause):
         Engine(config)
+
+
+@pytest.mark.skipif(not IS_OLDEST, reason="later releases have no first model runner")
+def test_the_first_model_runner_may_not_schedule_asynchronously(monkeypatch):
+    config = configuration(asynchronous=True)
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+    with pytest.raises(CannotIsolate, match="--no-async-scheduling"):
+        Engine(config)
+
+
+@pytest.mark.parametrize(
+    ("flag", "backend", "version", "drafts", "is_invariant"),
+    [
+        ("1", "TRITON_ATTN", None, False, True),
+        ("1", "FLASH_ATTN", 2, False, True),
+        ("0", "TRITON_ATTN", None, False, False),
+        ("1", "FLASH_ATTN", 3, False, False),
+        ("1", "FLASH_ATTN", None, False, False),
+        ("1", "FLASHINFER", None, False, False),
+        ("1", None, None, False, False),
+        ("1", "TRITON_ATTN", None, True, False),
+    ],
+)
+def test_only_kernels_that_are_known_to_honour_the_flag_count_as_invariant(
+    flag, backend, version, drafts, is_invariant, monkeypatch
+):
+    config = configuration(drafts=drafts)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", flag)
+    config.attention_config = AttentionConfig(backend=backend, flash_attn_version=version)
+    with Engine(config) as engine:
+        assert engine.tell().is_invariant == is_invariant
 
 
 def test_a_field_that_the_merge_does_not_know_stops_the_engine(monkeypatch):

@@ -29,8 +29,9 @@ async def test_many_streams_get_fewer_chunks_and_the_same_text():
 
 @pytest.mark.parametrize("counts_everyone", [False, True], ids=["sealed", "leaky twin"])
 def test_chunks_do_not_show_another_shares_streams(monkeypatch, counts_everyone):
-    def by_all_streams(outputs, table, length):
-        marking.withhold(outputs, table, length * sum(not entry.share for entry, _ in outputs) // max(1, len(outputs)))
+    def by_all_streams(outputs, table, length, works):
+        length = length * sum(not entry.share for entry, _ in outputs) // max(1, len(outputs))
+        marking.withhold(outputs, table, length, works)
 
     if counts_everyone:
         monkeypatch.setattr(dispatch, "withhold", by_all_streams)

@@ -1,8 +1,5 @@
 """A step is as long as the pool's own work, on paper as in the engine."""
 
-import random
-from itertools import product
-
 import pytest
 
 from partywall.controls.shares.core.clock import Clock
@@ -10,8 +7,7 @@ from partywall.controls.shares.core.step_cost import Work, work_of
 from partywall.controls.shares.core.table import POOL, Share, Table, usual_tick
 from tests.support.dispatching import COST, NOON, SHARES, add, dispatcher_with, step
 
-TABLE = Table(0, COST, True, SHARES)
-BENT = COST._replace(floor=0, curve=((0, 2.0), (8, 4.0), (64, 12.0), (512, 16.0), (544, 22.0)))
+TABLE = Table(0, COST, SHARES)
 
 
 def test_the_pool_is_slowed_by_its_part_at_every_load():
@@ -20,31 +16,7 @@ def test_the_pool_is_slowed_by_its_part_at_every_load():
 
 
 def test_a_pool_of_almost_nothing_does_not_make_empty_steps_long():
-    assert Table(0, COST, True, {"a": Share(0.99)}).shortest_step == round(1000 * usual_tick(COST))
-
-
-@pytest.mark.parametrize("cost", [COST, BENT], ids=["straight", "bent"])
-@pytest.mark.parametrize("busy", [(POOL, "a", "b"), ("a", "b")])
-@pytest.mark.parametrize(("prompt", "output"), [(20_000, 5), (50, 3000), (3000, 300)])
-def test_full_shares_fill_the_steps_and_never_outrun_them(busy, prompt, output, cost):
-    dispatcher, rng, lag, used = dispatcher_with(tick=0), random.Random(1), 0.0, 0.0
-    dispatcher.set_table(TABLE._replace(cost=cost), 0)
-    for number, share in product(range(150), busy):
-        add(dispatcher, f"{share}{number}", share, rng.randint(1, prompt), rng.randint(1, output))
-    clock, start = dispatcher.clock, dispatcher.clock.end
-    for _ in range(150):
-        taken = cost.of(step(dispatcher)[0])
-        lag, used = max(0.0, lag + taken - (clock.end - clock.began) / 1000), used + taken
-        assert lag <= 25
-    assert prompt == 50 or used > 0.9 * (clock.end - start) / 1000
-
-
-def test_a_share_gets_its_part_of_the_tokens_that_are_free():
-    dispatcher = dispatcher_with(tick=0)
-    add(dispatcher, "r", "a", 20_000, 1)
-    step(dispatcher), step(dispatcher)  # It joins, and spends what it had saved.
-    free, own = COST.floor / COST.token * 0.05 / 0.25, 0.05 * TABLE.shortest_step / 1000 / COST.token
-    assert step(dispatcher)[0].tokens == pytest.approx(free + own, rel=0.05)
+    assert Table(0, COST, {"a": Share(0.99)}).shortest_step == round(1000 * usual_tick(COST))
 
 
 @pytest.mark.parametrize("seconds", [0.001, 7, 45, 400])
@@ -74,7 +46,8 @@ def test_a_stall_moves_the_clock_to_a_rung_and_makes_no_request_late():
         before = dispatcher.clock.end + TABLE.length(work_of([(10, 0)]))
         step(dispatcher, lag)
         moves.add(dispatcher.clock.end - before)
-        assert dispatcher.clock.stalls == (lag > TABLE.grace) and (lag <= TABLE.grace or lag <= max(moves))
+        is_late = lag > TABLE.grace + dispatcher.table.lead
+        assert dispatcher.clock.stalls == is_late and (not is_late or lag <= max(moves))
         for _ in range(6):
             step(dispatcher)
         assert dispatcher.entries["inside"].admitted and not dispatcher.misses

@@ -5,7 +5,7 @@ from partywall.controls.shares.core.messages import Order, Proposal
 from partywall.controls.shares.core.table import Table
 from tests.support.dispatching import COST, NOON, SHARES, TICK, add, dispatcher_with, step
 
-ONE, ANOTHER = (Table(TICK, COST, lending, SHARES) for lending in (True, False))
+ONE, ANOTHER = (Table(TICK, COST, SHARES, joined=joined) for joined in (True, False))
 
 
 def controlling(dispatcher):

@@ -45,13 +45,13 @@ def test_a_hang_up_that_overtakes_its_request_still_ends_it():
 def test_a_stamp_for_no_share_never_reaches_the_pool():
     dispatcher = dispatcher_with()
     add(dispatcher, "r", "gone", 10, 10)
-    work, ((_, mark),) = step(dispatcher)
-    assert (work.tokens, mark.ending) == (0, "no_share")
+    made, ((_, mark),) = step(dispatcher)
+    assert (made.work.tokens, mark.ending) == (0, "no_share")
 
 
 def test_a_request_that_overtakes_its_new_share_waits_for_it():
     dispatcher = dispatcher_with()
-    dispatcher.set_table(Table(TICK, COST, True, SHARES | {"new": Share(0.1)}), NOON + 3 * TICK)
+    dispatcher.set_table(Table(TICK, COST, SHARES | {"new": Share(0.1)}), NOON + 3 * TICK)
     add(dispatcher, "r", "new", 10, 1000)
     assert [step(dispatcher)[1] for _ in range(4)] == [[]] * 4
     assert dispatcher.entries["r"].admitted == NOON + 4 * TICK
@@ -96,7 +96,7 @@ def test_the_steps_of_others_leave_an_idle_pool_alone():
     dispatcher, budgets = dispatcher_with(), []
     dispatcher.engine.queue(POOL).schedule = budgets.append
     add(dispatcher, "r", "a", 10, 1000)
-    assert step(dispatcher)[0].tokens == 10
+    assert step(dispatcher)[0].work.tokens == 10
     assert not budgets
 
 
@@ -106,9 +106,10 @@ def test_only_the_first_and_last_marks_say_where_the_request_ran():
     marks = []
     for is_last in (False, False, True):
         end = dispatcher.step(dispatcher.next_time(0)).end
+        dispatcher.engine.shares["a"].settle()
         marks += dispatcher.finish(end, [(dispatcher.entries["r"], is_last)])
     first, where = (
-        NOON + 3 * TICK + dispatcher.table.grace,
+        NOON + 3 * TICK + dispatcher.table.grace + dispatcher.table.lead,
         {"scheduler": "x", "share": "a", "admitted": NOON + 2 * TICK},
     )
     assert marks == [Mark(first, **where), Mark(first + TICK), Mark(first + 2 * TICK, **where, cutoff=NOON + 3 * TICK)]

@@ -188,9 +188,9 @@ async def test_a_scheduler_that_fails_its_canaries_is_checked_ever_more_rarely(m
 
 async def test_a_reload_that_fails_moves_no_request_to_the_pool():
     def document(sensitive, pool):
-        result = shares_policy(sensitive, pool, TICKS)
+        result = shares_policy(sensitive, [*pool, "mate"], TICKS)
         main = result["backends"][0]
-        small = main | {"name": "small", "url": "http://small", "tenants": ["other"]}
+        small = main | {"name": "small", "url": "http://small", "tenants": ["other", "mate"]}
         return result | {"backends": [main | {"tenants": ["victim", "prober"]}, small]}
 
     async with world(document(["victim", "other"], ["prober"]), main=(app := engine()), small=engine()) as w:

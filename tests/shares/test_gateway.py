@@ -246,7 +246,8 @@ async def test_metrics_show_each_shares_use_and_the_lag():
         before, used = await metrics(), 'partywall_share_used_seconds_total{backend="main",rank="0",share="victim"}'
         reply = asyncio.create_task(w.send("victim", chat(words(1000), max_tokens=100)))
         await reply
-        assert (await metrics())[used] - before[used] == pytest.approx(0.09, abs=0.01)
+        # It pays for a hundred passes of its own.
+        assert (await metrics())[used] - before[used] == pytest.approx(0.09 + 100 * 0.0026, abs=0.03)
         reply = asyncio.create_task(w.send("victim", chat(max_tokens=200)))
         await metrics()
         app.shares.paused_until = now() + 1

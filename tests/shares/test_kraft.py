@@ -13,7 +13,7 @@ from partywall.controls.shares.core.table import POOL, Table
 from tests.support.dispatching import COST, SHARES, add, dispatcher_with
 
 STEPS, HOLD = 4, 10_000
-GRACE = Table(0, COST, True, SHARES).grace
+GRACE = Table(0, COST, SHARES).grace
 
 
 def transcript(lags, delays, waits_for_all=True):

@@ -6,16 +6,16 @@ import random
 import pytest
 
 from partywall.controls.core.prices import millibits
-from partywall.controls.shares.core.credit import Loan
 from partywall.controls.shares.core.dispatch import Dispatcher
 from partywall.controls.shares.core.prices import LATE_REQUEST_BITS, share_slip_bits
+from partywall.controls.shares.core.step_cost import total
 from partywall.controls.shares.relay import Relay
 from partywall.net.clock import now, sleep_until
-from partywall.sim.batcher import Batcher, Batchers
+from partywall.sim.batcher import Batcher
 from partywall.wire.routes import DIALECTS
 from partywall.wire.words import random_text
 from tests.support.auditing import audit_app, verdicts
-from tests.support.shares import FOLLOWING, TICKS, decisions, engine, shares_policy
+from tests.support.shares import FOLLOWING, TICKS, decisions, engine, follows_the_batch, shares_policy
 from tests.support.virtual import run
 from tests.support.world import EPOCH, chat, policy, world
 
@@ -54,7 +54,8 @@ def transcript(observer, others, seed, document=None, during=None, **engine_sett
     """What the observer saw, its slips and balance, and what all tenants saw."""
 
     async def scenario():
-        async with world(document or shares_policy(), main=engine(seed=len(others), **engine_settings)) as w:
+        app = engine(seed=len(others), **{"rounding": follows_the_batch} | engine_settings)
+        async with world(document or shares_policy(), main=app) as w:
             assert now() < START
             noise = [asyncio.create_task(traffic(w, name, f"{seed} {name}", 60)) for name in others]
             noise += [asyncio.create_task(during(w))] if during else []
@@ -84,20 +85,30 @@ def test_a_transcript_does_not_depend_on_other_shares(observer, others, rules, s
     assert transcript(observer, others, seed, document) == alone
 
 
+@pytest.mark.parametrize("ticks", [FOLLOWING, TICKS], ids=["following", "fixed"])
+@pytest.mark.parametrize(("observer", "others"), [("prober", ["victim", "other"]), ("other", ["victim"])])
+def test_in_joined_passes_it_does_not_either_but_only_if_the_engine_is_invariant(observer, others, ticks):
+    document = shares_policy(ticks=ticks, scheduling={"batches": "together"})
+    alone = transcript(observer, [], 0, document, rounding=None)
+    assert (alone[1], alone[3]) == (0, {}) and transcript(observer, others, 0, document, rounding=None) == alone
+    assert transcript(observer, others, 0, document)[0] != transcript(observer, [], 0, document)[0]
+
+
 def test_lending_shows_the_pools_load_and_not_a_sensitive_tenants():
     beside_the_pool = transcript("other", ["prober"], 0)
     assert beside_the_pool != transcript("other", [], 0)
     assert beside_the_pool == transcript("other", ["prober", "victim"], 0)
 
 
-def test_shares_that_come_go_and_change_size_do_not_move_another():
+def test_shares_that_come_go_and_change_size_move_another_only_by_the_policy():
     async def reloads(w):
         for at, sizes in enumerate([{"victim": "5%"}, {"victim": "40%", "new": "10%"}, {}, {"victim": "25%"}]):
             await sleep_until(START + 0.3 + at)
             await w.reload(shares_policy(sizes | {"other": "25%"}, **NO_LENDING))
 
     document = shares_policy(**NO_LENDING)
-    assert transcript("other", ["victim", "prober"], 1, document, reloads) == transcript("other", [], 1, document)
+    alone = transcript("other", [], 1, document, reloads)
+    assert transcript("other", ["victim", "prober"], 1, document, reloads) == alone
 
 
 def test_a_shorter_hold_starts_at_the_same_time_whatever_the_shares_hold():
@@ -120,15 +131,16 @@ def test_the_pool_shrinks_at_the_same_tick_whatever_the_shares_hold():
 def lend_what_any_share_leaves(monkeypatch):
     spend_on = Dispatcher._spend_on
 
-    def generous(self, name, income, loan, table):
-        idle = sum(not self.admitted[share] for share in table.shares)
-        return spend_on(self, name, income, Loan(4 * idle, 4 * idle), table)
+    def generous(self, name, income, pool, table):
+        self._credits[name]._balance += sum(not self.admitted[share] for share in table.shares)
+        return spend_on(self, name, income, pool, table)
 
     monkeypatch.setattr(Dispatcher, "_spend_on", generous)
 
 
 def one_queue_for_all(monkeypatch):
-    monkeypatch.setattr(Batchers, "queue", lambda self, share: self.shares[""])
+    add = Dispatcher._join
+    monkeypatch.setattr(Dispatcher, "_join", lambda self, entry, share: add(self, entry, ""))
 
 
 def release_on_arrival(monkeypatch):
@@ -139,9 +151,9 @@ def the_clock_follows_every_share(monkeypatch):
     spend = Dispatcher._spend
 
     def following_all(self, table):
-        work = spend(self, table)
-        self.clock.end = self.clock.began + table.length(work)
-        return work
+        works = spend(self, table)
+        self.clock.end = self.clock.began + table.length(total(works.values()))
+        return works
 
     monkeypatch.setattr(Dispatcher, "_spend", following_all)
 
@@ -164,9 +176,9 @@ async def flood(w):
 
 
 def test_an_engine_slower_than_calibrated_changes_a_transcript_only_by_stalls_that_are_charged():
-    document = shares_policy(ticks=TICKS, scheduling={"ordering_leak_mitigation": False})
-    alone, _, _, none = transcript("prober", [], 0, document, prefill=0.00009)
-    beside, slips, _, stalls = transcript("prober", [], 0, document, flood, prefill=0.00009)
+    document = shares_policy({"victim": "70%"}, ticks=TICKS, scheduling={"ordering_leak_mitigation": False})
+    alone, _, _, none = transcript("prober", [], 0, document, prefill=0.00015)
+    beside, slips, _, stalls = transcript("prober", [], 0, document, flood, prefill=0.00015)
     assert not none and not slips
     assert beside != alone and 0 < stalls["stall"] < 10
 
@@ -181,7 +193,7 @@ def stalls_at(*moments):
         def stalling(time):
             made = step(time)
             if waiting and made.end >= (EPOCH + START + waiting[0][0]) * 1e6 and shares.dispatcher.admitted[""]:
-                shares.paused_until = made.end / 1e6 - EPOCH + waiting.pop(0)[1]
+                shares.paused_until = (made.end + made.lead) / 1e6 - EPOCH + waiting.pop(0)[1]
             return made
 
         shares.dispatcher.step = stalling

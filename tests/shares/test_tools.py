@@ -1,6 +1,7 @@
 """`calibrate`, `init` and `check` with shares."""
 
 import asyncio
+import contextlib
 import json
 import random
 import re
@@ -13,6 +14,7 @@ from devtools.standin.cost import step_ms
 from partywall.calibrate.driver import driving
 from partywall.calibrate.proposals import write_into
 from partywall.calibrate.shares import ShareCalibration
+from partywall.calibrate.starter import write_starter
 from partywall.calibrate.step_fit import fit
 from partywall.controls.shares.core.step_cost import StepCost, work_of
 from partywall.controls.shares.seal import Seal
@@ -51,6 +53,17 @@ def test_the_fit_finds_a_known_cost_with_its_floor():
     fitted = fit(steps)
     assert fitted.floor == pytest.approx(truth.floor, rel=0.1)
     assert [fitted.of(work) for work, _ in steps] == pytest.approx([truth.of(work) for work, _ in steps], rel=0.03)
+
+
+@pytest.mark.parametrize("terms", [{"chunk": 4.0}, {"chunk_floor": 15.0}], ids=str)
+def test_the_fit_finds_what_a_chunk_of_a_prompt_adds(terms):
+    truth, rng, steps = StepCost(1.1, 5.6, 0.0175, 0.01, 4.15e-5, 8e-7, **terms), random.Random(0), []
+    for _ in range(2000):
+        decoding = [(1, rng.randint(0, 4000)) for _ in range(int(2 ** rng.uniform(0, 7)))]
+        work = work_of([*decoding, (int(2 ** rng.uniform(1, 13)) if rng.random() < 0.3 else 1, rng.randint(0, 8000))])
+        steps.append((work, truth.of(work) * rng.gauss(1, 0.02)))
+    fitted = fit(steps)
+    assert [fitted.of(work) for work, _ in steps] == pytest.approx([truth.of(work) for work, _ in steps], rel=0.06)
 
 
 @pytest.mark.parametrize("tick", [None, 0.02])
@@ -160,8 +173,9 @@ def test_check_says_what_a_share_closes_gives_and_reveals():
     victim, _, prober, _ = assess(plan_of(shares_policy(ticks=TICKS)))
     assert "open" not in {state for state, _ in victim.channels.values()}
     assert prober.channels["eviction"][0] == prober.channels["ordering"][0] == "open"
-    assert "4,183 prompt or 601 output" in victim.terms["speed"] and "2,048" in victim.terms["its KV blocks hold"]
-    assert "pool's load" in victim.terms["lending"] and "20,000" in victim.terms["the pool as one observer"]
+    assert "a token every 20 ms" in victim.terms["speed"] and "2,048" in victim.terms["its KV blocks hold"]
+    assert "20,000" in victim.terms["the pool as one observer"] and "lending" not in victim.terms
+    assert "pool's load" in assess(plan_of(shares_policy()))[0].terms["lending"]
     unmetered = assess(plan_of(shares_policy(metering={"leakage_budget_bits": "none"})))[0]
     assert unmetered.channels["ordering"][0] == "open"
     assert "lending" not in assess(plan_of(shares_policy(scheduling={"lending": False})))[0].terms
@@ -175,14 +189,29 @@ def test_init_calibrate_and_serve_as_processes(tmp_path):
 
     with running([PARTYWALL[0], "-m", "partywall.sim", "--shares", "--port", port], port, "/health") as sim:
         said = partywall("init", sim.url, "--out", path, "--shares", "--sensitive", "legal")
+        assert "a share of 10% is slow" in said
         assert f"PARTYWALL_CONTROL=127.0.0.1:{port + 1} vllm serve MODEL --port {port} --scheduler-cls" in said
         path.write_text(path.read_text().replace(f':{port + 1}"', f':{port}"\n    canary_kb: 1'))
         assert "will not start" in " ".join(partywall("check", path).split())
         partywall("calibrate", path, "--write", "--max-seconds", 3, "--force")
-        assert "output tokens a second" in " ".join(partywall("check", path).split())
+        assert "a token every" in " ".join(partywall("check", path).split())
         replace_measured_ticks(path)
         with gateway(path, patience=200) as server:
             assert '"shares_in_force"' in server.output()
+
+
+def test_init_makes_the_last_of_several_engines_a_private_replica(tmp_path):
+    ports, path = [free_port(), free_port()], tmp_path / "policy.yaml"
+    with contextlib.ExitStack() as stack:
+        commands = ([PARTYWALL[0], "-m", "partywall.sim", "--port", port] for port in ports)
+        urls = [stack.enter_context(running(each, each[-1], "/health")).url for each in commands]
+        starter = asyncio.run(write_starter(urls[::-1], path, ["blog"], ["legal", "clinic"], False, True))
+        with pytest.raises(UserError, match="given twice"):
+            asyncio.run(write_starter(urls[:1] * 2, tmp_path / "other.yaml", ["blog"], ["legal"], False, True))
+    stock, private = load_policy(path).backends
+    assert (stock.member_names, stock.has_shares) == ({"blog"}, False)
+    assert (private.member_names, private.is_private) == ({"legal", "clinic"}, True)
+    assert private.config.control == f"127.0.0.1:{max(ports) + 1}" and "private replica" in starter.advice[0]
 
 
 @pytest.mark.parametrize("bend", ["experts", "graphs"])

@@ -11,10 +11,10 @@ TICK, WHOLE, NOON = 14_000, Capacity(28_000, 256, 8192), 14_000 * 10**11
 SHARES = {"a": Share(0.05), "b": Share(0.2)}
 
 
-def dispatcher_with(lending=True, tick=TICK):
+def dispatcher_with(tick=TICK, table=None):
     """Its latest cutoff is noon."""
     dispatcher = Dispatcher(Batchers(WHOLE, 16), "x")
-    dispatcher.set_table(Table(tick, COST, lending, SHARES), NOON)
+    dispatcher.set_table(table or Table(tick, COST, SHARES, joined=True), NOON)
     for _ in range(2):
         step(dispatcher)
     return dispatcher
@@ -25,8 +25,13 @@ def add(dispatcher, name, share, prompt, output, not_before=NOON + 1):
 
 
 def step(dispatcher, lag=0):
-    """Gives the step's work, and each request that it ended with its mark."""
+    """Gives the step, and each request that it ended with its mark."""
     made = dispatcher.step(dispatcher.next_time(NOON))
     finished = [each for batcher in dispatcher.engine.shares.values() for each in batcher.settle()[1]]
     marks = dispatcher.finish(made.end + lag, [(dispatcher.entries[each.id], True) for each in finished])
-    return made.work, [(entry, mark) for (entry, _, _), mark in zip(made.ended, marks[len(finished) :], strict=True)]
+    return made, [(entry, mark) for (entry, _, _), mark in zip(made.ended, marks[len(finished) :], strict=True)]
+
+
+def time_of(made, cost=COST):
+    """Of all the step's forward passes, in milliseconds."""
+    return sum(cost.of(work) for work in ([made.work] if made.is_joined else made.works.values()) if work.tokens)

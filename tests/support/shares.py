@@ -33,8 +33,14 @@ def shares_policy(sensitive=("victim", "other"), pool=("prober", "mate"), ticks=
     return policy(merged(RULES, **sections), tenants=[*tenants, *map(tenant, pool)], backends=[backend(**settings)])
 
 
-def engine(secret=SECRET, epoch=EPOCH, sequences=64, **settings):
-    return SimApp(SimSettings(**{"cache_blocks": 512} | settings), SchedulerSettings(secret, epoch, sequences))
+def engine(secret=SECRET, epoch=EPOCH, sequences=64, is_invariant=False, **settings):
+    scheduler = SchedulerSettings(secret, epoch, sequences, is_invariant=is_invariant)
+    return SimApp(SimSettings(**{"cache_blocks": 512} | settings), scheduler)
+
+
+def follows_the_batch(work):
+    """The `rounding` of an engine with stock kernels."""
+    return work.tokens, work.sequences
 
 
 def replace_measured_ticks(path):

@@ -15,13 +15,14 @@ from typing import Any, TypeVar
 from partywall.calibrate.api_server import ApiServerTimes
 from partywall.calibrate.driver import TEMPLATE_TOKENS, Driver
 from partywall.calibrate.forecast import Forecast, forecast
+from partywall.calibrate.numerics import Numerics, NumericsCheck
 from partywall.calibrate.share_load import Load, MarkedReply, keep_busy
 from partywall.calibrate.step_fit import Timed, fit, margin_for
 from partywall.controls.shares.connection import Connection, ControlError
 from partywall.controls.shares.core.messages import Order, Proposal, Status, microseconds
 from partywall.controls.shares.core.spacing import BUSY
 from partywall.controls.shares.core.step_cost import Work
-from partywall.controls.shares.core.table import POOL, Table, usual_tick
+from partywall.controls.shares.core.table import POOL, Table
 from partywall.controls.shares.seal import Seal
 from partywall.errors import UserError
 from partywall.net.clock import now
@@ -52,6 +53,7 @@ class ShareProposal:
     forecast: Forecast
     samples: int
     missed: int
+    numerics: Numerics
 
 
 class ShareCalibration:
@@ -75,9 +77,14 @@ class ShareCalibration:
         cost = cost.scaled(margin)
         if tick and 1000 * tick <= 1.1 * cost.empty:
             raise UserError(f"an empty step takes {cost.empty:.1f} ms, which leaves nothing of that tick")
-        length = microseconds(tick or (usual_tick(cost) / 1000 if is_fixed else 0))
-        table = Table(length, cost, self._plan.rules.scheduling.lending, self._plan.shares, microseconds(_TRIAL_GRACE))
-        table = table._replace(chunk_spacing=microseconds(keys["chunk_spacing"]))
+        numerics = await self._check_numerics(status)
+        fitted = {"step": step_terms(cost)} | ({"probe_digest": numerics.digest} if numerics.digest else {})
+        trial = Ticks.model_validate(fitted | {"hold": "1s", "allowance": "0s"}).model_copy(
+            update=keys | {"tick": tick}
+        )
+        table = self._plan.with_ticks(trial).table
+        assert table
+        table = table._replace(grace=microseconds(_TRIAL_GRACE))
 
         replies = await self._stream(table, _FOR_THE_TABLE * seconds)
         lags = [lag / 1e6 for _, _, lag in self._steps]
@@ -95,16 +102,21 @@ class ShareCalibration:
             name: f"{1000 * value:.3f}".rstrip("0").rstrip(".") + "ms"
             for name, value in (({"tick": tick} if tick else {}) | keys).items()
         }
-        keys |= {
-            "step": step_terms(cost),
-            "kv_tokens": status.kv_tokens,
-            "context_tokens": self._driver.context or status.kv_tokens,
-        }
+        keys |= fitted | {"kv_tokens": status.kv_tokens, "context_tokens": self._driver.context or status.kv_tokens}
         keys |= {"sequences": status.whole.sequences, "step_tokens": status.whole.tokens, "margin": round(margin, 3)}
         if overhead := _kv_overhead(await self._ask(), table):
             keys["kv_overhead_tokens"] = overhead
         missed = sum(need > allowance for need in needs)
-        return ShareProposal(keys, forecast(self._plan, Ticks.model_validate(keys), table), len(replies), missed)
+        expected = forecast(self._plan.with_ticks(Ticks.model_validate(keys)))
+        return ShareProposal(keys, expected, len(replies), missed, numerics)
+
+    async def _check_numerics(self, status: Status) -> Numerics:
+        if self._plan.rules.scheduling.batches == "apart":
+            return Numerics(None, "`batches: apart` needs no check")
+        if not status.is_invariant:
+            return Numerics(None, "vLLM is not in a batch-invariant mode that Partywall trusts (see docs/shares.md)")
+        sizes = self._context, status.whole.sequences, status.whole.tokens
+        return await NumericsCheck(self._driver, self._steps_of, *sizes).run()
 
     async def _time_steps(self, sequences: int, seconds: float, api_server: ApiServerTimes) -> list[Timed]:
         """Under loads that each bring out one term of the cost. The API server is timed between them."""

@@ -1,9 +1,10 @@
-"""A first policy for an engine that is already running."""
+"""A first policy for engines that are already running."""
 
 import json
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from partywall.errors import UserError
 from partywall.gateway.backend.adapters import ADAPTERS
@@ -19,7 +20,7 @@ from partywall.wire.engine_names import SIMULATED, engine_of
 from partywall.wire.shape import object_or_empty
 
 ENGINE_KEY_VARIABLE = "PARTYWALL_ENGINE_KEY"
-_USUAL_PERCENT, _MOST_PERCENT = 10, 60
+_USUAL_PERCENT, _MOST_PERCENT, _USUAL_TOKEN_MS = 10, 60, 7
 _TEMPLATE = """\
 # `partywall check` says what this policy leaves open; `partywall calibrate` measures its times.
 serving_isolation_policy:
@@ -36,8 +37,7 @@ serving_isolation_policy:
     per_tenant_query_quota: enforced  # 100,000 requests a day
     leakage_budget_bits: defined  # 10,000 bits a day; or give a number
 backends:
-  - name: main
-{backend}
+{backends}
 tenants:
 {tenants}
 store: partywall.db
@@ -71,35 +71,61 @@ async def _describe(address: Address, named: str | None) -> dict[str, object]:
     return backend | {name: value for name, value in optional.items() if value}
 
 
-def engine_command(url: str) -> str:
+class Starter(NamedTuple):
+    engine: str
+    keys: dict[str, str]
+    """By tenant. They are stored nowhere."""
+    advice: list[str]
+
+
+def _engine_command(url: str, control: str) -> str:
     return (
-        f"PARTYWALL_CONTROL={usual_control(url)} vllm serve MODEL --port {Address.parse(url).port}"
+        f"PARTYWALL_CONTROL={control} vllm serve MODEL --port {Address.parse(url).port}"
         " --scheduler-cls partywall.vllm.Scheduler --enable-prompt-tokens-details"
     )
 
 
-def usual_control(url: str) -> str:
-    """The port after the engine's."""
-    address = Address.parse(url)
-    return f"[{address.host}]:{address.port + 1}" if ":" in address.host else f"{address.host}:{address.port + 1}"
+def _usual_control(urls: list[str]) -> str:
+    """For the last engine: the port after the last that any of them has on its host."""
+    addresses = [Address.parse(url) for url in urls]
+    host = addresses[-1].host
+    port = 1 + max(address.port for address in addresses if address.host == host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-async def write_starter(
-    url: str,
-    path: Path,
-    tenants: list[str],
-    sensitive: list[str],
-    secret_prefix: bool,
-    shares: bool,
-    named: str | None = None,
-) -> tuple[str, dict[str, str]]:
-    """Returns the engine, and each tenant's key, which is stored nowhere."""
-    tenants = list(dict.fromkeys([*sensitive, *tenants]))
+def _percent_each(sensitive: int) -> float:
+    return min(_USUAL_PERCENT, _MOST_PERCENT / max(1, sensitive))
+
+
+def _advice_on_shares(urls: list[str], sensitive: int, shares: bool) -> list[str]:
+    advice = []
+    if not shares:
+        advice += ["This policy gives sensitive tenants windows, which cost most of the throughput."] * bool(sensitive)
+        advice.append("Shares protect sensitive tenants on vLLM at the least cost; `init --shares` sets them up.")
+    elif len(urls) > 1 and sensitive:
+        advice.append(
+            f"{urls[-1]} is a private replica: it holds only the {sensitive} shares, and a token of each takes about "
+            f"{max(2, sensitive)} times as long as on stock vLLM. The other engines stay as they are."
+        )
+    else:
+        percent = _percent_each(sensitive)
+        advice.append(
+            f"WARNING: a share of {percent:.2g}% is slow. While ordinary tenants are busy, its tokens take about "
+            f"{100 / percent:.0f} times as long as stock vLLM's: {_USUAL_TOKEN_MS * 100 / percent:.0f} ms each on an "
+            "H100 with an 8B model. Batch-invariant kernels would bring that close to an ordinary tenant's speed "
+            "(see docs/shares.md). If you have several engines, give `init` all their URLs: the last then becomes a "
+            "private replica, which is the better layout."
+        )
+    return [
+        *advice,
+        "For shares, install Partywall in vLLM's environment, set one PARTYWALL_SECRET of 16 characters or more for "
+        "the engine and the gateway, and start the engine with:",
+        f"  {_engine_command(urls[-1], _usual_control(urls))}",
+    ]
+
+
+async def _backend_at(url: str, tenants: int, secret_prefix: bool, named: str | None) -> dict[str, object]:
     address = Address.parse(url)
-    if not all(re.fullmatch(NAME_PATTERN, name) for name in tenants):
-        raise UserError("a tenant's name may hold only letters, digits and . _ @ -")
-    if named and named not in ADAPTERS:
-        raise UserError(f"--engine takes one of {', '.join(ADAPTERS)}")
     try:
         backend = await _describe(address, named)
     except NetworkError as error:
@@ -107,26 +133,56 @@ async def write_starter(
     engine = str(backend["engine"])
     if secret_prefix and not ABILITIES[engine].partition:
         backend["secret_prefix"] = True
-    elif len(tenants) > 1 and not ABILITIES[engine].partition:
+    elif tenants > 1 and not ABILITIES[engine].partition:
         raise UserError(
             f"{engine} cannot partition its cache: name one --tenant, or opt in with --secret-prefix. If the server "
             "honours `cache_salt`, as Dynamo does, pass --engine vllm; the gateway's canaries will check that"
         )
+    return backend
+
+
+async def write_starter(
+    urls: list[str],
+    path: Path,
+    tenants: list[str],
+    sensitive: list[str],
+    secret_prefix: bool,
+    shares: bool,
+    named: str | None = None,
+) -> Starter:
+    """Of several engines, the last is kept for the sensitive tenants."""
+    tenants, sensitive = list(dict.fromkeys([*sensitive, *tenants])), list(dict.fromkeys(sensitive))
+    if not all(re.fullmatch(NAME_PATTERN, name) for name in tenants):
+        raise UserError("a tenant's name may hold only letters, digits and . _ @ -")
+    if named and named not in ADAPTERS:
+        raise UserError(f"--engine takes one of {', '.join(ADAPTERS)}")
+    if len({str(Address.parse(url)) for url in urls}) < len(urls):
+        raise UserError("one engine's URL is given twice")
+    backends = [await _backend_at(url, len(tenants), secret_prefix, named) for url in urls]
+    names = ["main", *(f"replica-{number}" for number in range(2, 1 + len(urls)))]
+    engine, is_private = str(backends[-1]["engine"]), len(urls) > 1 and bool(sensitive)
+    if is_private and len(sensitive) == len(tenants):
+        raise UserError("only the last engine would serve the sensitive tenants; name a --tenant for the others")
+    if is_private:
+        names[-1], backends[-1]["tenants"] = "private", sensitive
     if shares and engine != "vllm":
         raise UserError(f"shares run inside vLLM, and this is {engine}")
     isolation = "sensitive_tenants: isolated_batches"
     if engine == "vllm" and not sensitive:
         isolation = "sensitive_tenants: shares  # before a tenant is made sensitive, the backend needs `control`"
     if shares:
-        backend["control"] = usual_control(url)
-        percent = min(_USUAL_PERCENT, _MOST_PERCENT / max(1, len(sensitive)))
-        isolation = (
-            f"sensitive_tenants: shares\n    share: {percent:.2g}%  # each sensitive tenant's; the rest is the pool"
+        backends[-1]["control"], isolation = _usual_control(urls), "sensitive_tenants: shares"
+    if shares and not is_private:
+        isolation += (
+            f"\n    share: {_percent_each(len(sensitive)):.2g}%  # each sensitive tenant's; the rest is the pool"
         )
     keys = {name: new_key() for name in tenants}
     text = _TEMPLATE.format(
         isolation=isolation,
-        backend="\n".join(f"    {name}: {json.dumps(value)}" for name, value in backend.items()),
+        backends="\n".join(
+            "\n".join([f"  - name: {name}", *(f"    {key}: {json.dumps(value)}" for key, value in backend.items())])
+            for name, backend in zip(names, backends, strict=True)
+        ),
         tenants="\n".join(
             _TENANT.format(
                 name=json.dumps(name),
@@ -142,4 +198,4 @@ async def write_starter(
             file.write(text)
     except OSError as error:
         raise UserError(f"cannot create {path}: {error.strerror}") from None
-    return engine, keys
+    return Starter(engine, keys, _advice_on_shares(urls, len(sensitive), shares) if engine == "vllm" else [])

@@ -17,6 +17,8 @@ _KNEES = (0, 8, 16, 32, 48, 64, 96, 128, 192, 256, 288, 320, 352, 384, 448, 512,
 _BENDS = (0, 4, 16, 32, 64, 128, 256, 384, 512, 544, 1024, 2048, 4096)
 _CLEARLY_BETTER = 0.7
 _WORTH_BENDING = 0.03
+_LARGEST_ERROR = 0.5
+_SHORT_CHUNK, _NEAR_THE_LEAST = 128, 1.1
 _ROUNDS = 5
 _WINDOW_STEPS = 50
 _SPARE = 1.02
@@ -24,12 +26,32 @@ _LEAST_TOKEN_MS = 1e-5
 
 
 def fit(steps: Sequence[Timed], may_bend: bool = True) -> StepCost:
-    """With no negative term. The floor is tried at each of a few token counts, and a curve if none of them fits."""
-    work, times = np.array([step[0] for step in steps], dtype=float), np.array([step[1] for step in steps])
-    # Small steps are many and long ones few, and each kind must count.
-    kinds = [(step.tokens.bit_length(), step.context.bit_length() // 2) for step, _ in steps]
+    """With no negative term. If short chunks all take about one time, that is the least for a pass with a chunk."""
+    plain = _fit_terms(steps, may_bend)
+    if not (short := [ms for work, ms in steps if work.chunks and work.tokens <= _SHORT_CHUNK]):
+        return plain
+    least = float(np.median(short))
+    others = [(work, ms) for work, ms in steps if not (work.chunks and ms < _NEAR_THE_LEAST * least)]
+    floored = _fit_terms(others or steps, may_bend)._replace(chunk_floor=least)
+    return floored if _error(floored, steps) < _CLEARLY_BETTER * _error(plain, steps) else plain
+
+
+def _weights(steps: Sequence[Timed]) -> Array:
+    """Small steps are many and long ones few, and each kind must count."""
+    kinds = [(step.tokens.bit_length(), step.context.bit_length() // 2, not step.chunks) for step, _ in steps]
     counts = Counter(kinds)
-    weights, tokens = np.array([counts[kind] ** -0.5 for kind in kinds]), work[:, 0]
+    return np.array([counts[kind] ** -0.5 for kind in kinds])
+
+
+def _error(cost: StepCost, steps: Sequence[Timed]) -> float:
+    errors = [min(abs(cost.of(work) / ms - 1), _LARGEST_ERROR) for work, ms in steps]
+    return float(np.average(errors, weights=_weights(steps) ** 2))
+
+
+def _fit_terms(steps: Sequence[Timed], may_bend: bool) -> StepCost:
+    """The floor is tried at each of a few token counts, and a curve if none of them fits."""
+    work = np.array([each._replace(chunks=bool(each.chunks)) for each, _ in steps], dtype=float)
+    times, weights, tokens = np.array([ms for _, ms in steps]), _weights(steps), work[:, 0]
 
     def attempt(*columns: Array) -> tuple[float, list[float]]:
         return _fit(np.column_stack([np.ones(len(work)), *columns, work[:, 1:]]) / times[:, None], weights)
@@ -38,12 +60,12 @@ def fit(steps: Sequence[Timed], may_bend: bool = True) -> StepCost:
     if may_bend and error > _WORTH_BENDING:
         bends = [bend for bend in _BENDS if bend < tokens.max() / 2] or [0]
         ramps = (np.clip(tokens, low, high) - low for low, high in pairwise([*bends, np.inf]))
-        bent_error, (flat, *slopes, sequence, context, attention) = attempt(*ramps)
+        bent_error, (flat, *slopes, sequence, context, attention, chunk) = attempt(*ramps)
         if bent_error < _CLEARLY_BETTER * error:
             rises = (slope * (high - low) for slope, (low, high) in zip(slopes, pairwise(bends), strict=False))
             curve = tuple(zip(bends, accumulate(rises, initial=0.0), strict=True))
-            return StepCost(flat, 0.0, max(slopes[-1], _LEAST_TOKEN_MS), sequence, context, attention, curve)
-    return StepCost(base, knee * token, max(token, _LEAST_TOKEN_MS), rest[0], rest[1], rest[2])
+            return StepCost(flat, 0.0, max(slopes[-1], _LEAST_TOKEN_MS), sequence, context, attention, curve, chunk)
+    return StepCost(base, knee * token, max(token, _LEAST_TOKEN_MS), rest[0], rest[1], rest[2], chunk=rest[3])
 
 
 def margin_for(cost: StepCost, steps: Sequence[Timed], part: float) -> float:
@@ -58,7 +80,7 @@ def _fit(terms: Array, weights: Array) -> tuple[float, list[float]]:
     for _ in range(_ROUNDS):
         factors = _solve(terms, weights / np.sqrt(np.maximum(errors, _WORTH_BENDING)))
         errors = np.abs(terms @ factors - 1)
-    return float(np.average(np.minimum(errors, 0.5), weights=weights**2)), factors.tolist()
+    return float(np.average(np.minimum(errors, _LARGEST_ERROR), weights=weights**2)), factors.tolist()
 
 
 def _solve(terms: Array, weights: Array) -> Array:

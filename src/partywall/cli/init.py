@@ -6,12 +6,19 @@ from typer import Option
 
 
 def init(
-    url: Annotated[str, typer.Argument(metavar="URL", help="The engine. Its key, if any, is in PARTYWALL_ENGINE_KEY.")],
+    urls: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="URL...",
+            help="The engines. Of several, the last is kept for the sensitive tenants. "
+            "Their key, if any, is in PARTYWALL_ENGINE_KEY.",
+        ),
+    ],
     out: Annotated[Path, Option(help="Never overwritten.")] = Path("policy.yaml"),
     tenant: Annotated[list[str] | None, Option(help="May be repeated. [default: alpha, beta]")] = None,
     sensitive: Annotated[list[str] | None, Option(help="A tenant to protect from the rest. May be repeated.")] = None,
     shares: Annotated[
-        bool, Option("--shares", help="On vLLM: give each sensitive tenant a part of every step.")
+        bool, Option("--shares", help="On vLLM: give each sensitive tenant a part of the engine.")
     ] = False,
     engine: Annotated[str | None, Option(help="The engine that the server behaves as. [default: detected]")] = None,
     secret_prefix: Annotated[
@@ -21,22 +28,16 @@ def init(
     """Detect the engine, and write a starter policy with a key for each tenant."""
     import uvloop
 
-    from partywall.calibrate.starter import engine_command, write_starter
+    from partywall.calibrate.starter import write_starter
     from partywall.gateway.backend.adapters import ADAPTERS
 
     tenants = tenant or ["alpha", "beta"]
-    engine, keys = uvloop.run(write_starter(url, out, tenants, sensitive or [], secret_prefix, shares, engine))
+    engine, keys, advice = uvloop.run(write_starter(urls, out, tenants, sensitive or [], secret_prefix, shares, engine))
     typer.echo(f"Found {engine}, and wrote {out}. It holds only digests of these keys, so save them now:")
     for name, key in keys.items():
         typer.echo(f"  {name}: {key}")
-    if engine == "vllm":
-        if sensitive and not shares:
-            typer.echo("This policy gives sensitive tenants windows, which cost most of the engine's throughput.")
-        if not shares:
-            typer.echo("Shares protect sensitive tenants on vLLM at the least cost; `init --shares` sets them up.")
-        typer.echo("For shares, install Partywall in vLLM's environment, set one PARTYWALL_SECRET of 16 characters")
-        typer.echo("or more for the engine and the gateway, and start the engine with:")
-        typer.echo(f"  {engine_command(url)}")
+    for line in advice:
+        typer.echo(line)
     first = f"partywall calibrate {out} --write, " if shares else ""
     typer.echo(f"Next: {first}partywall check {out}, then partywall serve {out}")
     typer.echo(f"If the gateway does not become ready, {ADAPTERS[engine].advice}.")

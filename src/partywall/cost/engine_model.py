@@ -44,9 +44,9 @@ class EngineModel:
 
 
 # Llama-3-8B in BF16 on one H100, summed from the vLLM kernel times in NVIDIA's aiconfigurator. No host time.
-_PRESETS = {
-    "h100-8b": EngineModel("h100-8b", StepCost(1.1, 5.8, 0.0175, 0, 4.15e-5, 8e-7), 450_000, 131_072, 1024, 8192)
-}
+# The 15 ms for a pass that leaves its CUDA graph is an assumption.
+_H100_8B = StepCost(1.1, 5.8, 0.0175, 0, 4.15e-5, 8e-7, chunk_floor=15.0)
+_PRESETS = {"h100-8b": EngineModel("h100-8b", _H100_8B, 450_000, 131_072, 1024, 8192)}
 
 
 def engine_model(name: str, backend: BackendPlan, ticks: Json | None) -> EngineModel:

@@ -1,20 +1,21 @@
 """Ways to lay a policy's tenants out over simulated engines, and the choice among them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+from partywall.controls.shares.core.table import Table
 from partywall.cost.engine_model import EngineModel
 from partywall.cost.pricing import Bench, Engines, Priced, Replayer
 from partywall.cost.simulate_engine import simulate_partition, simulate_shares
 from partywall.cost.simulate_pacing import simulate_pacing
 from partywall.cost.simulate_windows import simulate_windows
-from partywall.cost.sizing import Sizes, Sizing, least_sizes, propose
+from partywall.cost.sizing import Size, Sizes, Sizing, least_sizes, propose
 from partywall.cost.timeliness import ENOUGH, POOL, Run
 from partywall.cost.variants import Variants
 from partywall.gateway.request.balancing import MOST_OVER_THE_MEAN
 
-EVERYWHERE, ON_A_FEW, DEDICATED = "shares everywhere", "shares on a few", "dedicated"
+PRIVATE, EVERYWHERE, ON_A_FEW, DEDICATED = "private replica", "shares everywhere", "shares on a few", "dedicated"
 
 _SIMULATORS = {"shares": simulate_shares, "windows": simulate_windows, "pacing": simulate_pacing}
 _NEARLY_AS_MUCH, _ROOM_FOR_SHARES = 0.85, 0.8
@@ -45,18 +46,36 @@ class Layouts:
     def sizing(self, bench: Bench, unprotected: float | None, holders: int = 1) -> Sizing:
         """At the first load, or at what the engines can carry: under overload, no share is enough."""
         load = _ROOM_FOR_SHARES * unprotected if unprotected and unprotected < bench.loads[0] else bench.loads[0]
-        ordinary = self._ordinary_part(bench, holders)
-        requests = bench.peak.at(load, self._parts(1 / holders, ordinary))
-        served = self.replayer("partition")(requests).served if requests else []
-        least = least_sizes(self.model, requests, served, bench.sensitive)
+        least = self._least_sizes(bench, load, self._parts(1 / holders, self._ordinary_part(bench, holders)))
 
         def simulate(sizes: Sizes) -> Run:
             label = ", ".join(f"{name} with {size.share}%" for name, size in sizes.items())
             return bench.run(label, self.with_shares(holders, sizes)[:1], load)
 
-        table = self.variants.plan("shares", self.model.ticks_to_try(), least).backends[0].table
+        return propose(least, simulate, self.table(least).shortest_step / 1e6)
+
+    def table(self, sizes: Sizes | None) -> Table:
+        table = self.variants.plan("shares", self.model.ticks_to_try(), sizes).backends[0].table
         assert table
-        return propose(least, simulate, table.shortest_step / 1e6)
+        return table
+
+    def private(self, holders: int, sizes: Sizes) -> list[Engines]:
+        """So many replicas hold the shares and nothing else. The other replicas are stock vLLM."""
+        shares, others = self._without_the_pool.replayer("shares", sizes), self.replicas - holders
+        own = Engines(shares, self._parts(1 / holders, 0), holders)
+        return [own, Engines(self.replayer("partition"), self._parts(0, 1 / others), others)]
+
+    def fewest_private(self, bench: Bench) -> tuple[int, Sizing]:
+        """Equal shares give every tenant the same token rate. Shares that follow the work are tried if they fail."""
+        load, holders = bench.loads[0], 1
+        while True:
+            by_work = self._least_sizes(bench, load, self._parts(1 / holders, 0))
+            even = {name: Size(max(1, 90 // len(by_work)), size.memory) for name, size in by_work.items()}
+            runs = [(bench.run(PRIVATE, self.private(holders, each)[:1], load), each) for each in (even, by_work)]
+            run, sizes = max(runs, key=lambda each: min(each[0].timely, ENOUGH))
+            if run.timely >= ENOUGH or 2 * holders >= self.replicas:
+                return holders, Sizing.of(sizes, self._without_the_pool.table(sizes).shortest_step / 1e6)
+            holders *= 2
 
     def fewest_holders(self, bench: Bench, unprotected: float) -> tuple[int, Sizing]:
         """The fewest replicas, short of all, on which no tenant needs half an engine."""
@@ -64,6 +83,15 @@ class Layouts:
         while (sizing := self.sizing(bench, unprotected, holders)).better_dedicated and holders < self.replicas - 1:
             holders = min(self.replicas - 1, 2 * holders)
         return holders, sizing
+
+    @property
+    def _without_the_pool(self) -> "Layouts":
+        return replace(self, variants=self.variants.without_the_pool())
+
+    def _least_sizes(self, bench: Bench, load: float, parts: dict[str, float]) -> Sizes:
+        requests = bench.peak.at(load, parts)
+        served = self.replayer("partition")(requests).served if requests else []
+        return least_sizes(self.model, requests, served, bench.sensitive)
 
     def _ordinary_part(self, bench: Bench, holders: int) -> float:
         """That which would give a replica with shares as many tokens as any other."""
@@ -83,9 +111,14 @@ def apart(replayer: Replayer, variants: Variants, for_the_pool: int = 1) -> list
 
 
 def best_of(layouts: list[Priced], load: float) -> Priced:
-    """Of those that carry the load and have nearly the most capacity, the one that ordinary tenants notice least."""
+    """Of those that carry the load and have nearly the most capacity, the one that ordinary tenants notice least.
+
+    A private replica that carries the load rules out the layouts in which sensitive tenants share an engine with them.
+    """
     at_load = {each.control: next(run for run in each.runs if run.load == load) for each in layouts}
     timely = [each for each in layouts if at_load[each.control].timely >= ENOUGH] or layouts
+    if at_load[PRIVATE].timely >= ENOUGH:
+        timely = [each for each in timely if each.control in (PRIVATE, DEDICATED)]
     most = max(each.capacity for each in timely)
 
     def pool_reply(layout: Priced) -> list[float]:

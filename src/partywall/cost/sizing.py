@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _HEADROOM, _GROWTH = 1.25, 1.4
 _LONGEST_FITTED, _BURSTS_FITTED = 0.99, 0.9
 # More than a party needs to count as timely, so that the proposal is not at its limit.
 _WANTED = 0.95
-_TOO_LARGE_A_SHARE = 0.5
+_TOO_LARGE_PERCENT = 50
 _MOST_PERCENT, _LEAST_PERCENT = 90, 1
 
 
@@ -44,6 +44,11 @@ class Sizing:
     better_dedicated: list[str]
     """Tenants that need so much that an engine of their own costs little more."""
     memory: dict[str, float]
+
+    @classmethod
+    def of(cls, sizes: Sizes, tick: float, better_dedicated: Sequence[str] = ()) -> "Sizing":
+        shares, memory = ({name: size[part] / 100 for name, size in sizes.items()} for part in range(2))
+        return cls(tick, shares, list(better_dedicated), memory)
 
     @property
     def sizes(self) -> Sizes:
@@ -72,8 +77,7 @@ def propose(sizes: Sizes, simulate: Callable[[Sizes], Run], tick: float) -> Sizi
     if (traded := _traded(sizes, run)) != sizes and (other := simulate(traded)).timely > run.timely:
         sizes, run = traded, other
     late = [name for name in sizes if name in run.parties and run.parties[name].timely < ENOUGH]
-    shares, memory = ({name: size[part] / 100 for name, size in sizes.items()} for part in range(2))
-    return Sizing(tick, shares, [name for name in sizes if name in late or memory[name] >= _TOO_LARGE_A_SHARE], memory)
+    return Sizing.of(sizes, tick, [name for name in sizes if name in late or sizes[name].memory >= _TOO_LARGE_PERCENT])
 
 
 def write_sizing(path: Path, sizing: Sizing | None) -> None:

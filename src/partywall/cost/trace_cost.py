@@ -3,15 +3,16 @@
 import random
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import uvloop
 
 from partywall.calibrate.driver import driving, require_permission
+from partywall.controls.shares.speed import describe_speed, slowness
 from partywall.cost.engine_model import engine_model
-from partywall.cost.layouts import DEDICATED, EVERYWHERE, ON_A_FEW, Layouts, apart, best_of
+from partywall.cost.layouts import DEDICATED, EVERYWHERE, ON_A_FEW, PRIVATE, Layouts, apart, best_of
 from partywall.cost.pricing import Bench, Engines, Priced, Replayer
 from partywall.cost.replay import replay_for_real
 from partywall.cost.sizing import Sizing
@@ -58,6 +59,8 @@ class Study:
     proposal: Priced | None = None
     """Shares of the sizes that are proposed."""
     fleet: Fleet | None = None
+    speeds: list[str] = field(default_factory=list)
+    """What each proposed share will get on one engine, in sentences."""
 
     @property
     def capacity_kept(self) -> dict[str, float]:
@@ -104,7 +107,18 @@ def study_traces(
     # An engine for each party that has traffic.
     parties = len({each.tenant if each.tenant in variants.sensitive else "" for each in traffic.requests})
     priced = [replace(each, engines=parties) if each.control == DEDICATED else each for each in study.controls]
-    return replace(study, controls=priced, tick=study.sizing.tick if study.sizing and "shares" in controls else None)
+    if layouts and study.sizing and "shares" in controls:
+        study = replace(study, tick=study.sizing.tick, speeds=_speeds(layouts, study.sizing))
+    return replace(study, controls=priced)
+
+
+def _speeds(layouts: Layouts, sizing: Sizing) -> list[str]:
+    table, has_pool = layouts.table(sizing.sizes), layouts.variants.tenants != layouts.variants.sensitive
+    return [
+        f"With its proposed share, {name} gets {describe_speed(table, name, has_pool)}. "
+        f"{slowness(table, name, has_pool) or ''}".rstrip()
+        for name in table.shares
+    ]
 
 
 def _controls(settings: TraceSettings, variants: Variants) -> list[str]:
@@ -141,8 +155,10 @@ def _simulate_fleet(study: Study, bench: Bench, layouts: Layouts, threads: Threa
     unprotected = bench.search("partition", layouts.stock())
     on_all = threads.submit(layouts.sizing, bench, unprotected.capacity, replicas)
     holders, sizing = layouts.fewest_holders(bench, unprotected.capacity)
-    sizings = {EVERYWHERE: on_all.result(), ON_A_FEW: sizing}
+    private_holders, private_sizing = layouts.fewest_private(bench)
+    sizings = {PRIVATE: private_sizing, EVERYWHERE: on_all.result(), ON_A_FEW: sizing}
     tried = {
+        PRIVATE: layouts.private(private_holders, private_sizing.sizes),
         EVERYWHERE: layouts.with_shares(replicas, sizings[EVERYWHERE].sizes),
         ON_A_FEW: layouts.with_shares(holders, sizing.sizes),
     }
@@ -152,7 +168,8 @@ def _simulate_fleet(study: Study, bench: Bench, layouts: Layouts, threads: Threa
         study.notes.append(f"{replicas} replicas are too few to give each sensitive tenant one, and the pool another.")
     priced = list(threads.map(lambda name: bench.search(name, tried[name], unprotected.capacity), tried))
     best = best_of(priced, bench.loads[0]).control
-    return replace(study, controls=[unprotected, *priced], sizing=sizings.get(best), fleet=Fleet(best, holders))
+    fleet = Fleet(best, private_holders if best == PRIVATE else holders)
+    return replace(study, controls=[unprotected, *priced], sizing=sizings.get(best), fleet=fleet)
 
 
 def _run_for_real(bench: Bench, variants: Variants, controls: list[str]) -> list[Priced]:

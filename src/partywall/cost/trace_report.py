@@ -6,7 +6,7 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from partywall.cost.layouts import DEDICATED, EVERYWHERE, ON_A_FEW
+from partywall.cost.layouts import DEDICATED, EVERYWHERE, ON_A_FEW, PRIVATE
 from partywall.cost.pricing import Priced, usual_loads
 from partywall.cost.timeliness import ENOUGH, POOL, Figures, Run
 from partywall.cost.trace_cost import Fleet, Study
@@ -111,7 +111,7 @@ def _cost_to(name: str, now: Figures, before: Figures) -> str:
 
 
 def _advice(study: Study) -> list[str]:
-    kept, advice = study.capacity_kept, []
+    kept, advice = study.capacity_kept, list(study.speeds)
     if study.fleet:
         return [_recommendation(study, study.fleet)]
     if study.sizing and (large := study.sizing.better_dedicated):
@@ -127,6 +127,8 @@ def _advice(study: Study) -> list[str]:
 def _recommendation(study: Study, fleet: Fleet) -> str:
     replicas = study.settings.replicas
     what = {
+        PRIVATE: f"Make {fleet.holders} of the {replicas} replicas private, by naming only the sensitive tenants in "
+        "`tenants`, and leave the others as stock vLLM",
         EVERYWHERE: f"Put shares on all {replicas} replicas",
         ON_A_FEW: f"Put shares on {fleet.holders} of the {replicas} replicas, and leave the others as stock vLLM",
         DEDICATED: "Give each sensitive tenant a replica of its own, and leave all replicas as stock vLLM",

@@ -55,6 +55,11 @@ class Variants:
         self.tenants = list(is_sensitive)
         self.sensitive = [name for name in is_sensitive if is_sensitive[name]]
 
+    def without_the_pool(self) -> "Variants":
+        private = copy.copy(self)
+        private.tenants = self.sensitive
+        return private
+
     def document(self, control: str, ticks: Json | None = None, sizes: Sizes | None = None) -> Json:
         """`ticks` are those of a simulated engine, which is taken to have the scheduler."""
         source = copy.deepcopy(self._document)
@@ -63,6 +68,8 @@ class Variants:
         if backend.get("ca_file"):
             backend["ca_file"] = str(self._folder / backend["ca_file"])
         if ticks:
+            if digest := (backend.get("ticks") or {}).get("probe_digest"):
+                ticks = ticks | {"probe_digest": digest}
             backend = {"name": "model", "url": "http://model", "engine": "vllm", "control": "model:1", "ticks": ticks}
         if control != "shares":
             backend = {key: value for key, value in backend.items() if key not in ("control", "ticks")}

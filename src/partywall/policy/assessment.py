@@ -48,6 +48,7 @@ class _BackendView:
             "cache": cache_openness(self._backend, self._owners[tenant.cache_owner]),
             "batching, arrival, priority": self._batching(tenant),
             "ordering": self._batching(tenant),
+            "numerics": self._numerics(tenant),
             "eviction": self._eviction(tenant),
             "draft-pool": self._draft_pool(tenant),
             "grammar and media caches": unsalted_openness(self._backend, tenant),
@@ -72,11 +73,16 @@ class _BackendView:
             allowance = backend.rules.metering.overrun_allowance_bits
             return "bounded", f"windows: only overruns show, up to {allowance:,g} bits a period (proved)"
         if self._paced_apart(tenant, [tenant.turn]):
-            return "bounded", "pacing: each co-tenant learns at most its budget a period (proved)"
+            return "bounded", "pacing: timing tells each co-tenant at most its budget a period (proved)"
         if backend.all_paced:
             return "open", "paced, but a co-tenant's slips come out of no budget"
         noise = "; noise only slows an observer" if tenant.rules.timing.noise != "none" else ""
         return "open", f"shares batches on {backend.name} with tenants that are not paced{noise}"
+
+    def _numerics(self, tenant: TenantPlan) -> Openness:
+        if len(self._backend.batch_mates[tenant.turn]) == 1:
+            return "closed", "no other tenant's rows run in its window"
+        return "open", "its rows share forward passes with other tenants' rows, and can change their text"
 
     def _eviction(self, tenant: TenantPlan) -> Openness:
         backend = self._backend

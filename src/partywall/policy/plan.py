@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -15,7 +15,7 @@ from partywall.controls.shares.core.table import POOL, Share, Table, usual_tick
 from partywall.net.address import Address
 from partywall.policy.engines import ABILITIES, STAMPED_ROUTES, Abilities
 from partywall.policy.rules import Rules
-from partywall.policy.schema import Backend, Policy, StepTimes, Tenant
+from partywall.policy.schema import Backend, Policy, StepTimes, Tenant, Ticks
 from partywall.wire.overrides import FieldRules
 from partywall.wire.routes import TOKENISING_ROUTES
 
@@ -27,17 +27,31 @@ MASKED_MAX_TOKENS = 1024
 STALL_PART = 0.4
 """Of a tenant's budget under shares, for what all the tenants of a backend see."""
 _NO_BUDGET = 1e9
+# On a private replica only canaries use the pool. While the clock follows the pool, the shares get its idle time too.
+_PRIVATE_TIME, _PRIVATE_TIME_WITH_A_TICK, _PRIVATE_MEMORY = 0.5, 0.9, 0.95
 
 
 def step_cost(step: StepTimes) -> StepCost:
     terms = step.base_ms, step.floor_ms, step.token_ms, step.sequence_ms, step.context_ms, step.attention_ms
-    return StepCost(*terms, step.curve)
+    return StepCost(*terms, step.curve, step.chunk_ms, step.chunk_floor_ms)
 
 
 def step_terms(cost: StepCost) -> dict[str, object]:
     """The inverse of `step_cost`, as a policy has it."""
     terms: dict[str, object] = {f"{name}_ms": value for name, value in cost._asdict().items() if name != "curve"}
     return terms | {"curve": [[int(tokens), ms] for tokens, ms in cost.curve]} if cost.curve else terms
+
+
+def _scaled(shares: dict[str, Share], time: float, memory: float) -> dict[str, Share]:
+    """Take the shares' sizes as weights, and divide so much of the time and of the memory by them."""
+    all_time = sum(share.fraction for share in shares.values())
+    all_memory = sum(share.memory or share.fraction for share in shares.values())
+    return {
+        name: share._replace(
+            fraction=time * share.fraction / all_time, memory=memory * (share.memory or share.fraction) / all_memory
+        )
+        for name, share in shares.items()
+    }
 
 
 @dataclass(eq=False)
@@ -81,6 +95,11 @@ class TenantPlan:
     @cached_property
     def follows_ticks(self) -> bool:
         return any(backend.has_shares for backend in self.backends)
+
+    @cached_property
+    def sees_numerics(self) -> bool:
+        """Whether its own text can show it the work of a share."""
+        return any(backend.joins_unchecked for backend in self.backends)
 
     @cached_property
     def may_have_deadlines(self) -> bool:
@@ -192,12 +211,34 @@ class BackendPlan:
         return self.config.control is not None
 
     @cached_property
+    def is_private(self) -> bool:
+        """Whether every tenant here has a share, so that there is no pool to leave room for."""
+        return self.has_shares and all(member.share != POOL for member in self.members)
+
+    @cached_property
+    def has_a_tick(self) -> bool:
+        return bool(self.config.ticks and self.config.ticks.tick) or not self.rules.scheduling.lending
+
+    @cached_property
+    def joins_passes(self) -> bool:
+        batches, is_checked = self.rules.scheduling.batches, bool(self.config.ticks and self.config.ticks.probe_digest)
+        return self.has_shares and (batches == "together" or (batches == "auto" and is_checked))
+
+    @cached_property
+    def joins_unchecked(self) -> bool:
+        """Whether a share's rows can change other tenants' text, which no budget pays for."""
+        is_checked = bool(self.config.ticks and self.config.ticks.probe_digest)
+        return self.joins_passes and not is_checked and bool(self.shares) and not self.dedicated
+
+    @cached_property
     def shares(self) -> dict[str, Share]:
         owners = sorted((m for m in self.members if m.share != POOL and self.has_shares), key=lambda m: m.name)
-        return {
+        shares = {
             owner.name: Share(owner.rules.scheduling.share, owner.may_get_drafts, owner.rules.scheduling.memory or 0.0)
             for owner in owners
         }
+        time = _PRIVATE_TIME_WITH_A_TICK if self.has_a_tick else _PRIVATE_TIME
+        return _scaled(shares, time, _PRIVATE_MEMORY) if self.is_private else shares
 
     @cached_property
     def pool_size(self) -> float:
@@ -209,15 +250,23 @@ class BackendPlan:
         """None before it is calibrated."""
         if not (ticks := self.config.ticks):
             return None
-        cost, lending, metering = step_cost(ticks.step), self.rules.scheduling.lending, self.rules.metering
-        tick = microseconds(ticks.tick or (0 if lending else usual_tick(cost) / 1000))
-        table = Table(tick, cost, lending, self.shares, microseconds(ticks.holds[0]))
-        table = table._replace(
-            period=microseconds(metering.leakage_period), chunk_spacing=microseconds(ticks.chunk_spacing)
+        cost = step_cost(ticks.step)
+        table = Table(
+            tick=microseconds(ticks.tick or usual_tick(cost) / 1000) if self.has_a_tick else 0,
+            cost=cost,
+            shares=self.shares,
+            grace=microseconds(ticks.holds[0]),
+            period=microseconds(self.rules.metering.leakage_period),
+            chunk_spacing=microseconds(ticks.chunk_spacing),
+            joined=self.joins_passes,
+            probe=ticks.probe_digest or "" if self.joins_passes else "",
         )
         # Half are the scheduler's stalls, and half a gateway's pauses.
         decisions = self.stall_bits / decision_bits(table.shortest_step, table.period, self.config.ranks or 1)
         return table._replace(stalls=max(2.0, decisions / 2 / (self.config.ranks or 1)))
+
+    def with_ticks(self, ticks: Ticks) -> "BackendPlan":
+        return replace(self, config=self.config.model_copy(update={"ticks": ticks}))
 
     @cached_property
     def stall_bits(self) -> float:

@@ -13,6 +13,7 @@ SHARED_KEYS = {
     "shared_window",
     "guard",
     "lending",
+    "batches",
     "overrun_allowance_bits",
     "total_in_flight_mb",
 }
@@ -35,11 +36,13 @@ class Scheduling(Section):
     sensitive_tenants: Literal["isolated_batches", "shares", "shared"] = "isolated_batches"
     """Without a dedicated backend: a window for `isolated_batches`, and a part of every step for `shares`."""
     share: Percentage = 0.1
-    """A sensitive tenant's part of the engine, under `shares`. The rest is the pool."""
+    """A sensitive tenant's part of the engine, under `shares`. The rest is the pool. With no pool, it is a weight."""
     memory: Percentage | None = None
     """A sensitive tenant's part of the KV blocks, under `shares`. Unset: its `share`."""
     lending: bool = True
     """Let steps follow the pool's work, so the sensitive tenants learn the pool's load. False fixes the tick."""
+    batches: Literal["auto", "apart", "together"] = "auto"
+    """Whether a share has forward passes of its own. `auto`: yes, unless the engine is shown to be batch-invariant."""
     ordering_leak_mitigation: bool | Literal["bursts"] = True
     """A tenant's replies start in the order it sent them. `bursts`: only those sent within one quantum."""
     window: Duration = 5.0

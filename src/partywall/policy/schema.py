@@ -13,7 +13,7 @@ Milliseconds = Annotated[float, Field(ge=0, le=1e6)]
 
 
 class StepTimes(Section):
-    """A step takes base + max(floor, token x new tokens) + the other three, each times its count."""
+    """A forward pass takes base + max(floor, token x new tokens) + the other three, each times its count."""
 
     base_ms: Milliseconds
     floor_ms: Milliseconds = 0.0
@@ -25,6 +25,10 @@ class StepTimes(Section):
     """For each pair of a new token and an earlier one."""
     curve: tuple[tuple[Annotated[int, Field(ge=0)], Milliseconds], ...] = ()
     """Points of [new tokens, ms], in place of the `max`, where the cost bends. After the last, `token_ms` goes on."""
+    chunk_ms: Milliseconds = 0.0
+    """More, for a pass that has a chunk of a prompt."""
+    chunk_floor_ms: Milliseconds = 0.0
+    """The least that such a pass takes."""
 
     @model_validator(mode="after")
     def _rises(self) -> Self:
@@ -45,7 +49,7 @@ class Ticks(Section):
     tick: Duration | None = None
     """A fixed time between steps. Unset: a step is as long as the pool's work in it."""
     hold: Duration
-    """From the end of a token's step to its release. With a `tick`, from the start of that step."""
+    """From the end of a token's step to its release. With a `tick`, from its start. The lead is added to it."""
     relay: Duration | None = None
     """The part of the hold that is for the way from the scheduler to the gateway. Unset: half."""
     spacing: DurationOrZero = 0.0
@@ -58,6 +62,8 @@ class Ticks(Section):
     grammar_allowance: DurationOrZero = 0.0
     """More, for a request with tools or structured output."""
     step: StepTimes
+    probe_digest: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
+    """Of the numerics probe's reply. It is set only if the engine has passed the check for batch invariance."""
     kv_tokens: Count | None = None
     """What the engine's KV blocks hold. Only `check` and `cost` read this and what follows."""
     kv_overhead_tokens: Annotated[int, Field(ge=0)] = 0

@@ -4,7 +4,7 @@ from partywall.controls.core.demand import Costs
 from partywall.controls.core.prices import ON_TIME_BITS, millibits
 from partywall.controls.pacing.core.prices import slip_bits
 from partywall.controls.shares.core.table import POOL
-from partywall.controls.shares.terms import added_wait, describe_budget, describe_share, share_terms
+from partywall.controls.shares.terms import added_wait, describe_budget, describe_share, share_terms, share_warnings
 from partywall.controls.windows.terms import largest_request, usable_seconds, window_cost, window_warnings
 from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, TenantPlan
 from partywall.policy.values import format_duration
@@ -33,6 +33,7 @@ def terms_of(tenant: TenantPlan) -> dict[str, str]:
 
 def warnings_for(tenant: TenantPlan) -> list[str]:
     timing, largest, warnings = tenant.rules.timing, largest_request(tenant), window_warnings(tenant)
+    warnings += share_warnings(tenant)
     wait = Costs(timing, min(largest, _AN_AGENTS_PROMPT)).first_token()
     if _has_deadlines(tenant) and not tenant.paced and wait > _LONG_WAIT_SECONDS:
         warnings.append(
@@ -91,7 +92,7 @@ def _part_of(backend: BackendPlan, tenant: TenantPlan) -> str:
 
 
 def _cost_to_others(backend: BackendPlan, tenant: TenantPlan) -> str | None:
-    if backend.has_shares and tenant.share != POOL:
+    if backend.has_shares and tenant.share != POOL and not backend.is_private:
         return f"{100 * tenant.rules.scheduling.share:g}% of {backend.name}, whether it is used or not"
     return window_cost(backend, tenant) if backend.turns and tenant.turn else None
 
@@ -107,6 +108,8 @@ def _queries(tenant: TenantPlan) -> str:
         return f"{text}; no leakage budget"
     if metering.bound is None:
         return f"{text}; {budget:,g} bits per {period} are counted, but with `when_spent: alert` NO BOUND HOLDS"
+    if tenant.sees_numerics:
+        return f"{text}; {budget:,g} bits per {period} are counted, but with `batches: together` NO BOUND HOLDS"
     if "declared" in charges:
         queries = int(budget * 1000) // millibits(tenant.bits_per_query)
         return f"{text}; {queries:,} per {period} by budget, at an ESTIMATED {tenant.bits_per_query:g} bits each"

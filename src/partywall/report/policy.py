@@ -31,7 +31,8 @@ _BASES = {
 _NAMES_SHOWN = 8
 _ASSESSMENT_LEGEND = (
     "A bounded leak is limited to a budget of bits, or to what its row says. The pool is the tenants that have no "
-    "share. A slip is a reply that is late, and a stall is a delay of the whole engine."
+    "share. A slip is a reply that is late, and a stall is a delay of the whole engine. Numerics are the rounding "
+    "errors that follow a batch's shape, and can change a reply's text."
 )
 _STATEMENT_LEGEND = (
     "The account nearest to its limit is first. `used` includes what running requests have reserved, so it can fall. "
@@ -114,8 +115,9 @@ def print_proposals(
     for name, each in proposals.items():
         load = f"{each.concurrency} at once" if hasattr(each, "concurrency") else "with shares"
         lines = [f"{name}: {load}; {each.missed} of {each.samples} replies would have slipped."]
-        if hasattr(each, "forecast"):
-            lines += _forecast_lines(each.forecast)
+        if hasattr(each, "forecast") and hasattr(each, "numerics"):
+            passes = "run in one forward pass" if each.forecast.is_joined else "get forward passes of their own"
+            lines += [f"The shares {passes}: {each.numerics.finding}.", *_forecast_lines(each.forecast)]
         elif each.samples * miss_rate < 3:
             lines.append(f"So few can show a miss rate of only about {3 / each.samples:.1%}; send more to be surer.")
         # Never wrapped, or the output would not be YAML.
@@ -132,6 +134,7 @@ def _forecast_lines(forecast: "Forecast") -> list[str]:
         if wait:
             times = f"{duration(wait.first)} for the start, and {duration(wait.whole)} for the end"
             lines.append(f"  {who} will wait {times} ({wait.whole / stock.whole:.2f} times stock's).")
-    if forecast.sensitive:
-        lines.append("  A larger `share` makes a sensitive tenant's replies quicker, and the ordinary tenants' slower.")
+    lines.append(f"Each token is held for {duration(forecast.hold)}, of which the shares' lead is a part.")
+    lines += [f"The smallest share gets {forecast.speed}."] * bool(forecast.speed)
+    lines += [f"WARNING: {forecast.slowness}"] * bool(forecast.slowness)
     return lines + [f"WARNING: {forecast.problem}."] * bool(forecast.problem)

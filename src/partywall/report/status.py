@@ -37,6 +37,7 @@ def print_status(console: Console, status: Status, declared: list[str]) -> None:
             say(
                 console, f"Pace {figures['pace']:.2f}; {stalls}; {figures['stall_bits_left']:,.0f} bits left.", indent=2
             )
+            say(console, f"The shares' forward passes run {figures['batches']}.", indent=2)
             for name, share in figures["shares"].items():
                 state = (
                     f"{share['requests']} of {share['places']} places taken" if share["in_force"] else "not in force"

@@ -106,6 +106,12 @@ class SimApp:
         seed = dig(body, "vllm_xargs", SEED_ARGUMENT) if dialect.name == "messages" else body.get("seed")
         sampler = self._sampler if seed in (None, -1) else random.Random(seed)
 
+        def with_logprobs(reply: Json, start: int = 0) -> Json:
+            if dialect.name == "completions" and body.get("logprobs") is not None:
+                values = [-error / 2**32 for error in job.errors[start : job.produced]]
+                reply["choices"][0]["logprobs"] = {"token_logprobs": values}
+            return reply
+
         def emit(tokens: list[str], mark: Mark | None) -> None:
             if stamp and self.shares and (mark or job.produced == len(tokens)):
                 # Without a mark for its first output, the scheduler has not accepted its stamp.
@@ -122,7 +128,7 @@ class SimApp:
                 tokens = output[job.produced - len(tokens) : job.produced] = [token[::-1] for token in tokens]
             if streamed and tokens:
                 unsent.extend(replies.opening(counts()) if job.produced == len(tokens) else [])
-                unsent.append(replies.delta("".join(tokens)))
+                unsent.append(with_logprobs(replies.delta("".join(tokens)), job.produced - len(tokens)))
                 # The last mark closes all that is left of the reply.
                 if not (mark and mark.cutoff is not None):
                     outlet.write(framed(unsent))
@@ -141,4 +147,6 @@ class SimApp:
             outlet.end(framed([*unsent, *replies.closing(text, counts())], dialect.terminator))
         else:
             headers = {**JSON, MARKS_HEADER: f"[{','.join(marks)}]"} if self.shares else JSON
-            outlet.respond(200, headers | counted_headers, encode(replies.reply(text, counts()) | counted))
+            outlet.respond(
+                200, headers | counted_headers, encode(with_logprobs(replies.reply(text, counts())) | counted)
+            )

@@ -6,9 +6,9 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator
 from collections.abc import Sequence as Keys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from partywall.controls.shares.core.credit import Grant, Want
+from partywall.controls.shares.core.credit import Grant, Want, Wants
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import POOL, Capacity, Table
 
@@ -36,6 +36,8 @@ class Sequence:
     """False while its grammar is compiled."""
     mask: float = 0.0
     """Seconds that its grammar takes for each token."""
+    batch: Work = field(default_factory=Work)
+    """The forward pass that made its latest token. Only a stepper that gives marks keeps it."""
     cached: int | None = None
     computed: int = 0
     produced: int = 0
@@ -49,8 +51,6 @@ class Batcher:
 
     Those that decode move together, a token a round, so a step costs the same however many they are.
     """
-
-    least = 1
 
     def __init__(self, block: int) -> None:
         self._block = block
@@ -130,7 +130,10 @@ class Batcher:
         hits = next((i for i, key in enumerate(request.blocks) if key not in cache), len(request.blocks))
         return hits * self._block
 
-    def wants(self) -> Iterator[Want]:
+    def wants(self) -> Wants:
+        return Wants(self._wanted())
+
+    def _wanted(self) -> Iterator[Want]:
         if decoding := len(self._decoding):
             yield 1, self._held_by_decoding // decoding, decoding
         for request in self._reading:
@@ -146,18 +149,19 @@ class Batcher:
         context = self._held_by_decoding if served else 0
         if 0 < served < len(decoding):
             context -= sum(map(self.size, decoding[served:]))
-        tokens, attention, chunks = served, context, 0
+        tokens, attention, rows, chunks = served, context, 0, 0
         while tokens < grant.tokens:
-            if chunks == len(reading) and not (len(decoding) + chunks < grant.sequences and self._start_next()):
+            if rows == len(reading) and not (len(decoding) + rows < grant.sequences and self._start_next()):
                 break
-            request = reading[chunks]
+            request = reading[rows]
             new = min(self.size(request) - request.computed, grant.tokens - tokens)
             context += request.computed
             attention += new * (request.computed + new // 2)
             request.computed += new
             tokens += new
-            chunks += 1
-        return Work(tokens, served + chunks, context, attention)
+            rows += 1
+            chunks += new > 1
+        return Work(tokens, served + rows, context, attention, chunks)
 
     def settle(self) -> tuple[list[Sequence], list[Sequence]]:
         """The step has ended. Gives those that have their first token, and those that have finished and left."""
@@ -222,6 +226,8 @@ class Batcher:
 
 class Batchers:
     """Implements the dispatcher's `Engine`."""
+
+    is_invariant = False
 
     def __init__(self, whole: Capacity, block: int) -> None:
         self.whole, self.block = whole, block

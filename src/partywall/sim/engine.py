@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import sys
+import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,12 +17,14 @@ from partywall.net.clock import now, sleep_until
 from partywall.sim.batcher import Cache, Sequence, evict
 from partywall.sim.stepper import Stepper
 from partywall.sim.tiers import Shape
+from partywall.wire.words import WORDS
 
 _IDLE_STEP_SECONDS = 0.001
 _DRAFT_CONTEXT = 3
 _DRAFT_LENGTH = 4
 _DRAFT_POOL_SIZE = 50_000
 _GRAMMARS_KEPT = 1000
+_TOKENS_PER_TIE = 8
 Drafts = dict[tuple[str, ...], str]
 
 
@@ -58,6 +61,10 @@ class SimSettings:
     """Where a reply shows how many requests the engine has had."""
     batch_text: bool = False
     """Greedy text depends on how many requests run beside it."""
+    rounding: Callable[[Work], object] | None = None
+    """What a request's text and logprobs follow, of the forward pass that makes each token. None: they are exact."""
+    chunk_floor: float = 0.0
+    """The least time of a pass with a chunk of a prompt."""
     sealed: bool = False
     """The tier, the counter and the batch's text are kept for each key."""
     report_cache: bool = True
@@ -81,6 +88,8 @@ class Job:
     cached: int = 0
     produced: int = 0
     sent: int = 0
+    errors: list[int] = field(default_factory=list)
+    """For each token so far, a number that stands for the rounding errors in all the passes up to it."""
     known: int = 0
     """Tokens that a second tier has."""
     drafts: Drafts = field(default_factory=dict)
@@ -157,6 +166,7 @@ class Engine:
         if all(entry.request is not sequence for entry, _, _ in stepper.step.ended):
             job.cached = sequence.cached or 0
             job.produced = min(len(job.output), job.produced + 1 + self._accepted_drafts(job))
+            self._round(job, sequence.batch)
         entry = stepper.dispatcher.entries.get(sequence.id)
         if entry and entry.is_withheld and job.produced < len(job.output):
             return
@@ -166,9 +176,18 @@ class Engine:
             stepper.dispatcher.abort(sequence.id)  # With drafts, a reply is whole before its batcher expects.
             job.done.set()
 
+    def _round(self, job: Job, batch: Work) -> None:
+        """An error stays in the request's cache, and now and then it tips the choice between two tokens."""
+        shape = self.settings.rounding(batch) if self.settings.rounding else None
+        for position in range(len(job.errors), job.produced):
+            job.errors.append(error := zlib.crc32(repr((job.errors[-1:], shape)).encode()))
+            if self.settings.rounding and error % _TOKENS_PER_TIE == 0:
+                job.output[position] = f" {WORDS[error // _TOKENS_PER_TIE % len(WORDS)]}"
+
     def _milliseconds(self, work: Work) -> float:
         settings = self.settings
         cost = StepCost(1000 * settings.step, 0, 1000 * settings.prefill, 1000 * settings.decode, 0, 0)
+        cost = cost._replace(chunk_floor=1000 * settings.chunk_floor)
         return self.slowdown * cost.of(work) + 1000 * abs(self._rng.gauss(0, settings.jitter))
 
     def _now(self) -> int:

@@ -19,7 +19,7 @@ def _flatten(content: Any) -> str:
         return "".join(_flatten(part) for part in content)
     if isinstance(content, dict):
         return _flatten(content.get("text") or content.get("content") or "")
-    return str(content or "")
+    return f" {content}" if type(content) is int else str(content or "")
 
 
 def render(route: str, body: Json) -> str:

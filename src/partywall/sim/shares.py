@@ -23,6 +23,8 @@ class SchedulerSettings:
     tokens: int = 2048
     per_request: float = 0.0003
     """The API server's seconds for each request, one after another: a queue that every share stands in."""
+    is_invariant: bool = False
+    """It claims that its numbers do not follow the batch. The engine's `rounding` says whether they do."""
 
 
 class SharedEngine(Engine):
@@ -34,6 +36,7 @@ class SharedEngine(Engine):
         whole = Capacity(engine.cache_blocks, settings.sequences, settings.tokens)
         self._stepper = Stepper(self._milliseconds, whole, engine.block, f"simulated-{self._rng.getrandbits(32)}")
         self.batchers, self.dispatcher = self._stepper.batchers, self._stepper.dispatcher
+        self.batchers.is_invariant = settings.is_invariant
         self._controller = Controller(self.dispatcher, self.batchers.tokens_in)
 
     def answer(self, message: bytes) -> tuple[int, bytes]:

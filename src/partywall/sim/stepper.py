@@ -5,11 +5,10 @@ It never waits and reads no clock. Times are microseconds. With no table it runs
 
 from collections.abc import Callable, Iterator
 
-from partywall.controls.shares.core.clock import DEPTH_TICKS
 from partywall.controls.shares.core.dispatch import Dispatcher, Step
 from partywall.controls.shares.core.messages import Mark
-from partywall.controls.shares.core.step_cost import Work, total
-from partywall.controls.shares.core.table import GRAMMAR_BURST_SECONDS, POOL, Capacity, Table
+from partywall.controls.shares.core.step_cost import Work
+from partywall.controls.shares.core.table import GRAMMAR_BURST_SECONDS, POOL, Capacity
 from partywall.sim.batcher import Batchers, Sequence
 
 # They are all priced as the first, though the contexts grow.
@@ -20,12 +19,12 @@ class Stepper:
     """A step is `next_time`, then `begin`, then one of `settle` and `settle_with_marks`."""
 
     def __init__(self, cost: Callable[[Work], float], whole: Capacity, block: int, name: str = "simulated") -> None:
-        """`cost` gives a step's milliseconds."""
+        """`cost` gives a forward pass's milliseconds."""
         self._cost, self.batchers = cost, Batchers(whole, block)
         self.dispatcher = Dispatcher[Sequence](self.batchers, name)
         self.dispatcher.cutoff = -1  # So that a step can start at 0.
         self.end = 0.0
-        self.step = Step[Sequence](0, Work(), [], None, 0)
+        self.step = Step[Sequence](0, {}, [], None, 0)
 
     def next_time(self, now: float) -> int:
         return self.dispatcher.next_time(int(now))
@@ -33,9 +32,9 @@ class Stepper:
     def begin(self, time: int, now: float) -> Work:
         """The step that is due at `time` starts no sooner than `now`, nor before the step before it has ended."""
         self.step = self.dispatcher.step(time)
-        work = self.step.work
-        self.end = max(time, now, self.end) + (1000 * self._cost(work) if work.tokens else 0)
-        return work
+        passes = [self.step.work] if self.step.is_joined else self.step.works.values()
+        self.end = max(time, now, self.end) + 1000 * sum(self._cost(work) for work in passes if work.tokens)
+        return self.step.work
 
     def settle(self) -> tuple[list[Sequence], list[Sequence]]:
         """Gives those that have their first token, and those that have finished. It does not visit the others."""
@@ -44,40 +43,30 @@ class Stepper:
         return begun, finished
 
     def fast_forward(self, until: float) -> None:
-        """After `settle`: while every request only decodes, take together the steps that end by `until`."""
-        dispatcher, table = self.dispatcher, self.dispatcher.table
-        if self.step.work.tokens != len(dispatcher.entries):
-            return
-        busy = {name: batcher for name, batcher in self.batchers.shares.items() if not batcher.is_idle}
-        works = {name: batcher.decoding for name, batcher in busy.items()}
-        work, pool = total(works.values()), works.get(POOL, Work())
-        if not work.tokens or work.tokens != len(dispatcher.entries):
+        """After `settle`: while only the pool has requests, and all decode, take the steps up to `until` at once."""
+        dispatcher, table, pool = self.dispatcher, self.dispatcher.table, self.batchers.shares[POOL]
+        work = pool.decoding
+        if not 0 < work.tokens == self.step.work.tokens == len(dispatcher.entries) or (table and table.tick):
             return
         taken = 1000 * self._cost(work)
-        start, length = (dispatcher.clock.end, table.length(pool)) if table else (self.end, taken)
-        steps = int(min(_MOST_STEPS_AT_ONCE, (until - start) / length, *(each.steady_rounds for each in busy.values())))
-        if steps < 1 or taken > length or self.end > start or (table and not self._can_afford(table, works, pool)):
+        start, length = (dispatcher.clock.end, table.length(work)) if table else (self.end, taken)
+        steps = int(min(_MOST_STEPS_AT_ONCE, (until - start) / length, pool.steady_rounds))
+        if steps < 1 or taken > length or self.end > start:
             return
-        for batcher in busy.values():
-            batcher.decode(steps)
+        pool.decode(steps)
         self.end = start + steps * length
         if table:
-            dispatcher.clock.advance(table, pool, steps)
+            dispatcher.clock.advance(table, work, steps)
             self.end = dispatcher.clock.began + taken
-
-    def _can_afford(self, table: Table, works: dict[str, Work], pool: Work) -> bool:
-        income = self.dispatcher.clock.income(table, pool)
-        return all(
-            table.cost.beside_weights(work) + income.token_ms * work.tokens
-            <= table.rates(name)[1] * income.most / DEPTH_TICKS / 1000
-            for name, work in works.items()
-            if name != POOL or table.tick
-        )
 
     def settle_with_marks(self, now: int) -> Iterator[tuple[Sequence, Mark | None]]:
         """Gives each sequence that has a token from the step, and then each that the step removed, with its mark."""
         dispatcher, outputs = self.dispatcher, []
-        sampled = [sequence for batcher in self.batchers.shares.values() for sequence in batcher.sampled]
+        sampled = []
+        for name, batcher in self.batchers.shares.items():
+            for sequence in batcher.sampled:
+                sequence.batch = self.step.work if self.step.is_joined else self.step.works[name]
+                sampled.append(sequence)
         _, finished = self._settle_batchers()
         for sequence in sampled:
             entry = dispatcher.entries[sequence.id]

@@ -40,6 +40,7 @@ class StockEngine:
         self._headroom = stock.num_lookahead_tokens + stock.num_spec_tokens
         self._least_chunk = internals.least_chunk(stock)
         self.block = internals.shortest_cached_prompt(stock)
+        self.is_invariant = internals.promises_invariance(self._config, arguments["kv_cache_config"])
         internals.check("statistics", SchedulerStats())
         self.prepare(None)
         self.resize(None, {POOL: self.whole})

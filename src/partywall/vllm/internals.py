@@ -41,12 +41,15 @@ CACHE_COUNTS = _names("requests queries hits preempted_requests preempted_querie
 SCHEDULER_COUNTS = [*_names("kv_cache_eviction_events"), *_names("num_preempted_reqs", since=(0, 36))]
 HAS_PACKED_LOGPROBS = RELEASE >= (0, 36)
 """Before that, each output holds its own."""
+KEEPS_DRAFTS_BY_REQUEST = RELEASE >= (0, 36)
+"""Before that, a worker can give the scheduler only the drafts of its latest pass."""
 _CLIP = "_clip_prefill_chunk_end" if RELEASE >= (0, 36) else "_reserve_prefill_lookahead"
 NAMES = {
     "configuration": [
         *_names("parallel_config.enable_eplb parallel_config.enable_elastic_ep max_concurrent_batches"),
         *_names("mamba_config.enable_stochastic_rounding scheduler_config.stream_interval scheduler_config.watermark"),
-        *_names("cache_config.enable_prefix_caching"),
+        *_names("cache_config.enable_prefix_caching attention_config.backend attention_config.backend_per_kind"),
+        *_names("attention_config.flash_attn_version"),
     ],
     "cache configuration": _names("num_blocks kv_cache_groups has_mamba_layers hisparse_host_num_blocks"),
     "environment": _names("VLLM_USE_RUST_FRONTEND VLLM_BATCH_INVARIANT"),
@@ -90,7 +93,10 @@ NAMES = {
     "output processor": _names("process_outputs"),
     "output collector": _names("put get get_nowait"),
     "async_llm module": _names("RequestOutputCollector"),
-    "first model runner": _names("input_batch.generators discard_request_mask.np"),
+    "first model runner": [
+        *_names("input_batch.generators input_batch.req_id_to_index input_batch.remove_request"),
+        *_names("discard_request_mask.np"),
+    ],
 }
 
 
@@ -351,6 +357,19 @@ def uses_the_rust_front_end() -> bool:
     """`vllm serve` has replaced a value of `auto` with its choice before the engine starts."""
     check("environment", envs)
     return bool(envs.VLLM_USE_RUST_FRONTEND)
+
+
+def promises_invariance(config: Any, kv_cache: Any) -> bool:
+    """Whether vLLM is in batch-invariant mode, with only such kernels as are known to honour that mode."""
+    check("environment", envs)
+    attention = config.attention_config
+    backend = attention.backend and attention.backend.name
+    return bool(
+        envs.VLLM_BATCH_INVARIANT
+        and (backend == "TRITON_ATTN" or (backend == "FLASH_ATTN" and attention.flash_attn_version == 2))
+        and not (attention.backend_per_kind or config.speculative_config or kv_cache.has_mamba_layers)
+        and not (config.model_config.is_moe and config.quant_config)
+    )
 
 
 def has_one_scale_for_the_batch(config: Any) -> bool:

@@ -11,10 +11,11 @@ from partywall.vllm.settings import CONTROL_VARIABLE
 def register() -> None:
     from prometheus_client import Gauge
 
-    from partywall.vllm import seeds
+    from partywall.vllm import first_runner, seeds
 
     has_shares = bool(os.environ.get(CONTROL_VARIABLE))
     seeds.install(seeds_every_request=has_shares)
+    first_runner.install(has_shares)
     Gauge(PLUGIN_METRIC, "Partywall's plug-in is loaded.", multiprocess_mode="max").set(1)
     if has_shares:
         from partywall.vllm import api_server

@@ -62,11 +62,22 @@ def _shared(config: Any, kv_cache: Any) -> Iterator[str]:
             "quantisation with one dynamic scale for the whole batch, which lets one request's content move another's "
             "output (use a checkpoint with scales that are static, by block or by token)"
         )
-    if drafts and drafts.method != "ngram" and not internals.uses_the_second_runner(config):
-        yield "a drafter in vLLM's first model runner, which stops for all when any one sequence is long"
+    if not internals.uses_the_second_runner(config):
+        yield from _shared_in_the_first_runner(config, kv_cache)
     if not config.scheduler_config.enable_chunked_prefill:
         yield "whole prompts in one step (--no-enable-chunked-prefill)"
     if drafts and drafts.method == "suffix":
         yield "the `suffix` drafter, which learns from every request"
     if drafts and (drafts.num_speculative_tokens_per_batch_size or drafts.enable_adaptive_verification):
         yield "drafts whose length follows the batch (num_speculative_tokens_per_batch_size, adaptive verification)"
+
+
+def _shared_in_the_first_runner(config: Any, kv_cache: Any) -> Iterator[str]:
+    """It carries what it knows of a request's last token only into the very next pass."""
+    drafts = config.speculative_config
+    if config.scheduler_config.async_scheduling:
+        yield "asynchronous scheduling in vLLM's first model runner (pass --no-async-scheduling)"
+    if drafts and kv_cache.has_mamba_layers:
+        yield "drafts for state-space layers in vLLM's first model runner (--speculative-config)"
+    elif drafts and drafts.method != "ngram":
+        yield "a drafter in vLLM's first model runner, which stops for all when any one sequence is long"

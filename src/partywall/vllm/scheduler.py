@@ -1,15 +1,18 @@
-"""The scheduler that vLLM is given. It merges one stock scheduler a share into one batch a step."""
+"""The scheduler that vLLM is given. It runs one stock scheduler for each share, and hands vLLM their passes in turn.
+
+Invariant: a step is planned all at once, and its outputs are taken all at once, after its last pass. So what a share's
+scheduler knows when it plans does not depend on how many passes the other shares have.
+"""
 
 import secrets
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import DraftTokenIds
 
@@ -25,6 +28,7 @@ from partywall.vllm.control_port import ControlPort
 from partywall.vllm.engine import StockEngine
 from partywall.vllm.grammars import BoundedGrammar
 from partywall.vllm.merging import join, join_outputs, refuse_unknown_fields
+from partywall.vllm.passes import Pass, passes_of
 from partywall.vllm.refusals import refuse_what_is_shared
 from partywall.vllm.share import StockShare
 from partywall.vllm.statistics import add_up
@@ -46,10 +50,9 @@ class Clock:
 
 @dataclass
 class _Step:
-    """With asynchronous scheduling, the next is scheduled before this one's output is in."""
+    """With asynchronous scheduling, the next step is planned before the output of this one's last pass is in."""
 
-    batch: Any
-    parts: list[tuple[StockShare, Any]]
+    passes: list[Pass]
     step: Step[Any]
     stopped: list[Entry[Any]]
     """Those that reached a stop string in the step before."""
@@ -70,7 +73,10 @@ class Scheduler:
         self._engine = StockEngine(arguments)
         self._dispatcher = Dispatcher[Any](self._engine, secrets.token_hex(8), config.max_concurrent_batches > 1)
         self._controller = Controller(self._dispatcher, self._engine.tokens_in)
-        self._steps: dict[int, _Step] = {}
+        self._passes: dict[int, tuple[_Step, Pass]] = {}
+        """Those whose output is not in yet, by the id of their batch."""
+        self._waiting_passes: deque[Pass] = deque()
+        self._drafts: list[Any] = []
         self._stopped: list[Entry[Any]] = []
         self._stop_finders = WeakKeyDictionary[Entry[Any], Any]()
         self._free_since = 0
@@ -105,7 +111,13 @@ class Scheduler:
         return [entry.request for entry in entries]
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._waiting_passes:
+            self._plan_step()
+        return self._waiting_passes.popleft().batch
+
+    def _plan_step(self) -> None:
         clock, dispatcher = self._clock, self._dispatcher
+        self._hand_out_drafts()
         start = dispatcher.next_time(clock.now())
         has_to_wait = start > clock.now() + 1
         clock.sleep_until(start)
@@ -120,16 +132,13 @@ class Scheduler:
                 parts.append((share, share.output))
                 share.output = None
         self._engine.retired = []
-        batch = join([part for _, part in parts]) if parts else SchedulerOutput.make_empty()
-        if batch.num_spec_tokens_to_schedule != self._engine.drafts:
-            # Some drafters run only at their full length, even where no share will take their drafts.
-            batch = replace(batch, num_spec_tokens_to_schedule=self._engine.drafts)
-        self._steps[id(batch)] = _Step(batch, parts, step, self._stopped, began)
+        planned = _Step(passes_of(parts, step.is_joined, self._engine.drafts), step, self._stopped, began)
+        self._passes |= {id(each.batch): (planned, each) for each in planned.passes}
+        self._waiting_passes += planned.passes
         self._stopped = []
-        return batch
 
     def get_grammar_bitmask(self, scheduler_output: Any) -> Any:
-        parts = self._steps[id(scheduler_output)].parts
+        parts = self._passes[id(scheduler_output)][1].parts
         masks = [mask for share, part in parts if (mask := share.stock.get_grammar_bitmask(part))]
         for mask in masks:
             for request_id in mask.structured_output_request_ids:
@@ -140,12 +149,17 @@ class Scheduler:
         return join(masks) if masks else None
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> dict[int, Any]:
-        step, now = self._steps.pop(id(scheduler_output)), self._clock.now()
+        step, finished = self._passes.pop(id(scheduler_output))
+        finished.output = model_runner_output
+        return self._finish_step(step) if finished is step.passes[-1] else {}
+
+    def _finish_step(self, step: _Step) -> dict[int, Any]:
+        now = self._clock.now()
         parts: dict[int, list[Any]] = defaultdict(list)
         statistics, outputs = [], []
         made: list[tuple[Entry[Any], bool]] = []
-        for share, part in step.parts:
-            for client, own in share.stock.update_from_output(part, model_runner_output).items():
+        for share, part, output in [(*part, each.output) for each in step.passes for part in each.parts]:
+            for client, own in share.stock.update_from_output(part, output).items():
                 outputs += own.outputs
                 made += map(self._take, own.outputs)
                 parts[client].append(own)
@@ -167,13 +181,17 @@ class Scheduler:
         return by_client
 
     def update_draft_token_ids(self, draft_token_ids: Any) -> None:
+        self._drafts.append(draft_token_ids)
+
+    def _hand_out_drafts(self) -> None:
+        """Drafts come after each pass, and follow tokens that a share takes only at the end of the step."""
         for share in self._engine.shares.values():
-            if share.speculates and share.stock.requests:
-                share.stock.update_draft_token_ids(_own_drafts(share, draft_token_ids))
+            for drafts in self._drafts if share.speculates and share.stock.requests else ():
+                share.stock.update_draft_token_ids(_own_drafts(share, drafts))
+        self._drafts = []
 
     def update_draft_token_ids_in_output(self, draft_token_ids: Any, scheduler_output: Any) -> None:
-        parts = self._steps[id(scheduler_output)].parts
-        for share, part in parts:
+        for share, part in self._passes[id(scheduler_output)][1].parts:
             share.stock.update_draft_token_ids_in_output(_own_drafts(share, draft_token_ids), part)
             scheduler_output.scheduled_spec_decode_tokens.update(part.scheduled_spec_decode_tokens)
 
@@ -192,7 +210,7 @@ class Scheduler:
         return any(share.stock.has_finished_requests() for share in self._all_shares())
 
     def has_requests(self) -> bool:
-        return self.has_unfinished_requests() or self.has_finished_requests()
+        return bool(self._waiting_passes) or self.has_unfinished_requests() or self.has_finished_requests()
 
     should_schedule = has_requests
 

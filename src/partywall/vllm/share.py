@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from partywall.controls.shares.core.credit import Grant, Want
+from partywall.controls.shares.core.credit import Grant, Want, Wants
 from partywall.controls.shares.core.step_cost import Work, work_of
 from partywall.vllm import internals
 
@@ -19,7 +19,9 @@ class StockShare:
         self._context, self._drafts = stock.max_model_len, stock.num_spec_tokens
         self._least_chunk = internals.least_chunk(stock)
         self.blocks: int = self._pool.get_num_free_blocks()
-        self.largest, self.least = 0, 1
+        self.largest, self._least = 0, 1
+        is_asynchronous = stock.vllm_config.scheduler_config.async_scheduling
+        self._drafts_for_grammars = internals.KEEPS_DRAFTS_BY_REQUEST or not is_asynchronous
         self.output: Any = None
         """Its part of the step that is being scheduled."""
 
@@ -39,7 +41,7 @@ class StockShare:
         # One more where the model's context is the limit: vLLM itself decides on a prompt of just that length.
         self.largest = min(self._context + 1, tokens)
         stock.num_spec_tokens = self._drafts if speculates else 0
-        self.least = max(self._least_chunk, 1 + stock.num_spec_tokens)
+        self._least = max(self._least_chunk, 1 + stock.num_spec_tokens)
         stock.kv_cache_manager.watermark_blocks = int(stock.vllm_config.scheduler_config.watermark * self.blocks)
         for request in () if speculates else stock.running:
             request.spec_token_ids = []
@@ -78,21 +80,34 @@ class StockShare:
     def look_up(self, request: Any) -> int:
         return int(self.stock.kv_cache_manager.get_computed_blocks(request)[1])
 
-    def wants(self) -> Iterator[Want]:
+    def wants(self) -> Wants:
+        self._drop_unknown_drafts()
+        return Wants(self._wanted(), self._least, 1 + self.stock.num_spec_tokens)
+
+    def _wanted(self) -> Iterator[Want]:
         stock = self.stock
         for request in stock.running:
             done = request.num_computed_tokens
             yield max(1, request.num_tokens_with_spec + request.num_output_placeholders - done), done, 1
         # How much of a waiting prompt is cached is not known yet, so it is priced as if at its end.
         for request in internals.waiting_in(stock):
-            yield max(self.least, request.num_tokens), request.num_tokens, 1
+            yield max(self._least, request.num_tokens), request.num_tokens, 1
 
     def schedule(self, grant: Grant) -> Work:
         stock = self.stock
         stock.max_num_scheduled_tokens, stock.max_num_active_reqs = grant
+        self._drop_unknown_drafts()
         self.output = stock.schedule()
         requests, scheduled = stock.requests, self.output.num_scheduled_tokens
-        return work_of((new, requests[name].num_computed_tokens - new) for name, new in scheduled.items())
+        rows = ((new, requests[name].num_computed_tokens - new) for name, new in scheduled.items())
+        return work_of(rows, 1 + stock.num_spec_tokens)
+
+    def _drop_unknown_drafts(self) -> None:
+        """A grammar must see a request's drafts. Whether it could must not follow whose pass ran last."""
+        if self.speculates and not self._drafts_for_grammars:
+            for request in self.stock.running:
+                if request.structured_output_request:
+                    request.spec_token_ids = []
 
     def _preempt_newest(self) -> None:
         internals.preempt(self.stock, self.stock.running[-1])

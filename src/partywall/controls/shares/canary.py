@@ -7,6 +7,7 @@ from partywall.controls.partition.core.salts import single_use_salt
 from partywall.controls.shares.core.messages import Mark, microseconds
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.link import Misbehaved, NoProof, ShareLink
+from partywall.controls.shares.numerics import probe_digest, probe_ticket
 from partywall.controls.shares.own_requests import fetch_on_schedule
 from partywall.gateway.backend.backend import Backend
 from partywall.gateway.backend.canary import new_canary
@@ -29,8 +30,30 @@ _NO_MARKS = (
 async def check_shares(backend: Backend, link: ShareLink, shares: list[str]) -> None:
     try:
         await all_of(_RankCheck(backend, link, rank).run(shares) for rank in range(len(link.schedulers)))
+        await check_numerics(backend, link)
     except Refusal as refusal:
         raise NoProof(f"a canary failed: {refusal}") from None
+
+
+async def check_numerics(backend: Backend, link: ShareLink) -> None:
+    """Where passes are joined on the strength of a digest, every rank must still give that digest."""
+    if not link.statuses:
+        raise NoProof("the scheduler was lost during the canaries")
+    assert link.plan.table
+    expected = link.plan.table.probe
+
+    async def digest_on(rank: int) -> str | None:
+        try:
+            return probe_digest((await fetch_on_schedule(link, probe_ticket(backend, rank)))[0])
+        except Refusal as refusal:
+            if refusal.code != "engine_rejected":
+                raise
+            return None
+
+    ranks = [rank for rank, status in enumerate(link.statuses) if expected and status.is_invariant]
+    if set(await all_of(map(digest_on, ranks))) - {expected}:
+        link.take_passes_apart(expected)
+        raise NoProof("the engine's numbers are not those that `calibrate` saw, so its passes are being taken apart")
 
 
 class _RankCheck:

@@ -54,13 +54,13 @@ class Connection:
         """Kept until the scheduler has acknowledged them."""
         self._shares: set[str] | None = None
 
-    async def offer(self, proposal: Proposal, tenants: frozenset[str]) -> Status:
+    async def offer(self, proposal: Proposal, tenants: frozenset[str], varies: bool = False) -> Status:
         """Of the scheduler's shares, those that the table lacks and that belong to `tenants` go to the pool."""
         if self._shares is None:
             await self.ask(Order())
         assert proposal.table and self._shares is not None
         to_pool = tuple(sorted(self._shares.difference(proposal.table.shares) & tenants))
-        return await self.ask(Order(proposal=dataclasses.replace(proposal, to_pool=to_pool)))
+        return await self.ask(Order(proposal=dataclasses.replace(proposal, to_pool=to_pool), varies=varies))
 
     async def send_hang_ups(self) -> None:
         """Nothing is learned from the answer, since its time is a tenant's."""

@@ -1,6 +1,7 @@
 """The gateway's side of shares: give each request its stamp, and serve a share only while it is in force."""
 
 import asyncio
+import contextlib
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
@@ -10,20 +11,23 @@ from prometheus_client.metrics_core import Metric
 
 from partywall.controls.partition.core.salts import rank_of, salt_of
 from partywall.controls.shares import metrics
-from partywall.controls.shares.canary import check_shares
+from partywall.controls.shares.canary import check_numerics, check_shares
 from partywall.controls.shares.connection import share_seal
 from partywall.controls.shares.core.messages import Status, microseconds
 from partywall.controls.shares.core.prices import running_bits, share_slip_bits
 from partywall.controls.shares.core.spacing import Lateness, Spacer
 from partywall.controls.shares.core.table import POOL, divide
 from partywall.controls.shares.funds import Funds
-from partywall.controls.shares.link import ShareLink
+from partywall.controls.shares.link import NoProof, ShareLink
+from partywall.controls.shares.numerics import COMPLETIONS
 from partywall.controls.shares.own_requests import fetch_canary, probe_engine
 from partywall.controls.shares.relay import Relay, budget_spent, engine_down
 from partywall.controls.shares.release import HeldRelease, Terms
 from partywall.controls.shares.stamped import not_in_force
 from partywall.errors import UserError
 from partywall.gateway.backend.backend import Backend
+from partywall.gateway.backend.canary import Sender
+from partywall.gateway.backend.health import Finding
 from partywall.gateway.backend.ticket import Answer, Ticket
 from partywall.gateway.background import all_of
 from partywall.gateway.control import Admission, Control, Services
@@ -77,7 +81,7 @@ class Shares(Control):
         admission.schedule = InShare(self, terms, admission.demand.costs.size, admission.schedule)
 
     def streams_seen_by(self, share: str, time: float) -> int:
-        seen = {share, POOL} if self.backend.plan.rules.scheduling.lending else {share}
+        seen = {share} if self.backend.plan.has_a_tick else {share, POOL}
         return sum(self._spacers[each].streams_at(time) for each in seen)
 
     async def keep(self) -> None:
@@ -114,6 +118,13 @@ class Shares(Control):
 
     async def settle(self) -> None:
         await self.link.settled.wait()
+
+    async def check(self, sender: Sender, opening: bool) -> Finding:
+        """Repeats the numerics probe under real traffic. A mismatch closes no route: it takes the passes apart."""
+        if sender.dialect is COMPLETIONS and not opening and self.link.is_agreed:
+            with contextlib.suppress(NoProof, Refusal):
+                await check_numerics(self.backend, self.link)
+        return Finding.PASSED
 
     def canary_fetcher(self) -> Callable[[Ticket], Awaitable[Answer]] | None:
         return partial(fetch_canary, self.link) if self.link.is_agreed else None

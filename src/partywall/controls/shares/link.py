@@ -68,7 +68,10 @@ class ShareLink:
         self._doubts = self._failures = 0
         self._check_due = 0.0
         self._logged: object = ()
+        self._is_apart = False
         self._failure: str | None = None
+        self._mismatched: set[str] = set()
+        """The digests that a probe has failed to give."""
         self.statuses: list[Status] = []
         """By rank. Empty while any is lost."""
         self.schedulers: list[str] = []
@@ -108,6 +111,10 @@ class ShareLink:
         self._record("doubt", self._standings)
         self._put_off_check(cause)
         self._report()
+
+    def take_passes_apart(self, digest: str) -> None:
+        """For as long as the policy has this digest, even if the engine starts again."""
+        self._mismatched.add(digest)
 
     def hang_up(self, rank: int, stamp_id: str, time: int) -> bool:
         """Returns whether it can be passed on."""
@@ -150,7 +157,8 @@ class ShareLink:
                 self._has_hang_ups.set()
 
     async def _poll(self, proposal: Proposal) -> None:
-        offers = (connection.offer(proposal, self.plan.member_names) for connection in self._connections)
+        varies = bool(proposal.table and proposal.table.probe in self._mismatched)
+        offers = (connection.offer(proposal, self.plan.member_names, varies) for connection in self._connections)
         try:
             self.statuses = await all_of(offers)
         except ControlError as error:
@@ -167,6 +175,11 @@ class ShareLink:
             self.schedulers, self._check_due, self._failures = schedulers, 0.0, 0
             self._record("doubt", self._standings)
         self.problem = next((f"the scheduler disagrees: {each.problem}" for each in statuses if each.problem), None)
+        is_apart = bool(table.probe) and not all(status.is_invariant for status in statuses)
+        if is_apart and not self._is_apart:
+            cause = "the engine no longer passes the check for batch invariance, so its sensitive tenants are slower"
+            warn("passes_apart", backend=self.plan.name, cause=cause)
+        self._is_apart = is_apart
         is_serving, epoch = self.is_checked, self.epoch
         if is_off := not self._follow_clock():
             self.problem = "the scheduler's clock is off, and `control` answers too slowly to tell by how much"

@@ -27,6 +27,7 @@ def of_shares(backends: list[tuple[ShareLink, Funds, dict[int, Relay]]]) -> Iter
     decisions = CounterMetricFamily("partywall_stalls", "Events that all its tenants see.", labels=["backend", "kind"])
     left = GaugeMetricFamily("partywall_stall_budget_remaining_bits", "As this process last saw.", labels=["backend"])
     limit = GaugeMetricFamily("partywall_stall_budget_bits", "For a whole period.", labels=["backend"])
+    joined = GaugeMetricFamily("partywall_passes_joined", "Whether shares run in one forward pass.", labels=by_rank)
     for link, funds, relays in backends:
         name = link.plan.name
         for kind, count in funds.decisions.items():
@@ -39,15 +40,16 @@ def of_shares(backends: list[tuple[ShareLink, Funds, dict[int, Relay]]]) -> Iter
             in_force.add_metric([name, share], link.serves(share))
         for rank, status in enumerate(link.statuses):
             lag.add_metric([name, str(rank)], status.lag / 1e6)
+            joined.add_metric([name, str(rank)], status.is_joined)
             pace.add_metric([name, str(rank)], status.pace)
             misses.add_metric([name, str(rank)], status.misses)
             for share, use in status.shares.items():
                 assert status.table
                 labels, table = [name, str(rank), "(pool)" if share == POOL else share], status.table
                 used.add_metric(labels, use.spent_ms / 1000)
-                size.add_metric(labels, table.rates(share)[0])
+                size.add_metric(labels, table.fraction(share))
                 requests.add_metric(labels, use.requests)
-    yield from (in_force, lag, misses, used, size, requests, pace, hold, decisions, left, limit)
+    yield from (in_force, lag, misses, used, size, requests, pace, hold, joined, decisions, left, limit)
 
 
 def status_of(link: ShareLink, funds: Funds) -> dict[str, object]:
@@ -62,6 +64,7 @@ def status_of(link: ShareLink, funds: Funds) -> dict[str, object]:
         }
     return {
         "pace": max((status.pace for status in link.statuses), default=1.0),
+        "batches": "together" if any(status.is_joined for status in link.statuses) else "apart",
         "stalls": sum(funds.decisions.values()),
         "stall_bits_left": funds.common.account.unspent / 1000,
         "shares": shares,

@@ -1,20 +1,22 @@
 """What a policy needs for shares, and what a share gives its tenant, in the words of `partywall check`."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from partywall.controls.core.prices import ON_TIME_BITS, millibits
 from partywall.controls.shares.core.prices import decision_bits, share_slip_bits
-from partywall.controls.shares.core.step_cost import Work, work_of
-from partywall.controls.shares.core.table import POOL, Table
+from partywall.controls.shares.core.table import POOL
+from partywall.controls.shares.speed import describe_speed, slowness
 from partywall.policy.plan import STALL_PART, BackendPlan, Openness, TenantPlan
-from partywall.policy.values import format_duration
 
-_CONTEXT, _LONG_CONTEXT = 2000, 131_072
+_LONG_CONTEXT = 131_072
 _MOST_SHARED_OUT = 0.99
 
 
 def describe_share(backend: BackendPlan, tenant: TenantPlan) -> str:
     fraction = backend.shares[tenant.name].fraction if tenant.share != POOL else None
+    if fraction and backend.is_private:
+        return f"{fraction / (1 - backend.pool_size):.0%} of the private replica {backend.name}, its own"
     if fraction:
         return f"{100 * fraction:g}% of {backend.name}, its own"
     return f"{1 - sum(share.fraction for share in backend.shares.values()):.0%} of {backend.name}, with the pool"
@@ -23,7 +25,7 @@ def describe_share(backend: BackendPlan, tenant: TenantPlan) -> str:
 def added_wait(backend: BackendPlan) -> float:
     """For a small request on a quiet engine. It waits up to a step for a cutoff, and one more to join."""
     ticks, table = backend.config.ticks, backend.table
-    return ticks.allowance + 2 * table.shortest_step / 1e6 + sum(ticks.holds) if ticks and table else 0.0
+    return ticks.allowance + (2 * table.shortest_step + table.lead) / 1e6 + sum(ticks.holds) if ticks and table else 0.0
 
 
 def describe_budget(tenant: TenantPlan, budget: float) -> str:
@@ -38,35 +40,37 @@ def describe_budget(tenant: TenantPlan, budget: float) -> str:
 def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
     table, ticks, name = backend.table, backend.config.ticks, tenant.share
     terms = {"speed": "not known, and the gateway will not start, until `partywall calibrate --write` has run"}
-    if table and ticks:
-        reading = _a_second(table, name, Work(1, 0, 0, _CONTEXT // 2))
-        writing = _a_second(table, name, work_of([(1, _CONTEXT)]))
-        terms["speed"] = (
-            f"at least {reading:,.0f} prompt or {writing:,.0f} output tokens a second at a context of {_CONTEXT:,}; "
-            f"a reply gets a token each {format_duration(round(table.shortest_step / 1e6, 4))} at best"
-        )
+    if table:
+        terms["speed"] = _speed(backend, name)
     if table and ticks and ticks.kv_tokens:
         tokens = max(
             0, int((ticks.kv_tokens + ticks.kv_overhead_tokens) * table.memory(name)) - ticks.kv_overhead_tokens
         )
         terms["its KV blocks hold"] = f"about {tokens:,} tokens; a request that needs more is refused"
-    if backend.shares and backend.rules.scheduling.lending:
+    if backend.shares and not (backend.has_a_tick or backend.is_private):
         terms["lending"] = (
             "the sensitive tenants' steps follow the pool's work, so they can see the pool's load"
             if name == POOL
             else "its steps follow the pool's work, so it sees the pool's load; nobody sees its own"
         )
     budgets = [member.rules.metering.bound for member in backend.members if member.share == POOL]
-    if name != POOL and budgets and None not in budgets:
+    if name != POOL and budgets and None not in budgets and not backend.joins_unchecked:
         together = sum(filter(None, budgets))
         terms["the pool as one observer"] = f"{together:,g} bits a period, since its tenants see each other's slips"
     return terms
 
 
-def _a_second(table: Table, name: str, work: Work) -> float:
-    total, beside = table.rates(name)
-    reading = table.cost.beside_weights(work)
-    return 1000 * min(total / (reading + table.cost.token), beside / reading if reading else float("inf"))
+@lru_cache(maxsize=64)
+def _speed(backend: BackendPlan, share: str) -> str:
+    """The pool's is asked for once for each of its tenants."""
+    assert backend.table
+    return describe_speed(backend.table, share, has_pool=not backend.is_private)
+
+
+def share_warnings(tenant: TenantPlan) -> list[str]:
+    backends = tenant.backends if tenant.share != POOL else []
+    found = (slowness(each.table, tenant.share, not each.is_private) for each in backends if each.table)
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def share_openness(backend: BackendPlan, tenant: TenantPlan, others_are_metered: bool) -> dict[str, Openness]:
@@ -75,13 +79,20 @@ def share_openness(backend: BackendPlan, tenant: TenantPlan, others_are_metered:
         "shares: only slips and stalls show, and they come out of each co-tenant's budget (proved)",
     )
     eviction: Openness = "closed", "its share has KV blocks of its own"
+    numerics: Openness = "closed", "its rows run in forward passes of their own"
+    if backend.joins_passes:
+        numerics = "closed", "the engine passed the check for batch invariance, which canaries repeat (measured)"
     if tenant.share == POOL:
         timing = "open", f"it is in the pool of {backend.name}, whose tenants see each other"
         eviction = "open", "the pool's tenants can push out each other's entries"
+        numerics = "open", "the pool's tenants share forward passes, and can change each other's text"
+    elif backend.joins_unchecked:
+        numerics = "open", "`batches: together` on an engine not shown to be invariant: its rows change others' text"
+        timing = "open", "its share hides its work from the clock, but other tenants' text shows that work"
     elif not others_are_metered:
         cause = "a co-tenant has no budget, or `when_spent: alert`"
         timing = "open", f"its share hides its work, but no bound holds on what slips and stalls show: {cause}"
-    return {"batching, arrival, priority": timing, "ordering": timing, "eviction": eviction}
+    return {"batching, arrival, priority": timing, "ordering": timing, "numerics": numerics, "eviction": eviction}
 
 
 def share_problems(backend: BackendPlan) -> Iterator[tuple[str, str]]:

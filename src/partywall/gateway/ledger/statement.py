@@ -31,7 +31,11 @@ async def statement(plan: Plan, holder: str | None, reset: bool) -> list[Entry]:
     rows += [
         (backend.name, "overruns", overrun_account(backend), "proved") for backend in plan.backends if backend.turns
     ]
-    rows += [(each.name, "stalls", stall_account(each), "proved") for each in plan.backends if each.has_shares]
+    rows += [
+        (backend.name, "stalls", stall_account(backend), "unbounded" if backend.joins_unchecked else "proved")
+        for backend in plan.backends
+        if backend.has_shares
+    ]
     if holder and not (rows := [row for row in rows if row[0] == holder]):
         raise UserError(f"no tenant or backend named {holder} has an account")
     store, now = store_for(plan), time.time()

@@ -50,6 +50,6 @@ def stall_account(backend: BackendPlan) -> Terms:
 def leakage_basis(tenant: TenantPlan) -> str:
     """Whether a tenant's leakage figure is a proved bound or an estimate. They are never shown as one thing."""
     charges = {backend.charge(tenant) for backend in tenant.backends}
-    if tenant.rules.metering.bound is None and charges != {"free"}:
+    if tenant.sees_numerics or (tenant.rules.metering.bound is None and charges != {"free"}):
         return "unbounded"
     return "estimate" if "declared" in charges else "proved" if "slips" in charges else "uncharged"

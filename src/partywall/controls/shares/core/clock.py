@@ -15,8 +15,6 @@ from partywall.controls.shares.core.prices import STALL_RUNGS
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import Table
 
-DEPTH_TICKS = 1.5
-"""How many steps' income an idle share keeps."""
 _PACE_NOTCH = 1.1
 _SMALL_RUNG = 3
 _SEQUENCES_PER_GRACE = 128
@@ -27,12 +25,8 @@ class Income(NamedTuple):
 
     earned: int
     """All the time that has been shared out, with this step's."""
-    most: float
-    """How much of it can be in hand at once."""
-    token_ms: float
-    """The price of a token in this step."""
-    free_ms: float = 0.0
-    """The worth of the tokens that hide behind the reading of the weights."""
+    span: int
+    """This step's own."""
 
 
 class Clock:
@@ -40,6 +34,8 @@ class Clock:
         self.began = self.end = 0
         """Of the latest step. A stall moves only its end."""
         self.stalls = 0
+        self.lead = 0
+        """Of the table in force."""
         self._earned = 0
         self._longer_grace = 0, 0
         """The end of a step, and its grace."""
@@ -57,33 +53,26 @@ class Clock:
         return round(table.grace * self._hold.factor(time))
 
     def latest_grace(self, table: Table) -> int:
-        """Of the latest step. Where it shrinks, it does so at half speed, so that marks keep their order."""
+        """Of the latest step, with the lead. It shrinks at half speed at most, so that marks keep their order."""
         since, grace = self._longer_grace
-        return max(self.grace(table, self.end), grace - (self.end - since) // 2)
+        return max(self.lead + self.grace(table, self.end), grace - (self.end - since) // 2)
 
     def keep_grace(self, table: Table, sequences: int = 0) -> None:
         """The host's own time for a step grows with its sequences. It delays every step, but does not add up."""
-        for_these = round(self.grace(table, self.end) * (1 + sequences / _SEQUENCES_PER_GRACE))
+        for_these = self.lead + round(self.grace(table, self.end) * (1 + sequences / _SEQUENCES_PER_GRACE))
         self._longer_grace = self.end, max(for_these, self.latest_grace(table))
 
     def income(self, table: Table, pool: Work) -> Income:
         """Of the next step. With a fixed tick it does not depend on `pool`."""
-        span, cost = _span(table, pool), table.cost
-        most = span + (DEPTH_TICKS - 1) * _span(table, Work())
-        if table.tick or not span:
-            return Income(self._earned + span, most, cost.token)
-        # Together the shares may add as many tokens as the time that is theirs can buy, however the cost bends.
-        taken, theirs = cost.of_tokens(pool.tokens), table.reserved * span / 1000
-        free_up_to = max(pool.tokens, cost.tokens_within(taken))
-        token_ms = theirs / max(1e-6, cost.tokens_within(taken + theirs) - free_up_to)
-        return Income(self._earned + span, most, token_ms, token_ms * (free_up_to - pool.tokens) / table.reserved)
+        span = table.span(pool)
+        return Income(self._earned + span, span)
 
     def advance(self, table: Table, pool: Work, steps: int = 1) -> None:
         """By steps that are alike, and have one pace."""
         length = round(table.length(pool) * self.pace(self.end))
         self.end += steps * length
         self.began = self.end - length
-        self._earned += steps * _span(table, pool)
+        self._earned += steps * table.span(pool)
         if pool.sequences and not table.tick:
             self.keep_grace(table, pool.sequences)
 
@@ -116,10 +105,3 @@ class Clock:
         if is_creeping:
             self._pace.record(end + moved, 2 * table.period / table.stalls)
         return moved
-
-
-def _span(table: Table, pool: Work) -> int:
-    """The time that a step shares out. A share of 5% gets 5% of it."""
-    if table.tick or not table.shares:
-        return table.tick
-    return max(0, round((table.length(pool) - 1000 * table.cost.of(pool)) / table.reserved))

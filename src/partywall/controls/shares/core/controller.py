@@ -3,6 +3,7 @@
 Invariants:
 - An order is heard only for a short time after it was given.
 - A table gives way to one from a policy that was loaded later, or to any once nobody stands behind it.
+- A table that has a probe joins passes only while the engine is taken to be invariant. One mismatch ends that for good.
 
 It may run on a thread of its own. It changes the dispatcher only in `carry_out_orders`, on the engine's thread.
 """
@@ -30,6 +31,8 @@ class Controller:
         """`tokens_in` gives the longest request that so many blocks hold."""
         self._dispatcher, self._tokens_in = dispatcher, tokens_in
         self._table: Table | None = None
+        self._to_pool: tuple[str, ...] = ()
+        self._is_invariant = dispatcher.engine.is_invariant
         self._since = self._asserted_at = 0
         self._tables: deque[Callable[[], None]] = deque()
         self._hang_ups: deque[Callable[[], None]] = deque(maxlen=_HANG_UPS_KEPT)
@@ -43,7 +46,7 @@ class Controller:
 
     def record(self, step: Step[Any], began: int, ended: int) -> None:
         if step.work.tokens and ended < self._measuring_until:
-            self._steps.append((step.work, ended - began, step.end and ended - step.end))
+            self._steps.append((step.work, ended - began, step.end and ended - step.end - step.lead))
 
     def answer(self, order: Order, clock: Callable[[], int]) -> Status:
         """Raises `ValueError` for an order that is stale."""
@@ -52,6 +55,10 @@ class Controller:
             raise ValueError("its clock is more than 30 s from this one")
         for stamp_id, time in order.hang_ups:
             self._hang_ups.append(partial(self._dispatcher.hang_up, stamp_id, time))
+        if order.varies and self._is_invariant:
+            self._is_invariant = False
+            if self._table and self._table.probe:
+                self._start(0, clock)
         if order.measure:
             self._measuring_until = now + FRESH_MICROSECONDS
         return self._status(order, self._consider(order.proposal, clock) if order.proposal else None, now)
@@ -68,17 +75,21 @@ class Controller:
                     divide(table, self._dispatcher.engine.whole)
             except ValueError as error:
                 return str(error)
-            self._table, self._since = table, since
-            self._dispatcher.engine.prepare(table)
-            # An idle engine could start a late table in the past, and a busy one could not. So it starts ahead.
-            start = since if since >= clock() else (clock() // _LATE_GRID + 1) * _LATE_GRID
-            self._tables.append(partial(self._dispatcher.set_table, table, start, proposal.to_pool))
+            self._table, self._to_pool, self._since = table, proposal.to_pool, since
+            self._start(since, clock)
         self._since, self._asserted_at = max(self._since, since), now
         return None
 
+    def _start(self, since: int, clock: Callable[[], int]) -> None:
+        table = self._table and self._table.on_engine(self._is_invariant)
+        self._dispatcher.engine.prepare(table)
+        # An idle engine could start a late table in the past, and a busy one could not. So it starts ahead.
+        start = since if since >= clock() else (clock() // _LATE_GRID + 1) * _LATE_GRID
+        self._tables.append(partial(self._dispatcher.set_table, table, start, self._to_pool))
+
     def _status(self, order: Order, problem: str | None, now: int) -> Status:
         dispatcher, engine = self._dispatcher, self._dispatcher.engine
-        parts = divide(self._table, engine.whole) if self._table else {}
+        parts = divide(self._table.on_engine(self._is_invariant), engine.whole) if self._table else {}
         shares = {
             name: ShareStatus(
                 dispatcher.admitted[name], dispatcher.spent.get(name, 0.0), self._tokens_in(part), part.sequences
@@ -95,6 +106,7 @@ class Controller:
             problem,
             self._table,
             *sizes,
+            self._is_invariant,
             shares,
             lag,
             dispatcher.misses,

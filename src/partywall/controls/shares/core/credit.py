@@ -1,21 +1,28 @@
-"""What each share may put into a step.
+"""What each share may put into a step. A share pays for whatever its work adds to the engine's time.
+
+In a pass of its own, that is the whole pass. In a pass that it joins, it is the difference that its rows make. A share
+runs when its credit covers the work that it wants to do, and it wants no more than one pass's worth at a time.
 
 Invariants:
-- The pool's grant is a function of the table, the clock and the pool's own earlier steps.
-- A sensitive share's is a function of those, of its own earlier steps, and of the pool's work in this step.
-- Nothing that a sensitive share leaves goes to anyone.
-- Over any run of steps, all shares spend at most their length, half an empty step, and one smallest chunk each.
+- A grant is a function of the table, the clock, the share's own earlier steps, and the pool's work in this step.
+- Nothing that a share leaves goes to anyone.
+- Over any run of steps, all shares together spend at most the time that those steps share out, and the table's lead.
+  Only a request whose least chunk costs more than a whole pass can go beyond that.
+
+Times are microseconds, and prices are milliseconds.
 """
 
 import math
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from partywall.controls.shares.core.clock import DEPTH_TICKS, Income
-from partywall.controls.shares.core.step_cost import Work
-from partywall.controls.shares.core.table import Capacity, Table
+from partywall.controls.shares.core.clock import Income
+from partywall.controls.shares.core.phases import Phases
+from partywall.controls.shares.core.step_cost import StepCost, Work
+from partywall.controls.shares.core.table import Table
 
-_CHUNK_TO_FIXED_COST = 3
+_ROUNDING_MS = 1e-3
 Want = tuple[int, int, int]
 """Tokens to compute, tokens before them, and how many requests in a row are alike in both."""
 
@@ -25,90 +32,111 @@ class Grant(NamedTuple):
     sequences: int
 
 
-class Loan(NamedTuple):
-    """Good for one step."""
-
-    total: float = 0.0
-    beside_weights: float = 0.0
-    tokens: float = 0.0
-    free: float = 0.0
-    """It pays only for tokens."""
-
-    def part(self, fraction: float) -> "Loan":
-        return Loan(self.total * fraction, self.beside_weights * fraction, self.tokens * fraction, self.free * fraction)
+NOTHING = Grant(0, 0)
 
 
-NO_LOAN = Loan()
+class Wants(NamedTuple):
+    """The requests of a share, in the order in which it serves them."""
+
+    requests: Iterable[Want]
+    least: int = 1
+    """The fewest tokens that a request can be sure to move with."""
+    longest_decode: int = 1
+    """A reply's next token with its drafts. Anything longer is a chunk of a prompt."""
+
+
+class Tariff(NamedTuple):
+    """The price of one share's work in one step."""
+
+    cost: StepCost
+    beside: Work | None = None
+    """The public work in the pass that it joins. None: it has a pass of its own."""
+    part: float = 1.0
+    """Its part of what all shares may add to that pass."""
+
+    @classmethod
+    def of(cls, table: Table, name: str, pool: Work) -> "Tariff":
+        return cls(table.cost, table.unpaid(pool), table.parts[name]) if table.joined else cls(table.cost)
+
+    def price(self, work: Work) -> float:
+        cost, beside = self.cost, self.beside
+        if not work.tokens:
+            return 0.0
+        if beside is None:
+            return cost.of(work)
+        # Where the cost bends upwards, a share's tokens are priced as if every other share added its part too.
+        taken = cost.of_tokens(beside.tokens)
+        alone = cost.of_tokens(beside.tokens + work.tokens) - taken
+        with_all = self.part * (cost.of_tokens(beside.tokens + work.tokens / self.part) - taken)
+        added = max(alone, with_all) + cost.beside_weights(work)
+        if work.chunks and not beside.chunks:
+            return max(added + cost.chunk, cost.chunk_floor - cost.of(beside))
+        return added
 
 
 class Credit:
-    """One share's time. With any credit it gets a token or a small chunk, and then pays off the debt."""
+    """One share's time. It may spend what it will earn within the lead, and loses what it has not spent by then."""
 
-    def __init__(self) -> None:
-        self._earned = 0
-        self._total = self._beside = math.inf
+    def __init__(self, name: str, phases: Phases) -> None:
+        self.name, self.phases = name, phases
+        self._balance, self._earned = math.inf, 0
 
-    def set_terms(self, table: Table, name: str, capacity: Capacity) -> None:
-        self._cost, self._capacity = table.cost, capacity
-        self._total_rate, self._beside_rate = (rate / 1000 for rate in table.rates(name))
+    def grant(self, income: Income, tariff: Tariff, wants: Wants, most: Grant) -> Grant:
+        balance, longest = self._at(income) + _ROUNDING_MS, self.phases.longest_pass
+        if balance < min(longest, tariff.price(Work(1, 1))):
+            return NOTHING
+        work, decodes = _plan(tariff, wants, most, max(balance, longest))
+        if balance < longest and tariff.price(work) > balance:
+            spare = min(balance, self.phases.spare_ms(self.name, income.earned - self._earned))
+            # Where its phases pay for whole passes, what it earns between them may buy a short chunk too.
+            work = _plan(tariff, wants, most, spare)[0] if self.phases.are_in_use else decodes
+            work = work if tariff.price(work) <= spare else Work()
+        return Grant(work.tokens, work.sequences)
 
-    def grant(self, income: Income, wants: Iterable[Want], loan: Loan, least: int = 1) -> Grant:
-        """`wants` are in the order in which the share serves its requests."""
-        cost, token = self._cost, income.token_ms
-        total, beside = self._at(income)
-        total, beside = total + loan.total + loan.free, beside + loan.beside_weights
-        room = most = self._capacity.tokens + int(loan.tokens)
-        sequences = 0
-        for wanted, before, alike in wants:
-            if total <= 0 or beside <= 0 or room <= 0 or sequences == self._capacity.sequences:
-                break
-            fixed = cost.sequence + cost.context * before
-            tokens = min(wanted, room)
-            if tokens > least:
-                # A small share would otherwise pay a chunk's fixed cost for every token of a prompt.
-                worthwhile = math.ceil(_CHUNK_TO_FIXED_COST * fixed / (token + cost.attention * before))
-                affordable = self._affordable(token, tokens, before, total - fixed, beside - fixed)
-                tokens = max(least, min(tokens, worthwhile), affordable)
-            reading = fixed + cost.attention * tokens * (before + tokens // 2)
-            each, served = reading + token * tokens, alike
-            if alike > 1:
-                paid_for = math.ceil(min(total / each, beside / reading if reading else alike))
-                served = min(alike, paid_for, room // tokens, self._capacity.sequences - sequences)
-            total -= served * each
-            beside -= served * reading
-            room -= served * tokens
-            sequences += served
-            if tokens < wanted or served < alike:
-                break  # The scheduler would give this request whatever was meant for the next.
-        return Grant(most - room, sequences)
+    def spend(self, income: Income, price: float) -> None:
+        self._balance, self._earned = self._at(income) - price, income.earned
 
-    def spend(self, income: Income, work: Work, loan: Loan) -> None:
-        """The loan goes first, and what is left of it is lost."""
-        total, beside = self._at(income)
-        reading = self._cost.beside_weights(work)
-        self._total = total - max(0.0, reading + max(0.0, income.token_ms * work.tokens - loan.free) - loan.total)
-        self._beside = beside - max(0.0, reading - loan.beside_weights)
-        self._earned = income.earned
+    def _at(self, income: Income) -> float:
+        owned, name, lead = self.phases.owned_ms, self.name, self.phases.lead
+        in_sight = owned(name, income.earned + lead)
+        saved = self._balance + in_sight - owned(name, self._earned + lead)
+        return min(saved, in_sight - owned(name, income.earned - income.span))
 
-    def unused(self, income: Income, work: Work) -> Loan:
-        """With a fixed tick, after `spend`: what this share could not keep for its next step."""
-        (total, beside), kept = self._at(income), income.most * (1 - 1 / DEPTH_TICKS)
-        return Loan(
-            max(0.0, total - kept * self._total_rate),
-            max(0.0, beside - kept * self._beside_rate),
-            self._capacity.tokens - work.tokens,
-        )
 
-    def _at(self, income: Income) -> tuple[float, float]:
-        since = income.earned - self._earned
-        return (
-            min(self._total + since * self._total_rate, income.most * self._total_rate),
-            min(self._beside + since * self._beside_rate, income.most * self._beside_rate),
-        )
+def _plan(tariff: Tariff, wants: Wants, most: Grant, limit: float) -> tuple[Work, Work]:
+    """The most work that costs no more than `limit`, and the part of it that comes before any chunk of a prompt."""
+    work = decodes = Work()
+    for want in wants.requests:
+        if work.sequences == most.sequences or work.tokens == most.tokens:
+            break
+        work, is_whole = _serve(tariff, work, want, wants, most, limit)
+        decodes = decodes if work.chunks else work
+        if not is_whole:
+            break  # The scheduler would give this request whatever was meant for the next.
+    return work, decodes
 
-    def _affordable(self, token: float, most: int, before: int, total: float, beside: float) -> int:
-        # Attention grows with the chunk, so it is priced at the longest that the rest of the cost allows.
-        tokens = min(most, total / token)
-        if attention := self._cost.attention * (before + max(1.0, tokens) / 2):
-            tokens = min(tokens, total / (token + attention), beside / attention)
-        return int(tokens)
+
+def _serve(tariff: Tariff, work: Work, want: Want, wants: Wants, most: Grant, limit: float) -> tuple[Work, bool]:
+    """Add as much of `want` as fits, and say whether that was all of it. The first request always gets something."""
+    (wanted, before, alike), room, is_first = want, most.tokens - work.tokens, not work.sequences
+
+    def adding(tokens: int, count: int = 1) -> Work:
+        return work.plus(tokens, before, count, is_chunk=tokens > wants.longest_decode)
+
+    if wanted <= wants.longest_decode:
+        seats = min(alike, most.sequences - work.sequences, room // wanted)
+        count = max(is_first, _largest(seats, lambda count: tariff.price(adding(wanted, count)), limit))
+        return adding(wanted, count), count == alike
+    tokens = _largest(min(wanted, room), lambda tokens: tariff.price(adding(tokens)), limit)
+    if is_first:
+        # Deep in a very long prompt, reading the context could otherwise leave a pass no time for new tokens.
+        cost = tariff.cost
+        worthwhile = int(cost.context * before / (cost.token + cost.attention * before))
+        tokens = max(tokens, min(wanted, room, max(wants.least, worthwhile)))
+    if tokens < min(wanted, wants.least) and not is_first:
+        return work, False
+    return adding(tokens), tokens == wanted
+
+
+def _largest(most: int, price: Callable[[int], float], limit: float) -> int:
+    return most if price(most) <= limit else bisect_right(range(1, most), limit, key=price)

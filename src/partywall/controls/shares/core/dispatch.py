@@ -14,12 +14,14 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, Protocol, TypeVar
 
 from partywall.controls.shares.core.clock import Clock, Income
-from partywall.controls.shares.core.credit import NO_LOAN, Credit, Grant, Loan, Want
+from partywall.controls.shares.core.credit import NOTHING, Credit, Grant, Tariff, Wants
 from partywall.controls.shares.core.marking import Entry, Marker, withhold
 from partywall.controls.shares.core.messages import Mark, Removal, Stamp
+from partywall.controls.shares.core.phases import Phases
 from partywall.controls.shares.core.step_cost import Work, total
 from partywall.controls.shares.core.table import POOL, Capacity, Table, divide
 
@@ -36,8 +38,6 @@ class Queue(Protocol[Taken]):
 
     largest: int
     """The most tokens that one request can grow to."""
-    least: int
-    """The fewest tokens that a request can be sure to move with."""
 
     def is_ready(self, request: Taken) -> bool: ...
     def size(self, request: Taken) -> int: ...
@@ -52,7 +52,7 @@ class Queue(Protocol[Taken]):
     def look_up(self, request: Taken) -> int:
         """How many of its tokens are cached. It changes nothing."""
 
-    def wants(self) -> Iterable[Want]: ...
+    def wants(self) -> Wants: ...
     def schedule(self, grant: Grant) -> Work: ...
 
 
@@ -60,6 +60,8 @@ class Engine(Protocol[Taken]):
     whole: Capacity
     block: int
     """The most tokens that a prompt needs to be cached at all."""
+    is_invariant: bool
+    """Whether its settings promise that a request's numbers do not follow the rest of its batch."""
 
     def queue(self, share: str) -> Queue[Taken]: ...
 
@@ -73,12 +75,23 @@ class Engine(Protocol[Taken]):
 @dataclass(eq=False)
 class Step(Generic[R]):
     end: int
-    work: Work
+    works: dict[str, Work]
+    """By share, the pool's first."""
     ended: list[tuple[Entry[R], Removal, int | None]]
     """The requests that were taken out for it. One that was too large comes with its share's limit."""
     table: Table | None
     length: int
     grace: int = 0
+    lead: int = 0
+    """The part of its grace that is for the shares' own work."""
+
+    @cached_property
+    def work(self) -> Work:
+        return total(self.works.values())
+
+    @property
+    def is_joined(self) -> bool:
+        return bool(self.table and self.table.joined)
 
 
 class Dispatcher(Generic[R]):
@@ -159,10 +172,10 @@ class Dispatcher(Generic[R]):
         self.cutoff = max(self.cutoff, self.clock.began if self.table else time)
         while self._agenda and self._agenda[0][0] <= self.cutoff:
             heapq.heappop(self._agenda)[-1]()
-        work = self._spend(self.table) if self.table else self._run_pool()
-        end = self.clock.end if self.table else 0
-        grace = self.clock.latest_grace(self.table) if self.table else 0
-        self._running.append(step := Step(end, work, self._ended, self.table, end - self.clock.began, grace))
+        clock, table = self.clock, self.table
+        works = self._spend(table) if table else {POOL: self._run_pool()}
+        end, grace = (clock.end, clock.latest_grace(table)) if table else (0, 0)
+        self._running.append(step := Step(end, works, self._ended, table, end - clock.began, grace, clock.lead))
         self._ended = []
         return step
 
@@ -177,7 +190,7 @@ class Dispatcher(Generic[R]):
             if step.work.tokens or step.ended:
                 self._keep_time(table, step, now)
             time = step.end + self._grace(table, step)
-        withhold(outputs, table, step.length)
+        withhold(outputs, table, step.length, step.works)
         for entry, is_last in outputs:
             if is_last:
                 self.forget(entry.id)
@@ -190,7 +203,7 @@ class Dispatcher(Generic[R]):
 
     def _grace(self, table: Table, step: Step[R]) -> int:
         """A stall may have lengthened it since the step was scheduled."""
-        return max(step.grace, self.clock.grace(table, step.end))
+        return max(step.grace, step.lead + self.clock.grace(table, step.end))
 
     def _keep_time(self, table: Table, step: Step[R], now: int) -> None:
         grace, earlier_lag = self._grace(table, step), self.lag
@@ -200,7 +213,7 @@ class Dispatcher(Generic[R]):
         if self._overlaps and not self._running:
             # Had anyone had work, the next step would be under way already.
             self._idle_until(self.clock.end)
-        moved = self.clock.stall(table, step.end, now, is_creeping=earlier_lag > grace / 2)
+        moved = self.clock.stall(table, step.end, now, is_creeping=earlier_lag > (step.lead + grace) / 2)
         self.lag = 0
         for each in (step, *self._running):
             each.end += moved
@@ -218,39 +231,33 @@ class Dispatcher(Generic[R]):
         if self.table and self.clock.end <= time:
             self.cutoff = max(self.cutoff, self.clock.idle_until(self.table, time))
 
-    def _spend(self, table: Table) -> Work:
-        clock, loan = self.clock, NO_LOAN
-        if table.tick:
-            income = clock.income(table, Work())
-            pool = self._spend_on(POOL, income, NO_LOAN, table)
-            if table.lending and table.shares:
-                loan = self._credits[POOL].unused(income, pool).part(1 / table.reserved)
-        else:
-            pool = self._run_pool()
-            income = clock.income(table, pool)
-            loan = Loan(free=income.free_ms)
-            self._count(POOL, pool, table)
-        clock.advance(table, pool)
-        busy = (name for name in table.shares if self.admitted[name])
-        return total([pool, *(self._spend_on(name, income, loan.part(table.fraction(name)), table) for name in busy)])
-
-    def _spend_on(self, name: str, income: Income, loan: Loan, table: Table) -> Work:
+    def _spend(self, table: Table) -> dict[str, Work]:
+        works = {} if table.tick else {POOL: self._run_pool()}
+        pool = works.get(POOL, Work())
+        self.spent[POOL] = self.spent.get(POOL, 0.0) + Tariff(table.cost).price(pool)
+        income = self.clock.income(table, pool)
+        self.clock.advance(table, pool)
         # An idle share is left alone: the steps that others cause must not touch its credit.
-        if not self.admitted[name]:
+        for name in filter(self.admitted.get, self._credits):
+            works[name] = self._spend_on(name, income, pool, table)
+        return works
+
+    def _spend_on(self, name: str, income: Income, pool: Work, table: Table) -> Work:
+        queue, credit, own = self.engine.queue(name), self._credits[name], self._parts[name]
+        tariff = Tariff.of(table, name, pool)
+        left_by_the_pool = self._parts[POOL].tokens - pool.tokens if table.joined and not table.tick else 0
+        most = Grant(own.tokens + int(tariff.part * left_by_the_pool), own.sequences)
+        if (grant := credit.grant(income, tariff, queue.wants(), most)) == NOTHING:
             return Work()
-        queue, credit = self.engine.queue(name), self._credits[name]
-        work = queue.schedule(credit.grant(income, queue.wants(), loan, queue.least))
-        credit.spend(income, work, loan)
-        self._count(name, work, table)
+        work = queue.schedule(grant)
+        credit.spend(income, price := tariff.price(work))
+        self.spent[name] = self.spent.get(name, 0.0) + price
         return work
 
     def _run_pool(self) -> Work:
         """As stock vLLM would, within the pool's own part of the engine."""
         part = self._parts[POOL]
         return self.engine.queue(POOL).schedule(Grant(part.tokens, part.sequences)) if self.admitted[POOL] else Work()
-
-    def _count(self, name: str, work: Work, table: Table) -> None:
-        self.spent[name] = self.spent.get(name, 0.0) + table.cost.token * work.tokens + table.cost.beside_weights(work)
 
     def _adopt_next(self) -> None:
         table, since, self._to_pool = self._next_tables.popleft()
@@ -273,13 +280,18 @@ class Dispatcher(Generic[R]):
         self.engine.resize(table, parts)
         self.admitted = +self.admitted
         self.spent = {name: spent for name, spent in self.spent.items() if name in parts}
-        self._credits = {name: self._credits.get(name) or Credit() for name in parts}
-        for name, credit in self._credits.items() if table else ():
-            assert table
-            credit.set_terms(table, name, parts[name])
+        self.clock.lead = table.lead if table else 0
+        self._credits = self._credits_under(Phases(table)) if table else {}
         for entry in [entry for entry in self.entries.values() if entry.admitted is not None]:
             if self._is_too_large(entry):
                 self.end(entry, "too_large")
+
+    def _credits_under(self, phases: Phases) -> dict[str, Credit]:
+        """A share keeps its balance through a change of table."""
+        credits = {name: self._credits.get(name) or Credit(name, phases) for name in phases.parts}
+        for credit in credits.values():
+            credit.phases = phases
+        return credits
 
     def _await_admission(self, entry: Entry[R]) -> None:
         time = self.cutoff + 1

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from partywall.controls.shares.core.messages import Mark, Removal, Stamp
+from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import POOL, Table
 
 R = TypeVar("R")
@@ -41,7 +42,7 @@ class Entry(Generic[R]):
         return is_last or bool(self.stamp and self.stamp.streamed and not self.is_withheld)
 
 
-def withhold(outputs: list[tuple[Entry[R], bool]], table: Table | None, length: int) -> None:
+def withhold(outputs: list[tuple[Entry[R], bool]], table: Table | None, length: int, works: dict[str, Work]) -> None:
     """A share's streams get its part of the API server's time, and beyond that their chunks hold several tokens.
 
     vLLM itself merges tokens when its API server is behind, which shows everyone's load. This shows a share its own.
@@ -53,7 +54,11 @@ def withhold(outputs: list[tuple[Entry[R], bool]], table: Table | None, length: 
         length = min(length, _GRACES_OF_CHUNKS * table.grace)
         for share, count in Counter(entry.share for entry, _ in streams).items():
             if share == POOL or share in table.shares:
-                each[share] = table.fraction(share) * length / table.chunk_spacing / count if count > 1 else 1.0
+                time = table.fraction(share) * length
+                if share != POOL and not table.joined:
+                    # It has saved for this pass over several steps, in which it sent nothing.
+                    time = max(time, 1000 * min(table.cost.of(works.get(share, Work())), table.longest_pass))
+                each[share] = time / table.chunk_spacing / count if count > 1 else 1.0
     for entry, is_last in streams:
         # Each starts at a point that its stamp sets, so that they take turns.
         entry.chunks += min(1.0, each.get(entry.share, 1.0)) if entry.has_mark else entry.not_before % _TURNS / _TURNS

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import Capacity, Table
 
-VERSION = 2
+VERSION = 3
 FIELD = "partywall"
 """Holds the stamp in a request's `vllm_xargs`, and a mark in a stream's event."""
 WITHHELD = "later"
@@ -87,6 +87,8 @@ class Order:
     hang_ups: tuple[tuple[str, int], ...] = ()
     """The id of each request's stamp, and when it is to leave."""
     measure: bool = False
+    varies: bool = False
+    """The numerics probe has given another digest than the table's."""
 
 
 @dataclass(frozen=True)
@@ -110,10 +112,16 @@ class Status:
     whole: Capacity
     kv_tokens: int
     block: int
+    is_invariant: bool
+    """Its settings promise numbers that do not follow the batch, and no probe has shown otherwise."""
     shares: dict[str, ShareStatus]
     lag: int
     misses: int
     stalls: int
     pace: float
     steps: list[tuple[Work, int, int]]
-    """If asked to `measure`: each step's work, how long it took, and how late it finished."""
+    """If asked to `measure`: each step's work, how long it took, and how much of its grace it used."""
+
+    @property
+    def is_joined(self) -> bool:
+        return bool(self.table and self.table.on_engine(self.is_invariant).joined)

@@ -1,4 +1,4 @@
-"""How long one step of an engine takes, from what is in its batch."""
+"""How long one forward pass of an engine takes, from what is in its batch."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -13,17 +13,30 @@ class Work(NamedTuple):
     """Tokens whose keys and values are read."""
     attention: int = 0
     """Pairs of a new token and an earlier one."""
+    chunks: int = 0
+    """The sequences that read a part of a prompt."""
+
+    def plus(self, new: int, before: int, count: int, is_chunk: bool) -> "Work":
+        """With `count` more sequences, which each have so many new tokens, and so many before those."""
+        return Work(
+            self.tokens + count * new,
+            self.sequences + count,
+            self.context + count * before,
+            self.attention + count * new * (before + new // 2),
+            self.chunks + count * is_chunk,
+        )
 
 
-def work_of(chunks: Iterable[tuple[int, int]]) -> Work:
-    """Each chunk is a sequence's new tokens, and how many it had before them."""
-    tokens = sequences = context = attention = 0
-    for new, before in chunks:
+def work_of(rows: Iterable[tuple[int, int]], longest_decode: int = 1) -> Work:
+    """Each row is a sequence's new tokens, and how many it had before them."""
+    tokens = sequences = context = attention = chunks = 0
+    for new, before in rows:
         tokens += new
         sequences += 1
         context += before
         attention += new * (before + new // 2)
-    return Work(tokens, sequences, context, attention)
+        chunks += new > longest_decode
+    return Work(tokens, sequences, context, attention, chunks)
 
 
 def total(works: Iterable[Work]) -> Work:
@@ -41,13 +54,18 @@ class StepCost(NamedTuple):
     attention: float
     curve: tuple[tuple[float, float], ...] = ()
     """Where the cost bends: points of (tokens, ms) that never fall, in place of the floor. `token` goes on after."""
+    chunk: float = 0.0
+    """A chunk of a prompt takes a pass off its CUDA graph, which adds this."""
+    chunk_floor: float = 0.0
+    """The least that such a pass takes, since the host then starts each kernel."""
 
     @property
     def empty(self) -> float:
         return self.base + self.of_tokens(0)
 
     def of(self, work: Work) -> float:
-        return self.base + self.of_tokens(work.tokens) + self.beside_weights(work)
+        ms = self.base + self.of_tokens(work.tokens) + self.beside_weights(work)
+        return max(ms + self.chunk, self.chunk_floor) if work.chunks else ms
 
     def of_tokens(self, tokens: float) -> float:
         if not self.curve:
@@ -55,14 +73,6 @@ class StepCost(NamedTuple):
         after = bisect_right(self.curve, tokens, key=itemgetter(0))
         left, ms = self.curve[max(0, after - 1)]
         return ms + self._slope_before(after) * (tokens - left)
-
-    def tokens_within(self, ms: float) -> float:
-        """The inverse of `of_tokens`: the most that take no longer."""
-        if not self.curve:
-            return ms / self.token
-        after = max(1, bisect_right(self.curve, ms, key=itemgetter(1)))
-        tokens, taken = self.curve[after - 1]
-        return tokens + (ms - taken) / self._slope_before(after)
 
     def beside_weights(self, work: Work) -> float:
         """The part that the floor does not hide."""
@@ -74,7 +84,7 @@ class StepCost(NamedTuple):
 
         base, floor, token, sequence, context, attention = map(scale, self[:6])
         curve = tuple((tokens, scale(ms)) for tokens, ms in self.curve)
-        return StepCost(base, floor, token, sequence, context, attention, curve)
+        return StepCost(base, floor, token, sequence, context, attention, curve, *map(scale, self[7:]))
 
     def _slope_before(self, point: int) -> float:
         if not 0 < point < len(self.curve):

@@ -3,6 +3,7 @@
 Times are whole microseconds of the time of day, and costs are milliseconds.
 """
 
+import math
 from typing import NamedTuple
 
 from partywall.controls.shares.core.step_cost import StepCost, Work
@@ -13,6 +14,7 @@ GRAMMAR_BURST_SECONDS, GRAMMAR_SECONDS_PER_TOKEN = 0.02, 0.0005
 FEWEST_TOKENS = 16
 FEWEST_BLOCKS = 2
 _SHORTEST_TICK_MS, _BASES_PER_TICK, _EMPTY_STEPS_PER_TICK = 5.0, 10, 2.5
+_MOST_PASSES_BEHIND = 4
 
 
 class Share(NamedTuple):
@@ -28,7 +30,6 @@ class Table(NamedTuple):
     tick: int
     """The length of every step. 0: a step is as long as the pool's work in it."""
     cost: StepCost
-    lending: bool
     shares: dict[str, Share]
     """The sensitive ones, by tenant. The rest is the pool."""
     grace: int = 30_000
@@ -38,6 +39,10 @@ class Table(NamedTuple):
     period: int = 86_400_000_000
     chunk_spacing: int = 0
     """The time that the API server is given for each chunk of a stream. 0: every step sends every token."""
+    joined: bool = False
+    """Whether the shares' rows join the pool's forward pass. Otherwise each share has passes of its own."""
+    probe: str = ""
+    """The digest of the numerics probe. With one, passes are joined only while the engine is seen to be invariant."""
 
     @property
     def reserved(self) -> float:
@@ -46,6 +51,10 @@ class Table(NamedTuple):
     @property
     def shortest_step(self) -> int:
         return self.tick or self.length(Work())
+
+    def on_engine(self, is_invariant: bool) -> "Table":
+        """The table that such an engine follows."""
+        return self._replace(joined=False) if self.probe and not is_invariant else self
 
     def length(self, pool: Work) -> int:
         """Of a step with this work of the pool's, at the calibrated pace."""
@@ -62,16 +71,48 @@ class Table(NamedTuple):
             return 1 - sum(map(self.memory, self.shares))
         return self.shares[name].memory or self.shares[name].fraction
 
-    def rates(self, name: str) -> tuple[float, float]:
-        """A share's part of the time that is shared out: in all, and for the work that the floor does not hide."""
-        fraction = self.fraction(name)
-        if not self.tick:
-            return fraction, fraction
-        return fraction * (1 - 1000 * self.cost.base / self.tick), fraction * (1 - 1000 * self.cost.empty / self.tick)
+    @property
+    def parts(self) -> dict[str, float]:
+        """Who divides the time that a step shares out. With a fixed tick, the pool earns its time as a share does."""
+        if self.tick:
+            return {name: self.fraction(name) for name in (POOL, *self.shares)}
+        reserved = self.reserved
+        return {name: share.fraction / reserved for name, share in self.shares.items()}
+
+    def unpaid(self, pool: Work) -> Work | None:
+        """The forward pass of a step that nobody pays for, if there is one. Joined rows go into it."""
+        work = Work() if self.tick else pool
+        return work if self.joined or work.tokens else None
+
+    def span(self, pool: Work) -> int:
+        """The time that a step shares out: all of it but the unpaid pass. So an empty pool's time is shared too."""
+        unpaid = self.unpaid(pool)
+        return max(0, round(self.length(pool) - (1000 * self.cost.of(unpaid) if unpaid is not None else 0)))
+
+    @property
+    def longest_pass(self) -> float:
+        """What a share's work may cost at once: enough for the fixed cost of a chunk to be the smaller part."""
+        cost = self.cost
+        own = max(2 * cost.empty, 3 * (cost.base + cost.chunk), 1.1 * cost.of(Work(2, 1, chunks=1)))
+        return own - cost.empty * self.joined
+
+    @property
+    def lead(self) -> int:
+        """How far the shares' work may put the engine behind the clock. Every mark is later by this much."""
+        least = min(self.parts.values(), default=0)
+        return math.ceil(1000 * self.longest_pass * min(_MOST_PASSES_BEHIND, 1 / least)) if least else 0
+
+    @property
+    def steady_part(self) -> float:
+        """The part of a share's income that comes in every step. The rest comes in its phases."""
+        if min(self.parts.values(), default=1) * _MOST_PASSES_BEHIND > 1 - 1e-9:
+            return 1.0
+        # A joined decode is cheap, and should not wait for a phase.
+        return 0.5 if self.joined else 0.0
 
     def terms_of(self, name: str) -> tuple[object, ...]:
         """What a gateway and a scheduler must agree on, to serve this share."""
-        return self.tick, self.cost, self.lending, self.grace, self.chunk_spacing, self.shares.get(name)
+        return self.tick, self.cost, self.grace, self.chunk_spacing, self.joined, self.probe, self.shares.get(name)
 
 
 def usual_tick(cost: StepCost) -> float:
@@ -83,7 +124,7 @@ class Capacity(NamedTuple):
     blocks: int
     sequences: int
     tokens: int
-    """In one step."""
+    """In one forward pass."""
 
 
 def divide(table: Table, whole: Capacity) -> dict[str, Capacity]:
@@ -93,8 +134,10 @@ def divide(table: Table, whole: Capacity) -> dict[str, Capacity]:
         fractions = table.memory(name), share.fraction, share.fraction
         blocks, sequences, tokens = (int(amount * part + 1e-9) for amount, part in zip(whole, fractions, strict=True))
         parts[name] = Capacity(blocks, max(1, sequences), max(FEWEST_TOKENS, tokens))
-    rest = Capacity(*(amount - sum(part[i] for part in parts.values()) for i, amount in enumerate(whole)))
-    for name, part in (parts | {POOL: rest}).items():
+    parts[POOL] = Capacity(*(amount - sum(part[i] for part in parts.values()) for i, amount in enumerate(whole)))
+    if not table.joined:
+        parts = {name: part._replace(tokens=whole.tokens) for name, part in parts.items()}
+    for name, part in parts.items():
         who = f"the share of {name}" if name else "the pool"
         if part.blocks < FEWEST_BLOCKS:
             raise ValueError(f"{who} would have {part.blocks} of the engine's {whole.blocks} KV blocks")
@@ -102,4 +145,4 @@ def divide(table: Table, whole: Capacity) -> dict[str, Capacity]:
             raise ValueError(f"{who} would have no sequence; raise --max-num-seqs from {whole.sequences}")
         if part.tokens < FEWEST_TOKENS:
             raise ValueError(f"{who} would have too few tokens; raise --max-num-batched-tokens from {whole.tokens}")
-    return {POOL: rest} | parts
+    return {POOL: parts[POOL]} | parts

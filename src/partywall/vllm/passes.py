@@ -1,0 +1,46 @@
+"""Turn the shares' parts of a step into the batches that vLLM runs, one for each forward pass.
+
+Invariant: where passes are apart, a batch holds the rows of one share, exactly as that share's scheduler made them.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+
+from partywall.vllm.merging import join
+from partywall.vllm.share import StockShare
+
+Part = tuple[StockShare, Any]
+"""A share, and what its stock scheduler made of a step."""
+_ENDED = ("finished_req_ids", "preempted_req_ids")
+
+
+@dataclass
+class Pass:
+    batch: Any
+    parts: list[Part]
+    output: Any = None
+
+
+def passes_of(parts: list[Part], is_joined: bool, drafts: int) -> list[Pass]:
+    """A step has at least one pass, which may be empty."""
+    passes = [Pass(join([output for _, output in parts]), parts)] if is_joined and parts else _apart(parts)
+    for each in passes:
+        if each.batch.num_spec_tokens_to_schedule != drafts:
+            # Some drafters run only at their full length, even where no share will take their drafts.
+            each.batch = replace(each.batch, num_spec_tokens_to_schedule=drafts)
+    return passes
+
+
+def _apart(parts: list[Part]) -> list[Pass]:
+    """The first pass tells the worker of every request that has ended, so a part with no rows needs no pass."""
+    passes = [Pass(output, [(share, output)]) for share, output in parts if output.total_num_scheduled_tokens]
+    passes = passes or [Pass(SchedulerOutput.make_empty(), [])]
+    passes[0].parts += [(share, output) for share, output in parts if not output.total_num_scheduled_tokens]
+    ended = {name: set[str]().union(*(getattr(output, name) or () for _, output in parts)) for name in _ENDED}
+    if any(ended.values()):
+        for each in passes:
+            each.batch = replace(each.batch, **ended)
+            ended = {name: set() for name in _ENDED}
+    return passes
