@@ -175,7 +175,8 @@ class Bench:
                     work.tokens,
                     work.context,
                     work.attention,
-                    **{key: bends[key] for key in ("experts", "graphs") if key in bends},
+                    work.chunks,
+                    **{key: bends[key] for key in ("experts", "graphs", "mixed_ms") if key in bends},
                 )
                 row(
                     self.label,
@@ -368,8 +369,10 @@ class Bench:
 def served(path):
     with gateway(path, "--admin-port", admin := free_port(), patience=1200) as server:
         server.admin_port = admin
-        yield server
-        print(*(line for line in server.output().splitlines() if '"warning"' in line), sep="\n")
+        try:
+            yield server
+        finally:
+            print(*(line for line in server.output().splitlines() if '"warning"' in line), sep="\n", flush=True)
 
 
 def ticks_in(path):

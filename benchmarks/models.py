@@ -101,10 +101,18 @@ def compare(model, blocks, *flags):
         sys.exit("the flood evicted nothing in the pool, so this run shows nothing")
 
 
-def hybrid():
+def experts_checkpoint():
+    return random_checkpoint(model_type="qwen3_moe", **EXPERTS)
+
+
+def hybrid_checkpoint():
     linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
     linear |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "shared_expert_intermediate_size": 128}
-    compare(random_checkpoint(model_type="qwen3_next", **EXPERTS, **linear), 100, "--dtype", "bfloat16")
+    return random_checkpoint(model_type="qwen3_next", **EXPERTS, **linear)
+
+
+def hybrid():
+    compare(hybrid_checkpoint(), 100, "--dtype", "bfloat16")
 
 
 def sliding_window():
@@ -113,7 +121,7 @@ def sliding_window():
 
 
 def experts():
-    compare(random_checkpoint(model_type="qwen3_moe", **EXPERTS), 60, "--dtype", "bfloat16", "--enable-expert-parallel")
+    compare(experts_checkpoint(), 60, "--dtype", "bfloat16", "--enable-expert-parallel")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
-"""CPU time in `schedule()`: `python -m devtools.vllm_wheels -m benchmarks.schedule_time`."""
+"""CPU time in the scheduler: `python -m devtools.vllm_wheels -m benchmarks.schedule_time`."""
 
-import statistics
 import time
-from itertools import product
 
 from tests.in_vllm.engine import START, TICK, Engine, configuration, prompt, table
 
@@ -21,25 +19,22 @@ def timed(owner, name):
     return calls
 
 
-def steps(shares, requests):
+def passes(shares, requests):
+    """Against the time that vLLM's own schedulers take, inside ours, for the same passes."""
     names = [f"tenant-{number}" for number in range(shares - 1)]
-    with Engine(configuration(sequences=256), blocks=20_000) as engine:
-        # A long tick, so that every request is in every step.
-        engine.tell(table=table(**dict.fromkeys(names, 1 / shares))._replace(tick=10 * TICK), since=START)
+    with Engine(configuration(asynchronous=True, sequences=256), blocks=20_000) as engine:
+        engine.noise = [1]
+        engine.tell(table=table(**dict.fromkeys(names, 1 / shares))._replace(tick=0), since=START)
         for number in range(requests):
             engine.request(str(number), ["", *names][number % shares], TICK, list(range(1000, 1020 + number)), 400)
-        schedule, times = engine.scheduler.schedule, []
-
-        def timed_if_full(*arguments):
-            start = time.thread_time()
-            step = schedule(*arguments)
-            if len(step.num_scheduled_tokens) == requests:
-                times.append(1000 * (time.thread_time() - start))
-            return step
-
-        engine.scheduler.schedule = timed_if_full
+        engine.step()
+        scheduler, calls = engine.scheduler, ("schedule", "get_grammar_bitmask", "update_from_output")
+        whole = [timed(scheduler, name) for name in calls]
+        stock = [timed(share.stock, name) for share in scheduler._all_shares() for name in calls]
         engine.run()
-    return f"median {statistics.median(times):.2f} ms, p99 {statistics.quantiles(times, n=100)[-1]:.2f} ms"
+        count = len({id(shape) for shapes in engine.worker.batches.values() for shape in shapes})
+    all_ms, stock_ms = (sum(map(sum, each)) / count for each in (whole, stock))
+    return f"{all_ms:.2f} ms for each forward pass, of which {all_ms - stock_ms:.2f} ms are Partywall's"
 
 
 def ten_new_shares(is_cache_full):
@@ -56,7 +51,7 @@ def ten_new_shares(is_cache_full):
 
 
 if __name__ == "__main__":
-    for shares, requests in product((1, 32), (32, 128)):
-        print(f"{shares} shares, {requests} requests in the step: {steps(shares, requests)}")
+    for shares, requests in ((4, 4), (4, 64), (17, 17), (17, 128)):
+        print(f"The pool and {shares - 1} shares, {requests} requests: {passes(shares, requests)}")
     for is_cache_full in (False, True):
         print(f"Ten new shares, {'full' if is_cache_full else 'empty'} cache: {ten_new_shares(is_cache_full)}")

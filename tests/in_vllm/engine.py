@@ -52,6 +52,7 @@ class VirtualClock:
 
 
 def configuration(asynchronous=False, drafts=False, tokenizer=False, sequences=64):
+    os.environ.pop("VLLM_USE_V2_MODEL_RUNNER", None)
     model = ModelConfig(
         os.environ["CHECKPOINT"], dtype="float32", max_model_len=2048, skip_tokenizer_init=not tokenizer
     )
@@ -65,7 +66,8 @@ def configuration(asynchronous=False, drafts=False, tokenizer=False, sequences=6
     )
     config.scheduler_config.async_scheduling = asynchronous
     # The oldest release has two model runners, and only the second may schedule asynchronously.
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(asynchronous or not IS_OLDEST))
+    if asynchronous:
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "1"
     return config
 
 
@@ -121,8 +123,9 @@ class Worker:
                 del self.tokens[request_id][self.prompts[request_id] + cached.num_output_tokens[i] :]
             self.blocks[request_id] += cached.new_block_ids[i][0] if cached.new_block_ids[i] else []
             done[request_id] = cached.num_computed_tokens[i]
+        shape = *step.num_scheduled_tokens.items(), step.num_common_prefix_blocks if IS_OLDEST else None
         for request_id in done:
-            self.batches[request_id].append((*step.num_scheduled_tokens.items(), step.num_common_prefix_blocks))
+            self.batches[request_id].append(shape)
         assert done.keys() == step.num_scheduled_tokens.keys()
         assert sum(step.num_scheduled_tokens.values()) == step.total_num_scheduled_tokens <= 2048
         return done

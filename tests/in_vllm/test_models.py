@@ -16,7 +16,7 @@ from partywall.controls.shares.core.table import Capacity
 from partywall.vllm import internals
 from partywall.vllm.settings import CannotIsolate
 from partywall.vllm.share import StockShare
-from tests.in_vllm.engine import IS_OLDEST, START, TICK, Engine, alone, configuration, prompt, table
+from tests.in_vllm.engine import COST, IS_OLDEST, START, TICK, Engine, alone, configuration, prompt, table
 from tests.in_vllm.layers import Model
 
 HYBRID = Model(("full", "state", "state"), block=64)
@@ -35,9 +35,10 @@ each_schedule = pytest.mark.parametrize("asynchronous", [False, True], ids=["syn
 since_0_36 = pytest.mark.skipif(IS_OLDEST, reason="this vLLM has no alignment of chunks")
 
 
-def started(model, blocks=None, asynchronous=False, **fractions):
+def started(model, blocks=None, asynchronous=False, joined=False, cost=COST, **fractions):
     engine = model.engine(blocks or (161 if "state" in model.groups else 481), asynchronous=asynchronous)
-    assert engine.tell(table=table(**fractions or {"a": 0.25, "b": 0.25}), since=START).problem is None
+    shares = table(joined, **fractions or {"a": 0.25, "b": 0.25})._replace(cost=cost)
+    assert engine.tell(table=shares, since=START).problem is None
     return engine
 
 
@@ -226,11 +227,13 @@ def reads_every_prompt(model, lengths, **fractions):
 def test_a_small_share_gets_chunks_that_suit_the_alignment_and_the_drafter(model, lookahead, monkeypatch):
     monkeypatch.setattr(VllmConfig, "num_prefill_lookahead_tokens", lookahead)
     lengths = [14, 33, 36, 64, 65, 66, 129, 133]
-    reads_every_prompt(model, lengths, a=0.02)
+    slow = {"cost": COST._replace(token=1.0), "a": 0.25}  # A pass pays for only a few tokens.
+    for joined in (False, True):
+        reads_every_prompt(model, lengths, joined=joined, **slow)
     least_chunk = internals.least_chunk
     monkeypatch.setattr(internals, "least_chunk", lambda stock: least_chunk(stock) - 1)
     with pytest.raises(AssertionError, match="stuck"):
-        reads_every_prompt(model, lengths, a=0.02)
+        reads_every_prompt(model, lengths, **slow)
 
 
 def test_the_twin_with_vllms_own_rules_stalls_on_a_prompt_that_ends_just_after_a_block(monkeypatch):
@@ -242,7 +245,7 @@ def test_the_twin_with_vllms_own_rules_stalls_on_a_prompt_that_ends_just_after_a
 
 @since_0_36
 def test_a_share_with_too_few_tokens_for_an_aligned_chunk_refuses_long_prompts():
-    with started(ALIGNED, 4001, a=0.01) as engine:
+    with started(ALIGNED, 4001, joined=True, a=0.01) as engine:
         for length in (100, 10):
             engine.request(f"a/{length}", "a", TICK, prompt(0, length), 2)
         assert run(engine).outputs["a/100"][0][0]["ending"] == "too_large" and len(engine.tokens("a/10")) == 2

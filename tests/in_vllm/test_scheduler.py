@@ -15,7 +15,7 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import RequestStatus
 
 from partywall.controls.shares.core.messages import CONTROL_PATH, Order, Status
-from partywall.vllm import Scheduler, merging
+from partywall.vllm import Scheduler, merging, sampler
 from partywall.vllm.settings import CannotIsolate
 from tests.in_vllm.engine import COST, DRAFTS, IS_OLDEST, SEAL, START, TICK, Engine, alone, configuration, prompt, table
 
@@ -107,9 +107,9 @@ def test_joined_passes_hide_the_others_ticks_but_as_the_leaky_twin_show_their_ro
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_blocks_change_hands_on_a_reload_without_moving_another_share(mode):
+def test_blocks_change_hands_on_a_reload_whatever_the_shares_hold(mode):
     tables = {0: TABLE, 60 * TICK: table(a=0.25, b=0.1, c=0.4), 90 * TICK: table(a=0.25), 120 * TICK: TABLE}
-    assert transcript("a", ["", "b", "c"], tables, **MODES[mode]) == transcript("a", [], {0: TABLE}, **MODES[mode])
+    assert transcript("a", ["", "b", "c"], tables, **MODES[mode]) == transcript("a", [], tables, **MODES[mode])
     assert transcript("", ["a", "b", "c"], tables, **MODES[mode]) == transcript("", [], tables, **MODES[mode])
 
 
@@ -274,7 +274,24 @@ def test_only_kernels_that_are_known_to_honour_the_flag_count_as_invariant(
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", flag)
     config.attention_config = AttentionConfig(backend=backend, flash_attn_version=version)
     with Engine(config) as engine:
-        assert engine.tell().is_invariant == is_invariant
+        assert engine.tell().is_invariant == (is_invariant and not IS_OLDEST)
+
+
+@pytest.mark.skipif(IS_OLDEST, reason="this vLLM never counts as invariant")
+def test_in_invariant_mode_the_top_p_kernel_splits_a_row_alike_in_any_batch(monkeypatch):
+    from vllm.v1.sample.ops import topk_topp_triton as kernels
+
+    def splits():
+        return {kernels.num_splits(rows, 132) for rows in range(1, 300)}
+
+    # Triton is not installed here.
+    helpers = {"cdiv": lambda a, b: -(-a // b), "next_power_of_2": lambda n: 1 << (n - 1).bit_length()}
+    monkeypatch.setattr(kernels, "triton", SimpleNamespace(**helpers))
+    monkeypatch.setattr(kernels, "num_splits", kernels.num_splits)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert len(splits()) > 1
+    sampler.install()
+    assert len(splits()) == 1
 
 
 def test_a_field_that_the_merge_does_not_know_stops_the_engine(monkeypatch):

@@ -70,3 +70,15 @@ def test_with_steps_that_overlap_a_stall_is_the_same_whether_or_not_the_next_ste
         return dispatcher.clock.began, dispatcher.clock.end, dispatcher.cutoff
 
     assert end_after(True) == end_after(False)
+
+
+def test_the_lead_grows_with_the_pace_and_marks_keep_their_order_while_it_falls():
+    clock, marks = Clock(), []
+    clock.began, clock.end, clock.lead = NOON, NOON, TABLE.lead
+    for _ in range(6):
+        clock.stall(TABLE, clock.end, clock.end + 50_000, is_creeping=True)
+    assert clock.lead_at(clock.end) >= TABLE.lead * clock.pace(clock.end) > 2 * TABLE.lead
+    while clock.pace(clock.end) > 1:
+        clock.advance(TABLE, Work())
+        marks.append(clock.end + clock.latest_grace(TABLE))
+    assert marks == sorted(set(marks)) and clock.lead_at(clock.end) == TABLE.lead

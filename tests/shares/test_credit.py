@@ -121,3 +121,20 @@ def test_the_leaky_twin_with_no_phases_falls_behind_by_a_pass_for_each_share(mon
     lead = table.lead
     monkeypatch.setattr("partywall.controls.shares.core.table._MOST_PASSES_BEHIND", 16)
     assert greatest_lag(table, list(table.shares), 3000, 5)[0] > 3 * lead / 1000
+
+
+@pytest.mark.parametrize("count", [3, 32])
+def test_prompts_as_long_as_a_share_holds_keep_moving_within_the_lead(count):
+    table = Table(0, MIXED, {str(number): Share(0.02) for number in range(count)}, context=250_000)
+    credits, tariff, span = [Credit(name, Phases(table)) for name in table.shares], Tariff(MIXED), table.span(Work())
+    lag, chunks = 0.0, []
+    for number in range(1, 500):
+        income = Income(number * span, span)
+        for credit in credits:
+            if tokens := credit.grant(income, tariff, Wants([(10**5, table.context, 1)]), ROOMY).tokens:
+                credit.spend(income, price := tariff.price(work_of([(tokens, table.context)])))
+                lag += 1000 * price
+                chunks.append(tokens)
+        lag = max(0.0, lag - span)
+        assert lag <= table.lead + 100
+    assert min(chunks) > 40

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from prometheus_client.parser import text_string_to_metric_families
 
 from devtools.servers import free_port, gateway
+from devtools.standin.device import Options
 from devtools.standin.launch import MODEL, standin
 from tests.whole_vllm.tap import tapped
 
@@ -35,7 +36,7 @@ backends:
       allowance_per_kb: 1ms
       grammar_allowance: 300ms
       step: {{base_ms: 1.1, floor_ms: 5.8, token_ms: 0.0175, sequence_ms: 0.02, context_ms: 0.0000415,
-              attention_ms: 0.0000008}}
+              attention_ms: 0.0000008, chunk_floor_ms: 15}}
       kv_tokens: 450000
       context_tokens: 131072
       sequences: 1024
@@ -136,6 +137,14 @@ class Stack:
             response = connection.getresponse()
             headers = {name.lower(): value for name, value in response.getheaders()}
             return Reply(route, response.status, headers, response.read().decode())
+
+    @contextlib.contextmanager
+    def device(self, **changes):
+        self.engine.device(**changes)
+        try:
+            yield
+        finally:
+            self.engine.device(**{name: getattr(Options(), name) for name in changes})
 
     def in_the_engine(self):
         return sum(metric(self.engine.port, f"vllm:num_requests_{state}") for state in ("running", "waiting"))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.whole_vllm.stack import POOL_TENANT, ROUTES, SENSITIVE, TENANTS, eventually, metric
+from tests.whole_vllm.stack import POOL_TENANT, ROUTES, SENSITIVE, SPECULATING, TENANTS, eventually, metric
 
 ENGINE = {"flags": [], "speculation": "none"}
 # The first test also waits for the engines and the canaries.
@@ -38,10 +38,24 @@ def test_a_reply_is_whole_and_its_marks_stop_at_the_gateway(stack, route, stream
 @pytest.mark.parametrize("route", ROUTES)
 def test_many_streams_get_the_same_text_in_fewer_chunks(stack, route):
     expected = stack.ask(None, route, 100).text
-    with ThreadPoolExecutor(8) as threads:
+    with stack.device(follows_batch=False), ThreadPoolExecutor(8) as threads:
         replies = list(threads.map(lambda _: stack.ask(POOL_TENANT, route, 100, stream=True), range(8)))
     assert all(reply.text.split() == expected.split() for reply in replies)
     assert min(len(reply.parts) for reply in replies) < 70
+
+
+@pytest.mark.parametrize(
+    ("observer", "busy", "is_the_same"),
+    [(POOL_TENANT, SENSITIVE, True), (SPECULATING, SENSITIVE, True), (POOL_TENANT, POOL_TENANT, False)],
+    ids=["pool", "another share", "leaky twin in one pass"],
+)
+def test_text_does_not_follow_a_busy_share(stack, observer, busy, is_the_same):
+    stack.wait_until_idle()
+    alone = stack.ask(observer, tokens=60).text
+    with stack.sending(busy, tokens=ENDLESS, stream=True):
+        eventually(lambda: metric(stack.engine.port, "vllm:num_requests_running") == 1, "the request ran")
+        assert (stack.ask(observer, tokens=60).text == alone) == is_the_same
+    stack.wait_until_idle()
 
 
 def test_scheduling_is_asynchronous(stack):
@@ -100,11 +114,8 @@ def test_sampled_text_does_not_follow_another_tenants_tokens(stack, tenant, othe
 
 def test_the_leaky_twin_draws_all_text_from_one_stream(stack):
     """With shares the plug-in seeds even a bare request, so the device is told to ignore seeds."""
-    stack.engine.device(ignores_seeds=True)
-    try:
+    with stack.device(ignores_seeds=True):
         alone, again, after = texts_alone_and_after_another(stack, None, None)
-    finally:
-        stack.engine.device(ignores_seeds=False)
     assert alone == again and after[:8] == alone[4:]
 
 

@@ -40,7 +40,8 @@ class EngineModel:
     def ticks_to_try(self) -> Json:
         """The calibrated ones, or else those that `calibrate` gives such an engine."""
         step = step_terms(self.cost.scaled(_SPARE))
-        return self.ticks or {"hold": "60ms", "allowance": "15ms", "allowance_per_kb": "0.5ms", "step": step}
+        times = {"hold": "60ms", "allowance": "15ms", "allowance_per_kb": "0.5ms"}
+        return self.ticks or times | {"step": step, "kv_tokens": self.kv_tokens, "context_tokens": self.context}
 
 
 # Llama-3-8B in BF16 on one H100, summed from the vLLM kernel times in NVIDIA's aiconfigurator. No host time.

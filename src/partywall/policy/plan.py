@@ -261,6 +261,9 @@ class BackendPlan:
             joined=self.joins_passes,
             probe=ticks.probe_digest or "" if self.joins_passes else "",
         )
+        if ticks.kv_tokens:
+            held = ticks.kv_tokens * max(map(table.memory, table.parts), default=0)
+            table = table._replace(context=int(min(held, ticks.context_tokens or held)))
         # Half are the scheduler's stalls, and half a gateway's pauses.
         decisions = self.stall_bits / decision_bits(table.shortest_step, table.period, self.config.ranks or 1)
         return table._replace(stalls=max(2.0, decisions / 2 / (self.config.ranks or 1)))

@@ -65,7 +65,7 @@ class Ticks(Section):
     probe_digest: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
     """Of the numerics probe's reply. It is set only if the engine has passed the check for batch invariance."""
     kv_tokens: Count | None = None
-    """What the engine's KV blocks hold. Only `check` and `cost` read this and what follows."""
+    """What the engine's KV blocks hold. With `context_tokens`, it sizes a share's longest pass."""
     kv_overhead_tokens: Annotated[int, Field(ge=0)] = 0
     """What a long request needs beside its own length, for a window or a state, in tokens of that size."""
     context_tokens: Count | None = None

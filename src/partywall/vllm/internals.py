@@ -43,13 +43,15 @@ HAS_PACKED_LOGPROBS = RELEASE >= (0, 36)
 """Before that, each output holds its own."""
 KEEPS_DRAFTS_BY_REQUEST = RELEASE >= (0, 36)
 """Before that, a worker can give the scheduler only the drafts of its latest pass."""
+SAMPLER_CAN_BE_INVARIANT = RELEASE >= (0, 36)
+"""Before that, top-p changes its whole algorithm with the size of the batch."""
 _CLIP = "_clip_prefill_chunk_end" if RELEASE >= (0, 36) else "_reserve_prefill_lookahead"
 NAMES = {
     "configuration": [
         *_names("parallel_config.enable_eplb parallel_config.enable_elastic_ep max_concurrent_batches"),
         *_names("mamba_config.enable_stochastic_rounding scheduler_config.stream_interval scheduler_config.watermark"),
         *_names("cache_config.enable_prefix_caching attention_config.backend attention_config.backend_per_kind"),
-        *_names("attention_config.flash_attn_version"),
+        *_names("attention_config.flash_attn_version model_config.logprobs_mode reasoning_config"),
     ],
     "cache configuration": _names("num_blocks kv_cache_groups has_mamba_layers hisparse_host_num_blocks"),
     "environment": _names("VLLM_USE_RUST_FRONTEND VLLM_BATCH_INVARIANT"),
@@ -79,6 +81,7 @@ NAMES = {
         *_names("spec_decoding_stats num_running_reqs num_waiting_reqs num_skipped_waiting_reqs kv_cache_usage"),
     ],
     "outputs": [*_names("outputs finished_requests"), *_names("packed_logprobs", since=(0, 36))],
+    "top-p kernels": _names("num_splits", since=(0, 36)),
     "xgrammar": _names("TokenizerInfo.from_huggingface"),
     "xgrammar backend": _names("_filter_special_tokens", since=(0, 36)),
     "grammar manager": _names("grammar_init _use_async_grammar_compilation"),
@@ -366,6 +369,8 @@ def promises_invariance(config: Any, kv_cache: Any) -> bool:
     backend = attention.backend and attention.backend.name
     return bool(
         envs.VLLM_BATCH_INVARIANT
+        and SAMPLER_CAN_BE_INVARIANT
+        and config.model_config.logprobs_mode.startswith("raw_")
         and (backend == "TRITON_ATTN" or (backend == "FLASH_ATTN" and attention.flash_attn_version == 2))
         and not (attention.backend_per_kind or config.speculative_config or kv_cache.has_mamba_layers)
         and not (config.model_config.is_moe and config.quant_config)

@@ -18,6 +18,7 @@ def register() -> None:
     first_runner.install(has_shares)
     Gauge(PLUGIN_METRIC, "Partywall's plug-in is loaded.", multiprocess_mode="max").set(1)
     if has_shares:
-        from partywall.vllm import api_server
+        from partywall.vllm import api_server, sampler
 
         api_server.install()
+        sampler.install()

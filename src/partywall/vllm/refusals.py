@@ -77,6 +77,8 @@ def _shared_in_the_first_runner(config: Any, kv_cache: Any) -> Iterator[str]:
     drafts = config.speculative_config
     if config.scheduler_config.async_scheduling:
         yield "asynchronous scheduling in vLLM's first model runner (pass --no-async-scheduling)"
+    if config.reasoning_config and len(config.reasoning_config.reasoning_end_token_ids or ()) > 1:
+        yield "reasoning that ends with several tokens in vLLM's first model runner (--reasoning-config)"
     if drafts and kv_cache.has_mamba_layers:
         yield "drafts for state-space layers in vLLM's first model runner (--speculative-config)"
     elif drafts and drafts.method != "ngram":

@@ -35,7 +35,7 @@ class Clock:
         """Of the latest step. A stall moves only its end."""
         self.stalls = 0
         self.lead = 0
-        """Of the table in force."""
+        """Of the table in force, at the calibrated pace."""
         self._earned = 0
         self._longer_grace = 0, 0
         """The end of a step, and its grace."""
@@ -49,17 +49,22 @@ class Clock:
         # Ever larger notches, so that a much slower engine is followed after a few stalls.
         return float(_PACE_NOTCH ** (notches * (notches - 1) // 2 + 1)) if notches else 1.0
 
+    def lead_at(self, time: int) -> int:
+        """Passes take longer at a slower pace. It falls smoothly, unlike the pace, so that marks keep their order."""
+        notches = self._pace.at(time)
+        return round(self.lead * float(_PACE_NOTCH ** (notches * (notches + 1) / 2)))
+
     def grace(self, table: Table, time: int) -> int:
         return round(table.grace * self._hold.factor(time))
 
     def latest_grace(self, table: Table) -> int:
         """Of the latest step, with the lead. It shrinks at half speed at most, so that marks keep their order."""
         since, grace = self._longer_grace
-        return max(self.lead + self.grace(table, self.end), grace - (self.end - since) // 2)
+        return max(self.lead_at(self.end) + self.grace(table, self.end), grace - (self.end - since) // 2)
 
     def keep_grace(self, table: Table, sequences: int = 0) -> None:
         """The host's own time for a step grows with its sequences. It delays every step, but does not add up."""
-        for_these = self.lead + round(self.grace(table, self.end) * (1 + sequences / _SEQUENCES_PER_GRACE))
+        for_these = self.lead_at(self.end) + round(self.grace(table, self.end) * (1 + sequences / _SEQUENCES_PER_GRACE))
         self._longer_grace = self.end, max(for_these, self.latest_grace(table))
 
     def income(self, table: Table, pool: Work) -> Income:

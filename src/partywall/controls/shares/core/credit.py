@@ -128,13 +128,10 @@ def _serve(tariff: Tariff, work: Work, want: Want, wants: Wants, most: Grant, li
         count = max(is_first, _largest(seats, lambda count: tariff.price(adding(wanted, count)), limit))
         return adding(wanted, count), count == alike
     tokens = _largest(min(wanted, room), lambda tokens: tariff.price(adding(tokens)), limit)
-    if is_first:
-        # Deep in a very long prompt, reading the context could otherwise leave a pass no time for new tokens.
-        cost = tariff.cost
-        worthwhile = int(cost.context * before / (cost.token + cost.attention * before))
-        tokens = max(tokens, min(wanted, room, max(wants.least, worthwhile)))
-    if tokens < min(wanted, wants.least) and not is_first:
-        return work, False
+    if tokens < (least := min(wanted, wants.least)):
+        if not is_first:
+            return work, False
+        tokens = min(least, room)
     return adding(tokens), tokens == wanted
 
 

@@ -175,7 +175,8 @@ class Dispatcher(Generic[R]):
         clock, table = self.clock, self.table
         works = self._spend(table) if table else {POOL: self._run_pool()}
         end, grace = (clock.end, clock.latest_grace(table)) if table else (0, 0)
-        self._running.append(step := Step(end, works, self._ended, table, end - clock.began, grace, clock.lead))
+        step = Step(end, works, self._ended, table, end - clock.began, grace, clock.lead_at(end))
+        self._running.append(step)
         self._ended = []
         return step
 

@@ -43,6 +43,8 @@ class Table(NamedTuple):
     """Whether the shares' rows join the pool's forward pass. Otherwise each share has passes of its own."""
     probe: str = ""
     """The digest of the numerics probe. With one, passes are joined only while the engine is seen to be invariant."""
+    context: int = 0
+    """The longest request that any share can hold."""
 
     @property
     def reserved(self) -> float:
@@ -91,9 +93,10 @@ class Table(NamedTuple):
 
     @property
     def longest_pass(self) -> float:
-        """What a share's work may cost at once: enough for the fixed cost of a chunk to be the smaller part."""
+        """What a share's work may cost at once: enough for a chunk's fixed costs to leave room for its tokens."""
         cost = self.cost
-        own = max(2 * cost.empty, 3 * (cost.base + cost.chunk), 1.1 * cost.of(Work(2, 1, chunks=1)))
+        deepest = cost.empty + cost.chunk + 2 * cost.context * self.context
+        own = max(2 * cost.empty, 3 * (cost.base + cost.chunk), 1.1 * cost.of(Work(2, 1, chunks=1)), deepest)
         return own - cost.empty * self.joined
 
     @property
