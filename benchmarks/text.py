@@ -16,6 +16,7 @@ import sys
 import uvloop
 from ruamel.yaml import YAML
 
+from benchmarks import torch_linear
 from benchmarks.harness import OTHER_CORE, key_of, main, policy_file, tenant, vllm
 from benchmarks.headline import served
 from benchmarks.models import experts_checkpoint, hybrid_checkpoint
@@ -41,7 +42,7 @@ OPENINGS = [
     "Bees find their way home by",
 ]
 # The words of each prompt, and the tokens of each reply.
-ACTIVITIES = {"idle": None, "decoding": (5, 300), "reading prompts": (600, 1)}
+ACTIVITIES = {"idle": None, "decoding": (5, 300), "reading prompts": (200, 1)}
 
 
 async def complete(client, name, prompt, tokens, **fields):
@@ -84,7 +85,7 @@ async def probe_regardless_of_the_flag(path):
         return await NumericsCheck(driver, unrecorded, driver.context, 16, 512).run()
 
 
-def compare(label, *flags, replies=4, tokens=24, model=None, is_probed=False):
+def compare(label, *flags, replies=4, tokens=24, is_probed=False, **model):
     control, changes = f"127.0.0.1:{free_port()}", {}
     flags = ("--scheduler-cls", "partywall.vllm.Scheduler", "--enable-prompt-tokens-details", *flags)
     options = {"tenants": TENANTS, "control": control, "canary_kb": 1}
@@ -92,11 +93,14 @@ def compare(label, *flags, replies=4, tokens=24, model=None, is_probed=False):
     def rules(**scheduling):
         return {"scheduling": {"sensitive_tenants": "shares", **scheduling}, "metering": {}}
 
-    with vllm(*flags, model=model, env={"PARTYWALL_CONTROL": control}) as engine:
+    with torch_linear.environment() as env, vllm(*flags, env=env | {"PARTYWALL_CONTROL": control}, **model) as engine:
         with policy_file(engine, "vllm", rules(), **options) as path:
             if is_probed:
-                print(f"{label}, the probe without the flag: {uvloop.run(probe_regardless_of_the_flag(path)).finding}")
-            command = [*PARTYWALL, "calibrate", path, "--write", "--force", "--max-seconds", "40"]
+                print(
+                    f"{label}, the probe without the flag: {uvloop.run(probe_regardless_of_the_flag(path)).finding}",
+                    flush=True,
+                )
+            command = [*PARTYWALL, "calibrate", path, "--write", "--force", "--max-seconds", "20"]
             said = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
             print(*(line for line in said.splitlines() if line.startswith("#")), sep="\n", flush=True)
             ticks = YAML(typ="safe").load(path)["backends"][0]["ticks"]
@@ -119,20 +123,19 @@ def compare(label, *flags, replies=4, tokens=24, model=None, is_probed=False):
 
 
 def bfloat16():
-    compare("SmolLM2, bfloat16", "--dtype", "bfloat16", replies=8, tokens=40)
+    compare("SmolLM2, bfloat16", "--dtype", "bfloat16", replies=3, tokens=12)
 
 
 def float32():
-    compare("SmolLM2, float32", tokens=16, is_probed=True)
+    compare("3 layers, float32", layers=3, replies=8, tokens=16, is_probed=True)
 
 
 def experts():
-    compare("experts, bfloat16", "--dtype", "bfloat16", model=experts_checkpoint(), replies=8, tokens=40)
+    compare("experts, float32", model=experts_checkpoint())
 
 
 def hybrid():
-    flags = ("--dtype", "bfloat16", "--enable-prefix-caching")
-    compare("hybrid, bfloat16", *flags, model=hybrid_checkpoint(), replies=8, tokens=40)
+    compare("hybrid, float32", "--enable-prefix-caching", model=hybrid_checkpoint())
 
 
 if __name__ == "__main__":
