@@ -135,7 +135,7 @@ def experts():
 
 
 def hybrid():
-    compare("hybrid, float32", "--enable-prefix-caching", model=hybrid_checkpoint())
+    compare("hybrid, bfloat16", "--dtype", "bfloat16", "--enable-prefix-caching", model=hybrid_checkpoint())
 
 
 if __name__ == "__main__":
