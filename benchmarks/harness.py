@@ -59,7 +59,7 @@ def tenant(name, **settings):
 def policy_file(engine, kind, rules, *, sensitive=True, tenants=None, store="store.db", others=(), **backend):
     """Quota and budget are on, and set so high that no run meets them, unless `rules` say otherwise."""
     metering = {"per_tenant_query_quota": {"requests": 10**9}, "leakage_budget_bits": 10**6}
-    metering["overrun_allowance_bits"] = 10**6
+    metering |= {"overrun_allowance_bits": 10**6, "stall_allowance_bits": 10**6}
     document = {
         "serving_isolation_policy": {"metering": metering} | rules,
         "backends": [{"name": "main", "url": engine.url, "engine": kind, "check_every": "1h", **backend}, *others],

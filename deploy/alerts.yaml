@@ -13,6 +13,10 @@ groups:
         expr: partywall_route_open == 0 and max_over_time(partywall_route_open[1d]) == 1
         for: 2m
         annotations: {summary: "{{ $labels.route }} on {{ $labels.backend }} is down, or failed its isolation check."}
+      - alert: PartywallBackendClosed
+        expr: max by (job, instance, backend) (partywall_route_open) == 0
+        for: 10m
+        annotations: {summary: "{{ $labels.backend }} has no open route. It is down, or has not passed its isolation check."}
       - alert: PartywallRouteUnproved
         expr: time() - partywall_route_passed_timestamp_seconds > 3600
         annotations: {summary: "{{ $labels.route }} on {{ $labels.backend }} is open, but has passed no check for an hour."}
@@ -26,9 +30,9 @@ groups:
       - alert: PartywallEngineLags
         expr: min_over_time(partywall_engine_lag_seconds[2m]) > 1 or min_over_time(partywall_engine_pace[10m]) > 1
         annotations: {summary: "{{ $labels.backend }} is slower than it was calibrated. Run partywall calibrate."}
-      - alert: PartywallStallBudgetLow
-        expr: partywall_stall_budget_remaining_bits < 0.5 * partywall_stall_budget_bits
-        annotations: {summary: "{{ $labels.backend }} has spent half of its bits for stalls, and its replies are held longer."}
+      - alert: PartywallBackingOff
+        expr: partywall_backoff > 4
+        annotations: {summary: "{{ $labels.backend }} has had many events of the kind {{ $labels.source }}, so its tenants wait longer."}
       - alert: PartywallQuotaLow
         expr: partywall_quota_remaining{kind!="rate"} < 0.2 * partywall_quota_limit
         annotations: {summary: "{{ $labels.tenant }} has used 80% of its quota of {{ $labels.kind }}."}

@@ -9,7 +9,7 @@ import pytest
 
 from devtools.servers import PARTYWALL, free_port, running
 from partywall.controls.core.prices import ON_TIME_BITS, millibits
-from partywall.controls.shares.core.prices import LATE_REQUEST_BITS, QUIET_PERIOD_BITS, decision_bits, share_slip_bits
+from partywall.controls.shares.core.prices import LATE_REQUEST_BITS, share_slip_bits
 from tests.support.processes import partywall
 from tests.support.shares import replace_measured_ticks
 
@@ -24,7 +24,7 @@ INCONCLUSIVE = 3
 
 @pytest.mark.parametrize(
     ("guide", "senders"),
-    [(GUIDE, ["agent", "rag", "chat", *["web"] * 17]), (FLEET_GUIDE, ["clinic", *["blog"] * 19])],
+    [(GUIDE, ["agent", "rag", "chat", *["web"] * 17]), (FLEET_GUIDE, ["clinic", "legal", *["blog"] * 18])],
     ids=["one engine", "a fleet"],
 )
 def test_a_guides_commands_run(guide, senders, tmp_path, monkeypatch):
@@ -66,9 +66,8 @@ def test_the_first_guide_is_short_and_has_few_terms():
 
 
 def test_the_worked_budget_has_the_real_prices():
-    on_time, stall = millibits(ON_TIME_BITS) / 1000, decision_bits(8000, 86_400_000_000, 1)
-    slip = share_slip_bits(131_072)
-    prices = [f"{on_time} bit", f"{LATE_REQUEST_BITS:.0f} bits", f"up to {slip:.0f} bits", f"about {stall:.0f} bits"]
-    prices.append(f"at {QUIET_PERIOD_BITS:.0f} bits")
-    assert all(price in FLEET_GUIDE for price in prices)
-    assert 100_000 * on_time + 100 * slip < 6000 and 140 * stall < 4000
+    on_time, slip = millibits(ON_TIME_BITS) / 1000, share_slip_bits(131_072)
+    assert all(
+        price in FLEET_GUIDE for price in [f"{on_time} bit", f"{LATE_REQUEST_BITS:.0f} bits", f"{slip:.0f} bits"]
+    )
+    assert 100_000 * on_time + 190 * slip < 10_000

@@ -1,87 +1,58 @@
 """B bits admit at most 2^B transcripts."""
 
+import asyncio
+import math
 import random
-from itertools import product
+from collections import defaultdict
 
 import pytest
 
 from partywall.controls.core.prices import ENDINGS, ON_TIME_BITS
 from partywall.controls.shares.core import prices
-from partywall.controls.shares.core.holding import Barrier, slip_deadline
-from partywall.controls.shares.core.messages import Mark
-from partywall.controls.shares.core.table import POOL, Table
-from tests.support.dispatching import COST, SHARES, add, dispatcher_with
+from partywall.controls.shares.core.backoff import bits_for
+from partywall.controls.shares.core.holding import slip_deadline
+from partywall.controls.shares.relay import Relay
+from partywall.net.clock import now, sleep_until
+from tests.shares.test_trouble import api_server, slips
+from tests.support.shares import decisions, engine, shares_policy
+from tests.support.virtual import MemoryTransport, run
+from tests.support.world import chat, world
 
-STEPS, HOLD = 4, 10_000
-GRACE = Table(0, COST, SHARES).grace
-
-
-def transcript(lags, delays, waits_for_all=True):
-    """Two replies take `STEPS` steps. Each step finishes `lags` late, and each part takes `delays` to the gateway.
-
-    Gives when each part left, and how many decisions were charged.
-    """
-    dispatcher, arrivals, clock = dispatcher_with(tick=0), [], 0
-    for slot in range(2):
-        add(dispatcher, str(slot), POOL, 10, 100)
-        entry = dispatcher.entries[str(slot)]
-        entry.stamp = entry.stamp._replace(gateway="g", slot=slot)
-    for number in range(STEPS):
-        clock = max(clock, dispatcher.step(dispatcher.next_time(0)).end + lags[number])
-        dispatcher.engine.queue(POOL).settle()
-        marks = dispatcher.finish(clock, [(entry, False) for entry in dispatcher.entries.values()])
-        for slot, mark in enumerate(marks):
-            before = arrivals[-2][0] if number else 0
-            due = mark.due if waits_for_all else 0
-            arrivals.append(
-                (
-                    max(before, clock + delays[number][slot]),
-                    slot,
-                    Mark(mark.time, due=due, previous=mark.previous * waits_for_all),
-                )
-            )
-
-    barrier, seen, now = Barrier(), [], 0
-    barrier.hold, barrier.pauses_allowed, barrier.period = HOLD, 100, 10**11
-    for slot in range(2):
-        barrier.join(slot, 0)
-    for time, slot, mark in [*sorted(arrivals, key=lambda each: each[0]), (float("inf"), None, None)]:
-        while (due := barrier.next_time(now)) is not None and due < time:
-            now = max(now, due)
-            seen += [(due, part) for step in barrier.release(due, now)[0] for part in sorted(step.parts)]
-        if mark and not barrier.arrive(slot, mark, slot, now := time):
-            seen.append((time, slot))
-    return tuple(seen), dispatcher.clock.stalls + barrier.pauses
+START, TOKENS = 1030, 3
 
 
-def outcomes(**options):
-    rng, seen = random.Random(0), {}
-    for lags in product([0, GRACE + 1, 3 * GRACE, 9 * GRACE], repeat=STEPS):
-        for _ in range(40):
-            delays = [[rng.choice([0, 0, 0, rng.randrange(200_000)]) for _ in range(2)] for _ in range(STEPS)]
-            times, decisions = transcript(lags, delays, **options)
-            seen[times] = min(decisions, seen.get(times, decisions))
+async def transcript(where, moment, seconds):
+    """What two short streams show through the whole gateway, if the engine or its API server pauses once."""
+    api, controls = api_server(app := engine()), {("main", 0): MemoryTransport(app)}
+    async with world(shares_policy(main={"canary_kb": 1}), main=api, controls=controls) as w:
+        assert now() < START
+        await sleep_until(START)
+        replies = asyncio.gather(*(w.send(name, chat(max_tokens=TOKENS, stream=True)) for name in ("prober", "mate")))
+        await asyncio.sleep(moment)
+        (app.shares if where == "core" else api).paused_until = now() + seconds
+        writes = tuple(round(at, 5) for reply in await replies for at, _ in reply.writes)
+        await asyncio.sleep(1)
+        return writes, (*sorted(decisions(w).items()), slips(w))
+
+
+def transcripts_by_events(count):
+    rng, seen = random.Random(0), defaultdict(set)
+    for _ in range(count):
+        writes, events = run(transcript(rng.choice(["core", "api"]), rng.uniform(0.045, 0.07), rng.uniform(0, 0.2)))
+        seen[events].add(writes)
     return seen
 
 
-def weight(seen):
-    """With the prices of a period that has only these steps."""
-    price = prices.decision_bits(1, STEPS)
-    return sum(2 ** (-decisions * price) for decisions in seen.values()), price
+def test_every_transcript_of_a_small_case_is_that_of_its_events():
+    seen = transcripts_by_events(40)
+    assert len(seen.pop((0,))) == 1 and set(seen) == {(("stall", 1), 0), (("pause", 1), 0)}
+    # An event is at one of the replies' steps, and these pauses reach only the first four rungs.
+    assert all(1 < len(each) <= 4 * TOKENS for each in seen.values())
 
 
-def test_every_transcript_of_a_small_case_is_one_of_so_many_decisions():
-    seen = outcomes()
-    total, price = weight(seen)
-    assert len(seen) > 1000 and list(seen.values()).count(0) == 1 and total <= 2**prices.QUIET_PERIOD_BITS
-    for most in range(4):
-        # Each decision is at one step, of one of two kinds, and has a rung.
-        fitting = sum(decisions <= most for decisions in seen.values())
-        assert fitting <= (1 + 2 * STEPS * 8) ** most <= 2 ** (most * price)
-
-
-def test_the_leaky_twin_lets_each_part_leave_without_the_others():
-    assert list(outcomes(waits_for_all=False).values()).count(0) > 1
+def test_the_leaky_twin_lets_each_part_leave_when_it_comes(monkeypatch):
+    monkeypatch.setattr(Relay, "arrive", lambda self, reply, mark, parts: reply.hand_over(parts) or True)
+    assert len(transcripts_by_events(10)[(0,)]) > 1
 
 
 @pytest.mark.parametrize("has_grammar", [False, True])
@@ -97,14 +68,11 @@ def test_the_outcomes_of_one_request_weigh_at_most_one(has_grammar):
         slips * 2 ** -prices.share_slip_bits(tokens, has_grammar),
     ]
     assert sum(weights) <= 1 + 1e-9
-    assert 2 ** prices.running_bits(tokens, has_grammar) >= prices.engine_outcomes(tokens, has_grammar) - 1e-6
 
 
-@pytest.mark.parametrize("steps", [1, 40, 10**7])
-def test_the_decisions_of_a_period_weigh_at_most_one(steps):
-    chances = steps * len(prices.DECISION_KINDS)
-    something = prices.DECISION_OUTCOMES * 2 ** -prices.decision_bits(1, steps)
-    assert 2**-prices.QUIET_PERIOD_BITS * (1 + something) ** chances <= 1
+@pytest.mark.parametrize(("events", "choices"), [(1, 64), (5, 64), (30, 64), (80, 10**9)])
+def test_so_many_events_have_no_more_outcomes_than_their_bits(events, choices):
+    assert math.log2(sum(math.comb(choices, count) for count in range(events + 1))) <= bits_for(events, choices)
 
 
 def test_a_reply_that_slips_ends_at_one_of_a_few_times():

@@ -7,7 +7,7 @@ import pytest
 
 from partywall.controls.core.prices import millibits
 from partywall.controls.shares.core.dispatch import Dispatcher
-from partywall.controls.shares.core.prices import LATE_REQUEST_BITS, share_slip_bits
+from partywall.controls.shares.core.prices import LATE_REQUEST_BITS
 from partywall.controls.shares.core.step_cost import total
 from partywall.controls.shares.relay import Relay
 from partywall.net.clock import now, sleep_until
@@ -222,8 +222,7 @@ async def test_a_late_request_joins_at_a_rung_and_is_charged():
         # Compiling took from 150 to 210 ms, and the rungs near that are 7 and 15 ticks after the stamp.
         assert len(ends) <= 4 and max(ends) - min(ends) >= 3
         assert w.state("prober").events["slips"] == 7
-        in_hand = 4 * millibits(share_slip_bits(1, True))
-        assert w.account("prober", "leakage").remaining == 6_000_000 - in_hand - 7 * millibits(LATE_REQUEST_BITS)
+        assert w.account("prober", "leakage").remaining == 10_000_000 - 7 * millibits(LATE_REQUEST_BITS)
 
 
 @pytest.mark.parametrize("channel", ["arrival", "batching"])

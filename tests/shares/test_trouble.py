@@ -1,25 +1,22 @@
 """Trouble slows the service, costs about one decision, and locks nobody out."""
 
 import asyncio
-import itertools
 
 import pytest
 
+from partywall.controls.shares.core.backoff import Backoff, Level
 from partywall.controls.shares.core.holding import Barrier
 from partywall.controls.shares.core.messages import Mark
 from partywall.controls.shares.core.prices import share_slip_bits
-from partywall.gateway.ledger.account import Account
 from partywall.net.clock import now, sleep_until
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from partywall.sim.shares import SchedulerSettings
-from tests.support.replicas import replicas
 from tests.support.shares import FOLLOWING, SECRET, TICKS, decisions, engine, shares_policy
 from tests.support.virtual import MemoryTransport
 from tests.support.world import EPOCH, chat, world
 
 NAMES = ("victim", "other", "prober", "mate")
-COST = 27
 
 
 async def busy(w, seconds, names=NAMES, streams=2, **fields):
@@ -41,10 +38,6 @@ def failed(replies):
 
 def slips(w):
     return sum(w.state(name).events["slips"] for name in NAMES)
-
-
-def common_bits(w):
-    return w.backend().controls[-1].funds.common.account.used / 1000
 
 
 def api_server(app):
@@ -79,11 +72,8 @@ async def test_each_pause_of_the_engine_is_one_decision_and_a_line_in_the_log(ti
             app.shares.paused_until = now() + 3
 
     async with world(shares_policy(ticks=ticks), main=(app := engine())) as w:
-        await w.send("prober", chat())
-        before = common_bits(w)
         replies, _ = await asyncio.gather(busy(w, 45), pauses())
         assert not failed(replies) and not slips(w) and decisions(w) == {"stall": 5}
-        assert 5 * 24 < common_bits(w) - before < 5 * 30
         assert [record.getMessage() for record in caplog.records].count("engine_stall") == 5
 
 
@@ -125,46 +115,14 @@ async def test_short_pauses_that_keep_coming_lengthen_the_hold_until_they_fit_it
     async def pauses():
         while True:
             await asyncio.sleep(1.01)
-            api.paused_until = now() + 0.09
+            api.paused_until = now() + 0.15
 
     api, controls = api_server(app := engine()), {("main", 0): MemoryTransport(app)}
     async with world(shares_policy(), main=api, controls=controls) as w:
         pausing = asyncio.create_task(pauses())
         assert not failed(await busy(w, 60, ("prober",), 1, max_tokens=2000))
         pausing.cancel()
-        assert 2 <= decisions(w)["pause"] <= 8
-
-
-async def test_as_the_budget_drains_the_hold_grows_so_that_it_lasts():
-    async def pauses():
-        while True:
-            await asyncio.sleep(3)
-            app.shares.paused_until = now() + 0.6
-
-    async with world(shares_policy(metering={"leakage_budget_bits": 3000}), main=(app := engine())) as w:
-        pausing = asyncio.create_task(pauses())
-        assert not failed(await busy(w, 200, ("prober",), 2, max_tokens=1000))
-        pausing.cancel()
-        assert decisions(w)["stall"] < 15 and common_bits(w) < 0.4 * 3000
-
-
-@pytest.mark.parametrize("when_spent", ["refuse", "alert"])
-async def test_a_tenant_sees_no_more_stalls_than_its_budget_pays_for(when_spent):
-    document = shares_policy()
-    document["tenants"][-1]["metering"] = {"leakage_budget_bits": 500, "when_spent": when_spent}
-    async with world(document, main=(app := engine())) as w:
-        long = asyncio.gather(*(w.send(name, chat(max_tokens=3000, stream=True)) for name in ("prober", "mate")))
-        for _ in range(5):
-            await asyncio.sleep(2)
-            app.shares.paused_until = now() + 0.5
-        cut = failed(await long)
-        refused = failed([await w.send(name, chat()) for name in ("prober", "mate")])
-        if when_spent == "alert":
-            assert not cut and not refused
-        else:
-            assert (len(cut), [reply.json["error"]["code"] for reply in refused]) == (1, ["stall_budget_spent"])
-            gaps = [later - earlier for (earlier, _), (later, _) in itertools.pairwise(cut[0].writes)]
-            assert sum(gap > 0.3 for gap in gaps) * COST <= 0.4 * 500
+        assert 0 < decisions(w)["pause"] - w.backend().plan.table.backoff.free < 5
 
 
 @pytest.mark.parametrize("when_spent", ["refuse", "alert"])
@@ -172,29 +130,15 @@ async def test_a_tenant_whose_slips_cannot_be_paid_for_is_refused_unless_it_only
     document = shares_policy(metering={"leakage_budget_bits": 1000, "when_spent": when_spent})
     async with world(document, main=engine(mask=1)) as w:
         long = asyncio.create_task(w.send("prober", chat(max_tokens=5000, stream=True)))
-        slow = [await w.send("prober", chat(structured_outputs={"regex": "a"})) for _ in range(25)]
+        slow = [await w.send("prober", chat(structured_outputs={"regex": "a"})) for _ in range(45)]
         assert (await w.send("mate", chat())).status == 200
         if when_spent == "alert":
             assert {reply.status for reply in slow} == {400} and not failed([await long])
             assert "limit_passed" in [record.getMessage() for record in caplog.records]
         else:
             assert slow[-1].json["error"]["code"] == "leakage_budget_exceeded"
-            assert 10 < sum(reply.status == 400 for reply in slow) <= 600 // share_slip_bits(4, True)
+            assert 10 < sum(reply.status == 400 for reply in slow) <= 1000 // share_slip_bits(4, True)
             await long
-
-
-async def test_several_gateways_pay_for_a_stall_once_between_them():
-    async with replicas(shares_policy(), 3, main=(app := engine())) as fleet:
-        await asyncio.gather(*(w.send("prober", chat()) for w in fleet))
-        accounts = [w.backend().controls[-1].funds.common.account for w in fleet]
-        paid, take = [], Account.take
-        for account in accounts:
-            account.take = lambda amount, account=account: paid.append(amount) or take(account, amount)
-        load = asyncio.gather(*(busy(w, 4, ("prober",), 1, max_tokens=400) for w in fleet))
-        await asyncio.sleep(0.5)
-        app.shares.paused_until = now() + 1
-        await load
-        assert [decisions(w) for w in fleet] == [{"stall": 1}] * 3 and len(list(filter(None, paid))) == 1
 
 
 @pytest.mark.parametrize("status", [429, 503])
@@ -322,22 +266,12 @@ def test_a_step_of_only_a_dropped_stream_holds_nobody_up():
 def test_the_hold_after_a_pause_does_not_follow_the_steps_that_it_held():
     def hold_after_pauses(other_steps):
         barrier = Barrier()
-        barrier.hold, barrier.pauses_allowed, barrier.period = 10_000, 100, 86_400_000_000
+        barrier.hold, barrier.level = 10_000, Level(Backoff(free=1))
         for first in (1_000_000, 2_000_000, 3_000_000):
             for time in (first, *(first + later for later in other_steps)):
-                barrier.arrive(0, Mark(time, due=1), "part", first + 16_000)
+                barrier.arrive(0, Mark(time, due=1), "part", first + 26_000)
             while barrier.first:
-                barrier.release(time := barrier.next_time(max(first + 16_000, time)), time)
+                barrier.release(time := barrier.next_time(max(first + 26_000, time)), time)
         return barrier.pauses, barrier.hold_at(10_000_000)
 
     assert hold_after_pauses([]) == hold_after_pauses([4000]) and hold_after_pauses([])[1] > 10_000
-
-
-async def test_bits_in_hand_are_taken_again_in_each_period():
-    async with world(shares_policy(metering={"leakage_period": "100s"}), main=engine()) as w:
-        used = []
-        for _ in range(2):
-            assert not failed(await busy(w, 1))
-            used.append((common_bits(w), w.backend().controls[-1].funds.common._is_current))
-            await asyncio.sleep(150)
-        assert used[0] == used[1] and used[0][0] > 4 * 15

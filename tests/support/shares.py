@@ -1,6 +1,6 @@
 """A policy with shares, and a simulated engine that has the scheduler."""
 
-import asyncio
+from collections import Counter
 
 from partywall.calibrate.proposals import write_into
 from partywall.policy.loading import load_policy
@@ -56,10 +56,4 @@ def link_of(w, name="main"):
 
 def decisions(w, name="main"):
     """How many of each kind of event all the backend's tenants have seen."""
-    return {kind: count for kind, count in w.backend(name).controls[-1].funds.decisions.items() if count}
-
-
-async def until_the_last_reply(funds):
-    """The leaky twin of `Funds._outlast_replies`."""
-    while funds.running.total():
-        await asyncio.sleep(1)
+    return dict(sum((relay.levels.events for relay in w.backend(name).controls[-1].relays.values()), Counter()))

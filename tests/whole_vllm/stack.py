@@ -21,7 +21,7 @@ PROMPT = "Name some birds."
 POLICY = """
 serving_isolation_policy:
   scheduling: {{sensitive_tenants: shares, share: 25%}}
-  metering: {{leakage_budget_bits: 100000000}}
+  metering: {{leakage_budget_bits: 100000000, stall_allowance_bits: 100000000}}
 backends:
   - name: main
     url: "http://127.0.0.1:{port}"

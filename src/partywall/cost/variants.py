@@ -23,6 +23,7 @@ _METERING = {
     "per_tenant_query_quota": {"requests": 10**12},
     "leakage_budget_bits": BUDGET_BITS,
     "overrun_allowance_bits": BUDGET_BITS,
+    "stall_allowance_bits": BUDGET_BITS,
 }
 
 

@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 from prometheus_client.metrics_core import Metric
 
@@ -20,6 +21,7 @@ from partywall.gateway.ledger.ledger import Ledger
 from partywall.gateway.refusal import Refusal, invalid
 from partywall.gateway.release.interface import Schedule
 from partywall.gateway.release.timer import DeadlineTimer
+from partywall.gateway.store.interface import Store
 from partywall.gateway.store.leases import Leases
 from partywall.net.response import Transport
 from partywall.policy.plan import BackendPlan, TenantPlan
@@ -35,9 +37,12 @@ class Services:
     timer: DeadlineTimer
     leases: Leases
     ledger: Ledger
+    store: Store
     connect_control: Callable[[BackendPlan, int], Transport]
     lasting: dict[str, tuple[Any, asyncio.Task[None]]] = field(default_factory=dict)
     """What outlives a backend that a reload replaces, each with its task."""
+    in_use: WeakValueDictionary[str, Any] = field(default_factory=WeakValueDictionary)
+    """What an engine's old backend and its new one share, for as long as either uses it."""
 
 
 @dataclass(slots=True)

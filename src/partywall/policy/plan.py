@@ -1,15 +1,15 @@
 """A policy with every default, override and consequence worked out. The gateway and `check` both read this."""
 
 import hashlib
-import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from partywall.controls.partition.core.salts import Scope
+from partywall.controls.shares.core.backoff import Backoff, backoff_within, least_bits
 from partywall.controls.shares.core.messages import microseconds
-from partywall.controls.shares.core.prices import decision_bits
+from partywall.controls.shares.core.prices import SHORTEST_OUTAGE, delay_choices, outage_choices
 from partywall.controls.shares.core.step_cost import StepCost
 from partywall.controls.shares.core.table import POOL, Share, Table, usual_tick
 from partywall.net.address import Address
@@ -24,9 +24,6 @@ Openness = tuple[Literal["closed", "bounded", "open"], str]
 """What others can learn of a tenant through one channel, and why."""
 SHARED_TURN = ""
 MASKED_MAX_TOKENS = 1024
-STALL_PART = 0.4
-"""Of a tenant's budget under shares, for what all the tenants of a backend see."""
-_NO_BUDGET = 1e9
 # On a private replica only canaries use the pool. While the clock follows the pool, the shares get its idle time too.
 _PRIVATE_TIME, _PRIVATE_TIME_WITH_A_TICK, _PRIVATE_MEMORY = 0.5, 0.9, 0.95
 
@@ -256,7 +253,7 @@ class BackendPlan:
             cost=cost,
             shares=self.shares,
             grace=microseconds(ticks.holds[0]),
-            period=microseconds(self.rules.metering.leakage_period),
+            backoff=self.backoffs[0],
             chunk_spacing=microseconds(ticks.chunk_spacing),
             joined=self.joins_passes,
             probe=ticks.probe_digest or "" if self.joins_passes else "",
@@ -264,30 +261,28 @@ class BackendPlan:
         if ticks.kv_tokens:
             held = ticks.kv_tokens * max(map(table.memory, table.parts), default=0)
             table = table._replace(context=int(min(held, ticks.context_tokens or held)))
-        # Half are the scheduler's stalls, and half a gateway's pauses.
-        decisions = self.stall_bits / decision_bits(table.shortest_step, table.period, self.config.ranks or 1)
-        return table._replace(stalls=max(2.0, decisions / 2 / (self.config.ranks or 1)))
+        return table
 
     def with_ticks(self, ticks: Ticks) -> "BackendPlan":
         return replace(self, config=self.config.model_copy(update={"ticks": ticks}))
 
-    @cached_property
-    def stall_bits(self) -> float:
-        """What the decisions that all its tenants see should cost in a period. Holds grow to keep them within it."""
-        return STALL_PART * (self.rules.metering.budget or _NO_BUDGET)
+    @property
+    def _sources(self) -> list[tuple[float, int, int]]:
+        """For stalls and pauses, and then for outages: the choices of one event, the period, and the least delay."""
+        ticks = self.config.ticks
+        assert ticks
+        period, step = microseconds(self.rules.metering.leakage_period), max(1.0, 1000 * step_cost(ticks.step).empty)
+        delays = delay_choices(step, period), period, max(1, microseconds(min(ticks.holds)))
+        return [delays, (outage_choices(step, period), period, SHORTEST_OUTAGE)]
 
-    def stall_bound(self, tenant: TenantPlan) -> float:
-        """How many of those bits this tenant may see. It is not served beyond that."""
-        metering = tenant.rules.metering
-        if metering.bound is None:
-            return math.inf
-        periods = max(1.0, metering.leakage_period / self.rules.metering.leakage_period)
-        return (
-            STALL_PART
-            * metering.bound
-            / periods
-            / len({each.group or each.name for each in tenant.backends if each.has_shares})
-        )
+    @cached_property
+    def backoffs(self) -> list[Backoff]:
+        sources = self._sources if self.config.ticks else []
+        return [backoff_within(self.rules.metering.stall_allowance_bits, *source) for source in sources]
+
+    @property
+    def least_stall_allowance(self) -> float:
+        return max(least_bits(*source) for source in self._sources)
 
     @cached_property
     def routes(self) -> tuple[str, ...]:

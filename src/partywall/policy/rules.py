@@ -15,6 +15,7 @@ SHARED_KEYS = {
     "lending",
     "batches",
     "overrun_allowance_bits",
+    "stall_allowance_bits",
     "total_in_flight_mb",
 }
 
@@ -112,6 +113,8 @@ class Metering(Section):
     """The estimated cost of an unmasked query beside a sensitive tenant."""
     overrun_allowance_bits: Annotated[Amount, Field(ge=32)] = 2000.0
     """Per backend with windows, per `leakage_period`."""
+    stall_allowance_bits: Amount = 2000.0
+    """Under shares: what one source of stalls, pauses or outages may show in a `leakage_period`."""
     when_spent: Literal["refuse", "alert"] = "refuse"
     """`alert` counts and warns, and goes on serving, when a budget of bits or the `enforced` quota is spent."""
 

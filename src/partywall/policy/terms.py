@@ -4,7 +4,14 @@ from partywall.controls.core.demand import Costs
 from partywall.controls.core.prices import ON_TIME_BITS, millibits
 from partywall.controls.pacing.core.prices import slip_bits
 from partywall.controls.shares.core.table import POOL
-from partywall.controls.shares.terms import added_wait, describe_budget, describe_share, share_terms, share_warnings
+from partywall.controls.shares.terms import (
+    added_wait,
+    describe_budget,
+    describe_share,
+    most_it_can_learn,
+    share_terms,
+    share_warnings,
+)
 from partywall.controls.windows.terms import largest_request, usable_seconds, window_cost, window_warnings
 from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, TenantPlan
 from partywall.policy.values import format_duration
@@ -23,6 +30,8 @@ def terms_of(tenant: TenantPlan) -> dict[str, str]:
     }
     for backend in tenant.backends:
         terms |= share_terms(backend, tenant) if backend.has_shares else {}
+    if most := most_it_can_learn(tenant):
+        terms["the most that it can learn"] = most
     if costs := [cost for backend in tenant.backends if (cost := _cost_to_others(backend, tenant))]:
         terms["what it costs the others"] = "; ".join(costs)
     refused = {route for backend in tenant.backends for route in backend.abilities.routes}

@@ -1,5 +1,6 @@
 """What `check`, `budget` and `calibrate` print."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -29,13 +30,15 @@ _BASES = {
     "": "",
 }
 _NAMES_SHOWN = 8
+# Enough to reserve a slip for fifty requests at once.
+_LEAST_PROPOSED_BITS = 2000
 _ASSESSMENT_LEGEND = (
     "A bounded leak is limited to a budget of bits, or to what its row says. The pool is the tenants that have no "
     "share. A slip is a reply that is late, and a stall is a delay of the whole engine. Numerics are the rounding "
     "errors that follow a batch's shape, and can change a reply's text."
 )
 _STATEMENT_LEGEND = (
-    "The account nearest to its limit is first. `used` includes what running requests have reserved, so it can fall. "
+    "The account nearest to its limit is first. `used` includes the tokens that running requests have reserved. "
     "A gateway draws some of each limit ahead of need, and gives that back when it stops."
 )
 
@@ -102,6 +105,9 @@ def print_statement(console: Console, entries: list["Entry"]) -> None:
             duration(entry.seconds_left or None),
         )
     console.print(rows)
+    if spent := [entry.used for entry in entries if entry.kind == "leakage" and entry.used]:
+        proposed = max(_LEAST_PROPOSED_BITS, 100 * math.ceil(2 * max(spent) / 100))
+        say(console, f"If this period is typical and nearly over, `leakage_budget_bits: {proposed}` is twice enough.")
     say(console, _STATEMENT_LEGEND, "dim")
 
 

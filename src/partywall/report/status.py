@@ -29,14 +29,15 @@ def print_status(console: Console, status: Status, declared: list[str]) -> None:
         say(console, f"The policy has backends that the gateway lacks: {', '.join(missing)}. Reload it.", "yellow")
     for replica in status.replicas:
         console.print()
-        say(console, f"{replica.name}: {replica.problem or 'serving'}", "bold")
+        cause = replica.controls.get("degraded")
+        say(console, f"{replica.name}: {replica.problem or (f'degraded: {cause}' if cause else 'serving')}", "bold")
         placed = ", ".join([*replica.sensitive_tenants, f"{replica.ordinary_tenants} ordinary tenants"])
         say(console, f"Placed here: {placed}. Ordinary requests now: {replica.ordinary_requests}.", indent=2)
         if "pace" in (figures := replica.controls):
             stalls = f"{figures['stalls']} stalls since the gateway started"
-            say(
-                console, f"Pace {figures['pace']:.2f}; {stalls}; {figures['stall_bits_left']:,.0f} bits left.", indent=2
-            )
+            say(console, f"Pace {figures['pace']:.2f}; {stalls}.", indent=2)
+            most = f"{figures['most_bits']:,.0f} bits a period"
+            say(console, f"Through this process, its trouble can tell a tenant {most}, beside its budget.", indent=2)
             say(console, f"The shares' forward passes run {figures['batches']}.", indent=2)
             for name, share in figures["shares"].items():
                 state = (

@@ -14,14 +14,14 @@ from partywall.controls.shares import metrics
 from partywall.controls.shares.canary import check_numerics, check_shares
 from partywall.controls.shares.connection import share_seal
 from partywall.controls.shares.core.messages import Status, microseconds
-from partywall.controls.shares.core.prices import running_bits, share_slip_bits
+from partywall.controls.shares.core.prices import share_slip_bits
 from partywall.controls.shares.core.spacing import Lateness, Spacer
 from partywall.controls.shares.core.table import POOL, divide
-from partywall.controls.shares.funds import Funds
+from partywall.controls.shares.levels import Levels, levels_of
 from partywall.controls.shares.link import NoProof, ShareLink
 from partywall.controls.shares.numerics import COMPLETIONS
 from partywall.controls.shares.own_requests import fetch_canary, probe_engine
-from partywall.controls.shares.relay import Relay, budget_spent, engine_down
+from partywall.controls.shares.relay import Relay, engine_down
 from partywall.controls.shares.release import HeldRelease, Terms
 from partywall.controls.shares.stamped import not_in_force
 from partywall.errors import UserError
@@ -31,8 +31,6 @@ from partywall.gateway.backend.health import Finding
 from partywall.gateway.backend.ticket import Answer, Ticket
 from partywall.gateway.background import all_of
 from partywall.gateway.control import Admission, Control, Services
-from partywall.gateway.ledger.meter import Meter
-from partywall.gateway.ledger.terms import stall_account
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.release.interface import Recipient, Release, Schedule
 from partywall.net.clock import sleep_until
@@ -45,8 +43,8 @@ _DESCRIBED_POLL_SECONDS = 0.25
 class Shares(Control):
     def __init__(self, backend: Backend, services: Services) -> None:
         super().__init__(backend, services)
-        self.link = ShareLink(backend.plan, services.connect_control, share_seal(), services.epoch, self._take_statuses)
-        self.funds = Funds(backend, services, self._cut_the_spent)
+        connect, epoch = services.connect_control, services.epoch
+        self.link = ShareLink(backend.plan, connect, share_seal(), epoch, self._levels, self._take_statuses)
         self.relays: dict[int, Relay] = {}
         self._spacers: defaultdict[str, Spacer] = defaultdict(Spacer)
         self._lateness: defaultdict[tuple[str, str], Lateness] = defaultdict(Lateness)
@@ -60,9 +58,7 @@ class Shares(Control):
     def refusal(self, tenant: TenantPlan) -> Refusal | None:
         if not self.backend.reachable or any(relay.is_down for relay in self.relays.values()):
             return engine_down()
-        if tenant.share != POOL and not self.link.serves(tenant.share):
-            return not_in_force()
-        return self.funds.refusal(tenant)
+        return None if tenant.share == POOL or self.link.serves(tenant.share) else not_in_force()
 
     def admit(self, admission: Admission) -> None:
         backend, tenant, tokens = self.backend, admission.tenant, admission.demand.tokens
@@ -77,7 +73,7 @@ class Shares(Control):
         relay, spacer = self._relay(admission.rank or 0), self._spacers[tenant.share]
         # A grammar that compiles slowly says nothing about other tenants' requests, and must not hold them up.
         lateness, ticks = self._lateness[tenant.share, tenant.name if has_grammar else ""], backend.config.ticks
-        terms = Terms(self.link, relay, self.funds, tenant, ticks, most_tokens, has_grammar, spacer, lateness)
+        terms = Terms(self.link, relay, tenant, ticks, most_tokens, has_grammar, spacer, lateness)
         admission.schedule = InShare(self, terms, admission.demand.costs.size, admission.schedule)
 
     def streams_seen_by(self, share: str, time: float) -> int:
@@ -85,14 +81,10 @@ class Shares(Control):
         return sum(self._spacers[each].streams_at(time) for each in seen)
 
     async def keep(self) -> None:
-        try:
-            while not self.backend.first_model:
-                await asyncio.sleep(_DESCRIBED_POLL_SECONDS)
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self.funds.keep())
-                await self.link.keep(lambda: self.backend.ranks, partial(check_shares, self.backend, self.link))
-        finally:
-            self.funds.retire()
+        while not self.backend.first_model:
+            await asyncio.sleep(_DESCRIBED_POLL_SECONDS)
+        await all_of(self._relay(rank).resume() for rank in range(self.backend.ranks))
+        await self.link.keep(lambda: self.backend.ranks, partial(check_shares, self.backend, self.link))
 
     async def take_policy(self, plan: BackendPlan) -> None:
         link = self.link
@@ -112,9 +104,8 @@ class Shares(Control):
     def follow(self, plan: BackendPlan) -> None:
         if self.link.plan is not plan:
             self.link.propose(plan)
-        self.services.ledger.account(stall_account(plan))
-        for relay in self.relays.values():
-            self._set_terms(relay)
+        for rank, relay in self.relays.items():
+            self._set_terms(rank, relay)
 
     async def settle(self) -> None:
         await self.link.settled.wait()
@@ -130,32 +121,32 @@ class Shares(Control):
         return partial(fetch_canary, self.link) if self.link.is_agreed else None
 
     def status(self) -> dict[str, object]:
-        return metrics.status_of(self.link, self.funds)
+        return metrics.status_of(self.link, self.relays)
 
     @staticmethod
     def metrics(controls: list["Shares"]) -> Iterator[Metric]:
-        return metrics.of_shares([(control.link, control.funds, control.relays) for control in controls])
+        return metrics.of_shares([(control.link, control.relays) for control in controls])
 
     def _relay(self, rank: int) -> Relay:
         if not (relay := self.relays.get(rank)):
             probe = partial(probe_engine, self.backend, self.link, rank)
-            relay = self.relays[rank] = Relay(self.link, rank, self.funds, self.services.timer, probe)
-            self._set_terms(relay)
+            relay = self.relays[rank] = Relay(
+                self.link, rank, self._levels(rank, self.backend.plan), self.services.timer, probe
+            )
+            self._set_terms(rank, relay)
         return relay
 
-    def _set_terms(self, relay: Relay) -> None:
-        ticks, table, barrier = self.backend.config.ticks, self.backend.plan.table, relay.barrier
-        assert ticks and table
-        barrier.hold, barrier.pauses_allowed, barrier.period = microseconds(ticks.holds[1]), table.stalls, table.period
+    def _levels(self, rank: int, plan: BackendPlan) -> Levels:
+        return levels_of(plan, rank, self.services)
 
-    def _take_statuses(self, statuses: list[Status], clock_moved: bool) -> None:
-        if clock_moved:
-            self.funds.decide("offset", milliseconds=round(1000 * (self.link.epoch - self.link.own_epoch)))
+    def _set_terms(self, rank: int, relay: Relay) -> None:
+        assert self.backend.config.ticks
+        relay.levels = self._levels(rank, self.backend.plan)
+        relay.barrier.hold, relay.barrier.level = microseconds(self.backend.config.ticks.holds[1]), relay.levels.pauses
+
+    def _take_statuses(self, statuses: list[Status]) -> None:
         for rank, status in enumerate(statuses):
             self._relay(rank).count(status.scheduler, status.stalls, status.misses)
-
-    async def _cut_the_spent(self, payer: str | None) -> None:
-        await all_of(relay.cut_the_spent(payer) for relay in self.relays.values())
 
 
 class InShare(Schedule):
@@ -163,11 +154,10 @@ class InShare(Schedule):
 
     def __init__(self, shares: Shares, terms: Terms, size: int, inner: Schedule) -> None:
         self._shares, self._terms, self._size, self._inner = shares, terms, size, inner
-        self.worst_bits = running_bits(terms.most_tokens, terms.has_grammar)
+        self.worst_bits = share_slip_bits(terms.most_tokens, terms.has_grammar)
 
-    async def wait(self, time: float, meter: Meter) -> float:
-        terms, slip = self._terms, share_slip_bits(self._terms.most_tokens, self._terms.has_grammar)
-        await terms.funds.prepare(terms.tenant, meter, slip, terms.link.own_epoch + time)
+    async def wait(self, time: float) -> float:
+        terms = self._terms
         streams = self._shares.streams_seen_by(terms.tenant.share, time)
         allowance = terms.ticks.allowance_for(self._size, terms.has_grammar, streams)
         time, backlog = terms.spacer.take(time, terms.ticks.spacing_for(self._size))
@@ -180,6 +170,4 @@ class InShare(Schedule):
         # Any of this may have changed while the request waited.
         if refusal := shares.refusal(terms.tenant) or shares.backend.refusal(to.ticket.dialect.name):
             raise replace(refusal, was_sent=False)
-        if terms.funds.is_spent(terms.tenant):
-            raise budget_spent()
         return HeldRelease(to, terms, self._inner, time, time + self._allowance)

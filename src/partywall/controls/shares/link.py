@@ -9,12 +9,15 @@ Invariants:
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from typing import Literal
 
 from partywall.controls.shares.connection import ConnectControl, Connection, ControlError
 from partywall.controls.shares.core.messages import Proposal, Status, microseconds
-from partywall.controls.shares.core.prices import DECISION_OUTCOMES
+from partywall.controls.shares.core.offset import Offset
+from partywall.controls.shares.core.prices import SHORTEST_OUTAGE
 from partywall.controls.shares.core.table import POOL
+from partywall.controls.shares.levels import Levels
 from partywall.controls.shares.seal import Seal
 from partywall.gateway.background import all_of
 from partywall.gateway.events import note, warn
@@ -35,7 +38,6 @@ TRANSITIONS: dict[ShareStanding, dict[LinkEvent, ShareStanding]] = {
 _POLL_SECONDS, _RESEND_SECONDS = 0.25, 0.1
 # A new table starts at a stated time, so that its first step does not follow the engine's lag.
 _LEAD_SECONDS = 2 * _POLL_SECONDS
-_OFFSET_UNIT = 0.002
 _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2.0, 300.0
 
 
@@ -54,9 +56,11 @@ class ShareLink:
         connect: ConnectControl,
         seal: Seal,
         epoch: float,
-        on_poll: Callable[[list[Status], bool], None],
+        levels: Callable[[int, BackendPlan], Levels],
+        on_poll: Callable[[list[Status]], None],
     ) -> None:
-        """`on_poll` is given each rank's status, and whether the offset between the clocks had to be corrected."""
+        """`on_poll` is given each rank's status."""
+        self._levels, self._offset = levels, Offset(now())
         self.seal, self.own_epoch, self._connect, self._on_poll = seal, epoch, connect, on_poll
         self.epoch = epoch
         """With the loop's time, this gives the scheduler's time of day."""
@@ -66,7 +70,7 @@ class ShareLink:
         self._proposal = Proposal(None, 0)
         self._has_hang_ups = asyncio.Event()
         self._doubts = self._failures = 0
-        self._check_due = 0.0
+        self._check_due, self._polled_at = 0.0, now()
         self._logged: object = ()
         self._is_apart = False
         self._failure: str | None = None
@@ -134,7 +138,8 @@ class ShareLink:
                     await self._poll(proposal := self._proposal)
                     if proposal is self._proposal and (not checking or checking.done()):
                         checking = checks.create_task(self._check(proposal, check))
-                    await sleep_until(next_multiple(_POLL_SECONDS, -self.own_epoch))
+                    await sleep_until(due := next_multiple(_POLL_SECONDS, -self.own_epoch))
+                    self._polled_at, self.epoch = due, self.own_epoch + self._offset.at(due)
         finally:
             self.statuses, self.is_closed = [], True
             self._record("disagree", self._standings)
@@ -158,7 +163,13 @@ class ShareLink:
 
     async def _poll(self, proposal: Proposal) -> None:
         varies = bool(proposal.table and proposal.table.probe in self._mismatched)
-        offers = (connection.offer(proposal, self.plan.member_names, varies) for connection in self._connections)
+        plan = self.plan
+        offers = (
+            connection.offer(
+                replace(proposal, level=self._levels(rank, plan).stalls.zero_at), plan.member_names, varies
+            )
+            for rank, connection in enumerate(self._connections)
+        )
         try:
             self.statuses = await all_of(offers)
         except ControlError as error:
@@ -180,10 +191,9 @@ class ShareLink:
             cause = "the engine no longer passes the check for batch invariance, so its sensitive tenants are slower"
             warn("passes_apart", backend=self.plan.name, cause=cause)
         self._is_apart = is_apart
-        is_serving, epoch = self.is_checked, self.epoch
         if is_off := not self._follow_clock():
             self.problem = "the scheduler's clock is off, and `control` answers too slowly to tell by how much"
-        self._on_poll(statuses, is_serving and epoch != self.epoch)
+        self._on_poll(statuses)
         self._standings = {name: self._standings[name] for name in (POOL, *self.plan.shares)}
         for name in self._standings:
             is_same = all(each.table and each.table.terms_of(name) == table.terms_of(name) for each in statuses)
@@ -191,13 +201,19 @@ class ShareLink:
             self._record("agree" if is_same and is_offered and not is_off else "disagree", [name])
 
     def _follow_clock(self) -> bool:
-        """The offset changes only when it is surely wrong, since a measurement also shows how busy the engine is."""
-        low, high = self._connections[0].offset
-        if low - _OFFSET_UNIT <= self.epoch - self.own_epoch <= high + _OFFSET_UNIT:
+        """Returns False if the offset is wrong, and cannot be measured."""
+        measured, levels = self._connections[0].offset, self._levels(0, self.plan)
+        if not self._offset.is_wrong(self._polled_at, *measured):
             return True
-        if is_precise := high - low < _OFFSET_UNIT * DECISION_OUTCOMES:
-            self.epoch = self.own_epoch + _OFFSET_UNIT * round((low + high) / 2 / _OFFSET_UNIT)
-        return is_precise
+        if self.is_checked and not levels.outages.has_waited(SHORTEST_OUTAGE, levels.now):
+            return True
+        if not self._offset.correct(self._polled_at, *measured):
+            return False
+        self.epoch = self.own_epoch + self._offset.at(self._polled_at)
+        if self.is_checked:
+            levels.outages.record(levels.now)
+            levels.note("offset", levels.outages, milliseconds=round(1000 * (self.epoch - self.own_epoch)))
+        return True
 
     async def _check(self, proposal: Proposal, check: Check) -> None:
         unchecked = sorted(name for name, standing in self._standings.items() if standing == "unchecked")

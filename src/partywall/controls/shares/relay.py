@@ -3,7 +3,8 @@
 Invariants:
 - A step's parts leave at the time that the barrier gives. The pool's go first, in the order of their requests.
 - A failed call is not shown until a probe has told whether the engine failed, or only that call.
-- An outage begins and ends on a grid of the clock, and is one decision however many replies it ends.
+- An outage begins and ends on a grid of the clock, and is one event however many replies it ends. It lasts for the
+  delay of its level at least.
 """
 
 import heapq
@@ -15,10 +16,11 @@ from operator import attrgetter
 from typing import Protocol
 
 from partywall.controls.padding.release import DITHER_SECONDS
-from partywall.controls.shares.core.holding import PAST_THIS_RUNG, Barrier, slip_deadline
+from partywall.controls.shares.core.holding import Barrier
 from partywall.controls.shares.core.messages import Mark, Stamp, microseconds
+from partywall.controls.shares.core.prices import OUTAGE_GRID, SHORTEST_OUTAGE
 from partywall.controls.shares.core.table import POOL
-from partywall.controls.shares.funds import Funds
+from partywall.controls.shares.levels import Levels
 from partywall.controls.shares.link import ShareLink
 from partywall.gateway.backend.ticket import Answer
 from partywall.gateway.background import spawn
@@ -26,7 +28,6 @@ from partywall.gateway.events import note
 from partywall.gateway.refusal import Refusal, unavailable
 from partywall.gateway.release.timer import DeadlineTimer
 from partywall.net.clock import next_multiple, now, sleep_until
-from partywall.policy.plan import TenantPlan
 from partywall.wire.shape import Json
 
 Part = Json | bytes | Answer | Refusal
@@ -40,7 +41,6 @@ _POOL_DELAY, _SENSITIVE_DELAY, _SENSITIVE_SPREAD = 0.0003, 0.0012, 0.004
 
 
 class HeldReply(Protocol):
-    tenant: TenantPlan
     stamp: Stamp
     serial: int
     rng: random.Random
@@ -57,8 +57,8 @@ class HeldReply(Protocol):
 
 
 class Relay:
-    def __init__(self, link: ShareLink, rank: int, funds: Funds, timer: DeadlineTimer, probe: Probe) -> None:
-        self._link, self._rank, self._funds, self._timer, self._probe = link, rank, funds, timer, probe
+    def __init__(self, link: ShareLink, rank: int, levels: Levels, timer: DeadlineTimer, probe: Probe) -> None:
+        self._link, self._rank, self.levels, self._timer, self._probe = link, rank, levels, timer, probe
         self.barrier = Barrier[tuple[HeldReply, list[Part]]]()
         self.is_down = False
         self.misses = 0
@@ -72,6 +72,13 @@ class Relay:
         self._scheduler, self._stalls = "", 0
         self._heard_at = self._pool_wrote_at = 0.0
         self._is_watching = False
+
+    async def resume(self) -> None:
+        """An outage that an earlier backend or process began lasts as long as it would have."""
+        await self.levels.load()
+        if not self.levels.outages.has_waited(SHORTEST_OUTAGE, self.levels.now):
+            self.is_down = True
+            self._watch_while_needed()
 
     def take_slot(self) -> tuple[int, int]:
         """And a serial number."""
@@ -117,41 +124,15 @@ class Relay:
         self._failed[failed] = None
 
     def count(self, scheduler: str, stalls: int, misses: int) -> None:
-        """A scheduler's stalls from before this gateway knew it were paid for by whoever served its tenants then."""
+        """A scheduler's stalls from before this gateway knew it are in the level that was stored."""
         if scheduler != self._scheduler:
             if self._scheduler and self._by_slot:
                 self._go_down("its scheduler has started again")
             self._scheduler, self._stalls, self.misses = scheduler, stalls, misses
-        for number in range(self._stalls, stalls):
-            self._funds.decide("stall", f"stall:{scheduler}:{number}", rank=self._rank)
+        for _ in range(self._stalls, stalls):
+            self.levels.stalls.record(self.levels.now)
+            self.levels.note("stall", self.levels.stalls)
         self._stalls, self.misses = max(self._stalls, stalls), max(self.misses, misses)
-
-    async def cut_the_spent(self, payer: str | None) -> None:
-        """After a payment for all, or by one tenant. The others must not learn when that tenant pays."""
-
-        def spent() -> list[HeldReply]:
-            concerned = (reply for reply in self._replies if payer in (None, reply.tenant.name))
-            return [reply for reply in concerned if self._funds.is_spent(reply.tenant)]
-
-        if spent():
-            # The time of the payment would show when the news of the decision came.
-            await sleep_until(next_multiple(_GRID_SECONDS, -self._link.own_epoch))
-            for reply in spent():
-                reply.cut(budget_spent())
-
-    async def wait_until_paid(self, tenant: TenantPlan, kept: float) -> float:
-        """For a request that goes to another backend. Returns at a rung of its ladder, or ends with the spent."""
-        funds, rung = self._funds, slip_deadline(kept, now())
-        while True:
-            point = next_multiple(_GRID_SECONDS, -self._link.own_epoch)
-            await sleep_until(min(point, rung))
-            if point < rung:
-                if funds.is_spent(tenant):
-                    raise budget_spent()
-            elif funds.are_covered and not funds.is_spent(tenant):
-                return rung
-            else:
-                rung = slip_deadline(kept, now() + PAST_THIS_RUNG)
 
     def _watch_while_needed(self) -> None:
         if not self._is_watching:
@@ -163,10 +144,11 @@ class Relay:
         while self._replies or (self.is_down and not self._link.is_closed):
             await sleep_until(next_multiple(_GRID_SECONDS, -self._link.own_epoch))
             is_silent = self._by_slot and now() - self._heard_at > _SILENCE_SECONDS
-            if not (self._failed or self.is_down or is_silent):
+            is_due = self.is_down and self.levels.outages.has_waited(SHORTEST_OUTAGE, self.levels.now)
+            if not (is_due or (not self.is_down and (self._failed or is_silent))):
                 continue
             failed, name = list(self._failed), await self._probe()
-            await sleep_until(next_multiple(_GRID_SECONDS / 4, -self._link.own_epoch))
+            await sleep_until(next_multiple(OUTAGE_GRID / 1e6, -self._link.own_epoch))
             if name is None or (name and self._scheduler and name != self._scheduler):
                 self._go_down("it does not answer" if name is None else "its scheduler has started again")
                 continue
@@ -180,10 +162,10 @@ class Relay:
 
     def _go_down(self, cause: str) -> None:
         if not self.is_down:
-            self._funds.decide("outage", rank=self._rank, cause=cause, replies=len(self._replies))
+            self.levels.outages.record(self.levels.now)
+            self.levels.note("outage", self.levels.outages, cause=cause, replies=len(self._replies))
         self.is_down, self._armed = True, None
-        if self.barrier.clear():
-            self._funds.decide("pause", rank=self._rank)
+        self.barrier.clear()
         self._watch_while_needed()
         for reply in sorted(self._replies, key=lambda reply: (reply.stamp.share != POOL, reply.serial)):
             reply.cut(engine_down())
@@ -197,9 +179,9 @@ class Relay:
         if time != self._armed:
             return
         barrier, pauses = self.barrier, self.barrier.pauses
-        steps, missing = barrier.release(time, microseconds(self._link.epoch + now()), self._funds.are_covered)
-        for _ in range(pauses, barrier.pauses):
-            self._funds.decide("pause", rank=self._rank, seconds=round((time - steps[0].mark.time) / 1e6, 3))
+        steps, missing = barrier.release(time, microseconds(self._link.epoch + now()))
+        if barrier.pauses > pauses:
+            self.levels.note("pause", barrier.level, seconds=round((time - steps[0].mark.time) / 1e6, 3))
         by_reply: dict[HeldReply, list[Part]] = {}
         for step in steps:
             for reply, parts in step.parts:
@@ -223,10 +205,6 @@ class Relay:
         for reply in replies:
             reply.hand_over(parts[reply])
         self._timer.lateness.observe(now() - self._timer.time)
-
-
-def budget_spent() -> Refusal:
-    return unavailable("leakage_budget_exceeded", "this tenant's leakage budget was spent during the reply")
 
 
 def engine_down() -> Refusal:

@@ -12,18 +12,16 @@ from typing import Literal
 from msgspec.structs import replace
 
 from partywall.controls.padding.release import FIXED_ERRORS
-from partywall.controls.shares.core.holding import PAST_THIS_RUNG, slip_deadline
+from partywall.controls.shares.core.holding import slip_deadline
 from partywall.controls.shares.core.messages import MARKS_HEADER, Mark, Stamp, microseconds
 from partywall.controls.shares.core.prices import (
     LATE_REQUEST_BITS,
     TURNED_AWAY_BITS,
-    running_bits,
     share_positions,
     share_slip_bits,
 )
 from partywall.controls.shares.core.spacing import Lateness, Spacer
 from partywall.controls.shares.core.table import POOL
-from partywall.controls.shares.funds import Funds
 from partywall.controls.shares.link import ShareLink
 from partywall.controls.shares.relay import Part, Relay, engine_down
 from partywall.controls.shares.stamped import Stamped, not_in_force, share_ended
@@ -60,7 +58,6 @@ class Terms:
 
     link: ShareLink
     relay: Relay
-    funds: Funds
     tenant: TenantPlan
     ticks: Ticks
     most_tokens: int
@@ -75,7 +72,8 @@ class HeldRelease(Stamped, Release):
     def __init__(self, to: Recipient, terms: Terms, inner: Schedule, sent: float, not_before: float) -> None:
         link, relay, ticket = terms.link, terms.relay, to.ticket
         slot, self.serial = relay.take_slot()
-        stamped = microseconds(link.epoch + not_before)
+        # Until a scheduler has answered, its clock may be anywhere, and only the pool is served.
+        stamped = microseconds(link.epoch + not_before) if link.schedulers else 0
         super().__init__(
             link.seal, Stamp(ticket.heading.id, terms.tenant.share, stamped, False, link.name, slot, ticket.streamed)
         )
@@ -102,7 +100,6 @@ class HeldRelease(Stamped, Release):
         self.takes_frames = self._inner.takes_frames
         self.more_silence = 0.0 if ticket.streamed else _STEPS_FOR_A_TOKEN * step * terms.most_tokens
         relay.join(self)
-        terms.funds.running[self.tenant.name] += 1
         terms.spacer.count_stream(sent, ticket.streamed)
         if not ticket.dialect.runs_model:
             self.engine_fields = None
@@ -167,14 +164,6 @@ class HeldRelease(Stamped, Release):
         link = self._terms.link
         self._hang_up_time = max(microseconds(link.epoch + at + self._terms.ticks.allowance), self.stamp.not_before)
         return link.hang_up(self._rank, self.stamp.id, self._hang_up_time)
-
-    async def withdraw(self) -> float:
-        self._owe(self._slip_bits, "it moves to another backend")
-        self._relay.leave(self)
-        rung = await self._relay.wait_until_paid(self.tenant, self._kept)
-        self._settle(rung)
-        self._inner.stop()
-        return rung
 
     def stop(self) -> None:
         if self._to:
@@ -261,12 +250,10 @@ class HeldRelease(Stamped, Release):
         self._record("end")
         self._relay.expect_no_more(self, engine_is_done=False)
         self._is_leaving, self._parts = True, self._in_barrier + self._parts
-        self._timer.at(deadline, self._leave_if_paid)
+        self._timer.at(deadline, self._leave)
 
-    def _leave_if_paid(self) -> None:
-        if self._bits and not self._terms.funds.are_covered:
-            self._timer.at(slip_deadline(self._kept, now() + PAST_THIS_RUNG), self._leave_if_paid)
-        elif not self._is_closed:
+    def _leave(self) -> None:
+        if not self._is_closed:
             self._write(self._parts)
 
     @property
@@ -278,12 +265,8 @@ class HeldRelease(Stamped, Release):
             self._owe(self._slip_bits, cause)
 
     def _owe(self, bits: float, cause: str) -> None:
-        """The request's reservation pays the first of them."""
-        terms = self._terms
         if bits > self._bits:
-            paid = max(self._bits, running_bits(terms.most_tokens, terms.has_grammar))
-            terms.funds.charge(self.tenant.name, bits - paid)
-            warn("slip", tenant=self.tenant.name, backend=terms.link.plan.name, cause=cause, bits=round(bits, 1))
+            warn("slip", tenant=self.tenant.name, backend=self._terms.link.plan.name, cause=cause, bits=round(bits, 1))
             self._bits = bits
 
     def _write(self, parts: list[Part]) -> None:
@@ -314,7 +297,6 @@ class HeldRelease(Stamped, Release):
     def _settle(self, time: float) -> None:
         self._to = None
         self._relay.leave(self)
-        self._terms.funds.running[self.tenant.name] -= 1
         self._terms.spacer.count_stream(time, -self.stamp.streamed)
         if self._rung:
             self._owe(LATE_REQUEST_BITS, "it reached the scheduler late")
@@ -323,4 +305,4 @@ class HeldRelease(Stamped, Release):
     def _end(self, ending: Ending) -> None:
         if to := self._to:
             self._settle(self._timer.time)
-            to.on_end(Ending(ending.refusal, ending.on_time and not self._bits, self._timer.time))
+            to.on_end(Ending(ending.refusal, ending.on_time and not self._bits, self._timer.time, self._bits))

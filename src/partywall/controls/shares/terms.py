@@ -1,13 +1,15 @@
 """What a policy needs for shares, and what a share gives its tenant, in the words of `partywall check`."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 
 from partywall.controls.core.prices import ON_TIME_BITS, millibits
-from partywall.controls.shares.core.prices import decision_bits, share_slip_bits
+from partywall.controls.shares.core.prices import share_slip_bits
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.speed import describe_speed, slowness
-from partywall.policy.plan import STALL_PART, BackendPlan, Openness, TenantPlan
+from partywall.policy.plan import BackendPlan, Openness, TenantPlan
+from partywall.policy.values import format_duration
 
 _LONG_CONTEXT = 131_072
 _MOST_SHARED_OUT = 0.99
@@ -29,12 +31,22 @@ def added_wait(backend: BackendPlan) -> float:
 
 
 def describe_budget(tenant: TenantPlan, budget: float) -> str:
-    own, slip = (1 - STALL_PART) * budget, share_slip_bits(tenant.max_tokens or _LONG_CONTEXT)
-    on_time = max(0, int((own - slip) * 1000) // millibits(ON_TIME_BITS))
-    tables = [backend.table for backend in tenant.backends if backend.table]
-    price = max((decision_bits(table.shortest_step, table.period) for table in tables), default=None)
-    stalls = f", and for {int(STALL_PART * budget // price):,} stalls of the engine" if price else ""
-    return f"{on_time:,} replies on time or {int(own // slip):,} slips{stalls}"
+    slip = share_slip_bits(tenant.max_tokens or _LONG_CONTEXT)
+    on_time = max(0, int((budget - slip) * 1000) // millibits(ON_TIME_BITS))
+    return f"{on_time:,} replies on time or {int(budget // slip):,} slips"
+
+
+def most_it_can_learn(tenant: TenantPlan) -> str | None:
+    """Each scheduler is one source of public events, and each gateway process has two more for it."""
+    backends = [backend for backend in tenant.backends if backend.has_shares]
+    if not backends or tenant.sees_numerics or (budget := tenant.rules.metering.bound) is None:
+        return None
+    each = sum(backend.rules.metering.stall_allowance_bits * (backend.config.ranks or 1) for backend in backends)
+    replicas = ", for each replica that DNS gives" if any(backend.config.discover for backend in backends) else ""
+    return (
+        f"{budget + 3 * each:,.0f} bits a period with one gateway process: its budget, and {3 * each:,.0f} for the "
+        f"stalls, pauses and outages that every tenant sees{replicas}. Each further process adds {2 * each:,.0f}"
+    )
 
 
 def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
@@ -42,6 +54,12 @@ def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
     terms = {"speed": "not known, and the gateway will not start, until `partywall calibrate --write` has run"}
     if table:
         terms["speed"] = _speed(backend, name)
+    if table:
+        free, interval = int(table.backoff.free), format_duration(round(table.backoff.interval / 1e6))
+        terms["after trouble"] = (
+            f"the hold doubles with each stall or pause beyond {free:,}, and halves again every {interval}; twice the "
+            "`stall_allowance_bits` would more than double both that number and that rate"
+        )
     if table and ticks and ticks.kv_tokens:
         tokens = max(
             0, int((ticks.kv_tokens + ticks.kv_overhead_tokens) * table.memory(name)) - ticks.kv_overhead_tokens
@@ -56,7 +74,9 @@ def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
     budgets = [member.rules.metering.bound for member in backend.members if member.share == POOL]
     if name != POOL and budgets and None not in budgets and not backend.joins_unchecked:
         together = sum(filter(None, budgets))
-        terms["the pool as one observer"] = f"{together:,g} bits a period, since its tenants see each other's slips"
+        terms["the pool as one observer"] = (
+            f"{together:,g} bits a period of budgets, since its tenants see each other's slips"
+        )
     return terms
 
 
@@ -76,7 +96,7 @@ def share_warnings(tenant: TenantPlan) -> list[str]:
 def share_openness(backend: BackendPlan, tenant: TenantPlan, others_are_metered: bool) -> dict[str, Openness]:
     timing: Openness = (
         "bounded",
-        "shares: only slips and stalls show, and they come out of each co-tenant's budget (proved)",
+        "shares: only slips and stalls show, and a budget and an allowance bound them (proved)",
     )
     eviction: Openness = "closed", "its share has KV blocks of its own"
     numerics: Openness = "closed", "its rows run in forward passes of their own"
@@ -115,5 +135,7 @@ def share_problems(backend: BackendPlan) -> Iterator[tuple[str, str]]:
             "control",
             f"its tenants' memory adds up to {taken:.0%}; leave the pool {1 - _MOST_SHARED_OUT:.0%} or more",
         )
+    if config.ticks and backend.rules.metering.stall_allowance_bits < (least := backend.least_stall_allowance):
+        yield "ticks", f"need a `metering.stall_allowance_bits` of {math.ceil(least):,} or more"
     if (table := backend.table) and 0 < table.tick <= 1000 * table.cost.empty:
         yield "ticks", "an empty step would fill the tick; run `partywall calibrate --write` again"

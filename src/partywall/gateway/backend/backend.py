@@ -199,6 +199,7 @@ class Backend:
             raise BusyError("it answers HTTP 429")
         if path == "/v1/models" and status in (401, 403):
             raise NetworkError("it refuses the backend's api_key")
-        if status in (502, 503, 504) or (path == "/v1/models" and status >= 500):
+        # A router can fail to list models that it serves, and a policy that declares them needs no list.
+        if status in (502, 503, 504) or (path == "/v1/models" and status >= 500 and not self.declared_models):
             raise NetworkError(f"it answers HTTP {status}")
         return body if status == 200 else None

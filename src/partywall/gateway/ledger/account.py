@@ -17,6 +17,8 @@ from partywall.gateway.store.interface import Balance, Draw, Store, StoreError
 
 _BLOCKS_PER_LIMIT = 100
 _ASK_AGAIN_SECONDS = 1.0
+_MOST_BLOCKS_KEPT = 2
+_REPORT_DELAY_SECONDS, _PATIENCE_SECONDS = 1.1, 120.0
 _NO_CAP = 10**13
 
 
@@ -43,8 +45,9 @@ class Account:
         self._store, self.name, self._clock = store, name, clock
         self._changed = {} if changed is None else changed
         self._holders: dict[object, Receipt] = {}
-        self._taken_once: dict[str, Receipt] = {}
-        self._taking_once = asyncio.Lock()
+        self.reserved = 0
+        """By running requests that will most likely give it back."""
+        self._wanting_since = 0.0
         self.limit, self.period = limit, period
         self.refuses = True
         """False: it warns when it is spent, and goes on."""
@@ -78,7 +81,7 @@ class Account:
 
     @property
     def _set_aside(self) -> int:
-        return sum(each.amount for each in self._holders.values() if self.is_current(each))
+        return self.reserved + sum(each.amount for each in self._holders.values() if self.is_current(each))
 
     def set_aside(self, holder: object, amount: int) -> None:
         """So much of what `holder` has taken in this period is only held in case."""
@@ -107,7 +110,7 @@ class Account:
                 raise Exhausted
             if error := await asyncio.shield(self._drawing or self._start_drawing(amount)):
                 raise StoreError(str(error))
-        self._credit -= amount
+        self._credit, self._wanting_since = self._credit - amount, 0.0
         self._changed[self.name] = self
         if self._credit <= self._block // 2 and self._drawing is None and self._seen.used < self._cap:
             self._start_drawing(0)
@@ -116,19 +119,23 @@ class Account:
             warn("limit_passed", account=self.name)
         return Receipt(amount, self._seen.ends_at)
 
-    async def take_once(self, purpose: str, amount: int) -> Receipt:
-        """In each period, however often it is asked for."""
-        async with self._taking_once:
-            self._taken_once = {name: each for name, each in self._taken_once.items() if self.is_current(each)}
-            if purpose not in self._taken_once:
-                self._taken_once[purpose] = await self.take(amount)
-            return self._taken_once[purpose]
+    async def may_be_freed(self, amount: int) -> bool:
+        """After `Exhausted`: whether running requests have reserved what is missing, here or in other processes."""
+        if self.reserved or amount > self.limit:
+            return amount <= self.limit
+        self._wanting_since = self._wanting_since or self._clock()
+        # The others' reports take a moment, and a process that has died never gives back what it held.
+        if not _REPORT_DELAY_SECONDS < (waited := self._clock() - self._wanting_since) < _PATIENCE_SECONDS:
+            return waited < _PATIENCE_SECONDS
+        (reports,) = await self._store.credit([self.name])
+        return sum(report.used for report in reports if report.ends_at == self._seen.ends_at) >= amount
 
-    async def refresh(self) -> None:
-        """Learn what other processes have drawn."""
-        (balance,) = await self._store.balances([self.name])
-        if balance.ends_at == self._seen.ends_at:
-            self._seen = max(self._seen, balance)
+    async def give_back_surplus(self) -> None:
+        """Reservations that were settled for less leave credit here, which other processes may need."""
+        if self._credit > _MOST_BLOCKS_KEPT * self._block and self._drawing is None:
+            surplus, ends_at = self._credit - self._block, self._seen.ends_at
+            self._credit, self._seen = self._block, Balance(self._seen.used - surplus, ends_at)
+            await self._store.give_back(self.name, surplus, ends_at)
 
     def refund(self, receipt: Receipt, amount: int) -> None:
         """A negative amount is a debt, which the next draw pays."""

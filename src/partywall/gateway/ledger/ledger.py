@@ -33,10 +33,12 @@ class Ledger:
             await self._report_credit()
 
     async def _report_credit(self) -> None:
-        """For `partywall budget`. A few accounts at a time, longest unreported first."""
+        """For `partywall budget`, and for other processes. A few accounts at a time, longest unreported first."""
         batch = [self._changed.pop(name) for name in list(islice(self._changed, _BATCH))]
-        if batch:
-            with contextlib.suppress(StoreError):
+        with contextlib.suppress(StoreError):
+            for account in batch:
+                await account.give_back_surplus()
+            if batch:
                 await self._store.report_credit({account.name: account.unused for account in batch})
 
     async def restore(self) -> None:

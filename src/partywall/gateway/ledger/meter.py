@@ -7,6 +7,7 @@ from partywall.gateway.ledger.ledger import Ledger
 from partywall.gateway.ledger.settlement import Outcome, owed
 from partywall.gateway.ledger.terms import tenant_accounts
 from partywall.gateway.refusal import Refusal
+from partywall.net.clock import next_multiple, sleep_until
 from partywall.policy.plan import Charge, TenantPlan
 
 _SPENT = {
@@ -19,16 +20,34 @@ _ON_REQUESTS, _ON_TOKENS = (
     [f"x-ratelimit-{figure}-{unit}" for figure in ("limit", "remaining", "reset")] for unit in ("requests", "tokens")
 )
 _TEMPLATE_TOKENS = 64
+_RETRY_SECONDS = 0.25
 
 
 class Reservation:
-    __slots__ = ("_accounts", "_charge", "receipts")
+    __slots__ = ("_accounts", "_charge", "receipts", "waited_until")
 
     def __init__(self, accounts: dict[str, Account], charge: Charge) -> None:
         self._accounts, self._charge = accounts, charge
         self.receipts: dict[str, Receipt] = {}
+        self.waited_until = 0.0
+
+    async def take_slip(self, amount: int, may_wait: bool) -> None:
+        """Bits that are only reserved come back. It looks again on a grid, which hides how long the store took."""
+        account = self._accounts["leakage"]
+        while "leakage" not in self.receipts:
+            try:
+                self.receipts["leakage"] = await account.take(amount)
+                account.reserved += amount
+            except Exhausted:
+                if not (may_wait and await account.may_be_freed(amount)):
+                    raise
+                self.waited_until = next_multiple(_RETRY_SECONDS, 0.0)
+                await sleep_until(self.waited_until)
 
     def settle(self, outcome: Outcome) -> None:
+        if self._charge == "slips" and (receipt := self.receipts.get("leakage")):
+            self._accounts["leakage"].reserved -= receipt.amount
+            self._accounts["leakage"].refund(receipt, 0)
         for kind, amount in owed(outcome, self._charge).items():
             if receipt := self.receipts.get(kind):
                 self._accounts[kind].refund(receipt, receipt.amount - amount)
@@ -48,7 +67,9 @@ class Meter:
         self._has_users = tenant.rules.caching.kv_cache_scope == "per_user"
         self.accounts = {kind: ledger.account(terms) for kind, terms in tenant_accounts(tenant).items()}
 
-    async def reserve(self, demand: Demand, choices: int, charge: Charge, arrived: float, slip: float) -> Reservation:
+    async def reserve(
+        self, demand: Demand, choices: int, charge: Charge, arrived: float, slip: float, may_wait: bool = True
+    ) -> Reservation:
         """Reserves the worst case in every account, or in none. `arrived` is a time of day, and `slip` is in bits."""
         reservation = Reservation(self.accounts, charge)
         # A token is at least a byte.
@@ -57,12 +78,14 @@ class Meter:
         amounts = {"rate": 1, "requests": 1, "tokens": tokens, "leakage": leakage}
         try:
             for kind, account in self.accounts.items():
-                if amounts[kind]:
+                if kind == "leakage" and charge == "slips":
+                    await reservation.take_slip(amounts[kind], may_wait)
+                elif amounts[kind]:
                     reservation.receipts[kind] = await account.take(amounts[kind])
         except BaseException as error:
             reservation.cancel()
             if isinstance(error, Exhausted):
-                raise self.refusal(kind, amounts[kind], arrived) from None
+                raise self._refusal(kind, amounts[kind], arrived) from None
             raise
         return reservation
 
@@ -82,7 +105,7 @@ class Meter:
                 headers[reset] = f"{account.whole_seconds_left(arrived)}s"
         return headers
 
-    def refusal(self, kind: str, amount: int, arrived: float) -> Refusal:
+    def _refusal(self, kind: str, amount: int, arrived: float) -> Refusal:
         account, (code, what) = self.accounts[kind], _SPENT[kind]
         problem = "is smaller than this request's worst case" if amount > account.limit else "is spent"
         headers = self.headers(arrived) | {"retry-after": str(max(1, account.whole_seconds_left(arrived)))}

@@ -22,6 +22,8 @@ class Outcome(Struct, frozen=True):
     usage: Usage | None = None
     refusal: Refusal | None = None
     on_time: bool = False
+    slip_bits: float = 0.0
+    """The price of its slip, if that is known."""
 
 
 def owed(outcome: Outcome, charge: Charge) -> dict[str, int]:
@@ -34,6 +36,6 @@ def owed(outcome: Outcome, charge: Charge) -> dict[str, int]:
     elif outcome.usage and not outcome.refusal:
         # The counts of a reply that broke off are only those of its beginning.
         amounts["tokens"] = outcome.usage.prompt + outcome.usage.output
-    if outcome.on_time and charge == "slips":
-        amounts["leakage"] = _ON_TIME
+    if charge == "slips" and (outcome.on_time or outcome.slip_bits):
+        amounts["leakage"] = _ON_TIME if outcome.on_time else millibits(outcome.slip_bits)
     return amounts

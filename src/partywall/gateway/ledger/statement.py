@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from partywall.errors import UserError
-from partywall.gateway.ledger.terms import leakage_basis, overrun_account, stall_account, tenant_accounts
+from partywall.gateway.ledger.terms import leakage_basis, overrun_account, tenant_accounts
 from partywall.gateway.store.choice import store_for
 from partywall.policy.plan import Plan
 
@@ -22,7 +22,7 @@ class Entry:
 
 
 async def statement(plan: Plan, holder: str | None, reset: bool) -> list[Entry]:
-    """Nearest to its limit first. `holder` is a tenant, or a backend with windows or shares."""
+    """Nearest to its limit first. `holder` is a tenant, or a backend with windows."""
     rows = [
         (name, kind, terms, leakage_basis(tenant) if kind == "leakage" else "")
         for name, tenant in plan.tenants.items()
@@ -30,11 +30,6 @@ async def statement(plan: Plan, holder: str | None, reset: bool) -> list[Entry]:
     ]
     rows += [
         (backend.name, "overruns", overrun_account(backend), "proved") for backend in plan.backends if backend.turns
-    ]
-    rows += [
-        (backend.name, "stalls", stall_account(backend), "unbounded" if backend.joins_unchecked else "proved")
-        for backend in plan.backends
-        if backend.has_shares
     ]
     if holder and not (rows := [row for row in rows if row[0] == holder]):
         raise UserError(f"no tenant or backend named {holder} has an account")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from partywall.controls.windows.core.boundaries import bits_for_overruns
-from partywall.policy.plan import STALL_PART, BackendPlan, TenantPlan
+from partywall.policy.plan import BackendPlan, TenantPlan
 
 
 class Terms(NamedTuple):
@@ -26,8 +26,7 @@ def tenant_accounts(tenant: TenantPlan) -> dict[str, Terms]:
         if quota.tokens:
             accounts["tokens"] = Terms(f"tokens:{name}", quota.tokens, quota.per)
     if metering.budget is not None:
-        own = metering.budget * (1 - STALL_PART * tenant.follows_ticks)
-        accounts["leakage"] = Terms(f"leakage:{name}", int(own * 1000), metering.leakage_period, refuses)
+        accounts["leakage"] = Terms(f"leakage:{name}", int(metering.budget * 1000), metering.leakage_period, refuses)
     return accounts
 
 
@@ -35,16 +34,6 @@ def overrun_account(backend: BackendPlan) -> Terms:
     metering = backend.rules.metering
     limit = int(bits_for_overruns(metering.overrun_allowance_bits) * 1000)
     return Terms(f"overruns:{backend.name}", limit, metering.leakage_period, metering.when_spent == "refuse")
-
-
-def stall_account(backend: BackendPlan) -> Terms:
-    """Each tenant is held to its own `stall_bound` in it. Replicas share one, so that a new replica refills nothing."""
-    return Terms(
-        f"stalls:{backend.group or backend.name}",
-        int(backend.stall_bits * 1000),
-        backend.rules.metering.leakage_period,
-        False,
-    )
 
 
 def leakage_basis(tenant: TenantPlan) -> str:

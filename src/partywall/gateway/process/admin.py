@@ -5,7 +5,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from partywall.gateway.process.metrics import render
 from partywall.gateway.process.runtime import Runtime
-from partywall.gateway.process.status import status_of
+from partywall.gateway.process.status import degradations, status_of
 from partywall.gateway.request.handler import is_probe
 from partywall.net.exchange import JSON, Exchange
 
@@ -19,6 +19,8 @@ class AdminApp:
             exchange.outlet.respond(200, {"content-type": CONTENT_TYPE_LATEST}, *await render(self._runtime))
         elif exchange.path == "/status":
             exchange.outlet.respond(200, JSON, msgspec.json.encode(await status_of(self._runtime)))
+        elif exchange.path == "/ready" and not self._runtime.unready and (causes := degradations(self._runtime)):
+            exchange.outlet.respond(200, JSON, msgspec.json.encode({"status": "degraded", "reasons": causes}))
         elif is_probe(exchange):
             self._runtime.answer_probe(exchange)
         else:

@@ -85,7 +85,7 @@ class Backends:
         for backend in self._watchers:
             backend.transport.close()
         await cancel_all(self._watchers.values())
-        await cancel_all(task for _, task in self._services.lasting.values())
+        await cancel_all([task for _, task in self._services.lasting.values()])
 
     def _kept(self, plan: BackendPlan) -> Backend | None:
         for backend in filter(None, (self.current.get(plan.name), self._next.get(plan.name))):

@@ -84,7 +84,7 @@ class Runtime:
         self._states: dict[str, TenantState] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self.leases = store.leases()
-        services = Services(self._epoch, self._timer, self.leases, self._ledger, connect_control)
+        services = Services(self._epoch, self._timer, self.leases, self._ledger, store, connect_control)
         self.backends = Backends(connect, self._offloader, services)
         self.draining = False
         self.reload_failed = False

@@ -60,3 +60,9 @@ async def status_of(runtime: Runtime) -> Status:
             )
         )
     return Status(runtime.unready, replicas, usage)
+
+
+def degradations(runtime: Runtime) -> dict[str, object]:
+    """By backend, why its tenants wait longer than usual or are refused."""
+    controls = (control for backend in runtime.backends.current.values() for control in backend.controls)
+    return {control.backend.name: cause for control in controls if (cause := control.status().get("degraded"))}

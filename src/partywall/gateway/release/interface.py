@@ -8,10 +8,8 @@ from msgspec import Struct
 
 from partywall.controls.core.ordering import Place
 from partywall.gateway.backend.ticket import Answer, Sink, Ticket
-from partywall.gateway.ledger.meter import Meter
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.release.timer import DeadlineTimer
-from partywall.net.clock import now
 from partywall.net.exchange import Outlet
 
 
@@ -20,6 +18,8 @@ class Ending(Struct, frozen=True):
     """The error that was sent, if any."""
     on_time: bool = True
     scheduled_at: float | None = None
+    slip_bits: float = 0.0
+    """The price of its slip, where that may be less than was reserved."""
 
 
 class Recipient(Struct, frozen=True):
@@ -55,14 +55,6 @@ class Release(Sink, ABC):
         """For a request with deadlines. Returns whether it will still end by its schedule."""
         return True
 
-    async def withdraw(self) -> float:
-        """Stop, since the request never reached its engine. Returns when it may start on another, with that time.
-
-        May raise a `Refusal`.
-        """
-        self.stop()
-        return now()
-
 
 class Schedule(ABC):
     has_deadlines = False
@@ -70,7 +62,7 @@ class Schedule(ABC):
     worst_bits = 0.0
     """What is reserved for it."""
 
-    async def wait(self, time: float, meter: Meter) -> float:
+    async def wait(self, time: float) -> float:
         """Once the request has its lane, from `time`. Returns when it starts. May raise a `Refusal`."""
         return time
 

@@ -136,7 +136,10 @@ class Request(Progress):
         self._ticket, self._schedule, self._loads = ticket, schedule, self._context.loads_of(tenant)
         self._loads[ticket.backend.name] += 1
         charge = ticket.backend.plan.charge(tenant.plan)
-        self._reservation = await tenant.meter.reserve(ticket.demand, self._choices, charge, time, schedule.worst_bits)
+        # With a lane it must not wait, since the requests whose bits it needs may be waiting for that lane.
+        worst = ticket.demand, self._choices, charge, time, schedule.worst_bits
+        self._reservation = await tenant.meter.reserve(*worst, may_wait=not self._lane)
+        self._state.admitted_from = max(self._state.admitted_from, self._reservation.waited_until)
 
     def _leave_the_backend(self, ending: Ending) -> None:
         if self._ticket and self._loads is not None:
@@ -150,9 +153,8 @@ class Request(Progress):
     async def _move(self, start: float) -> float:
         """To another backend. The request keeps its lane, and its place among its tenant's. Returns its new start."""
         if self._release:
-            # Until this returns nothing about the request may change, or that would show when its backend failed.
-            self._lane_start = await self._release.withdraw()
-            self._state.events["slips"] += self._has_deadlines
+            self._release.stop()
+            self._lane_start = now()
         self._lifecycle.enter("waiting")
         self._lifecycle.reached_engine = self._has_lost_its_backend = False
         self._leave_the_backend(Ending(unreachable(), on_time=False))
@@ -189,7 +191,7 @@ class Request(Progress):
             self._place.on_start = self._note_start
         self._balances = self._tenant.meter.headers(context.epoch + arrived)
         self._lifecycle.enter("queued")
-        self._lane, start = await context.lanes.take(plan, arrived, self._has_deadlines)
+        self._lane, start = await context.lanes.take(plan, max(arrived, state.admitted_from), self._has_deadlines)
         self._lane_start = start
         if self._hung_up_at is not None and self._hung_up_at < start:
             raise abandoned()
@@ -214,7 +216,7 @@ class Request(Progress):
         assert ticket and schedule and self._place
         headers = self._reply_headers()
         if schedule.has_deadlines:
-            start = self._lane_start = await schedule.wait(start, self._tenant.meter)
+            start = self._lane_start = await schedule.wait(start)
         recipient = Recipient(ticket, self._exchange.outlet, headers, self._place, self._settle, context.timer, rng)
         self._release = schedule.start(recipient, start)
         if self._hung_up_at is not None:
@@ -232,8 +234,9 @@ class Request(Progress):
                 self._lifecycle.stop_if_aborted()
                 answer = await fetch(self._ticket, release, self)
         except Refusal as refusal:
-            # Under windows or pacing, a tenant's route is fixed.
-            if not (refusal.was_sent or self._ending or self._tenant.plan.masked):
+            # Under windows or pacing a tenant's route is fixed, and so is a request's once it has its deadlines.
+            is_fixed = self._tenant.plan.masked or (self._release and self._has_deadlines)
+            if not (refusal.was_sent or self._ending or is_fixed):
                 self._tried += (self._ticket,)
                 if self._on_another_backend():
                     return True
@@ -291,7 +294,7 @@ class Request(Progress):
         # Whether a request with deadlines got as far as the engine can depend on others, so it is taken as yes.
         reached_engine = self._lifecycle.reached_engine or self._has_deadlines
         on_time = ending.on_time and ending.scheduled_at is not None
-        return Outcome(self._release is not None, reached_engine, self.usage, ending.refusal, on_time)
+        return Outcome(self._release is not None, reached_engine, self.usage, ending.refusal, on_time, ending.slip_bits)
 
     @property
     def _has_deadlines(self) -> bool:

@@ -56,7 +56,7 @@ class Store(Protocol):
     async def balances(self, accounts: list[str]) -> list[Balance]: ...
 
     async def report_credit(self, credit: dict[str, Balance]) -> None:
-        """Record how much of each balance this process has drawn and not used. Only statements read it."""
+        """Record how much of each balance this process has drawn and not used. It is kept until `ends_at`."""
 
     async def credit(self, accounts: list[str]) -> list[list[Balance]]:
         """For each account, what each process last reported."""

@@ -39,8 +39,10 @@ if tonumber(ARGV[2]) > tonumber(ends_at) then
 end
 used = math.max(used, tonumber(ARGV[1])) {_WRITE}"""
 _RESET = f"local used, ends_at = 0, ARGV[1] {_WRITE}"
-_REPORT_CREDIT = """redis.call('HSET', KEYS[1], ARGV[1], ARGV[2] .. ' ' .. ARGV[3])
-redis.call('EXPIREAT', KEYS[1], math.ceil(ARGV[3]))"""
+_REPORT_CREDIT = f"""{SERVER_MILLISECONDS}
+redis.call('HSET', KEYS[1], ARGV[1], ARGV[2] .. ' ' .. ARGV[3])
+local kept_until = now + math.max(0, redis.call('PTTL', KEYS[1]))
+redis.call('EXPIREAT', KEYS[1], math.ceil(math.max(tonumber(ARGV[3]), (kept_until - 999) / 1000)))"""
 _META = "return redis.call('HMGET', KEYS[1], 'format', 'secret')"
 _CREATE = f"""redis.call('HSETNX', KEYS[1], 'format', {FORMAT})
 if redis.call('HGET', KEYS[1], 'format') == '{FORMAT}' then redis.call('HSETNX', KEYS[1], 'secret', ARGV[1]) end

@@ -10,13 +10,11 @@ Times are whole microseconds of the time of day.
 import math
 from typing import NamedTuple
 
-from partywall.controls.shares.core.caution import Hold, Notches, rung_for
-from partywall.controls.shares.core.prices import STALL_RUNGS
+from partywall.controls.shares.core.backoff import Backoff, Level, Notches, rung_for
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import Table
 
 _PACE_NOTCH = 1.1
-_SMALL_RUNG = 3
 _SEQUENCES_PER_GRACE = 128
 
 
@@ -39,10 +37,10 @@ class Clock:
         self._earned = 0
         self._longer_grace = 0, 0
         """The end of a step, and its grace."""
-        self._pace, self._hold = Notches(), Hold()
+        self._pace, self.level = Notches(), Level(Backoff())
 
-    def reset_pace(self) -> None:
-        self._pace = Notches()
+    def reset(self, backoff: Backoff) -> None:
+        self._pace, self.level = Notches(), Level(backoff)
 
     def pace(self, time: int) -> float:
         notches = math.ceil(self._pace.at(time))
@@ -55,7 +53,7 @@ class Clock:
         return round(self.lead * float(_PACE_NOTCH ** (notches * (notches + 1) / 2)))
 
     def grace(self, table: Table, time: int) -> int:
-        return round(table.grace * self._hold.factor(time))
+        return round(table.grace * self.level.factor(time))
 
     def latest_grace(self, table: Table) -> int:
         """Of the latest step, with the lead. It shrinks at half speed at most, so that marks keep their order."""
@@ -101,12 +99,12 @@ class Clock:
         """
         grace = self.grace(table, end)
         rung = rung_for(now - end, grace)
-        # A stall beyond the last rung counts as several.
-        self.stalls += 1 + rung // STALL_RUNGS
+        self.stalls += 1
         moved = grace << rung
         self.end += moved
         self._longer_grace = self._longer_grace[0] + moved, self._longer_grace[1]
-        self._hold.record(end + moved, rung <= _SMALL_RUNG and not is_creeping, table.stalls, table.period)
+        self.level.record(end + moved)
         if is_creeping:
-            self._pace.record(end + moved, 2 * table.period / table.stalls)
+            self._pace.record(end + moved, table.backoff.interval)
+        self.keep_grace(table)
         return moved

@@ -76,16 +76,16 @@ class Controller:
             except ValueError as error:
                 return str(error)
             self._table, self._to_pool, self._since = table, proposal.to_pool, since
-            self._start(since, clock)
+            self._start(since, clock, proposal.level)
         self._since, self._asserted_at = max(self._since, since), now
         return None
 
-    def _start(self, since: int, clock: Callable[[], int]) -> None:
+    def _start(self, since: int, clock: Callable[[], int], level: int = 0) -> None:
         table = self._table and self._table.on_engine(self._is_invariant)
         self._dispatcher.engine.prepare(table)
         # An idle engine could start a late table in the past, and a busy one could not. So it starts ahead.
         start = since if since >= clock() else (clock() // _LATE_GRID + 1) * _LATE_GRID
-        self._tables.append(partial(self._dispatcher.set_table, table, start, self._to_pool))
+        self._tables.append(partial(self._dispatcher.set_table, table, start, self._to_pool, level))
 
     def _status(self, order: Order, problem: str | None, now: int) -> Status:
         dispatcher, engine = self._dispatcher, self._dispatcher.engine
@@ -112,5 +112,6 @@ class Controller:
             dispatcher.misses,
             dispatcher.clock.stalls,
             dispatcher.clock.pace(now),
+            dispatcher.clock.grace(self._table, now) if self._table else 0,
             steps,
         )

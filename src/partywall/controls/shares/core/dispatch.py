@@ -113,7 +113,7 @@ class Dispatcher(Generic[R]):
         self._early_hang_ups: dict[str, None] = {}
         self._agenda: list[tuple[int, int, int, str, int, Callable[[], None]]] = []
         self._serial = itertools.count()
-        self._next_tables: deque[tuple[Table | None, int, frozenset[str]]] = deque()
+        self._next_tables: deque[tuple[Table | None, int, frozenset[str], int]] = deque()
         self._to_pool = frozenset[str]()
         self._parts = {POOL: engine.whole}
         self._credits: dict[str, Credit] = {}
@@ -123,9 +123,12 @@ class Dispatcher(Generic[R]):
     def has_work(self) -> bool:
         return bool(self.entries or self._ended)
 
-    def set_table(self, table: Table | None, since: int, to_pool: Iterable[str] = ()) -> None:
-        """The requests of the shares `to_pool` go on in the pool. Those of any other share that is gone are ended."""
-        self._next_tables.append((table, since, frozenset(to_pool)))
+    def set_table(self, table: Table | None, since: int, to_pool: Iterable[str] = (), level: int = 0) -> None:
+        """The requests of the shares `to_pool` go on in the pool. Those of any other share that is gone are ended.
+
+        `level` is the time at which the level of this engine's earlier stalls will have fallen to 0.
+        """
+        self._next_tables.append((table, since, frozenset(to_pool), level))
 
     def add(self, request_id: str, request: R, stamp: Stamp | None, now: int) -> None:
         if not (self.has_work or self._running):
@@ -261,13 +264,15 @@ class Dispatcher(Generic[R]):
         return self.engine.queue(POOL).schedule(Grant(part.tokens, part.sequences)) if self.admitted[POOL] else Work()
 
     def _adopt_next(self) -> None:
-        table, since, self._to_pool = self._next_tables.popleft()
+        table, since, self._to_pool, level = self._next_tables.popleft()
         if table and not self.table:
             self.clock.began = self.clock.end = since
         if self.table:
             self.clock.keep_grace(self.table)
-        if not (table and self.table and table.cost == self.table.cost):
-            self.clock.reset_pace()
+        if table and not (self.table and (table.cost, table.backoff) == (self.table.cost, self.table.backoff)):
+            self.clock.reset(table.backoff)
+            self.clock.level.raise_to(level, since)
+            self.clock.keep_grace(table)
         self.table = table
         parts = self._parts = divide(table, self.engine.whole) if table else {POOL: self.engine.whole}
         # In the order of their stamps, since that in which they reached the engine follows its load.

@@ -2,7 +2,7 @@
 
 Invariants:
 - A step leaves whole: at its mark's time plus the hold, if all its parts, and all earlier steps, were here by then.
-- Otherwise nothing leaves until a rung of a ladder that starts at that deadline. That is a *pause*, and one decision
+- Otherwise nothing leaves until a rung of a ladder that starts at that deadline. That is a *pause*, and one event
   however many replies it holds up. So every time is a function of the marks and of the pauses.
 
 Times are whole microseconds of the scheduler's time of day.
@@ -14,16 +14,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from partywall.controls.shares.core.caution import Hold, rung_for
+from partywall.controls.shares.core.backoff import Backoff, Level, rung_for
 from partywall.controls.shares.core.messages import Mark
-from partywall.controls.shares.core.prices import HOLD_RUNGS, STALL_RUNGS
+from partywall.controls.shares.core.prices import HOLD_RUNGS
 
 P = TypeVar("P")
-_SMALL_RUNG = 2
 _PATIENCE = 1_000_000
 """How long a pause waits for a few replies, once the others are on time again."""
 _FIRST_RUNG_SECONDS, _RUNG_GROWTH = 0.1, 1.3
-PAST_THIS_RUNG = 0.001
 
 
 @dataclass(slots=True)
@@ -37,7 +35,7 @@ class HeldStep(Generic[P]):
 
 class Barrier(Generic[P]):
     def __init__(self) -> None:
-        self.hold, self.pauses_allowed, self.period = 0, 1.0, 1
+        self.hold, self.level = 0, Level(Backoff())
         self.pauses = 0
         self.released = 0
         """The time of the last step that left."""
@@ -45,7 +43,6 @@ class Barrier(Generic[P]):
         self._times: list[int] = []
         self._heard: dict[int, int] = {}
         """For each slot in use: its reply has sent all that it has up to this time."""
-        self._caution = Hold()
         self._left_at = self._last_arrival = 0
         self._is_paused = self._is_behind = False
 
@@ -58,7 +55,7 @@ class Barrier(Generic[P]):
         return max(self._left_at, time + self.hold_at(time))
 
     def hold_at(self, time: int) -> int:
-        return round(self.hold * self._caution.factor(time)) if self.pauses else self.hold
+        return round(self.hold * self.level.factor(time))
 
     def join(self, slot: int, not_before: int) -> None:
         self._heard[slot] = not_before
@@ -88,11 +85,8 @@ class Barrier(Generic[P]):
         self._is_paused |= step.known_at > deadline
         return deadline + (hold << rung_for(now + 1 - deadline, hold)) if self._is_paused else deadline
 
-    def release(self, time: int, now: int, is_paid: bool = True) -> tuple[list[HeldStep[P]], set[int]]:
-        """At the `next_time`. Gives the steps that leave, and the slots that are waited for no longer.
-
-        `is_paid`: the decisions so far have been paid for, or are covered by what is in hand.
-        """
+    def release(self, time: int, now: int) -> tuple[list[HeldStep[P]], set[int]]:
+        """At the `next_time`. Gives the steps that leave, and the slots that are waited for no longer."""
         first = self._steps[self._times[0]].mark.time
         deadline, hold = self.deadline(first), self.hold_at(first)
         due = (
@@ -103,23 +97,21 @@ class Barrier(Generic[P]):
         awaited = {slot for step in due for slot in self._awaited(step)}
         is_catching_up = self._is_paused and self._is_behind and now - self._last_arrival < hold
         # A gateway that is late itself must not show by how much.
-        if now > time + hold or is_catching_up or not is_paid or (awaited and time - deadline < _PATIENCE):
+        if now > time + hold or is_catching_up or (awaited and time - deadline < _PATIENCE):
             self._is_paused = True
             return [], set()
         for step in due:
             del self._steps[heapq.heappop(self._times)]
             self.released = step.mark.time
         if self._is_paused:
-            rung = rung_for(time - deadline, hold)
-            self.pauses += 1 + rung // STALL_RUNGS
-            self._caution.record(time, rung <= _SMALL_RUNG, self.pauses_allowed, self.period)
+            self.pauses += 1
+            self.level.record(time)
         self._is_paused, self._left_at = False, time
         return due, awaited
 
-    def clear(self) -> bool:
-        """After an outage. Returns whether a pause was under way."""
-        was_paused, self._steps, self._times, self._is_paused = self._is_paused, {}, [], False
-        return was_paused
+    def clear(self) -> None:
+        """After an outage. A pause that was under way has shown nothing that the outage does not."""
+        self._steps, self._times, self._is_paused = {}, [], False
 
     def _awaited(self, step: HeldStep[P]) -> Iterator[int]:
         mark = step.mark

@@ -75,6 +75,8 @@ class Proposal:
     """When it starts. Of two that differ, the later one wins."""
     to_pool: tuple[str, ...] = ()
     """Shares that are gone because their tenants are no longer sensitive."""
+    level: int = 0
+    """When the level of this engine's stalls will have fallen to 0, for a scheduler that has started again."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,7 @@ class Status:
     misses: int
     stalls: int
     pace: float
+    grace: int
     steps: list[tuple[Work, int, int]]
     """If asked to `measure`: each step's work, how long it took, and how much of its grace it used."""
 

@@ -11,18 +11,16 @@ DISPATCH_RUNGS = 32
 """Of the scheduler's ladder for a late request or hang-up. The last is months away."""
 HOLD_RUNGS = 64
 """Of the ladder on which a reply that has slipped ends."""
-STALL_RUNGS = 32
-"""Of the ladders for a stall and for a pause."""
-DECISION_OUTCOMES = 2 * STALL_RUNGS
-DECISION_KINDS = ("stall", "pause", "outage", "offset")
-_EXPECTED_DECISIONS = 16
+DELAY_OUTCOMES = 64
+"""Of a stall or a pause: 32 rungs, of which the last is years away, and whether the step before was late too."""
+OUTAGE_GRID, SHORTEST_OUTAGE = 250_000, 1_000_000
+"""Microseconds. Outages and corrections of the clock's offset begin on that grid."""
+_OFFSETS = 1 << 15
 
 LATE_REQUEST_BITS = math.log2(DISPATCH_RUNGS / (SLIP_WEIGHT / 4))
 """It joined its share late, and nothing else went wrong."""
 TURNED_AWAY_BITS = math.log2(HOLD_RUNGS * len(ENDINGS) / (SLIP_WEIGHT / 4))
 """It never reached the scheduler, and its answer was late or was a failure."""
-QUIET_PERIOD_BITS = _EXPECTED_DECISIONS * math.log2(math.e) + 1
-"""Covers every step of a period at which nothing is decided."""
 
 
 def share_positions(tokens: int) -> int:
@@ -41,12 +39,11 @@ def share_slip_bits(tokens: int, has_grammar: bool = False) -> float:
     return math.log2(engine_outcomes(tokens, has_grammar) * on_release / (SLIP_WEIGHT / 2))
 
 
-def running_bits(tokens: int, has_grammar: bool) -> float:
-    """Reserved while a request runs. It covers all that the engine can still do to it after its tenant's last slip."""
-    return max(LATE_REQUEST_BITS, math.log2(engine_outcomes(tokens, has_grammar)))
+def delay_choices(shortest_step: float, period: int) -> float:
+    """For one stall or pause: its step, and its outcome. Times are microseconds."""
+    return math.ceil(period / shortest_step) * DELAY_OUTCOMES
 
 
-def decision_bits(shortest_step: float, period: float, ranks: int = 1) -> float:
-    """Of one event that every tenant of a backend sees: its kind, its step and its rung. The times have one unit."""
-    positions = max(2 * _EXPECTED_DECISIONS, math.ceil(period / shortest_step)) * ranks * len(DECISION_KINDS)
-    return math.log2(positions * DECISION_OUTCOMES / _EXPECTED_DECISIONS)
+def outage_choices(shortest_step: float, period: int) -> float:
+    """For one outage: its time, and the last step that left. For one correction: its time, and the new offset."""
+    return math.ceil(period / OUTAGE_GRID) * (math.ceil(period / shortest_step) + _OFFSETS)

@@ -8,7 +8,7 @@ Times are seconds.
 import copy
 import heapq
 
-from partywall.controls.shares.core.caution import Notches
+from partywall.controls.shares.core.backoff import Notches
 from partywall.controls.shares.core.messages import microseconds
 
 BUSY = 2.0

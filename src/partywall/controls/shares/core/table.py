@@ -6,6 +6,7 @@ Times are whole microseconds of the time of day, and costs are milliseconds.
 import math
 from typing import NamedTuple
 
+from partywall.controls.shares.core.backoff import Backoff
 from partywall.controls.shares.core.step_cost import StepCost, Work
 
 POOL = ""
@@ -34,9 +35,8 @@ class Table(NamedTuple):
     """The sensitive ones, by tenant. The rest is the pool."""
     grace: int = 30_000
     """How long after its end a step may finish, without a stall."""
-    stalls: float = 100.0
-    """How many the budget pays for in a `period`."""
-    period: int = 86_400_000_000
+    backoff: Backoff = Backoff()
+    """How the grace grows with the stalls."""
     chunk_spacing: int = 0
     """The time that the API server is given for each chunk of a stream. 0: every step sends every token."""
     joined: bool = False
@@ -115,7 +115,8 @@ class Table(NamedTuple):
 
     def terms_of(self, name: str) -> tuple[object, ...]:
         """What a gateway and a scheduler must agree on, to serve this share."""
-        return self.tick, self.cost, self.grace, self.chunk_spacing, self.joined, self.probe, self.shares.get(name)
+        common = self.tick, self.cost, self.grace, self.backoff, self.chunk_spacing, self.joined, self.probe
+        return *common, self.shares.get(name)
 
 
 def usual_tick(cost: StepCost) -> float:
