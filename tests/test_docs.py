@@ -40,7 +40,7 @@ def test_commands_parse(line):
 
 def test_every_flag_that_the_docs_name_exists():
     flags = {flag for command in COMMANDS.values() for p in command.params for flag in (*p.opts, *p.secondary_opts)}
-    pages = [page for page in PAGES if page.name not in ("engines.md", "benchmarks.md", "shares.md")]
+    pages = [page for page in PAGES if page.name not in ("engines.md", "benchmarks.md", "shares.md", "CHANGELOG.md")]
     assert {flag for page in pages for flag in re.findall(r"`(--[a-z-]+)", page.read_text())} <= flags
 
 

@@ -88,7 +88,6 @@ def test_and_so_do_outages_and_corrections_that_follow_each_other_at_once(bits):
             level.record(time)
             times.append(time)
         time += math.ceil(SHORTEST_OUTAGE * level.factor(time))
-        assert level.has_waited(SHORTEST_OUTAGE, time) and not level.has_waited(SHORTEST_OUTAGE, time - 2)
     assert bits / 2 < bits_for(most_in_a_day(times), outage_choices(STEP, DAY)) <= bits
 
 
@@ -261,6 +260,41 @@ async def test_requests_wait_for_bits_that_are_only_reserved_and_do_not_slip_for
         await asyncio.gather(*(f.ask(each, text=str(n), max_tokens=20) for n in range(40) for each in f.gateways))
         assert f.outcomes == {"ok": 40 * processes}
         assert not any(each.state("t0").events["slips"] for each in f.gateways)
+
+
+async def test_a_burst_of_reservations_is_not_restored_as_spent_after_the_store_loses_its_data():
+    async with fleet(1, 1, QUIET, leakage_budget_bits=1000) as f:
+        await asyncio.gather(*(f.ask(f.gateways[0], text=str(number), max_tokens=20) for number in range(25)))
+        await asyncio.sleep(2)
+        assert f.gateways[0].account("t0", "leakage").highest.used < 30_000
+
+
+async def test_corrections_of_the_clock_put_no_new_gateway_out_of_service():
+    async with fleet(1, 1, QUIET) as f:
+        for _ in range(16):
+            f.replicas["main@10.0.0.1"].engine._epoch += 0.05
+            await asyncio.sleep(20)
+        assert f.events()["offset"] > 12
+        await f.restart_gateway()
+        assert await f.ask(f.gateways[0], "s0")
+
+
+async def test_an_outage_that_a_poll_finds_during_a_probe_lasts_for_its_delay():
+    async with fleet(1, 1, QUIET) as f:
+        stream = asyncio.create_task(f.ask(f.gateways[0], max_tokens=5000))
+        await asyncio.sleep(1)
+        relay = f.gateways[0].backend("main@10.0.0.1").controls[-1].relays[0]
+        for _ in range(16):
+            relay.levels.outages.record(relay.levels.now)
+
+        async def probe():
+            relay.count("another scheduler", 0, 0)
+            return "another scheduler"
+
+        relay._probe = probe
+        relay.suspect(next(iter(relay._replies)))
+        await asyncio.gather(stream, asyncio.sleep(60))
+        assert relay.is_down and f.events()["outage"] == 1
 
 
 async def test_the_pool_is_served_at_once_when_the_gateways_clock_is_too_far_ahead():

@@ -10,6 +10,7 @@ from collections import Counter
 
 from partywall.controls.shares.core.backoff import Level
 from partywall.controls.shares.core.messages import microseconds
+from partywall.controls.shares.core.prices import SHORTEST_OUTAGE
 from partywall.gateway.background import spawn
 from partywall.gateway.control import Services
 from partywall.gateway.events import warn
@@ -36,6 +37,8 @@ class Levels:
         self.stalls = Level(delays)
         """A copy of the scheduler's own, to give it if it starts again."""
         self.pauses, self.outages = Level(delays), Level(outages)
+        self.steady_from = self.down_until = 0
+        """The end of the delay after the latest outage or correction; and the same, if that was an outage."""
         self.events: Counter[str] = Counter()
         self._by_name = {f"{name}:{source}": level for source, level in self.by_source.items()}
         self._is_saved, self._saving = True, False
@@ -57,8 +60,14 @@ class Levels:
                 continue
             for level, reports in zip(self._by_name.values(), stored, strict=True):
                 for report in reports:
-                    level.raise_to(microseconds(report.ends_at), self.now, 1000 * report.used)
+                    level.raise_to(microseconds(report.ends_at), self.now)
             return
+
+    def note_on_the_link(self, kind: str, **fields: object) -> None:
+        self.outages.record(time := self.now)
+        self.steady_from = time + round(SHORTEST_OUTAGE * self.outages.factor(time))
+        self.down_until = self.steady_from if kind == "outage" else self.down_until
+        self.note(kind, self.outages, **fields)
 
     def note(self, kind: str, level: Level, **fields: object) -> None:
         """After the event has raised `level`."""
@@ -71,15 +80,15 @@ class Levels:
             self._services.lasting[f"levels:{id(self)}"] = self, spawn(self._save())
 
     async def _save(self) -> None:
-        while not self._is_saved:
-            self._is_saved = True
-            raised = {name: level for name, level in self._by_name.items() if level.at(self.now)}
-            try:
-                await self._services.store.report_credit(
-                    {name: Balance(level.latest // 1000, level.zero_at / 1e6) for name, level in raised.items()}
-                )
-            except StoreError:
-                self._is_saved = False
-                await asyncio.sleep(_RETRY_SECONDS)
+        """It also keeps this object through its delay, for a backend that leaves and comes back meanwhile."""
+        while not self._is_saved or self.now < self.steady_from:
+            raised = {name: Balance(0, each.zero_at / 1e6) for name, each in self._by_name.items() if each.at(self.now)}
+            if not self._is_saved:
+                self._is_saved = True
+                try:
+                    await self._services.store.report_credit(raised)
+                except StoreError:
+                    self._is_saved = False
+            await asyncio.sleep(_RETRY_SECONDS)
         self._saving = False
         del self._services.lasting[f"levels:{id(self)}"]

@@ -15,7 +15,6 @@ from typing import Literal
 from partywall.controls.shares.connection import ConnectControl, Connection, ControlError
 from partywall.controls.shares.core.messages import Proposal, Status, microseconds
 from partywall.controls.shares.core.offset import Offset
-from partywall.controls.shares.core.prices import SHORTEST_OUTAGE
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.levels import Levels
 from partywall.controls.shares.seal import Seal
@@ -205,14 +204,13 @@ class ShareLink:
         measured, levels = self._connections[0].offset, self._levels(0, self.plan)
         if not self._offset.is_wrong(self._polled_at, *measured):
             return True
-        if self.is_checked and not levels.outages.has_waited(SHORTEST_OUTAGE, levels.now):
+        if self.is_checked and levels.now < levels.steady_from:
             return True
         if not self._offset.correct(self._polled_at, *measured):
             return False
         self.epoch = self.own_epoch + self._offset.at(self._polled_at)
         if self.is_checked:
-            levels.outages.record(levels.now)
-            levels.note("offset", levels.outages, milliseconds=round(1000 * (self.epoch - self.own_epoch)))
+            levels.note_on_the_link("offset", milliseconds=round(1000 * (self.epoch - self.own_epoch)))
         return True
 
     async def _check(self, proposal: Proposal, check: Check) -> None:

@@ -104,6 +104,6 @@ def _degradations(link: ShareLink, relays: dict[int, Relay]) -> Iterator[str]:
         if barrier.hold_at(time) > _NOTICEABLE * barrier.hold:
             yield f"pauses have added {(barrier.hold_at(time) - barrier.hold) / 1000:,.0f} ms to the hold"
         if relay.is_down:
-            yield f"it is out of service, and an outage now lasts {relay.levels.outages.factor(time):,.0f} s at least"
+            yield f"an outage keeps it out of service for {max(0, relay.levels.down_until - time) / 1e6:,.0f} s more"
     if stopped := [name for name in link.plan.shares if not link.serves(name)]:
         yield f"the shares of {', '.join(stopped)} are not in force"

@@ -18,7 +18,7 @@ from typing import Protocol
 from partywall.controls.padding.release import DITHER_SECONDS
 from partywall.controls.shares.core.holding import Barrier
 from partywall.controls.shares.core.messages import Mark, Stamp, microseconds
-from partywall.controls.shares.core.prices import OUTAGE_GRID, SHORTEST_OUTAGE
+from partywall.controls.shares.core.prices import OUTAGE_GRID
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.levels import Levels
 from partywall.controls.shares.link import ShareLink
@@ -74,9 +74,9 @@ class Relay:
         self._is_watching = False
 
     async def resume(self) -> None:
-        """An outage that an earlier backend or process began lasts as long as it would have."""
+        """An outage that an earlier backend of this engine began lasts as long as it would have."""
         await self.levels.load()
-        if not self.levels.outages.has_waited(SHORTEST_OUTAGE, self.levels.now):
+        if self._must_stay_down:
             self.is_down = True
             self._watch_while_needed()
 
@@ -134,6 +134,10 @@ class Relay:
             self.levels.note("stall", self.levels.stalls)
         self._stalls, self.misses = max(self._stalls, stalls), max(self.misses, misses)
 
+    @property
+    def _must_stay_down(self) -> bool:
+        return self.levels.now < self.levels.down_until
+
     def _watch_while_needed(self) -> None:
         if not self._is_watching:
             self._is_watching = True
@@ -144,14 +148,15 @@ class Relay:
         while self._replies or (self.is_down and not self._link.is_closed):
             await sleep_until(next_multiple(_GRID_SECONDS, -self._link.own_epoch))
             is_silent = self._by_slot and now() - self._heard_at > _SILENCE_SECONDS
-            is_due = self.is_down and self.levels.outages.has_waited(SHORTEST_OUTAGE, self.levels.now)
-            if not (is_due or (not self.is_down and (self._failed or is_silent))):
+            if self._must_stay_down or not (self._failed or self.is_down or is_silent):
                 continue
             failed, name = list(self._failed), await self._probe()
             await sleep_until(next_multiple(OUTAGE_GRID / 1e6, -self._link.own_epoch))
             if name is None or (name and self._scheduler and name != self._scheduler):
                 self._go_down("it does not answer" if name is None else "its scheduler has started again")
                 continue
+            if self._must_stay_down:
+                continue  # A poll has found the outage during the probe.
             if self.is_down:
                 note("engine_back", backend=self._link.plan.name, rank=self._rank)
             self.is_down, self._heard_at = False, now()
@@ -162,8 +167,7 @@ class Relay:
 
     def _go_down(self, cause: str) -> None:
         if not self.is_down:
-            self.levels.outages.record(self.levels.now)
-            self.levels.note("outage", self.levels.outages, cause=cause, replies=len(self._replies))
+            self.levels.note_on_the_link("outage", cause=cause, replies=len(self._replies))
         self.is_down, self._armed = True, None
         self.barrier.clear()
         self._watch_while_needed()

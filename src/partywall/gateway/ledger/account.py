@@ -7,18 +7,19 @@ over-charges, by the credit in hand: at most 1.5% of the limit, plus what reques
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
 from partywall.gateway.background import spawn
 from partywall.gateway.events import warn
 from partywall.gateway.store.interface import Balance, Draw, Store, StoreError
+from partywall.net.clock import next_multiple, sleep_until
 
 _BLOCKS_PER_LIMIT = 100
 _ASK_AGAIN_SECONDS = 1.0
 _MOST_BLOCKS_KEPT = 2
-_REPORT_DELAY_SECONDS, _PATIENCE_SECONDS = 1.1, 120.0
+_LOOK_AGAIN_SECONDS, _REPORT_DELAY_SECONDS, _PAUSE_SECONDS, _PATIENCE_SECONDS = 0.25, 1.1, 5.0, 120.0
 _NO_CAP = 10**13
 
 
@@ -47,7 +48,9 @@ class Account:
         self._holders: dict[object, Receipt] = {}
         self.reserved = 0
         """By running requests that will most likely give it back."""
-        self._wanting_since = 0.0
+        self.waited_until = 0.0
+        """The latest look of a request that waited. No request behind that one may start earlier."""
+        self._wanting_since = self._wanted_at = 0.0
         self.limit, self.period = limit, period
         self.refuses = True
         """False: it warns when it is spent, and goes on."""
@@ -110,7 +113,7 @@ class Account:
                 raise Exhausted
             if error := await asyncio.shield(self._drawing or self._start_drawing(amount)):
                 raise StoreError(str(error))
-        self._credit, self._wanting_since = self._credit - amount, 0.0
+        self._credit, self._wanted_at = self._credit - amount, 0.0
         self._changed[self.name] = self
         if self._credit <= self._block // 2 and self._drawing is None and self._seen.used < self._cap:
             self._start_drawing(0)
@@ -119,23 +122,45 @@ class Account:
             warn("limit_passed", account=self.name)
         return Receipt(amount, self._seen.ends_at)
 
-    async def may_be_freed(self, amount: int) -> bool:
-        """After `Exhausted`: whether running requests have reserved what is missing, here or in other processes."""
+    async def wait_for(self, amount: int) -> Receipt:
+        """Like `take`, but it waits while running requests have reserved what is missing, here or elsewhere.
+
+        It looks again on a grid, and asks the store each time. So the look that succeeds does not follow the store's
+        speed, nor where in between the bits lie.
+        """
+        while True:
+            try:
+                return await self.take(amount)
+            except Exhausted:
+                if not await self._may_be_freed(amount):
+                    raise
+            self.waited_until = next_multiple(_LOOK_AGAIN_SECONDS, 0.0)
+            await sleep_until(self.waited_until)
+            self._dry_until = 0.0
+
+    async def _may_be_freed(self, amount: int) -> bool:
         if self.reserved or amount > self.limit:
             return amount <= self.limit
-        self._wanting_since = self._wanting_since or self._clock()
+        time = self._clock()
+        if time > self._wanted_at + _PAUSE_SECONDS:
+            self._wanting_since = time
+        self._wanted_at, waited = time, time - self._wanting_since
         # The others' reports take a moment, and a process that has died never gives back what it held.
-        if not _REPORT_DELAY_SECONDS < (waited := self._clock() - self._wanting_since) < _PATIENCE_SECONDS:
+        if not _REPORT_DELAY_SECONDS < waited < _PATIENCE_SECONDS:
             return waited < _PATIENCE_SECONDS
         (reports,) = await self._store.credit([self.name])
-        return sum(report.used for report in reports if report.ends_at == self._seen.ends_at) >= amount
+        surplus = (
+            report.used - _MOST_BLOCKS_KEPT * self._block for report in reports if report.ends_at == self._seen.ends_at
+        )
+        return self.remaining + sum(each for each in surplus if each > 0) >= amount
 
-    async def give_back_surplus(self) -> None:
+    def give_back_surplus(self) -> None:
         """Reservations that were settled for less leave credit here, which other processes may need."""
         if self._credit > _MOST_BLOCKS_KEPT * self._block and self._drawing is None:
             surplus, ends_at = self._credit - self._block, self._seen.ends_at
             self._credit, self._seen = self._block, Balance(self._seen.used - surplus, ends_at)
-            await self._store.give_back(self.name, surplus, ends_at)
+            self.highest = Balance(self.highest.used - surplus, ends_at)
+            self._drawing = spawn(self._at_the_store(self._store.give_back(self.name, surplus, ends_at)))
 
     def refund(self, receipt: Receipt, amount: int) -> None:
         """A negative amount is a debt, which the next draw pays."""
@@ -167,12 +192,12 @@ class Account:
         return max(1, self.limit // _BLOCKS_PER_LIMIT)
 
     def _start_drawing(self, needed: int) -> asyncio.Task[StoreError | None]:
-        self._drawing = spawn(self._draw(needed))
+        self._drawing = spawn(self._at_the_store(self._draw_or_refuse(needed)))
         return self._drawing
 
-    async def _draw(self, needed: int) -> StoreError | None:
+    async def _at_the_store(self, work: Awaitable[None]) -> StoreError | None:
         try:
-            await self._draw_or_refuse(needed)
+            await work
         except StoreError as error:
             return error
         finally:

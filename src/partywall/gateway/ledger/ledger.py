@@ -8,6 +8,7 @@ from itertools import islice
 from partywall.gateway.ledger.account import Account
 from partywall.gateway.ledger.terms import Terms
 from partywall.gateway.store.interface import Store, StoreError
+from partywall.net.clock import next_multiple, sleep_until
 
 _BATCH = 64
 _REPORT_SECONDS, _LAST_REPORT_SECONDS = 0.5, 5.0
@@ -29,16 +30,17 @@ class Ledger:
 
     async def keep_reporting(self) -> None:
         while True:
-            await asyncio.sleep(_REPORT_SECONDS)
+            await sleep_until(next_multiple(_REPORT_SECONDS, _REPORT_SECONDS / 4))
+            # All at once, so that when one tenant's bits come back does not follow other tenants.
+            for account in self._changed.values():
+                account.give_back_surplus()
             await self._report_credit()
 
     async def _report_credit(self) -> None:
         """For `partywall budget`, and for other processes. A few accounts at a time, longest unreported first."""
         batch = [self._changed.pop(name) for name in list(islice(self._changed, _BATCH))]
-        with contextlib.suppress(StoreError):
-            for account in batch:
-                await account.give_back_surplus()
-            if batch:
+        if batch:
+            with contextlib.suppress(StoreError):
                 await self._store.report_credit({account.name: account.unused for account in batch})
 
     async def restore(self) -> None:

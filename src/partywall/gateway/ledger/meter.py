@@ -7,7 +7,6 @@ from partywall.gateway.ledger.ledger import Ledger
 from partywall.gateway.ledger.settlement import Outcome, owed
 from partywall.gateway.ledger.terms import tenant_accounts
 from partywall.gateway.refusal import Refusal
-from partywall.net.clock import next_multiple, sleep_until
 from partywall.policy.plan import Charge, TenantPlan
 
 _SPENT = {
@@ -20,29 +19,14 @@ _ON_REQUESTS, _ON_TOKENS = (
     [f"x-ratelimit-{figure}-{unit}" for figure in ("limit", "remaining", "reset")] for unit in ("requests", "tokens")
 )
 _TEMPLATE_TOKENS = 64
-_RETRY_SECONDS = 0.25
 
 
 class Reservation:
-    __slots__ = ("_accounts", "_charge", "receipts", "waited_until")
+    __slots__ = ("_accounts", "_charge", "receipts")
 
     def __init__(self, accounts: dict[str, Account], charge: Charge) -> None:
         self._accounts, self._charge = accounts, charge
         self.receipts: dict[str, Receipt] = {}
-        self.waited_until = 0.0
-
-    async def take_slip(self, amount: int, may_wait: bool) -> None:
-        """Bits that are only reserved come back. It looks again on a grid, which hides how long the store took."""
-        account = self._accounts["leakage"]
-        while "leakage" not in self.receipts:
-            try:
-                self.receipts["leakage"] = await account.take(amount)
-                account.reserved += amount
-            except Exhausted:
-                if not (may_wait and await account.may_be_freed(amount)):
-                    raise
-                self.waited_until = next_multiple(_RETRY_SECONDS, 0.0)
-                await sleep_until(self.waited_until)
 
     def settle(self, outcome: Outcome) -> None:
         if self._charge == "slips" and (receipt := self.receipts.get("leakage")):
@@ -79,7 +63,8 @@ class Meter:
         try:
             for kind, account in self.accounts.items():
                 if kind == "leakage" and charge == "slips":
-                    await reservation.take_slip(amounts[kind], may_wait)
+                    reservation.receipts[kind] = await (account.wait_for if may_wait else account.take)(amounts[kind])
+                    account.reserved += amounts[kind]
                 elif amounts[kind]:
                     reservation.receipts[kind] = await account.take(amounts[kind])
         except BaseException as error:
@@ -88,6 +73,10 @@ class Meter:
                 raise self._refusal(kind, amounts[kind], arrived) from None
             raise
         return reservation
+
+    @property
+    def waited_until(self) -> float:
+        return self.accounts["leakage"].waited_until if "leakage" in self.accounts else 0.0
 
     def headers(self, arrived: float) -> dict[str, str]:
         """From this tenant's own state alone. Of two limits on requests, the nearer one."""

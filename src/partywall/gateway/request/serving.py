@@ -139,7 +139,6 @@ class Request(Progress):
         # With a lane it must not wait, since the requests whose bits it needs may be waiting for that lane.
         worst = ticket.demand, self._choices, charge, time, schedule.worst_bits
         self._reservation = await tenant.meter.reserve(*worst, may_wait=not self._lane)
-        self._state.admitted_from = max(self._state.admitted_from, self._reservation.waited_until)
 
     def _leave_the_backend(self, ending: Ending) -> None:
         if self._ticket and self._loads is not None:
@@ -191,7 +190,8 @@ class Request(Progress):
             self._place.on_start = self._note_start
         self._balances = self._tenant.meter.headers(context.epoch + arrived)
         self._lifecycle.enter("queued")
-        self._lane, start = await context.lanes.take(plan, max(arrived, state.admitted_from), self._has_deadlines)
+        admitted = max(arrived, self._tenant.meter.waited_until)
+        self._lane, start = await context.lanes.take(plan, admitted, self._has_deadlines)
         self._lane_start = start
         if self._hung_up_at is not None and self._hung_up_at < start:
             raise abandoned()

@@ -23,7 +23,6 @@ class TenantState:
 
     __slots__ = (
         "admission",
-        "admitted_from",
         "dropped",
         "events",
         "in_flight",
@@ -40,8 +39,6 @@ class TenantState:
 
     def __init__(self, requests: CommonPool, replies: CommonPool) -> None:
         self.admission = asyncio.Lock()
-        self.admitted_from = 0.0
-        """Until when one of its requests last waited for bits. No request behind that one starts earlier."""
         self.line = Line()
         self.probes = ProbeWatch()
         self.request_bytes, self.reply_bytes = ByteLimit(requests), ByteLimit(replies)

@@ -53,8 +53,6 @@ class Level:
         self.backoff = backoff
         self.zero_at = 0
         """When it will have fallen to 0."""
-        self.latest = 0
-        """The time of its latest event."""
 
     def at(self, time: int) -> float:
         return max(0.0, (self.zero_at - time) / self.backoff.interval)
@@ -65,16 +63,12 @@ class Level:
         return 2.0 ** min(excess, _MOST_DOUBLINGS) if excess > 0 else 1.0
 
     def record(self, time: int) -> None:
-        self.zero_at, self.latest = max(self.zero_at, time) + self.backoff.interval, time
+        self.zero_at = max(self.zero_at, time) + self.backoff.interval
 
-    def has_waited(self, delay: int, time: int) -> bool:
-        """Whether the delay that follows its latest event is over."""
-        return not self.latest or time >= self.latest + delay * self.factor(self.latest)
-
-    def raise_to(self, zero_at: int, time: int, latest: int = 0) -> None:
+    def raise_to(self, zero_at: int, time: int) -> None:
         """To what was known elsewhere. No source can reach the highest levels, so those come from a wrong clock."""
         if zero_at < time + (self.backoff.free + _MOST_DOUBLINGS) * self.backoff.interval:
-            self.zero_at, self.latest = max(self.zero_at, zero_at), max(self.latest, min(latest, time))
+            self.zero_at = max(self.zero_at, zero_at)
 
 
 class _Count:
