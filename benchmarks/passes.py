@@ -8,13 +8,14 @@ import asyncio
 import contextlib
 import os
 import secrets
+import shutil
 import statistics
 import subprocess
 from functools import cache
 
 import uvloop
 
-from benchmarks.harness import ENGINE_CORE, OTHER_CORE, main, policy_file, read_metrics, tenant, total
+from benchmarks.harness import ENGINE_CORE, OTHER_CORE, OUT, main, policy_file, read_metrics, tenant, total
 from benchmarks.headline import POOL, QUIET, SENSITIVE, ordinary, row, served, ticks_in
 from benchmarks.load import Shape, keep_busy, medians
 from devtools.servers import PARTYWALL, free_port
@@ -23,7 +24,7 @@ from partywall.net.clock import now
 from partywall.policy.loading import load_policy
 
 USUAL, COLD, READING = Shape(), Shape(25_000, 1), Shape(8000, 1)
-STREAMS, SECONDS, RAMP = (1, 16, 64), 16, 2.0
+STREAMS, SECONDS, RAMP = (1, 16, 64), 12, 2.0
 
 
 def engine(*flags, **options):
@@ -83,6 +84,8 @@ def calibrated(*flags, env=None, speculation="none"):
         with policy() as path:
             subprocess.run([*PARTYWALL, "calibrate", path, "--write"], check=True)
             ticks = ticks_in(path)
+            OUT.mkdir(exist_ok=True)
+            shutil.copy(path, OUT / "calibrated.yaml")
         yield serving
 
 
@@ -105,6 +108,7 @@ def apart():
             against("private replica", "first token of 25,000, all three busy", first, stock()["cold"])
         with serving() as gateway:
             one_engine("apart", gateway)
+        sixteen_shares(serving)
 
 
 def together():
@@ -114,9 +118,9 @@ def together():
         one_engine("together", gateway)
 
 
-def sixteen():
+def sixteen_shares(serving):
     names = [f"sensitive-{number}" for number in range(16)]
-    with calibrated() as serving, serving(names) as gateway:
+    with serving(names) as gateway:
         replies = uvloop.run(keep_busy(gateway.url, MODEL, [*names, *names, *ordinary(4)], 600))
         assert not any(reply.error for reply in replies)
         whole = statistics.median(reply.whole for reply in replies if reply.tenant in names)
@@ -137,4 +141,4 @@ if __name__ == "__main__":
     os.environ.setdefault("PARTYWALL_SECRET", secrets.token_hex(16))
     os.sched_setaffinity(0, {OTHER_CORE})
     row("Engine", "Layout", "Measure", "Stock", "Shares", "Ratio")
-    main([apart, together, sixteen, drafts])
+    main([apart, together, drafts])

@@ -108,8 +108,9 @@ def on_and_off(name, rng, seconds=600):
     return [Request(time, name, 4000, 100) for time in times]
 
 
-def studied(tmp_path, requests, sensitive, replicas=1, seconds=None):
-    policy_path, _, trace_path, *_ = files(tmp_path, shares_policy(sensitive, ["pool"], ticks=None), sorted(requests))
+def studied(tmp_path, requests, sensitive, replicas=1, seconds=None, batches="auto"):
+    document = shares_policy(sensitive, ["pool"], ticks=None, scheduling={"batches": batches})
+    policy_path, _, trace_path, *_ = files(tmp_path, document, sorted(requests))
     controls, said = None if replicas > 1 else ("shares",), []
     settings = TraceSettings((str(trace_path),), controls, "h100-8b", LIMITS, (1.0,), seconds, replicas)
     return study_traces(policy_path, settings, AS_FOUND, False, said.append), said
@@ -119,11 +120,17 @@ def test_a_bursty_tenant_is_proposed_more_than_a_steady_one_with_the_same_work_a
     bursty = on_and_off("bursty", random.Random(0), 200)
     steady = [Request(200 * n / len(bursty), "steady", 4000, 100) for n in range(len(bursty))]
     pool = [Request(n / 10, "pool", 1000, 100) for n in range(2000)]
-    study, said = studied(tmp_path, steady + bursty + pool, ["steady", "bursty"])
+    study, said = studied(tmp_path, steady + bursty + pool, ["steady", "bursty"], batches="together")
     assert study.sizing.shares["bursty"] > 1.3 * study.sizing.shares["steady"] and len(said) > 10
     proposed = next(run for run in study.proposal.runs if run.load == 1).parties
     assert min(proposed[name].timely for name in ("steady", "bursty")) >= 0.95
     assert study.proposal.capacity >= 1
+
+
+def test_on_one_engine_cost_says_what_token_rate_each_share_gets(tmp_path):
+    study, _ = studied(tmp_path, trace(100, 0.1, ["a", *["pool"] * 9]), ["a"])
+    publish(Console(file=(page := io.StringIO()), width=300), study, tmp_path)
+    assert "With its proposed share, a gets a token every" in page.getvalue()
 
 
 def test_a_fleet_keeps_small_tenants_on_one_replica_and_names_the_layout_that_it_cannot_try(tmp_path):
@@ -131,9 +138,9 @@ def test_a_fleet_keeps_small_tenants_on_one_replica_and_names_the_layout_that_it
     requests = [each._replace(prompt=10 * each.prompt) for each in requests]
     study, _ = studied(tmp_path, requests, ["a", "b", "c"], replicas=4)
     kept = study.capacity_kept
-    assert study.fleet == Fleet("shares on a few", 1) and kept["dedicated"] < 0.4 < 0.75 < kept["shares on a few"]
+    assert study.fleet == Fleet("private replica", 1) and kept["dedicated"] < 0.4 < 0.7 < kept["private replica"]
     publish(Console(file=(page := io.StringIO()), width=300), study, tmp_path)
-    assert "Put shares on 1 of the 4 replicas" in page.getvalue()
+    assert "Make 1 of the 4 replicas private" in page.getvalue()
     study, _ = studied(tmp_path, requests[:100], ["a", "b", "c"], replicas=2)
     assert "dedicated" not in study.capacity_kept and "too few" in study.notes[-1]
 
@@ -154,7 +161,8 @@ def test_the_peak_has_each_partys_own_busiest_minutes():
 def test_steps_that_are_taken_together_give_the_times_of_single_ones(simulate, monkeypatch):
     model = engine_model("h100-8b", None, None)
     plan = plan_of(shares_policy(ticks=model.ticks_to_try()))
-    requests = [each._replace(prompt=8 * each.prompt, output=5 * each.output) for each in trace(200, 0.2)]
+    requests = trace(200, 0.2, ["victim", *["prober"] * 20])
+    requests = [each._replace(prompt=8 * each.prompt, output=5 * each.output) for each in requests]
     quickly = simulate(model, plan, requests).served
     monkeypatch.setattr(Stepper, "fast_forward", lambda *_: None)
     singly = simulate(model, plan, requests).served

@@ -134,3 +134,16 @@ async def test_a_role_that_is_always_quicker_is_not_taken_for_a_leak(monkeypatch
     # The simulated engine does not read the `system` field of the Messages route.
     async with world(policy()) as w:
         assert "messages" in w.backend().open_routes
+
+
+@pytest.mark.parametrize(("models", "status"), [({"models": ["simulated"]}, 200), ({}, 502)], ids=["declared", "not"])
+async def test_a_router_that_cannot_list_its_models_is_served_if_the_policy_declares_them(models, status):
+    async def router(exchange):
+        if exchange.path == "/v1/models":
+            exchange.outlet.respond(500, {}, b"{}")
+        else:
+            await app(exchange)
+
+    app = SimApp()
+    async with world(policy(backends=[backend(**models)]), main=router) as w:
+        assert (await w.send("prober", chat())).status == status

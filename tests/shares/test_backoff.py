@@ -238,6 +238,16 @@ async def test_replicas_and_gateways_that_come_and_go_refuse_nobody():
             assert set(f.outcomes) == {"ok"} and not f.events()
 
 
+@pytest.mark.parametrize("seconds", [5.5, 8.5, 9.5])
+async def test_a_long_stall_is_no_outage_although_the_engine_then_waits_for_its_clock(seconds):
+    async with fleet(1, 1, QUIET) as f:
+        stream = asyncio.create_task(f.ask(f.gateways[0], max_tokens=200))
+        await asyncio.sleep(0.5)
+        f.replicas["main@10.0.0.1"].engine.paused_until = now() + seconds
+        await stream
+        assert f.outcomes == {"ok": 1} and f.events() == {"stall": 1}
+
+
 async def test_a_reply_goes_on_through_stalls_while_the_store_is_away():
     async def away(*_):
         raise StoreError("it is away")

@@ -73,6 +73,10 @@ def propose(sizes: Sizes, simulate: Callable[[Sizes], Run], tick: float) -> Sizi
     while (grown := _grown(*tried[-1])) != tried[-1][0]:
         tried.append((grown, simulate(grown)))
     # The last may have taken so much that the pool is late.
+    if len(tried) > 1 and tried[-1][1].timely < ENOUGH:
+        (small, _), (large, _) = tried[-2:]
+        between = {name: Size(*((a + b) // 2 for a, b in zip(small[name], large[name], strict=True))) for name in small}
+        tried.append((between, simulate(between)))
     sizes, run = tried[-1] if tried[-1][1].timely >= ENOUGH else max(tried, key=lambda each: each[1].timely)
     if (traded := _traded(sizes, run)) != sizes and (other := simulate(traded)).timely > run.timely:
         sizes, run = traded, other

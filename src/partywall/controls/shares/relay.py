@@ -34,7 +34,7 @@ Part = Json | bytes | Answer | Refusal
 Probe = Callable[[], Awaitable[str | None]]
 """Gives the name of the scheduler that answers, which is empty if there is none. None: the engine does not answer."""
 _GRID_SECONDS = 1.0
-_SILENCE_SECONDS = 2.0
+_SILENCE_SECONDS, _LONGEST_FREEZE_SECONDS = 2.0, 12.0
 _QUARANTINE_SECONDS = 60.0
 # The pool's writes come after the barrier's own work, whose length follows every share's, and before all others.
 _POOL_DELAY, _SENSITIVE_DELAY, _SENSITIVE_SPREAD = 0.0003, 0.0012, 0.004
@@ -70,7 +70,7 @@ class Relay:
         self._new_slots, self._serials = itertools.count(), itertools.count()
         self._armed: int | None = None
         self._scheduler, self._stalls = "", 0
-        self._heard_at = self._pool_wrote_at = 0.0
+        self._heard_at = self._pool_wrote_at = self._excused_until = 0.0
         self._is_watching = False
 
     async def resume(self) -> None:
@@ -132,6 +132,9 @@ class Relay:
         for _ in range(self._stalls, stalls):
             self.levels.stalls.record(self.levels.now)
             self.levels.note("stall", self.levels.stalls)
+            # The engine now waits for its clock, which has moved by up to twice the delay, or by one grace.
+            grace = self._link.plan.table.grace / 1e6 if self._link.plan.table else 0.0
+            self._excused_until = now() + _LONGEST_FREEZE_SECONDS + grace * self.levels.stalls.factor(self.levels.now)
         self._stalls, self.misses = max(self._stalls, stalls), max(self.misses, misses)
 
     @property
@@ -150,7 +153,9 @@ class Relay:
             is_silent = self._by_slot and now() - self._heard_at > _SILENCE_SECONDS
             if self._must_stay_down or not (self._failed or self.is_down or is_silent):
                 continue
-            failed, name = list(self._failed), await self._probe()
+            began, failed, name = now(), list(self._failed), await self._probe()
+            if name is None and began < self._excused_until and now() > began + _SILENCE_SECONDS:
+                continue
             await sleep_until(next_multiple(OUTAGE_GRID / 1e6, -self._link.own_epoch))
             if name is None or (name and self._scheduler and name != self._scheduler):
                 self._go_down("it does not answer" if name is None else "its scheduler has started again")
