@@ -56,7 +56,7 @@ def against(label, what, seconds, theirs):
 
 
 @contextlib.contextmanager
-def calibrated(*flags, env=None, speculation="none"):
+def calibrated(*flags, env=None, speculation="none", seconds=100):
     """Gives a function that starts a gateway in front of that engine."""
     control = f"127.0.0.1:{free_port()}"
 
@@ -82,7 +82,7 @@ def calibrated(*flags, env=None, speculation="none"):
 
     with engine(*flags, control=control, env=env) as server:
         with policy() as path:
-            subprocess.run([*PARTYWALL, "calibrate", path, "--write"], check=True)
+            subprocess.run([*PARTYWALL, "calibrate", path, "--write", "--max-seconds", str(seconds)], check=True)
             ticks = ticks_in(path)
             OUT.mkdir(exist_ok=True)
             shutil.copy(path, OUT / "calibrated.yaml")
@@ -129,10 +129,10 @@ def sixteen_shares(serving):
 
 def drafts():
     """The stand-in accepts each of three drafts with a chance of 60%, and drafts for nothing."""
-    with calibrated(*DRAFTS, speculation="private") as serving:
+    with calibrated(*DRAFTS, speculation="private", seconds=30) as serving:
         wholes = []
         for rule in ("off_for_sensitive", "allowed"):
-            with serving(pool=(), timing={"speculative_decoding": rule}) as gateway:
+            with serving(pool=(), timing={"speculative_decoding": rule}, canary_kb=2) as gateway:
                 wholes.append(measure(gateway.url, SENSITIVE)[1])
         against("private replica", "a reply without drafts, and with", wholes[1], wholes[0])
 
