@@ -8,14 +8,14 @@ import asyncio
 import contextlib
 import os
 import secrets
-import shutil
 import statistics
 import subprocess
 from functools import cache
+from pathlib import Path
 
 import uvloop
 
-from benchmarks.harness import ENGINE_CORE, OTHER_CORE, OUT, main, policy_file, read_metrics, tenant, total
+from benchmarks.harness import ENGINE_CORE, OTHER_CORE, main, policy_file, read_metrics, tenant, total
 from benchmarks.headline import POOL, QUIET, SENSITIVE, ordinary, row, served, ticks_in
 from benchmarks.load import Shape, keep_busy, medians
 from devtools.servers import PARTYWALL, free_port
@@ -56,7 +56,7 @@ def against(label, what, seconds, theirs):
 
 
 @contextlib.contextmanager
-def calibrated(*flags, env=None, speculation="none", seconds=100):
+def calibrated(*flags, env=None, speculation="none", seconds=100, earlier=None):
     """Gives a function that starts a gateway in front of that engine."""
     control = f"127.0.0.1:{free_port()}"
 
@@ -81,11 +81,10 @@ def calibrated(*flags, env=None, speculation="none", seconds=100):
             print(f"{stalls:.0f} stalls and {slips:.0f} slips.", flush=True)
 
     with engine(*flags, control=control, env=env) as server:
-        with policy() as path:
-            subprocess.run([*PARTYWALL, "calibrate", path, "--write", "--max-seconds", str(seconds)], check=True)
+        with contextlib.nullcontext(earlier) if earlier else policy() as path:
+            if not earlier:
+                subprocess.run([*PARTYWALL, "calibrate", path, "--write", "--max-seconds", str(seconds)], check=True)
             ticks = ticks_in(path)
-            OUT.mkdir(exist_ok=True)
-            shutil.copy(path, OUT / "calibrated.yaml")
         yield serving
 
 
@@ -101,7 +100,7 @@ def one_engine(label, gateway):
 
 def apart():
     stock()
-    with calibrated() as serving:
+    with calibrated(earlier=os.environ.get("CALIBRATED") and Path(os.environ["CALIBRATED"])) as serving:
         with serving(pool=()) as gateway:
             against("private replica", "a reply, all three busy", measure(gateway.url, SENSITIVE)[1], stock()[1])
             first = measure(gateway.url, SENSITIVE, COLD)[0]

@@ -138,3 +138,9 @@ def test_prompts_as_long_as_a_share_holds_keep_moving_within_the_lead(count):
         lag = max(0.0, lag - span)
         assert lag <= table.lead + 100
     assert min(chunks) > 40
+
+
+def test_the_lead_does_not_follow_which_terms_a_fit_chose_for_one_cost():
+    bent = COST._replace(base=6.9, floor=0, chunk=8.1, curve=((0, 0.0), (794, 0.0)))
+    assert bent.of(work_of([(2000, 0)])) == pytest.approx(MIXED.of(work_of([(2000, 0)])), rel=0.01)
+    assert Table(0, bent, SHARES).lead == pytest.approx(Table(0, MIXED, SHARES).lead, rel=0.01)

@@ -63,6 +63,12 @@ class StepCost(NamedTuple):
     def empty(self) -> float:
         return self.base + self.of_tokens(0)
 
+    @property
+    def overhead(self) -> float:
+        """What a long chunk costs beside its tokens. A curve's `base` can include time that such a chunk hides."""
+        tokens, ms = self.curve[-1] if self.curve else (0, 0.0)
+        return self.base + self.chunk + min(0.0, ms - self.token * tokens)
+
     def of(self, work: Work) -> float:
         ms = self.base + self.of_tokens(work.tokens) + self.beside_weights(work)
         return max(ms + self.chunk, self.chunk_floor) if work.chunks else ms
