@@ -71,9 +71,9 @@ def memory():
 
 
 def frames_beside(*disturbances):
-    """40 paced streams of 20 s on one engine, with 10,000 tenants on another."""
+    """40 paced streams of 20 s on one engine, with 300 tenants on another."""
     paced = [tenant(f"t{i}", **PACED) for i in range(10)]
-    tenants = [*paced, *(tenant(f"other{i}") for i in range(10_000 - len(paced)))]
+    tenants = [*paced, *(tenant(f"other{i}") for i in range(300 - len(paced)))]
     done = Counter()
 
     async def disturb(server, streams, disturbance):

@@ -24,6 +24,7 @@ from partywall.net.clock import now
 from partywall.policy.loading import load_policy
 
 USUAL, COLD, READING = Shape(), Shape(25_000, 1), Shape(8000, 1)
+EARLIER = os.environ.get("CALIBRATED") and Path(os.environ["CALIBRATED"])
 STREAMS, SECONDS, RAMP = (1, 16, 64), 12, 2.0
 
 
@@ -100,14 +101,13 @@ def one_engine(label, gateway):
 
 def apart():
     stock()
-    with calibrated(earlier=os.environ.get("CALIBRATED") and Path(os.environ["CALIBRATED"])) as serving:
+    with calibrated(earlier=EARLIER) as serving:
         with serving(pool=()) as gateway:
             against("private replica", "a reply, all three busy", measure(gateway.url, SENSITIVE)[1], stock()[1])
             first = measure(gateway.url, SENSITIVE, COLD)[0]
             against("private replica", "first token of 25,000, all three busy", first, stock()["cold"])
         with serving() as gateway:
             one_engine("apart", gateway)
-        sixteen_shares(serving)
 
 
 def together():
@@ -117,9 +117,9 @@ def together():
         one_engine("together", gateway)
 
 
-def sixteen_shares(serving):
+def sixteen_shares():
     names = [f"sensitive-{number}" for number in range(16)]
-    with serving(names) as gateway:
+    with calibrated(earlier=EARLIER) as serving, serving(names) as gateway:
         replies = uvloop.run(keep_busy(gateway.url, MODEL, [*names, *names, *ordinary(4)], 600))
         assert not any(reply.error for reply in replies)
         whole = statistics.median(reply.whole for reply in replies if reply.tenant in names)
@@ -140,4 +140,4 @@ if __name__ == "__main__":
     os.environ.setdefault("PARTYWALL_SECRET", secrets.token_hex(16))
     os.sched_setaffinity(0, {OTHER_CORE})
     row("Engine", "Layout", "Measure", "Stock", "Shares", "Ratio")
-    main([apart, together, drafts])
+    main([apart, sixteen_shares, together, drafts])

@@ -28,6 +28,7 @@ from benchmarks.harness import (
     tenant,
     total,
 )
+from benchmarks.load import Shape, keep_busy
 from devtools.servers import PARTYWALL, free_port, gateway, running, valkey
 from partywall.net.address import Address
 from partywall.net.client import Client
@@ -177,6 +178,35 @@ def releases():
     print(f"ratio {median(ours / theirs for theirs, ours in rounds):.2f}")
 
 
+def token_under_shares():
+    """CPU a token in this checkout, and in the one that BASELINE names. Each has its own simulated engine."""
+    os.environ["PARTYWALL_SECRET"], names = os.urandom(16).hex(), [f"t{number}" for number in range(64)]
+    tenants, rules = (
+        [tenant("clinic", sensitive=True), *map(tenant, names)],
+        {"scheduling": {"sensitive_tenants": "shares"}},
+    )
+    ticks = {"hold": "100ms", "allowance": "60ms", "step": {"base_ms": 2.6, "token_ms": 0.052, "sequence_ms": 0.31}}
+
+    def microseconds(server):
+        before, shape = process_seconds(server.process.pid), Shape(40, 128)
+        replies = uvloop.run(keep_busy(server.url, "simulated", names[:32], 3, shape, ramp=0.5))
+        assert not any(reply.error for reply in replies)
+        return 1e6 * (process_seconds(server.process.pid) - before) / len(replies) / shape.reply
+
+    with contextlib.ExitStack() as stack:
+        servers = []
+        for root in (os.environ["BASELINE"], Path(__file__).parents[1]):
+            os.environ["PYTHONPATH"], port = f"{root}/src", free_port()
+            command = [sys.executable, "-m", "partywall.sim", "--shares", "--port", port]
+            engine = stack.enter_context(running(command, port, "/health", ENGINE_CORE))
+            options = {"tenants": tenants, "control": f"127.0.0.1:{port}", "ticks": ticks, "canary_kb": 1}
+            path = stack.enter_context(policy_file(engine, "vllm", rules, **options))
+            servers.append(stack.enter_context(gateway(path, core=OTHER_CORE, patience=200)))
+        rounds = [list(map(microseconds, servers)) for _ in range(5)]
+    theirs, ours = map(median, zip(*rounds, strict=True))
+    print(f"CPU a token: {theirs:.1f} us before, {ours:.1f} us here; ratio {median(b / a for a, b in rounds):.2f}")
+
+
 def workers():
     """With two cores, two workers cannot each have one. So this shows how the CPU time divides among them."""
     for count in (1, 2, 4):
@@ -244,4 +274,4 @@ def start_up():
 if __name__ == "__main__":
     os.sched_setaffinity(0, {ENGINE_CORE})
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    main([peers, scaling, workers, releases, frames, start_up, soak])
+    main([peers, scaling, workers, releases, token_under_shares, frames, start_up, soak])

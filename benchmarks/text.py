@@ -23,7 +23,7 @@ from benchmarks.models import experts_checkpoint, hybrid_checkpoint
 from devtools.servers import PARTYWALL, free_port
 from partywall.calibrate.driver import driving
 from partywall.calibrate.numerics import NumericsCheck
-from partywall.gateway.backend.backend import network
+from partywall.gateway.engine.engine import network
 from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.policy.loading import load_policy
@@ -80,8 +80,8 @@ async def probe_regardless_of_the_flag(path):
         await work
         return []
 
-    plan = load_policy(path)
-    async with driving(plan.backends[0], network(plan)(plan.backends[0]), random.Random(0), False) as driver:
+    backend = load_policy(path).backends[0]
+    async with driving(backend, network(backend, backend.address), random.Random(0), False) as driver:
         return await NumericsCheck(driver, unrecorded, driver.context, 16, 512).run()
 
 

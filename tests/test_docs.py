@@ -91,6 +91,17 @@ def test_the_architecture_page_has_the_codes_own_states_and_files():
     assert [path for path in re.findall(r"`([\w/]+\.py)`", page) if not any((f / path).exists() for f in folders)] == []
 
 
+def test_the_code_that_shares_rest_on_is_as_short_as_the_architecture_page_says():
+    page, source = (ROOT / "docs/architecture.md").read_text(), ROOT / "src/partywall"
+    tables = page.partition("## The code that shares rest on")[2].partition("###")[0].split("| File in `")[1:]
+    paths = [
+        next(path for path in (source / table.partition("`")[0] / name, source / name) if path.exists())
+        for table in tables
+        for name in re.findall(r"`([\w/]+\.py)`", table)
+    ]
+    assert 3000 < sum(len(path.read_text().splitlines()) for path in paths) < 4000
+
+
 def test_the_table_of_fields_is_current():
     assert (ROOT / "docs/fields.md").read_text() == field_table.page()
 

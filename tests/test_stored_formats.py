@@ -1,7 +1,8 @@
 """What users store, in format 1. Every later release must open these files whole, so never edit them.
 
 The trials and the report come from an audit of llama.cpp with caching off. The files of shares and of costs come from
-the simulated engine: `calibrate --write` wrote the ticks, and the gateway then served eight requests.
+the simulated engine: `calibrate --write` wrote the ticks, and the gateway then served eight requests. The files whose
+names begin with `stalls` are from commit 2a5347c, whose gateway served the same eight requests.
 """
 
 import asyncio
@@ -19,7 +20,7 @@ from devtools.servers import valkey
 from partywall.audit.record.recordings import open_recording
 from partywall.audit.verdict.judging import judge
 from partywall.controls.shares.core.step_cost import StepCost
-from partywall.gateway.ledger.statement import statement
+from partywall.gateway.quota.statement import statement
 from partywall.policy.loading import load_policy
 from partywall.report.files import read_report
 from tests.support.processes import partywall, write_policy
@@ -43,6 +44,9 @@ SHARES_USED = {
     for kind, amount in zip(("rate", "requests", "tokens", "leakage"), amounts, strict=True)
 }
 SHARES_STORED_AT = 1_798_518_400.0
+STALLS_POLICY = YAML(typ="safe").load(FOLDER / "stalls-policy.yaml") | {"store": "store.db"}
+STALLS_STORED_AT = 1_798_731_930.0
+STALLS_USED = {key: amount for key, amount in SHARES_USED.items() if key[1] in ("requests", "leakage")}
 
 
 def restore_sqlite(folder, dump="store.sql"):
@@ -139,3 +143,28 @@ def test_the_cost_without_a_trace_has_every_field_that_it_had(sim_url, tmp_path)
     done = partywall("cost", path, *sizes, "--controls", "partition", "--max-trials", 24, "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     assert not lost_fields("cost-without-trace.json", tmp_path)
+
+
+@pytest.mark.parametrize("store", ["sqlite", "valkey"])
+def test_the_ledger_of_a_release_that_paid_for_stalls_keeps_every_tenants_account(
+    store, request, tmp_path, monkeypatch
+):
+    """That release also kept accounts of stalls, which nothing reads now."""
+    monkeypatch.setattr("time.time", lambda: STALLS_STORED_AT)
+    if store == "sqlite":
+        restore_sqlite(tmp_path, "stalls-store.sql")
+        assert used(plan_of(STALLS_POLICY, tmp_path)) == STALLS_USED
+        return
+    request.getfixturevalue("needs_valkey")
+    with valkey(tmp_path) as server, Valkey(host="127.0.0.1", port=server.port) as client:
+        for command in (FOLDER / "stalls-store.valkey").read_text().splitlines():
+            client.execute_command(*shlex.split(command))
+        assert used(plan_of(STALLS_POLICY | {"store": f"redis://127.0.0.1:{server.port}"})) == STALLS_USED
+
+
+async def test_the_policy_of_that_release_serves_on_from_its_ledger(tmp_path, monkeypatch):
+    monkeypatch.setenv("PARTYWALL_SECRET", SECRET.decode())
+    restore_sqlite(tmp_path, "stalls-store.sql")
+    async with world(STALLS_POLICY, tmp_path, STALLS_STORED_AT, main=engine(epoch=STALLS_STORED_AT)) as w:
+        assert [(await w.send("blog", chat())).status for _ in range(6)] == [200] * 5 + [429]
+        assert (await w.send("clinic", chat())).status == 200

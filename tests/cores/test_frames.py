@@ -9,7 +9,7 @@ from partywall.controls.core.demand import Costs, Demand
 from partywall.controls.core.ordering import Line, Place
 from partywall.controls.core.prices import ENDINGS, ON_TIME_BITS, millibits
 from partywall.controls.pacing.core.pacer import Pacer, Slip, Step
-from partywall.controls.pacing.core.prices import LADDER, slip_bits
+from partywall.controls.pacing.core.prices import ATTEMPTS, slip_bits
 from partywall.controls.pacing.core.timetable import Timetable
 from partywall.controls.padding.core import Padder
 
@@ -18,7 +18,7 @@ NEVER = 10**6
 
 
 def paced(arrivals, end_at, *, streamed=True, strict=True, failure=None, tokens=15):
-    """The steps and the slip. With 15 tokens, the rungs are 0, 1, 1, 4, 16 and 64 frames after a miss."""
+    """The steps and the slip. With 15 tokens, the attempts are 0, 1, 1, 4, 16 and 64 frames after a miss."""
     reply, steps = SimpleNamespace(units=0, complete=False, tokens=len(arrivals), failure=None), []
     pacer = Pacer(Timetable(Demand(Costs(TIMING, 0), tokens, ""), 0), reply, 1, streamed=streamed, strict=strict)
     for frame in range(200):
@@ -42,7 +42,7 @@ def test_a_plain_reply_never_ends_before_it_is_due(strict):
     assert (steps[:-1], steps[-1].final, slip) == ([Step(None)] * 3, True, None)
 
 
-def test_after_a_miss_nothing_leaves_until_the_end_is_seen_at_a_rung():
+def test_after_a_miss_nothing_leaves_until_the_end_is_seen_at_an_attempt():
     expected = [Step(1), *[Step(0)] * 16, Step(3, final=True)], Slip(1, 4, "late")
     assert paced([0, 2, 3], 6) == paced([0, 9, 15], 17) == expected
 
@@ -74,14 +74,14 @@ def test_an_engine_that_counts_more_tokens_than_were_allowed_does_not_lengthen_t
 
 
 @pytest.mark.parametrize("streamed", [True, False])
-def test_a_reply_that_never_ends_misses_at_its_horizon_and_is_aborted_at_the_last_rung(streamed):
+def test_a_reply_that_never_ends_misses_at_its_horizon_and_is_aborted_at_the_last_attempt(streamed):
     steps, slip = paced([0] * 100, NEVER, streamed=streamed)
     assert (len(steps), slip) == (15 + 64 + 1, Slip(15, 5, "aborted"))
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 15])
 def test_the_weights_of_a_replys_outcomes_sum_to_at_most_one(tokens):
-    slips = (tokens + 1) * (len(LADDER) * len(ENDINGS) + 1)
+    slips = (tokens + 1) * (len(ATTEMPTS) * len(ENDINGS) + 1)
     assert 2**-ON_TIME_BITS + slips * 2 ** -slip_bits(TIMING, tokens) <= 1 + 1e-12
 
 

@@ -7,9 +7,9 @@ import pytest
 from partywall.controls.core.demand import Costs, Demand
 from partywall.controls.core.prices import millibits
 from partywall.controls.pacing.core.prices import slip_bits
-from partywall.gateway.ledger.ledger import Ledger
-from partywall.gateway.ledger.meter import Meter
-from partywall.gateway.ledger.settlement import Outcome, owed
+from partywall.gateway.quota.ledger import Ledger
+from partywall.gateway.quota.meter import Meter
+from partywall.gateway.quota.settlement import Outcome, owed
 from partywall.gateway.refusal import Refusal, abandoned, unreachable
 from partywall.net.clock import now
 from partywall.wire.dialect import Usage

@@ -53,8 +53,8 @@ async def test_nothing_is_held_after_hang_ups_failures_and_revocations_at_random
             await asyncio.sleep(0.05)
 
     async def operator(w):
-        for each in (rotated, document) * 10:
-            await asyncio.sleep(rng.uniform(0, 0.3 if each is rotated else 0.05))
+        for each in (rotated, document) * 30:
+            await asyncio.sleep(rng.uniform(0, 0.1 if each is rotated else 0.02))
             await w.reload(each)
 
     async with replicas(document, 1, lambda: rng.uniform(0, 0.004), main=Scripted(failing)) as (w,):
@@ -85,7 +85,7 @@ async def test_a_finished_reply_that_waits_for_memory_overruns_no_turn():
         unread.add(1 << 20)
         asyncio.get_running_loop().call_later(5, unread.give_back, 1 << 20)
         reply = await w.send("prober", {"input": "scripted"}, EMBEDDINGS)
-        assert (reply.status, reply.ended - reply.sent > 4, w.backend().gate.overruns) == (200, True, 0)
+        assert (reply.status, reply.ended - reply.sent > 4, w.gate().overruns) == (200, True, 0)
 
 
 async def test_a_finished_reply_that_waits_for_an_earlier_one_does_not_keep_the_slot_from_it():

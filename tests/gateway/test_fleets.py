@@ -12,9 +12,9 @@ from partywall.controls.partition import timing
 from partywall.controls.partition.core.evidence import RISK, Bet, evidence_needed, partitions_needed, texts_needed
 from partywall.controls.partition.salt_check import SaltCheck
 from partywall.controls.partition.slot_check import SlotCheck
-from partywall.gateway.backend import canary as sender
-from partywall.gateway.backend.canary import Sender
-from partywall.gateway.backend.health import Finding
+from partywall.gateway.engine import canary as sender
+from partywall.gateway.engine.canary import Sender
+from partywall.gateway.engine.health import Finding
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
@@ -112,7 +112,7 @@ async def test_the_tries_of_one_check_share_its_risk(monkeypatch):
 
     async with world(policy(backends=[backend(check_every="100d")])) as w:
         w.engines["main"].app = SimApp(SimSettings(**NOISY))
-        monkeypatch.setattr(timing.Timing, "judge", judge)
+        monkeypatch.setattr(timing.TimingCheck, "judge", judge)
         await SaltCheck(Sender(w.backend(), CHAT, "simulated"), opening=True).run()
     assert len(asked) > 1
     assert sum(2 ** (evidence_needed(8) - needed) for needed in asked) <= 1

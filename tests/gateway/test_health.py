@@ -5,14 +5,15 @@ import itertools
 
 import pytest
 
-from partywall.gateway.backend.health import TRANSITIONS
+from partywall.gateway.engine.engine import Engine
+from partywall.gateway.engine.health import TRANSITIONS
 from partywall.net.exchange import JSON
 from partywall.net.response import ConnectError
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from partywall.wire.routes import DIALECTS
 from tests.gateway.test_reloads import hanging
-from tests.support.world import PACED, backend, chat, merged, policy, world
+from tests.support.world import PACED, backend, chat, merged, plan_of, policy, world
 
 OFTEN = policy(backends=[backend(check_every="2s")])
 
@@ -26,18 +27,21 @@ class Refusing(SimApp):
         return await super().__call__(exchange)
 
 
-def test_only_a_pass_opens_a_route_and_a_leak_costs_three_in_a_row():
-    for events in itertools.product(TRANSITIONS["open"], repeat=5):
-        standing, owed = "unchecked", 1
+async def test_only_a_pass_opens_a_route_and_a_leak_costs_three_in_a_row(caplog):
+    caplog.set_level("ERROR")
+    plan = plan_of(policy()).backends[0]
+    for events in itertools.product([*TRANSITIONS["open"], "restart"], repeat=5):
+        engine, owed, has_leaked = Engine(plan, None, None, None), 1, False
         for event in events:
-            was_open, standing = standing == "open", TRANSITIONS[standing][event]
-            if event == "leak" or (owed > 1 and event != "pass") or (standing == "leaked" and not was_open):
-                owed = 3
+            engine.close_all("a test") if event == "restart" else engine.record("chat", event)
+            if event == "leak" or (has_leaked and event != "pass"):
+                owed, has_leaked = 3, True
             elif event == "restart":
-                owed = max(owed, 1)
+                owed = 1
             elif event == "pass":
                 owed = max(0, owed - 1)
-            assert (standing == "open") == (owed == 0), events
+            has_leaked &= owed > 0
+            assert ("chat" in engine.open_routes) == (owed == 0), events
 
 
 @pytest.mark.parametrize(("status", "seconds"), [(503, 1.5), (500, 9), (429, 9), (429, 100)])

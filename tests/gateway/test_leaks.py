@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from partywall.gateway.backend.health import Finding
-from partywall.gateway.backend.leaks import CheckSize, Leaks
-from partywall.gateway.backend.supervisor import Supervisor
+from partywall.gateway.engine.health import Finding
+from partywall.gateway.engine.prober import Prober
 from partywall.net.address import Address
+from partywall.policy.replicas import is_one_engine
 from tests.support.backends import fleet, never_checked, resolver
 from tests.support.fleet import losing_the_salt
 from tests.support.world import chat, world
@@ -29,9 +29,8 @@ async def status(w):
     return (await w.send("prober", chat())).status
 
 
-@SAME_ENGINE
-async def test_a_leak_that_a_reloads_backend_finds_closes_the_one_that_serves(change):
-    is_leaking = False
+async def test_a_leak_that_a_reload_finds_under_another_address_closes_the_engine_that_serves():
+    is_leaking, change = False, {"discover": "dns"}
     engines = dict.fromkeys(["a", "a@10.0.0.1"], losing_the_salt(lambda *_: is_leaking))
     async with world(fleet(["a"]), look_up=resolver(NAMES), c=never_checked, **engines) as w:
         assert await status(w) == 200
@@ -55,11 +54,11 @@ async def test_one_pass_does_not_open_the_new_backend_of_an_engine_that_leaked(c
 async def test_short_canaries_do_not_reopen_a_route_that_long_ones_closed():
     longest_salted = 5000
     engine = losing_the_salt(lambda _, request: len(json.dumps(request)) > longest_salted)
-    async with world(fleet(["a"], check_every="30s"), a=engine, c=never_checked) as w:
+    async with world(fleet(["a"], check_every="30s"), a=engine) as w:
         assert await status(w) == 200
-        reloading = asyncio.create_task(w.reload(fleet(["a", "c"], canary_kb=16)))
+        await w.reload(fleet(["a"], canary_kb=16))
         await asyncio.sleep(10)
-        reloading.cancel()
+        await w.reload(fleet(["a"], check_every="30s"))
         await asyncio.sleep(90)
         assert await status(w) == 503
         longest_salted = float("inf")
@@ -72,7 +71,7 @@ async def test_one_engines_leak_does_not_set_back_anothers_passes():
         for event in ("leak", "pass", "pass"):
             w.backend("a").record("chat", event)
         w.backend("b").record("chat", "leak")
-        assert w.backend("a").standings["chat"] == "passed_twice"
+        assert w.backend("a").health["chat"] == "passed_twice"
 
 
 async def test_a_leak_is_not_lost_when_another_route_closes_during_its_check(monkeypatch):
@@ -86,9 +85,9 @@ async def test_a_leak_is_not_lost_when_another_route_closes_during_its_check(mon
             was_found.set()
             return Finding.LEAKS
 
-        monkeypatch.setattr(Supervisor, "_check", check)
+        monkeypatch.setattr(Prober, "_check", check)
         await was_found.wait()
-        assert backend.standings["completions"] == "leaked"
+        assert backend.health["completions"] == "leaked"
 
 
 @pytest.mark.parametrize(
@@ -102,11 +101,7 @@ async def test_a_leak_is_not_lost_when_another_route_closes_during_its_check(mon
         ("http://behind-one-proxy", False),
     ],
 )
-def test_a_leak_keeps_the_largest_check_that_found_it_for_that_engine_alone(url, is_same):
-    leaks = Leaks()
-    leaks.learn(dict.fromkeys(["a", "behind-one-proxy"], frozenset({"10.0.0.1"})))
-    for size in (CheckSize(16, 1), CheckSize(1, 4)):
-        leaks.add(Address.parse("http://a"), "chat", size)
-    assert leaks.sizes(Address.parse(url), "chat") == [CheckSize(16, 4)] * is_same
-    leaks.remove(Address.parse(url), "chat")
-    assert bool(leaks.sizes(Address.parse("http://a"), "chat")) != is_same
+def test_an_engine_is_known_by_its_name_and_by_that_names_addresses(url, is_same):
+    addresses = dict.fromkeys(["a", "behind-one-proxy"], frozenset({"10.0.0.1"}))
+    one, other = Address.parse("http://a"), Address.parse(url)
+    assert (one == other or is_one_engine(one, other, addresses)) == is_same

@@ -103,3 +103,36 @@ async def test_a_reload_does_not_forgive_a_leak():
         assert await statuses(w, "victim") == [503]
         await asyncio.sleep(30)
         assert await statuses(w, "victim") == [200]
+
+
+@pytest.mark.parametrize("change", [{"canary_kb": 2}, {"replicas": 2}, {"name": "renamed"}, {"models": ["simulated"]}])
+async def test_an_engine_serves_without_a_break_through_a_change_of_its_settings(change):
+    async with world(policy()) as w:
+        engine, changed = w.backend(), backend() | change
+        await w.reload(policy(backends=[changed]))
+        for _ in range(30):
+            assert await statuses(w, "victim") == [200]
+            await asyncio.sleep(0.1)
+        assert w.backend(changed["name"]) is engine
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+async def test_a_dedicated_engine_that_gets_a_second_tenant_is_checked_first(leaks):
+    engine = SimApp(SimSettings(unsalted_routes=tuple(DIALECTS) * leaks))
+    async with world(policy(tenants=[tenant("victim")]), main=engine) as w:
+        assert await statuses(w, "victim") == [200]
+        await w.reload(policy())
+        assert await statuses(w, "prober") == [503]
+        await asyncio.sleep(20)
+        assert await statuses(w, "prober") == [503 if leaks else 200]
+
+
+async def test_a_leak_is_not_lived_down_while_nothing_depends_on_the_partition():
+    async with world(policy()) as w:
+        w.backend().record("chat", "leak")
+        await w.reload(policy(backends=[backend(canary_kb=2)], tenants=[tenant("victim")]))
+        await asyncio.sleep(60)
+        assert await statuses(w, "victim") == [200]
+        await w.reload(policy())
+        await w.backend().checked.wait()
+        assert w.backend().health["chat"] == "passed_once"

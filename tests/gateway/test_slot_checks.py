@@ -7,8 +7,8 @@ import itertools
 import pytest
 
 from partywall.controls.partition.slot_check import SlotCheck
-from partywall.gateway.backend.canary import Sender
-from partywall.gateway.backend.health import Finding
+from partywall.gateway.engine.canary import Sender
+from partywall.gateway.engine.health import Finding
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.store.interface import StoreError
 from partywall.wire.routes import DIALECTS

@@ -51,4 +51,4 @@ async def test_a_fence_that_fails_shows_an_idle_engine_only_if_its_process_is_go
         w.engines["main"].request = failing
         await w.send("victim", chat("scripted"))
         await asyncio.sleep(2)
-        assert (w.backend().gate.overruns == 2) == is_idle
+        assert (w.gate().overruns == 2) == is_idle

@@ -207,11 +207,11 @@ class Engine:
     def at(self, time, action, *arguments, **keywords):
         self._events.append((START + time, lambda: action(*arguments, **keywords)))
 
-    def request(self, name, share, not_before, prompt, tokens, looks_up=False, **parameters):
+    def request(self, name, share, not_before, prompt, tokens, looks_up=False, sender="", **parameters):
         stamp = (
             {}
             if share is None
-            else {"partywall": SEAL.close(Stamp(name, share, START + not_before, looks_up)).decode()}
+            else {"partywall": SEAL.close(Stamp(name, share, START + not_before, looks_up, sender=sender)).decode()}
         )
         sampling = SamplingParams(max_tokens=tokens, extra_args=stamp, **parameters)
         sampling.update_from_generation_config({}, 2)

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from vllm.sampling_params import SamplingParams, SamplingType, StructuredOutputs
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from partywall.controls.shares.core import constants
 from partywall.vllm import grammars, internals, seeds
 from partywall.vllm.settings import CannotIsolate
 from tests.in_vllm.engine import START, TICK, Engine, alone, configuration, prompt, table
@@ -28,7 +30,7 @@ def engine(request):
 
 
 def test_a_slow_grammar_ends_its_own_request_and_no_other(engine):
-    engine.request("slow", "a", TICK, prompt(0, 5), 40, structured_outputs=SLOW)
+    engine.request("slow", "a", TICK, prompt(0, 5), 40, sender="slow", structured_outputs=SLOW)
     quick = StructuredOutputsParams(grammar='root ::= "heron and crane, sparrow and wren, kestrel and hawk"')
     engine.request("quick", "a", TICK, prompt(0, 5), 40, structured_outputs=quick)
     engine.run()
@@ -37,16 +39,35 @@ def test_a_slow_grammar_ends_its_own_request_and_no_other(engine):
     assert engine.grammars.tokenizer.decode(engine.tokens("quick")[:-1]).endswith("kestrel and hawk")
 
 
+def test_one_tenants_grammars_have_one_bound_together(monkeypatch):
+    monkeypatch.setattr(constants, "GRAMMAR_PART_OF_TIME", 0)
+    monkeypatch.setattr(constants, "GRAMMAR_BURST_SECONDS", 0.1)
+
+    class Costly:
+        def accept_tokens(self, request_id, tokens):
+            end = time.thread_time() + 0.04
+            while time.thread_time() < end:
+                pass
+
+    def too_slow(times):
+        bounded = [grammars.BoundedGrammar(Costly(), each) for each in times]
+        return [each.accept_tokens("r", [1]) and each.is_too_slow for each in bounded]
+
+    assert too_slow([grammars.GrammarTime()] * 4) == [False, False, True, True]
+    assert too_slow([grammars.GrammarTime() for _ in range(4)]) == [False] * 4
+
+
 def test_a_schema_is_held_to_the_same_bound(engine, monkeypatch):
     """Which schemas are slow differs between versions, so here every grammar is too slow."""
-    monkeypatch.setattr(grammars, "GRAMMAR_BURST_SECONDS", 1e-9)
+    monkeypatch.setattr(constants, "GRAMMAR_BURST_SECONDS", 1e-9)
+    monkeypatch.setattr(constants, "GRAMMAR_SECONDS_SAVED", 1e-9)
     schema = StructuredOutputsParams(json={"type": "array", "items": {"type": "integer"}, "minItems": 30})
     engine.request("slow", "a", TICK, prompt(0, 5), 40, structured_outputs=schema)
     assert engine.run().outputs["slow"][-1][0]["ending"] == "slow_grammar"
 
 
 def test_the_leaky_twin_lets_a_slow_grammar_run(engine, monkeypatch):
-    monkeypatch.setattr(grammars, "GRAMMAR_BURST_SECONDS", 1e9)
+    monkeypatch.setattr(constants, "GRAMMAR_BURST_SECONDS", 1e9)
     engine.request("slow", "a", TICK, prompt(0, 5), 5, structured_outputs=SLOW)
     assert len(engine.run().tokens("slow")) == 5
 

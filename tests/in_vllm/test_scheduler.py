@@ -169,7 +169,7 @@ def test_a_request_without_a_valid_stamp_runs_in_the_pool_with_no_marks(engine):
     assert [mark for mark, *_ in engine.run().outputs["own"]] == [{}] * 3
 
 
-def test_a_closed_connection_ends_its_request_at_a_rung_and_a_shutdown_at_once(engine):
+def test_a_closed_connection_ends_its_request_at_an_attempt_and_a_shutdown_at_once(engine):
     engine.request("closed", "a", TICK, prompt(0, 5), 500)
     engine.at(20 * TICK, engine.scheduler.finish_requests, ["closed"], RequestStatus.FINISHED_ABORTED)
     mark = engine.run().outputs["closed"][-1][0]

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from partywall.gateway.ledger.account import Account, Exhausted
+from partywall.gateway.quota.account import Account, Exhausted
 from partywall.gateway.store.interface import Balance, StoreError
 from partywall.net.clock import now
 from tests.support.books import Books

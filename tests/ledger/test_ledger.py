@@ -178,7 +178,7 @@ async def test_a_refused_request_drains_nothing_and_a_limit_can_come_back_up():
         await w.send("prober", chat(max_tokens=3000))
         for wanted in (20_000, 8000):
             assert (await w.send("prober", chat(max_tokens=wanted))).status == 429
-        assert (await w.runtime._store.balances(["tokens:prober"]))[0].used < 3500
+        assert (await w.runtime.services.store.balances(["tokens:prober"]))[0].used < 3500
         for tokens, status in ((100, 429), (10_000, 200)):
             await w.reload(quota(tokens))
             assert (await w.send("prober", chat(max_tokens=5000))).status == status

@@ -5,9 +5,9 @@ import logging
 
 import pytest
 
-from partywall.gateway.ledger.ledger import Ledger
-from partywall.gateway.ledger.store_health import StoreHealth
-from partywall.gateway.ledger.terms import Terms
+from partywall.gateway.quota.ledger import Ledger
+from partywall.gateway.quota.store_health import StoreHealth
+from partywall.gateway.quota.terms import Terms
 from partywall.gateway.store.interface import Heartbeat, StoreError
 from partywall.net.clock import now
 from tests.support.books import Books

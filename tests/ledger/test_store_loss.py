@@ -8,10 +8,10 @@ import time
 import pytest
 
 from devtools.faults import Endpoint, Node, Pair
-from partywall.gateway.ledger.account import Exhausted
-from partywall.gateway.ledger.ledger import Ledger
-from partywall.gateway.ledger.store_health import StoreHealth
-from partywall.gateway.ledger.terms import Terms
+from partywall.gateway.quota.account import Exhausted
+from partywall.gateway.quota.ledger import Ledger
+from partywall.gateway.quota.store_health import StoreHealth
+from partywall.gateway.quota.terms import Terms
 from partywall.gateway.store import valkey_epoch, valkey_leases
 from partywall.gateway.store.interface import Balance, Draw, StoreError
 from partywall.gateway.store.leases import LocalLeases

@@ -60,7 +60,8 @@ def test_accounts(make_store):
 
     async def reopened(store):
         assert await store.balances(["a", "b"]) == [Balance(8, NOW + 60), Balance()]
-        assert await store.draw(Draw("a", 9, 10, 1, NOW - 10**6)) == (2, Balance(10, NOW + 60))
+        assert await store.draw(Draw("a", 9, 10, 1, NOW - 10**6)) == (2, Balance(10, int(NOW) - 10**6 + 61))
+        assert await store.draw(Draw("a", 9, 10, 60, NOW + 1)) == (0, Balance(10, NOW + 60))
         assert await store.draw(Draw("a", 9, 10, 60, NOW + 60)) == (9, Balance(9, NOW + 60 + 60))
         await store.reset("a", NOW + 61)
         assert (await store.draw(Draw("a", 10**12, 10**12, 60, NOW + 62, Balance(9, NOW + 120))))[0] == 10**12
@@ -71,6 +72,14 @@ def test_accounts(make_store):
         return await store.secret()
 
     assert with_store(make_store, first) == with_store(make_store, reopened)
+
+
+def test_a_period_that_began_under_a_clock_a_year_ahead_ends_one_period_after_the_clock_is_right(make_store):
+    async def grants(store):
+        times = NOW + 365 * 86_400, NOW, NOW + 59, NOW + 61
+        return [(await store.draw(Draw("a", 10, 10, 60, time)))[0] for time in times]
+
+    assert with_store(make_store, grants) == [10, 0, 0, 10]
 
 
 def test_leases(make_store):

@@ -88,9 +88,7 @@ async def prober_transcript(rules, seed, victim_requests, setting="one process",
         await asyncio.sleep(30)
         assert w.runtime.leases.taken == 0
         assert sum(reply.status == 200 for reply in seen) >= 4
-        return seen, w.state("prober").events["slips"] + sum(
-            each.backend().gate.overruns for each in fleet if each.backend().gate
-        )
+        return seen, w.state("prober").events["slips"] + sum(each.gate().overruns for each in fleet if each.gate())
 
 
 BOTH = merged(WINDOWS, timing={"pad_to_quantum": "all_requests"})

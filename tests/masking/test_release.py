@@ -62,7 +62,7 @@ async def test_an_engine_error_leaves_on_schedule_in_fixed_words(stream):
     assert early[0] == 400
 
 
-async def test_an_engine_that_never_answers_is_aborted_at_the_last_rung():
+async def test_an_engine_that_never_answers_is_aborted_at_the_last_attempt():
     async with world(policy(PACED), main=Scripted(lambda exchange, body: asyncio.sleep(1000))) as w:
         reply = await w.send("prober", chat("scripted", stream=True))
         await asyncio.sleep(0.01)

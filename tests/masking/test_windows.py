@@ -7,8 +7,8 @@ import math
 import pytest
 
 from partywall.controls.windows.core.boundaries import Boundaries, overrun_bits
-from partywall.gateway.backend.slots import Slot
-from partywall.gateway.ledger.terms import overrun_account
+from partywall.controls.windows.turn import TurnSlot
+from partywall.gateway.quota.terms import overrun_account
 from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
@@ -22,7 +22,7 @@ DOCUMENT = policy(UNPADDED_WINDOWS, sensitive=True)
 
 
 async def victims_turn(w):
-    start = next(turn.start for turn in w.backend().gate.calendar.from_time(now() + 1) if turn.owner == "victim")
+    start = next(turn.start for turn in w.gate().calendar.from_time(now() + 1) if turn.owner == "victim")
     await sleep_until(start)
     return start
 
@@ -38,7 +38,7 @@ def overrunning(seconds):
 async def test_an_overrun_cancels_the_next_turn_however_long_it_is():
     async def probe_ends(seconds):
         async with world(policy(UNPADDED_WINDOWS, sensitive=True), main=overrunning(seconds)) as w:
-            gate = w.backend().gate
+            gate = w.gate()
             start = await victims_turn(w)
             before = gate.budget.remaining
             _, probe = await asyncio.gather(w.send("victim", chat("scripted")), w.send("prober", chat()))
@@ -72,7 +72,7 @@ async def test_a_call_that_outlasts_a_cancelled_turn_is_aborted():
         start = await victims_turn(w)
         reply = await w.send("victim", chat("scripted"))
         await asyncio.sleep(2)
-        assert (reply.status, reply.ended - start < 0.4, w.backend().gate.overruns) == (504, True, 2)
+        assert (reply.status, reply.ended - start < 0.4, w.gate().overruns) == (504, True, 2)
         assert (await w.send("prober", chat())).status == 200
 
 
@@ -85,7 +85,7 @@ async def ends_by_overruns():
             start = await victims_turn(w)
             engine.engine.settings = SimSettings(jitter=0, prefill=0.002)
             _, probe = await asyncio.gather(w.send("victim", chat("word " * words)), w.send("prober", chat("a")))
-            found.setdefault(w.backend().gate.overruns, set()).add(round(probe.ended - start, 4))
+            found.setdefault(w.gate().overruns, set()).add(round(probe.ended - start, 4))
     return found
 
 
@@ -99,7 +99,7 @@ async def test_the_leaky_twin_that_takes_an_aborted_engine_for_idle_shows_the_pr
     async def assume(self):
         return True
 
-    monkeypatch.setattr(Slot, "_engine_is_idle", assume)
+    monkeypatch.setattr(TurnSlot, "_engine_is_idle", assume)
     assert max(map(len, (await ends_by_overruns()).values())) > 2
 
 
@@ -112,7 +112,7 @@ async def test_a_slots_quarantine_is_charged_for_every_turn_that_it_crosses():
             w.send("victim", body | {"temperature": 1}, "/v1/completions"), w.send("prober", body, "/v1/completions")
         )
         assert (lost.status, probe.status, probe.ended - start > 5) == (504, 200, True)
-        assert w.backend().gate.overruns >= 2 * math.floor(5 / 0.35)
+        assert w.gate().overruns >= 2 * math.floor(5 / 0.35)
 
 
 async def test_tenants_in_different_turns_share_no_connection():

@@ -116,7 +116,7 @@ class _Socket:
 def attach(server, peer="127.0.0.1", room=1 << 60):
     sock = _Socket()
     connection = Connection(server.site, sock, peer)
-    server.site.census.admit(connection, peer)
+    server.site.table.admit(connection, peer)
     server.site.connections.add(connection)
     wire = Wire(connection, room)
     wire.socket = sock
@@ -180,7 +180,7 @@ async def serve(pieces, half_close=True):
         await asyncio.sleep(61)
         await sweep(server, 0.5 * (not wire.closed))
     assert not crashes, crashes
-    assert wire.closed and not server.site.connections and not len(server.site.census)
+    assert wire.closed and not server.site.connections and not len(server.site.table)
     assert len(asyncio.all_tasks()) == 1
     return seen, bytes(wire.taken), connection
 

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from partywall.errors import UserError
-from partywall.policy.assessment import assess
 from partywall.policy.loading import load_policy
 from partywall.policy.resolve import PolicyProblems
+from partywall.report.check.assessment import assess
 from tests.support.world import PACED, WINDOWS, backend, merged, plan_of, policy, tenant
 
 WORDS_ONLY = """\

@@ -7,8 +7,8 @@ import pytest
 from partywall.calibrate.deadlines import DeadlineCalibration
 from partywall.calibrate.driver import driving
 from partywall.errors import UserError
-from partywall.policy.assessment import assess
 from partywall.policy.resolve import PolicyProblems
+from partywall.report.check.assessment import assess
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from partywall.wire.words import random_text

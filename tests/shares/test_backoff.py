@@ -9,17 +9,17 @@ import statistics
 import pytest
 
 from partywall.controls.shares.core.backoff import Backoff, Level, bits_for
-from partywall.controls.shares.core.holding import Barrier
+from partywall.controls.shares.core.constants import SHORTEST_OUTAGE
+from partywall.controls.shares.core.jitter_buffer import JitterBuffer
 from partywall.controls.shares.core.messages import Mark
 from partywall.controls.shares.core.offset import Offset
-from partywall.controls.shares.core.prices import SHORTEST_OUTAGE, delay_choices, outage_choices
+from partywall.controls.shares.core.prices import delay_choices, outage_choices
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import POOL
-from partywall.gateway.process.admin import AdminApp
-from partywall.gateway.process.status import status_of
+from partywall.gateway.process.admin import AdminApp, status_of
 from partywall.gateway.store.interface import StoreError
 from partywall.net.clock import now
-from partywall.policy.assessment import assess
+from partywall.report.check.assessment import assess
 from tests.support.dispatching import add, dispatcher_with, step
 from tests.support.shares import engine, shares_policy
 from tests.support.trouble import COST, document, fleet, slow_polls, troubled_hours
@@ -62,14 +62,14 @@ def test_an_engine_that_is_always_late_shows_no_more_than_the_allowance(bits, se
 
 
 def test_the_leaky_twin_puts_a_cap_on_the_delay(monkeypatch):
-    monkeypatch.setattr("partywall.controls.shares.core.backoff._MOST_DOUBLINGS", 8)
+    monkeypatch.setattr("partywall.controls.shares.core.constants.MOST_DOUBLINGS", 8)
     count = most_in_a_day(stalls_of_an_engine_that_is_always_late(planned().table, random.Random(0)))
     assert bits_for(count, delay_choices(STEP, DAY)) > 2000
 
 
 @each_allowance
 def test_so_does_a_gateway_whose_every_step_comes_late(bits):
-    barrier, time, times = Barrier(), 10 * DAY, []
+    barrier, time, times = JitterBuffer(), 10 * DAY, []
     barrier.hold, barrier.level = 30_000, Level(planned(bits).backoffs[0])
     while time < 13 * DAY:
         late = barrier.deadline(mark := barrier.released + 1 if times else time) + 1
@@ -201,7 +201,7 @@ async def test_status_ready_and_the_log_say_why_tenants_wait_longer_and_a_new_al
         assert await ready() == (200, {"status": "ok"})
         await stall(f, 13)
         status, body = await ready()
-        cause = (await status_of(gateway.runtime)).replicas[0].controls["degraded"]
+        cause = (status_of(gateway.runtime)).replicas[0].controls["degraded"]
         assert status == 200 and "stalls have added" in body["reasons"]["main@10.0.0.1"] and "ms to the hold" in cause
         assert [each.fields["backoff"] for each in caplog.records if each.msg == "engine_stall"][-1] > 2
         await gateway.reload(document(stall_allowance_bits=4000))
@@ -293,7 +293,7 @@ async def test_an_outage_that_a_poll_finds_during_a_probe_lasts_for_its_delay():
     async with fleet(1, 1, QUIET) as f:
         stream = asyncio.create_task(f.ask(f.gateways[0], max_tokens=5000))
         await asyncio.sleep(1)
-        relay = f.gateways[0].backend("main@10.0.0.1").controls[-1].relays[0]
+        relay = f.gateways[0].runtime.fleet.current["main@10.0.0.1"].controls[-1].playouts[0]
         for _ in range(16):
             relay.levels.outages.record(relay.levels.now)
 

@@ -11,8 +11,8 @@ import msgspec
 import pytest
 from rich.console import Console
 
+from partywall.gateway.process.admin import GatewayStatus, status_of
 from partywall.gateway.process.metrics import render
-from partywall.gateway.process.status import Status, status_of
 from partywall.gateway.request.context import Context
 from partywall.net.clock import now, sleep_until
 from partywall.net.exchange import JSON
@@ -134,7 +134,7 @@ async def test_lists_of_models_that_take_turns_do_not_keep_the_canaries_busy():
 async def test_the_operator_sees_replicas_shares_and_each_tenants_times():
     async with world(mixed(), main=engine()) as w:
         await w.send("victim", chat(max_tokens=7))
-        status = msgspec.json.decode(msgspec.json.encode(await status_of(w.runtime)), type=Status)
+        status = msgspec.json.decode(msgspec.json.encode(status_of(w.runtime)), type=GatewayStatus)
         print_status(console := Console(record=True, width=200), status, ["main", "stock", "new"])
         page = b"".join(await render(w.runtime)).decode()
     shown = console.export_text()

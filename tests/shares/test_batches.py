@@ -11,10 +11,10 @@ from partywall.calibrate.shares import ShareCalibration
 from partywall.controls.shares.core.step_cost import Work, work_of
 from partywall.controls.shares.core.table import POOL, Share, Table
 from partywall.controls.shares.seal import Seal
-from partywall.controls.shares.speed import CONTEXT, prompt_tokens_a_second, token_ms
-from partywall.gateway.ledger.terms import leakage_basis
+from partywall.gateway.quota.terms import leakage_basis
 from partywall.net.clock import now, sleep_until
-from partywall.policy.assessment import assess
+from partywall.policy.speed import CONTEXT, prompt_tokens_a_second, token_ms
+from partywall.report.check.assessment import assess
 from partywall.wire.words import random_text
 from tests.support.dispatching import COST, add, dispatcher_with, step
 from tests.support.shares import FOLLOWING, SECRET, engine, follows_the_batch, link_of, shares_policy

@@ -1,12 +1,13 @@
-"""The pure parts of shares: budgets, the division of an engine, the ladders and their price."""
+"""The pure parts of shares: budgets, the division of an engine, the back-offs and their price."""
 
 import json
 
 import pytest
 
+from partywall.controls.shares.core.constants import FEWEST_TOKENS
 from partywall.controls.shares.core.messages import Order, Stamp
 from partywall.controls.shares.core.step_cost import Work, work_of
-from partywall.controls.shares.core.table import FEWEST_TOKENS, POOL, Capacity, Share, Table, divide
+from partywall.controls.shares.core.table import POOL, Capacity, Share, Table, divide
 from partywall.controls.shares.own_requests import Marks
 from partywall.controls.shares.seal import Seal
 from partywall.wire.sse import WireError

@@ -37,7 +37,7 @@ def test_steps_on_paper_are_the_steps_that_would_have_run(seconds):
     assert (run.pace(run.end) == 1) == (seconds == 400)
 
 
-def test_a_stall_moves_the_clock_to_a_rung_and_makes_no_request_late():
+def test_a_stall_moves_the_clock_to_an_attempt_and_makes_no_request_late():
     moves = set()
     for lag in range(0, 2_000_000, 9973):
         dispatcher = dispatcher_with(tick=0)
@@ -51,7 +51,7 @@ def test_a_stall_moves_the_clock_to_a_rung_and_makes_no_request_late():
         for _ in range(6):
             step(dispatcher)
         assert dispatcher.entries["inside"].admitted and not dispatcher.misses
-    assert moves == {0, *(TABLE.grace << rung for rung in range(1, 8))}
+    assert moves == {0, *(TABLE.grace << attempt for attempt in range(1, 8))}
 
 
 def test_with_steps_that_overlap_a_stall_is_the_same_whether_or_not_the_next_step_is_real():

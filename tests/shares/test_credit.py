@@ -119,7 +119,7 @@ def test_full_shares_never_put_the_engine_further_behind_than_the_lead(
 def test_the_leaky_twin_with_no_phases_falls_behind_by_a_pass_for_each_share(monkeypatch):
     table = Table(0, COST, {str(number): Share(0.04) for number in range(16)})
     lead = table.lead
-    monkeypatch.setattr("partywall.controls.shares.core.table._MOST_PASSES_BEHIND", 16)
+    monkeypatch.setattr("partywall.controls.shares.core.constants.MOST_PASSES_BEHIND", 16)
     assert greatest_lag(table, list(table.shares), 3000, 5)[0] > 3 * lead / 1000
 
 

@@ -7,6 +7,7 @@ import pytest
 from partywall.controls.shares.link import Misbehaved
 from partywall.gateway.process.discovery import in_dns
 from partywall.net.clock import now
+from partywall.sim.app import SimApp
 from tests.support.backends import counts, fleet, mixed, never_checked, resolver
 from tests.support.shares import engine, shares_policy
 from tests.support.virtual import run
@@ -28,7 +29,7 @@ async def test_replicas_follow_their_name_and_one_that_leaves_finishes_its_reply
         await asyncio.sleep(2.5)
         addresses.remove("10.0.0.1")
         await asyncio.sleep(2.5)
-        assert list(w.runtime.backends.current) == ["pool@10.0.0.2"] and not running.done()
+        assert list(w.runtime.fleet.current) == ["pool@10.0.0.2"] and not running.done()
         assert (await running).status == 200 and now() > began + 5
         addresses.clear()
         await w.reload(document)
@@ -60,7 +61,7 @@ async def test_an_address_that_passes_to_another_name_is_only_that_backends():
         for stock, expected in ((set(), ["stock", "own@10.0.0.1"]), ({"10.0.0.1"}, ["stock", "own"])):
             names |= {"stock": stock, "own": {"10.0.0.1"}}
             await asyncio.sleep(5)
-            assert list(w.runtime.backends.current) == expected
+            assert list(w.runtime.fleet.current) == expected
         assert w.backend("own").config.url == "http://own.invalid"
 
 
@@ -80,7 +81,7 @@ async def test_an_address_that_a_fixed_backend_leads_to_is_not_discovered_for_an
     names = {"stock": {"10.0.0.1", "10.0.0.2"}, "own": {"10.0.0.2"}}
     backends = [backend(name="stock", discover="dns"), backend(name="own", url=url, tenants=["victim"])]
     async with world(policy(backends=backends), look_up=resolver(names)) as w:
-        assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
+        assert list(w.runtime.fleet.current) == ["stock@10.0.0.1", "own"]
 
 
 async def test_an_address_that_has_left_goes_even_if_the_new_ones_are_refused():
@@ -91,9 +92,9 @@ async def test_an_address_that_has_left_goes_even_if_the_new_ones_are_refused():
     async with world(policy(backends=backends, tenants=tenants), look_up=resolver(names)) as w:
         names |= {"stock": {"10.0.0.3"}, "own": {"10.0.0.1"}}
         await asyncio.sleep(2.5)
-        assert list(w.runtime.backends.current) == ["stock", "own"]
+        assert list(w.runtime.fleet.current) == ["stock", "own"]
         await asyncio.sleep(2)
-        assert list(w.runtime.backends.current) == ["stock@10.0.0.3", "own@10.0.0.1"]
+        assert list(w.runtime.fleet.current) == ["stock@10.0.0.3", "own@10.0.0.1"]
 
 
 @pytest.mark.parametrize("own", [{}, {"discover": "dns"}], ids=["fixed", "discovered"])
@@ -103,7 +104,7 @@ async def test_a_failed_look_up_does_not_give_a_dedicated_engine_to_others(own):
     async with world(policy(backends=backends), look_up=resolver(names)) as w:
         names["own"] = set()
         await asyncio.sleep(5)
-        assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
+        assert list(w.runtime.fleet.current) == ["stock@10.0.0.1", "own"]
 
 
 async def test_a_fixed_backend_that_cannot_be_looked_up_keeps_an_address_that_another_name_gains():
@@ -112,7 +113,7 @@ async def test_a_fixed_backend_that_cannot_be_looked_up_keeps_an_address_that_an
     async with world(policy(backends=backends), look_up=resolver(names)) as w:
         names |= {"stock": {"10.0.0.1", "10.0.0.2"}, "own": set()}
         await asyncio.sleep(5)
-        assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
+        assert list(w.runtime.fleet.current) == ["stock@10.0.0.1", "own"]
 
 
 async def test_a_renamed_host_does_not_gain_the_address_of_a_name_that_cannot_be_looked_up():
@@ -121,7 +122,7 @@ async def test_a_renamed_host_does_not_gain_the_address_of_a_name_that_cannot_be
     async with world(policy(backends=backends), look_up=resolver(names)) as w:
         names["own"], backends[0]["url"] = set(), "http://alias"
         await w.reload(policy(backends=backends))
-        assert list(w.runtime.backends.current) == ["stock@10.0.0.1", "own"]
+        assert list(w.runtime.fleet.current) == ["stock@10.0.0.1", "own"]
 
 
 async def test_replicas_are_followed_while_a_reload_waits_for_its_checks():
@@ -131,9 +132,9 @@ async def test_replicas_are_followed_while_a_reload_waits_for_its_checks():
         await asyncio.sleep(1)
         names["a"] = {"10.0.0.1", "10.0.0.3"}
         await asyncio.sleep(2.5)
-        assert list(w.runtime.backends.current) == ["a@10.0.0.1", "a@10.0.0.3"] and not reloading.done()
+        assert list(w.runtime.fleet.current) == ["a@10.0.0.1", "a@10.0.0.3"] and not reloading.done()
         await reloading
-        assert list(w.runtime.backends.current) == ["a@10.0.0.1", "a@10.0.0.3", "b@10.0.0.8", "c@10.0.0.9"]
+        assert list(w.runtime.fleet.current) == ["a@10.0.0.1", "a@10.0.0.3", "b@10.0.0.8", "c@10.0.0.9"]
         assert "chat" in w.backend("b@10.0.0.8").open_routes
 
 
@@ -196,7 +197,7 @@ async def test_discovery_outlives_a_reload_that_is_cancelled(turns):
         reloading.cancel()
         names["a"] = {"10.0.0.2"}
         await asyncio.sleep(5)
-        assert list(w.runtime.backends.current) == ["a@10.0.0.2"]
+        assert list(w.runtime.fleet.current) == ["a@10.0.0.2"]
 
 
 @pytest.mark.parametrize("turns", range(5))
@@ -216,3 +217,38 @@ async def test_a_replica_that_appears_as_a_reload_begins_is_still_checked(turns)
         await w.reload(document)
         await asyncio.sleep(10)
         assert (await w.send("prober", chat())).status == 200
+
+
+async def test_an_address_that_passes_to_another_name_is_checked_again():
+    names = {"a": {"10.0.0.1"}, "b": {"10.0.0.2"}}
+    async with world(fleet(["a", "b"], discover="dns"), look_up=resolver(names), **{"b@10.0.0.1": never_checked}) as w:
+        names |= {"a": {"10.0.0.3"}, "b": {"10.0.0.1"}}
+        await asyncio.sleep(10)
+        assert w.backend("a@10.0.0.3").open_routes and not w.backend("b@10.0.0.1").open_routes
+
+
+async def test_a_change_in_dns_does_not_start_a_reloads_checks_again():
+    async def slow(exchange):
+        await asyncio.sleep(0.05 * (exchange.method == "POST"))
+        await app(exchange)
+
+    app, names = SimApp(), {"a": {"10.0.0.1"}, "c": {"10.0.0.9"}}
+    async with world(fleet(["a"], discover="dns"), look_up=resolver(names), **{"c@10.0.0.9": slow}) as w:
+        reloading = asyncio.create_task(w.reload(fleet(["a", "c"], discover="dns")))
+        for number in range(50):
+            await asyncio.sleep(2)
+            names["a"] = {"10.0.0.1", "10.0.0.2"} if number % 2 else {"10.0.0.1"}
+        assert reloading.done() and "chat" in w.backend("c@10.0.0.9").open_routes
+
+
+async def test_a_replica_that_leaves_is_asked_again_what_it_is_when_it_comes_back():
+    names, app = {"main": {"10.0.0.1"}}, engine()
+    engines = {"main@10.0.0.1": app, "main@10.0.0.2": engine()}
+    async with world(shares_policy(main={"discover": "dns"}), look_up=resolver(names), **engines) as w:
+        replica, names["main"] = w.backend("main@10.0.0.1"), {"10.0.0.2"}
+        await asyncio.sleep(3)
+        await w.backend("main@10.0.0.2").checked.wait()
+        assert (replica.ranks, replica.first_model) == (1, "")
+        names["main"] = {"10.0.0.1"}
+        await asyncio.sleep(60)
+        assert w.backend("main@10.0.0.1") is replica and (await w.send("victim", chat())).status == 200

@@ -11,7 +11,7 @@ from partywall.sim.batcher import Batchers, Sequence
 from tests.support.dispatching import COST, NOON, SHARES, TICK, WHOLE, add, dispatcher_with, step
 
 
-def test_late_requests_hang_ups_and_closed_connections_wait_for_a_rung():
+def test_late_requests_hang_ups_and_closed_connections_wait_for_an_attempt():
     seen = {"admitted": set(), "hang_up": set(), "abort": set()}
     for kind, delay in product(seen, range(40)):
         dispatcher = dispatcher_with()
@@ -28,7 +28,7 @@ def test_late_requests_hang_ups_and_closed_connections_wait_for_a_rung():
         while not marks and (kind != "admitted" or entry.admitted is None):
             marks = [mark for _, mark in step(dispatcher)[1]]
         seen[kind].add((dispatcher.cutoff - NOON) // TICK - 1)
-        assert (marks[0].late if marks else bool(entry.rung)) == (delay > 0 or kind == "abort")
+        assert (marks[0].late if marks else bool(entry.attempt)) == (delay > 0 or kind == "abort")
     assert list(seen.values()) == [{0, 1, 3, 7, 15, 31, 63}] * 3
 
 
@@ -75,14 +75,14 @@ def test_a_request_ends_once():
     assert len(step(dispatcher)[1]) == 1
 
 
-def test_a_request_whose_grammar_is_not_ready_waits_for_a_rung():
+def test_a_request_whose_grammar_is_not_ready_waits_for_an_attempt():
     dispatcher = dispatcher_with()
     add(dispatcher, "r", "a", 10, 1000)
     entry = dispatcher.entries["r"]
     for tick in range(10):
         entry.request.ready = tick >= 2
         step(dispatcher)
-    assert (entry.admitted, entry.rung) == (NOON + 5 * TICK, 2)
+    assert (entry.admitted, entry.attempt) == (NOON + 5 * TICK, 2)
 
 
 def test_a_clock_that_is_set_back_repeats_no_step():

@@ -132,7 +132,7 @@ def the_victim_reports_an_outage(monkeypatch):
 
 
 def requests_draw_from_one_stream(monkeypatch):
-    monkeypatch.setattr("partywall.gateway.backend.adapters.vllm.Vllm.seed", lambda *arguments: None)
+    monkeypatch.setattr("partywall.gateway.engine.adapters.vllm.Vllm.seed", lambda *arguments: None)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ async def test_sensitive_tenants_are_back_as_soon_after_the_eighth_restart_as_af
 
 
 async def test_a_scheduler_that_fails_its_canaries_is_checked_ever_more_rarely(monkeypatch):
-    monkeypatch.setattr(Dispatcher, "_rung", lambda self, time: (0, self.cutoff + 1))
+    monkeypatch.setattr(Dispatcher, "_attempt", lambda self, time: (0, self.cutoff + 1))
     times, put_off = [], link.ShareLink._put_off_check
     monkeypatch.setattr(link.ShareLink, "_put_off_check", lambda *a: (times.append(now()), put_off(*a)))
     async with world(shares_policy(), main=engine()):

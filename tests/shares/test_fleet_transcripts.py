@@ -44,7 +44,7 @@ def stall_next(shares, seconds):
 
 async def transcript(victims_requests):
     async def operate():
-        changes = {3: {B}, 12: document("15%"), 20: {B, C}, 26: {C}, 33: document(canary_kb=2), 45: {A}}
+        changes = {9: {B}, 12: document("15%"), 14: {B, C}, 30: {C}, 33: document(canary_kb=2), 45: {A}}
         for time, change in changes.items():
             await sleep_until(START + time + 0.123)
             names.update(main=change) if isinstance(change, set) else await w.reload(change)
@@ -61,9 +61,9 @@ async def transcript(victims_requests):
             raise StoreError("it is away")
 
         await sleep_until(START + 38)
-        w.runtime._store.draw = w.runtime._store.report_credit = away
+        w.runtime.services.store.draw = w.runtime.services.store.report_credit = away
         await sleep_until(START + 43)
-        del w.runtime._store.draw, w.runtime._store.report_credit
+        del w.runtime.services.store.draw, w.runtime.services.store.report_credit
 
     async def send(who, time, body, hang_up_after):
         await sleep_until(START + time)
@@ -74,10 +74,12 @@ async def transcript(victims_requests):
     def script(who, count, most_tokens):
         rng = random.Random(who)
         for _ in range(count):
-            body = chat(random_text(rng, 40), max_tokens=rng.randint(1, most_tokens), stream=rng.random() < 0.7)
+            # The victim has one conversation, which loads one replica.
+            text = random_text(rng, 40) if who != "victim" else "the same"
+            body = chat(text, max_tokens=rng.randint(1, most_tokens), stream=rng.random() < 0.7)
             yield send(who, rng.uniform(0, 60), body, rng.choice([None, None, rng.uniform(0.01, 2)]))
 
-    names = {"main": {A}, "stock": {"10.0.1.1"}}
+    names = {"main": {A, B}, "stock": {"10.0.1.1"}}
     engines = {f"main@{address}": engine(cache_blocks=4096) for address in (A, B, C)}
     async with world(document(), look_up=resolver(names), **engines) as w:
         others = asyncio.gather(operate(), pauses(), lose_the_store(), *script("victim", victims_requests, 1000))
@@ -92,4 +94,4 @@ async def transcript(victims_requests):
 def test_replicas_reloads_periods_stalls_and_a_lost_store_show_nothing_of_a_sensitive_tenant(is_leaky, monkeypatch):
     if is_leaky:
         monkeypatch.setattr(Context, "loads_of", lambda self, tenant: self.ordinary_loads)
-    assert (run(transcript(0)) != run(transcript(30))) == is_leaky
+    assert (run(transcript(0)) != run(transcript(90))) == is_leaky

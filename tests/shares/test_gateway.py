@@ -134,7 +134,7 @@ async def test_without_a_scheduler_that_agrees_only_the_pool_is_served(app, caus
 
 
 def ignores_stamps(monkeypatch):
-    monkeypatch.setattr(Dispatcher, "_rung", lambda self, time: (0, self.cutoff + 1))
+    monkeypatch.setattr(Dispatcher, "_attempt", lambda self, time: (0, self.cutoff + 1))
 
 
 def has_one_cache(monkeypatch):
@@ -314,7 +314,7 @@ async def test_a_late_admission_is_charged_even_if_the_reply_is_an_error():
                 "time": int((EPOCH + now() + 0.1) * 1e6),
                 "scheduler": app.shares.dispatcher.name,
                 "share": "",
-                "rung": 3,
+                "attempt": 3,
                 "cutoff": 1,
             }
             exchange.outlet.respond(400, {"x-partywall-marks": json.dumps([mark])}, b"{}")

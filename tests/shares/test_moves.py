@@ -95,7 +95,7 @@ def refuse_tenants(w, after, name="main", local=True):
     w.engines[name].request = refuse
 
 
-def test_a_connection_that_fails_shows_only_a_rung_of_its_delay():
+def test_a_connection_that_fails_shows_only_an_attempt_of_its_delay():
     async def seconds(delay):
         async with world(shares_policy(), main=engine()) as w:
             refuse_tenants(w, delay)

@@ -9,7 +9,7 @@ from partywall.controls.core.prices import millibits
 from partywall.controls.shares.core.dispatch import Dispatcher
 from partywall.controls.shares.core.prices import LATE_REQUEST_BITS
 from partywall.controls.shares.core.step_cost import total
-from partywall.controls.shares.relay import Relay
+from partywall.controls.shares.playout import Playout
 from partywall.net.clock import now, sleep_until
 from partywall.sim.batcher import Batcher
 from partywall.wire.routes import DIALECTS
@@ -17,7 +17,7 @@ from partywall.wire.words import random_text
 from tests.support.auditing import audit_app, verdicts
 from tests.support.shares import FOLLOWING, TICKS, decisions, engine, follows_the_batch, shares_policy
 from tests.support.virtual import run
-from tests.support.world import EPOCH, chat, policy, world
+from tests.support.world import EPOCH, chat, plan_of, policy, world
 
 START = 1100
 ROUTES = ["chat", "chat", "completions", "responses", "messages", "count_tokens"]
@@ -102,9 +102,13 @@ def test_lending_shows_the_pools_load_and_not_a_sensitive_tenants():
 
 def test_shares_that_come_go_and_change_size_move_another_only_by_the_policy():
     async def reloads(w):
+        """At fixed times, as signals come. How long a reload's canaries take follows the pool's load."""
+        reloading = asyncio.Future()
         for at, sizes in enumerate([{"victim": "5%"}, {"victim": "40%", "new": "10%"}, {}, {"victim": "25%"}]):
             await sleep_until(START + 0.3 + at)
-            await w.reload(shares_policy(sizes | {"other": "25%"}, **NO_LENDING))
+            reloading.cancel()
+            reloading = asyncio.create_task(w.reload(shares_policy(sizes | {"other": "25%"}, **NO_LENDING)))
+        await reloading
 
     document = shares_policy(**NO_LENDING)
     alone = transcript("other", [], 1, document, reloads)
@@ -144,7 +148,7 @@ def one_queue_for_all(monkeypatch):
 
 
 def release_on_arrival(monkeypatch):
-    monkeypatch.setattr(Relay, "arrive", lambda self, reply, mark, parts: reply.hand_over(parts) or True)
+    monkeypatch.setattr(Playout, "arrive", lambda self, reply, mark, parts: reply.hand_over(parts) or True)
 
 
 def the_clock_follows_every_share(monkeypatch):
@@ -180,7 +184,8 @@ def test_an_engine_slower_than_calibrated_changes_a_transcript_only_by_stalls_th
     alone, _, _, none = transcript("prober", [], 0, document, prefill=0.00015)
     beside, slips, _, stalls = transcript("prober", [], 0, document, flood, prefill=0.00015)
     assert not none and not slips
-    assert beside != alone and 0 < stalls["stall"] < 10
+    # The hold begins to grow after the stalls that are free, and soon covers the engine's lag.
+    assert beside != alone and 0 < stalls["stall"] < plan_of(document).backends[0].table.backoff.free + 4
 
 
 def stalls_at(*moments):
@@ -210,7 +215,7 @@ def test_with_the_same_stalls_a_transcript_is_the_same(observer, company, ticks)
     assert transcript(observer, [*company, "victim"], 0, document, stalls) == alone
 
 
-async def test_a_late_request_joins_at_a_rung_and_is_charged():
+async def test_a_late_request_joins_at_an_attempt_and_is_charged():
     ticks = TICKS | {"allowance": "0ms", "grammar_allowance": "0ms"}
     async with world(shares_policy(ticks=ticks), main=engine(compile=0.001)) as w:
         ends = set()
@@ -219,7 +224,7 @@ async def test_a_late_request_joins_at_a_rung_and_is_charged():
             schema = {"type": "json_schema", "json_schema": {"name": "x" * (size - 60)}}
             reply = await w.send("prober", chat(response_format=schema, max_tokens=1))
             ends.add((reply.ended - reply.sent) // 0.04)
-        # Compiling took from 150 to 210 ms, and the rungs near that are 7 and 15 ticks after the stamp.
+        # Compiling took from 150 to 210 ms, and the attempts near that are 7 and 15 ticks after the stamp.
         assert len(ends) <= 4 and max(ends) - min(ends) >= 3
         assert w.state("prober").events["slips"] == 7
         assert w.account("prober", "leakage").remaining == 10_000_000 - 7 * millibits(LATE_REQUEST_BITS)

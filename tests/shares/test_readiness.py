@@ -1,9 +1,15 @@
 """When a new gateway says that it is ready."""
 
 import asyncio
+import contextlib
+
+import pytest
 
 from partywall.net.exchange import JSON
+from partywall.sim.app import SimApp
 from tests.support.backends import fleet, never_checked, resolver
+from tests.support.replicas import DistantStore
+from tests.support.shares import engine, shares_policy
 from tests.support.world import world
 
 
@@ -12,7 +18,7 @@ async def dead(exchange):
 
 
 async def test_a_new_gateway_is_ready_once_each_tenant_has_a_checked_backend_or_after_a_while(monkeypatch):
-    monkeypatch.setattr("partywall.gateway.process.runtime._RELOAD_CHECK_SECONDS", 20)
+    monkeypatch.setattr("partywall.gateway.process.fleet.CHECK_SECONDS", 20)
 
     document = fleet(["a", "b"])
     document["tenants"][0]["backends"] = ["b"]
@@ -49,3 +55,17 @@ async def test_a_probe_before_any_replica_exists_does_not_end_the_start():
         names |= {"a": {"10.0.0.1"}, "b": {"10.0.0.2"}}
         await asyncio.sleep(3), await w.backend("a@10.0.0.1").checked.wait()
         assert w.runtime.unready == "the backends are being checked"
+
+
+@pytest.mark.parametrize("has_shares", [False, True])
+async def test_processes_that_start_together_send_no_more_canaries_than_each_would_alone(has_shares, tmp_path):
+    async def kilobytes(processes):
+        document = shares_policy(main={"canary_kb": 16}) if has_shares else fleet(["main"], canary_kb=16)
+        app, store = engine(cache_blocks=16_000) if has_shares else SimApp(), DistantStore(tmp_path / f"{processes}.db")
+        async with contextlib.AsyncExitStack() as stack:
+            started = (stack.enter_async_context(world(document, store=store, main=app)) for _ in range(processes))
+            gateways = await asyncio.gather(*started)
+            assert all("chat" in w.backend().open_routes for w in gateways)
+            return sum(len(body.replace(b"  ", b"")) for w in gateways for _, _, body in w.engines["main"].sent) >> 10
+
+    assert await kilobytes(6) < 1.1 * 6 * await kilobytes(1)

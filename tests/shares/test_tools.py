@@ -20,9 +20,9 @@ from partywall.controls.shares.core.step_cost import StepCost, work_of
 from partywall.controls.shares.seal import Seal
 from partywall.errors import UserError
 from partywall.net.clock import now
-from partywall.policy.assessment import assess
 from partywall.policy.editing import editing
 from partywall.policy.loading import load_policy
+from partywall.report.check.assessment import assess
 from partywall.wire.words import random_text
 from tests.support.shares import FOLLOWING, SECRET, TICKS, engine, replace_measured_ticks, shares_policy
 from tests.support.virtual import MemoryTransport

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from partywall.controls.shares.core.backoff import Backoff, Level
-from partywall.controls.shares.core.holding import Barrier
+from partywall.controls.shares.core.jitter_buffer import JitterBuffer
 from partywall.controls.shares.core.messages import Mark
 from partywall.controls.shares.core.prices import share_slip_bits
 from partywall.net.clock import now, sleep_until
@@ -96,9 +96,9 @@ async def test_a_slower_engine_is_followed_and_then_left_again(slowdown):
 @pytest.mark.parametrize("is_twin", [False, True])
 async def test_a_pause_after_the_scheduler_is_one_decision(is_twin, monkeypatch):
     if is_twin:
-        arrive = Barrier.arrive
+        arrive = JitterBuffer.arrive
         monkeypatch.setattr(
-            Barrier,
+            JitterBuffer,
             "arrive",
             lambda self, slot, mark, part, now: now <= self.deadline(mark.time) and arrive(self, slot, mark, part, now),
         )
@@ -174,7 +174,7 @@ async def test_an_engine_that_is_lost_under_load_is_one_outage_and_an_error_in_s
         assert all(reply.status == 200 or "retry-after" in reply.headers for reply in replies)
         assert max(reply.ended for reply in replies) < lost + (3 if how == "killed" else 15)
         assert (slips(w), decisions(w)) == (0, {"outage": 1})
-        assert w.account("prober", "leakage").used < 200_000
+        assert w.account("prober", "leakage").unspent > 9_800_000
 
 
 async def peek(exchange):
@@ -252,7 +252,7 @@ async def test_a_burst_is_sent_at_a_rate_that_the_api_server_can_keep(spacing, i
 
 
 def test_a_step_of_only_a_dropped_stream_holds_nobody_up():
-    barrier = Barrier()
+    barrier = JitterBuffer()
     barrier.hold = 10
     for slot in (0, 1):
         barrier.join(slot, 0)
@@ -265,7 +265,7 @@ def test_a_step_of_only_a_dropped_stream_holds_nobody_up():
 
 def test_the_hold_after_a_pause_does_not_follow_the_steps_that_it_held():
     def hold_after_pauses(other_steps):
-        barrier = Barrier()
+        barrier = JitterBuffer()
         barrier.hold, barrier.level = 10_000, Level(Backoff(free=1))
         for first in (1_000_000, 2_000_000, 3_000_000):
             for time in (first, *(first + later for later in other_steps)):

@@ -1,8 +1,7 @@
 """A policy with shares, and a simulated engine that has the scheduler."""
 
-from collections import Counter
-
 from partywall.calibrate.proposals import write_into
+from partywall.controls.shares.control import Shares
 from partywall.policy.loading import load_policy
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
@@ -51,9 +50,9 @@ def replace_measured_ticks(path):
 
 
 def link_of(w, name="main"):
-    return w.backend(name).controls[-1].link
+    return w.control(Shares, name).link
 
 
 def decisions(w, name="main"):
     """How many of each kind of event all the backend's tenants have seen."""
-    return dict(sum((relay.levels.events for relay in w.backend(name).controls[-1].relays.values()), Counter()))
+    return dict(link_of(w, name).events)

@@ -26,11 +26,11 @@ COST = StepCost(1.1, 5.8, 0.0175, 0, 4e-5, 8e-7, chunk_floor=15)
 TICKS = {"hold": "60ms", "relay": "30ms", "allowance": "20ms", "allowance_per_kb": "0.2ms", "spacing": "2ms"}
 TICKS |= {"chunk_spacing": "0.55ms", "step": step_terms(COST), "kv_tokens": 449_984}
 _POLLS = [
-    "partywall.controls.shares.link._POLL_SECONDS",
-    "partywall.gateway.backend.supervisor._POLL_SECONDS",
-    "partywall.gateway.ledger.store_health._EVERY_SECONDS",
-    "partywall.gateway.ledger.ledger._REPORT_SECONDS",
-    "partywall.gateway.process.runtime._DISCOVERY_SECONDS",
+    "partywall.controls.shares.core.constants.POLL_SECONDS",
+    "partywall.gateway.engine.prober._POLL_SECONDS",
+    "partywall.gateway.quota.store_health._EVERY_SECONDS",
+    "partywall.gateway.quota.ledger._REPORT_SECONDS",
+    "partywall.gateway.process.fleet._DISCOVERY_SECONDS",
 ]
 
 
@@ -152,8 +152,8 @@ class Fleet:
         raise AssertionError("a replica gets no requests")
 
     def events(self):
-        backends = (each for gateway in self.gateways for each in gateway.runtime.backends.current.values())
-        return sum((relay.levels.events for each in backends for relay in each.controls[-1].relays.values()), Counter())
+        backends = (each for gateway in self.gateways for each in gateway.runtime.fleet.current.values())
+        return sum((each.controls[-1].link.events for each in backends), Counter())
 
 
 @contextlib.asynccontextmanager

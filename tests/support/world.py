@@ -10,7 +10,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from partywall.gateway.identity.identifier import Identifier
+from partywall.controls.registry import CONTROLS
+from partywall.controls.windows.control import Windows
 from partywall.gateway.offload import InProcess
 from partywall.gateway.process.discovery import in_dns
 from partywall.gateway.process.runtime import Runtime
@@ -141,11 +142,17 @@ class World:
         return self.runtime.context.tenants[name].meter.accounts[kind]
 
     def backend(self, name="main"):
-        return self.runtime.backends.current[name]
+        return self.runtime.fleet.current[name].engine
+
+    def control(self, kind, name="main"):
+        return next((each for each in self.runtime.fleet.current[name].controls if type(each) is kind), None)
+
+    def gate(self):
+        return (windows := self.control(Windows)) and windows.gate
 
     async def reload(self, document):
         plan = plan_of(document, self.folder)
-        self.runtime.take_keys(Identifier(plan, self.runtime.context.identifier))
+        self.runtime.take_keys(plan)
         await self.runtime.reload(plan)
 
 
@@ -155,7 +162,9 @@ async def world(document, folder=None, epoch=EPOCH, store=None, controls=None, w
     with tempfile.TemporaryDirectory() as scratch:
         folder, engines, requests = Path(folder or scratch), {}, Counter()
 
-        def connect(backend):
+        def connect(backend, address):
+            if address != backend.address:
+                return controls[backend.name, address.port - backend.control_address(0).port]
             return engines.get(backend.name) or engines.setdefault(
                 backend.name, MemoryTransport(apps.get(backend.name) or SimApp())
             )
@@ -169,8 +178,8 @@ async def world(document, folder=None, epoch=EPOCH, store=None, controls=None, w
         store = store or InlineStore(folder / "store.db")
         runtime = Runtime(
             store,
-            connect=lambda plan: connect,
-            connect_control=lambda backend, rank: controls[backend.name, rank],
+            CONTROLS,
+            connect=connect,
             epoch=epoch,
             rng_for=rng_for,
             offloader=InProcess(),
@@ -178,7 +187,7 @@ async def world(document, folder=None, epoch=EPOCH, store=None, controls=None, w
         )
         try:
             await runtime.start(plan_of(document, folder))
-            for each in runtime.backends.current.values():
+            for each in (replica.engine for replica in runtime.fleet.current.values()):
                 if wait and not getattr(apps.get(each.name), "hangs", False):
                     await each.checked.wait()
             yield World(runtime, engines, folder)

@@ -13,8 +13,8 @@ from partywall.calibrate.driver import TEMPLATE_TOKENS, Driver, to_the_cap
 from partywall.controls.core.demand import RESUMED_BYTES_PER_TOKEN
 from partywall.controls.padding.buffer import ReplyBuffer, buffer_for
 from partywall.errors import UserError
-from partywall.gateway.backend.fetching import fetch
-from partywall.gateway.backend.ticket import Sink, own_ticket
+from partywall.gateway.engine.fetching import fetch
+from partywall.gateway.engine.ticket import Sink, own_ticket
 from partywall.gateway.refusal import Refusal
 from partywall.net.clock import now
 from partywall.policy.plan import MASKED_MAX_TOKENS
@@ -63,7 +63,7 @@ class _Stopwatch(Sink):
 
 class DeadlineCalibration:
     def __init__(self, driver: Driver) -> None:
-        self._driver, self._plan, self._backend, self._rng = driver, driver.plan, driver.backend, driver.rng
+        self._driver, self._plan, self._engine, self._rng = driver, driver.plan, driver.engine, driver.rng
         members = driver.plan.members
         self._bytes = max(
             m.max_bytes if m.masked or m.rules.scheduling.max_prompt_kb else _UNCAPPED_BYTES for m in members
@@ -73,8 +73,8 @@ class DeadlineCalibration:
 
     async def run(self, requests: int, seconds: float, miss_rate: float) -> Proposal:
         concurrency = max(self._plan.concurrency.values())
-        if self._backend.pins_slots:
-            concurrency = self._backend.total_slots if self._plan.turns else min(concurrency, self._backend.total_slots)
+        if self._engine.pins_slots:
+            concurrency = self._engine.total_slots if self._plan.turns else min(concurrency, self._engine.total_slots)
         deadline = now() + seconds
         try:
             await asyncio.gather(*(self._measure(self._bytes) for _ in range(concurrency)))
@@ -106,7 +106,7 @@ class DeadlineCalibration:
             await self._measure(self._rng.choice([self._bytes, self._bytes, min(self._bytes, _SMALLEST_BYTES)]))
 
     async def _measure(self, size: int) -> None:
-        backend, rng = self._backend, self._rng
+        backend, rng = self._engine, self._rng
         # Short replies bring the next prompt sooner, which is what stalls the others.
         tokens = self._tokens if rng.random() < 0.5 else rng.randint(1, self._tokens)
         request = {"model": backend.engine_model(None), **CHAT.simple_request("", tokens), **to_the_cap(self._plan)}

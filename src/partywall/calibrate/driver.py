@@ -6,16 +6,15 @@ import string
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from partywall.controls.shares.connection import ControlError, control_address
+from partywall.controls.shares.connection import ControlError
 from partywall.errors import UserError
-from partywall.gateway.backend.adapters import ADAPTERS
-from partywall.gateway.backend.backend import Backend
-from partywall.gateway.backend.supervisor import Supervisor
+from partywall.gateway.engine.adapters import ADAPTERS
+from partywall.gateway.engine.engine import Engine
+from partywall.gateway.engine.inspection import Misfit, inspect, list_models
 from partywall.gateway.offload import InProcess
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.store.leases import LocalLeases
-from partywall.net.address import Address
-from partywall.net.response import Transport
+from partywall.net.response import NetworkError, Transport
 from partywall.policy.plan import BackendPlan
 from partywall.wire.shape import Json
 from partywall.wire.words import random_text
@@ -27,14 +26,14 @@ TEMPLATE_TOKENS = 64
 @dataclass(frozen=True)
 class Driver:
     plan: BackendPlan
-    backend: Backend
+    engine: Engine
     rng: random.Random
     dense: bool
     """Prompts have a token for nearly every byte, as one built to be expensive would. Otherwise they are prose."""
 
     @property
     def context(self) -> int | None:
-        return self.backend.context_tokens.get(self.backend.first_model)
+        return self.engine.context_tokens.get(self.engine.first_model)
 
     def text(self, size: int, per_word: float) -> str:
         """`size` is in bytes or in tokens, and a word of prose takes `per_word` of them."""
@@ -44,21 +43,21 @@ class Driver:
 
 
 @contextlib.asynccontextmanager
-async def driving(plan: BackendPlan, engine: Transport, rng: random.Random, dense: bool) -> AsyncIterator[Driver]:
+async def driving(plan: BackendPlan, transport: Transport, rng: random.Random, dense: bool) -> AsyncIterator[Driver]:
     """Asks the engine what it is. Whatever the engine refuses becomes an error for the operator."""
-    backend = Backend(plan, engine, LocalLeases(), InProcess())
-    if problem := await Supervisor(backend).describe():
-        raise UserError(f"the backend {plan.name}: {problem}")
+    engine = Engine(plan, transport, LocalLeases(), InProcess())
     try:
-        yield Driver(plan, backend, rng, dense)
-    except (ControlError, Refusal) as error:
+        engine.models = await list_models(engine)
+        await inspect(engine, engine.models)
+        yield Driver(plan, engine, rng, dense)
+    except (ControlError, Refusal, NetworkError, Misfit) as error:
         raise UserError(f"the backend {plan.name}: {error}") from None
 
 
 def require_permission(plan: BackendPlan, authorized: bool) -> None:
-    Address.parse(plan.config.url).require_permission(authorized)
+    plan.address.require_permission(authorized)
     if plan.has_shares:
-        control_address(plan, 0).require_permission(authorized)
+        plan.control_address(0).require_permission(authorized)
 
 
 def to_the_cap(plan: BackendPlan) -> Json:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from partywall.controls.shares.core.messages import Stamp, microseconds
 from partywall.controls.shares.core.table import POOL, Capacity, divide
-from partywall.controls.shares.speed import describe_speed, slowness
 from partywall.policy.plan import BackendPlan
+from partywall.policy.speed import describe_speed, slowness
 from partywall.sim.batcher import Sequence
 from partywall.sim.stepper import Stepper
 

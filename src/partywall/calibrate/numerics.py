@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from partywall.calibrate.driver import Driver
 from partywall.calibrate.step_fit import Timed
-from partywall.controls.shares.numerics import PROBE_TOKENS, completion_ticket, probe_digest, probe_ticket
-from partywall.gateway.backend.fetching import fetch
+from partywall.controls.shares.canary import PROBE_TOKENS, completion_ticket, probe_digest, probe_ticket
+from partywall.gateway.engine.fetching import fetch
 
 Measure = Callable[[Awaitable[object]], Awaitable[list[Timed]]]
 """Awaits some work, and gives the steps that the engine took meanwhile."""
@@ -98,7 +98,7 @@ class NumericsCheck:
         return await self._measure(together())
 
     async def _probe(self, where: str) -> None:
-        digest = probe_digest(await fetch(probe_ticket(self._driver.backend, 0)))
+        digest = probe_digest(await fetch(probe_ticket(self._driver.engine, 0)))
         if not digest:
             raise _Failed("the probe's reply had no logprobs")
         self._digest, self._probes = self._digest or digest, self._probes + 1
@@ -106,4 +106,4 @@ class NumericsCheck:
             raise _Failed(f"the probe's logprobs changed {where}")
 
     async def _neighbour(self, prompt: int, reply: int) -> None:
-        await fetch(completion_ticket(self._driver.backend, 0, self._driver.rng.choices(_TOKEN_IDS, k=prompt), reply))
+        await fetch(completion_ticket(self._driver.engine, 0, self._driver.rng.choices(_TOKEN_IDS, k=prompt), reply))

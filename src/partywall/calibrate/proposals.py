@@ -9,9 +9,9 @@ from typing import Any
 from partywall.calibrate.deadlines import DeadlineCalibration, Proposal
 from partywall.calibrate.driver import driving, require_permission
 from partywall.calibrate.shares import USUAL_SECONDS, ShareCalibration, ShareProposal
-from partywall.controls.shares.connection import control_over_network, share_seal
+from partywall.controls.shares.connection import share_seal
 from partywall.errors import UserError
-from partywall.gateway.backend.backend import network
+from partywall.gateway.engine.engine import network
 from partywall.net.clock import now
 from partywall.policy.editing import editing, merge
 from partywall.policy.plan import Plan
@@ -36,9 +36,9 @@ async def calibrate_plan(
         require_permission(backend, authorized)
     proposals: dict[str, Proposal | ShareProposal] = {}
     for backend in backends:
-        async with driving(backend, network(plan)(backend), random.Random(), dense) as driver:
+        async with driving(backend, network(backend, backend.address), random.Random(), dense) as driver:
             if backend.has_shares:
-                with contextlib.closing(control_over_network(backend, 0)) as control:
+                with contextlib.closing(network(backend, backend.control_address(0))) as control:
                     shares = ShareCalibration(driver, control, share_seal(), time.time() - now())
                     proposals[backend.name] = await shares.run(seconds or USUAL_SECONDS, miss_rate, tick)
             else:

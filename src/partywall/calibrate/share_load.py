@@ -9,8 +9,8 @@ from partywall.calibrate.driver import Driver
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.own_requests import Marks
 from partywall.controls.shares.seal import Seal
-from partywall.gateway.backend.fetching import fetch
-from partywall.gateway.backend.ticket import own_ticket
+from partywall.gateway.engine.fetching import fetch
+from partywall.gateway.engine.ticket import own_ticket
 from partywall.gateway.refusal import Refusal
 from partywall.net.clock import now, sleep_until
 from partywall.wire.routes import CHAT
@@ -35,7 +35,7 @@ class MarkedReply(NamedTuple):
 
 class Load:
     def __init__(self, driver: Driver, seal: Seal, epoch: float) -> None:
-        self._driver, self._backend, self._rng = driver, driver.backend, driver.rng
+        self._driver, self._engine, self._rng = driver, driver.engine, driver.rng
         self._seal, self.epoch = seal, epoch
         self.spacing = self.spacing_per_kb = self._next_send = 0.0
 
@@ -60,7 +60,7 @@ class Load:
             {"response_format": self._schema()} if has_schema else {"ignore_eos": True}
         )
         ticket = own_ticket(
-            self._backend, CHAT, body, "calibration", streamed=streamed, rank=0 if self._backend.ranks > 1 else None
+            self._engine, CHAT, body, "calibration", streamed=streamed, rank=0 if self._engine.ranks > 1 else None
         )
         turn = max(now(), self._next_send)
         self._next_send = turn + self.spacing + self.spacing_per_kb * ticket.demand.costs.size / 1024

@@ -18,9 +18,9 @@ from partywall.calibrate.forecast import Forecast, forecast
 from partywall.calibrate.numerics import Numerics, NumericsCheck
 from partywall.calibrate.share_load import Load, MarkedReply, keep_busy
 from partywall.calibrate.step_fit import Timed, fit, margin_for
-from partywall.controls.shares.connection import Connection, ControlError
+from partywall.controls.shares.connection import ControlConnection, ControlError
+from partywall.controls.shares.core.constants import BUSY
 from partywall.controls.shares.core.messages import Order, Proposal, Status, microseconds
-from partywall.controls.shares.core.spacing import BUSY
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import POOL, Table
 from partywall.controls.shares.seal import Seal
@@ -59,7 +59,7 @@ class ShareProposal:
 class ShareCalibration:
     def __init__(self, driver: Driver, control: Transport, seal: Seal, epoch: float) -> None:
         self._driver, self._plan, self._rng, self._epoch = driver, driver.plan, driver.rng, epoch
-        self._load, self._control = Load(driver, seal, epoch), Connection(control, seal, epoch)
+        self._load, self._control = Load(driver, seal, epoch), ControlConnection(control, seal, epoch)
         self._proposal, self._streams = Proposal(None, 0), 0
         self._steps: list[tuple[Work, int, int]] = []
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from partywall.errors import UserError
-from partywall.gateway.backend.adapters import ADAPTERS
+from partywall.gateway.engine.adapters import ADAPTERS
 from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.net.response import NetworkError

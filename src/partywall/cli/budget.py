@@ -19,7 +19,7 @@ def budget(
     import uvloop
     from rich.console import Console
 
-    from partywall.gateway.ledger.statement import statement
+    from partywall.gateway.quota.statement import statement
     from partywall.policy.loading import load_policy
     from partywall.report.policy import print_statement
 

@@ -29,7 +29,7 @@ def init(
     import uvloop
 
     from partywall.calibrate.starter import write_starter
-    from partywall.gateway.backend.adapters import ADAPTERS
+    from partywall.gateway.engine.adapters import ADAPTERS
 
     tenants = tenant or ["alpha", "beta"]
     engine, keys, advice = uvloop.run(write_starter(urls, out, tenants, sensitive or [], secret_prefix, shares, engine))

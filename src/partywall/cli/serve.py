@@ -23,10 +23,11 @@ def serve(
     """Run the gateway. SIGHUP reloads the policy, and SIGTERM drains."""
     # Until the gateway is up, a SIGHUP waits. Workers inherit this.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    from partywall.controls.registry import CONTROLS
     from partywall.gateway.process import service
     from partywall.gateway.process.workers import serve_with_workers
 
-    options = service.Options(policy, host, port, admin_host, admin_port, drain_seconds, access_log, watch)
+    options = service.Options(CONTROLS, policy, host, port, admin_host, admin_port, drain_seconds, access_log, watch)
     if workers > 1:
         raise typer.Exit(serve_with_workers(options, workers))
     service.serve(options)

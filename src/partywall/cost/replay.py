@@ -13,13 +13,14 @@ from partywall import throwaway
 from partywall.audit.settings import Identity
 from partywall.audit.target.caller import Caller, TimedCall, Transcript, connect
 from partywall.calibrate.driver import to_the_cap
-from partywall.controls.shares.connection import Connection, ControlError, control_over_network, share_seal
+from partywall.controls.shares.connection import ControlConnection, ControlError, share_seal
 from partywall.controls.shares.core.messages import Order, Proposal, microseconds
 from partywall.cost.engine_model import PATIENCE_SECONDS
 from partywall.cost.timeliness import REFUSED, Replay, Served
 from partywall.cost.traces import PREFIX_TOKENS, Request
 from partywall.cost.variants import Variants
 from partywall.errors import UserError
+from partywall.gateway.engine.engine import network
 from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.net.clock import now, sleep_until
@@ -79,7 +80,8 @@ async def run_freely(backend: BackendPlan) -> None:
     """With no table, the scheduler is one stock scheduler."""
     epoch = time.time() - now()
     for rank in range(backend.config.ranks or 1):
-        with contextlib.closing(Connection(control_over_network(backend, rank), share_seal(), epoch)) as control:
+        transport = network(backend, backend.control_address(rank))
+        with contextlib.closing(ControlConnection(transport, share_seal(), epoch)) as control:
             try:
                 await control.ask(Order(proposal=Proposal(None, microseconds(epoch + now()))))
             except ControlError as error:

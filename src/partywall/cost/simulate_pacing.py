@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 from partywall.controls.core.demand import Costs, Demand
 from partywall.controls.core.prices import ON_TIME_BITS
-from partywall.controls.pacing.core.prices import LADDER, slip_bits
+from partywall.controls.pacing.core.prices import ATTEMPTS, slip_bits
 from partywall.controls.pacing.core.timetable import Timetable
 from partywall.cost.engine_model import BYTES_PER_TOKEN, EngineModel, size_of
 from partywall.cost.simulate_engine import simulate_partition
@@ -38,8 +38,8 @@ def simulate_pacing(model: EngineModel, plan: Plan, requests: list[Request]) -> 
         tenant, first, last = plan.tenants[request.tenant], timetable.first, timetable.last
         slipped = request.time + engine.first > first or request.time + engine.last > last
         if slipped:
-            rungs = (first + rung * (last - request.time) for rung in LADDER)
-            first = last = next((rung for rung in rungs if rung >= request.time + engine.last), math.inf)
+            attempts = (first + attempt * (last - request.time) for attempt in ATTEMPTS)
+            first = last = next((attempt for attempt in attempts if attempt >= request.time + engine.last), math.inf)
         price = slip_bits(tenant.rules.timing, tenant.max_tokens or request.output) if slipped else ON_TIME_BITS
         arrived, is_charged = requests[number].time, plan.backends[0].charge(tenant) == "slips"
         served[number] = Served(first - arrived, last - arrived, slipped=slipped, bits=price * is_charged)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from partywall.controls.shares.core.constants import FEWEST_BLOCKS
 from partywall.controls.shares.core.step_cost import StepCost, work_of
-from partywall.controls.shares.core.table import FEWEST_BLOCKS
 from partywall.cost.engine_model import EngineModel
 from partywall.cost.timeliness import ENOUGH, POOL, Run, Served
 from partywall.cost.traces import Request

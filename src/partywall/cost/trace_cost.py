@@ -10,7 +10,6 @@ from pathlib import Path
 import uvloop
 
 from partywall.calibrate.driver import driving, require_permission
-from partywall.controls.shares.speed import describe_speed, slowness
 from partywall.cost.engine_model import engine_model
 from partywall.cost.layouts import DEDICATED, EVERYWHERE, ON_A_FEW, PRIVATE, Layouts, apart, best_of
 from partywall.cost.pricing import Bench, Engines, Priced, Replayer
@@ -21,9 +20,10 @@ from partywall.cost.traces import Layout, Request
 from partywall.cost.traffic import PEAK_SECONDS, traffic_from
 from partywall.cost.variants import Variants
 from partywall.errors import UserError
-from partywall.gateway.backend.backend import network
+from partywall.gateway.engine.engine import network
 from partywall.policy.loading import load_policy
 from partywall.policy.plan import BackendPlan, Plan
+from partywall.policy.speed import describe_speed, slowness
 
 CONTROLS = ("partition", "shares", "dedicated", "windows", "pacing")
 
@@ -185,7 +185,7 @@ def _run_for_real(bench: Bench, variants: Variants, controls: list[str]) -> list
 async def _context_of(plan: Plan, backend: BackendPlan, authorized: bool) -> int | None:
     require_permission(backend, authorized)
     try:
-        async with driving(backend, network(plan)(backend), random.Random(), dense=False) as driver:
+        async with driving(backend, network(backend, backend.address), random.Random(), dense=False) as driver:
             return driver.context
     except UserError as error:
         raise UserError(f"{error}; to use no engine, pass --simulate") from None

@@ -14,7 +14,7 @@ from partywall import throwaway
 from partywall.audit.settings import Settings
 from partywall.audit.verdict.findings import Report
 from partywall.calibrate.proposals import as_policy, calibrate_plan
-from partywall.controls.shares.core.messages import SECRET_VARIABLE
+from partywall.controls.core.plugin import SECRET_VARIABLE
 from partywall.cost.generated import run_workload
 from partywall.errors import UserError
 from partywall.policy.keys import digest_of

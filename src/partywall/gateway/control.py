@@ -1,29 +1,25 @@
 """All that the gateway knows of a control. `partywall.controls.registry` lists the controls.
 
-A backend has one instance of each control that applies to it. Each in turn may refuse a request, change what is sent
-for it, and replace or wrap its `Schedule`.
+An engine has one instance of each control that applies to it, from one policy to the next. Each in turn may refuse a
+request, change what is sent for it, and replace or wrap its `Schedule`.
 """
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
-from weakref import WeakValueDictionary
-
-from prometheus_client.metrics_core import Metric
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from partywall.controls.core.demand import Demand
-from partywall.gateway.backend.backend import Backend
-from partywall.gateway.backend.canary import Sender
-from partywall.gateway.backend.health import Finding
-from partywall.gateway.backend.ticket import Answer, Resume, Ticket
-from partywall.gateway.ledger.ledger import Ledger
+from partywall.gateway.engine.canary import Sender
+from partywall.gateway.engine.engine import Connect, Engine
+from partywall.gateway.engine.health import Finding
+from partywall.gateway.engine.ticket import Answer, Fetch, Ticket
+from partywall.gateway.metric import Metric
+from partywall.gateway.offload import Offloader
+from partywall.gateway.quota.ledger import Ledger
 from partywall.gateway.refusal import Refusal, invalid
 from partywall.gateway.release.interface import Schedule
 from partywall.gateway.release.timer import DeadlineTimer
 from partywall.gateway.store.interface import Store
 from partywall.gateway.store.leases import Leases
-from partywall.net.response import Transport
 from partywall.policy.plan import BackendPlan, TenantPlan
 from partywall.wire.dialect import Dialect
 from partywall.wire.shape import Json
@@ -31,18 +27,17 @@ from partywall.wire.shape import Json
 
 @dataclass(frozen=True)
 class Services:
-    """What the process gives its controls."""
+    """What the process gives its engines and their controls."""
 
+    controls: Sequence[type["Control"]]
     epoch: float
+    """With the loop's time, this gives a time of day that never steps, whatever is done to the system's clock."""
     timer: DeadlineTimer
     leases: Leases
     ledger: Ledger
     store: Store
-    connect_control: Callable[[BackendPlan, int], Transport]
-    lasting: dict[str, tuple[Any, asyncio.Task[None]]] = field(default_factory=dict)
-    """What outlives a backend that a reload replaces, each with its task."""
-    in_use: WeakValueDictionary[str, Any] = field(default_factory=WeakValueDictionary)
-    """What an engine's old backend and its new one share, for as long as either uses it."""
+    connect: Connect
+    offloader: Offloader
 
 
 @dataclass(slots=True)
@@ -61,10 +56,10 @@ class Admission:
     secret: bytes
     demand: Demand
     schedule: Schedule
+    is_public: bool
     salt: str | None = None
     rank: int | None = None
-    resume: Resume | None = None
-    is_public: bool = True
+    fetch: Fetch | None = None
 
     def refuse(self, features: tuple[str, ...], problem: str) -> None:
         for name in features:
@@ -73,45 +68,34 @@ class Admission:
 
 
 class Control:
-    def __init__(self, backend: Backend, services: Services) -> None:
-        self.backend, self.services = backend, services
+    def __init__(self, engine: Engine, services: Services) -> None:
+        self.engine, self.services = engine, services
 
     @staticmethod
     def applies_to(plan: BackendPlan) -> bool:
         """Raises a `UserError` if it should, and cannot."""
         return True
 
-    def refusal(self, tenant: TenantPlan) -> Refusal | None:
-        """Why the tenant must use another backend for now."""
-        return None
+    def refusal(self, tenant: TenantPlan | None) -> Refusal | None:
+        """Why this tenant, or every tenant, must use another engine for now."""
 
     def admit(self, admission: Admission) -> None:
         """May raise a `Refusal`."""
 
-    async def keep(self) -> None:
-        """Runs for as long as the backend does."""
+    async def run(self) -> None:
+        """Runs for as long as the engine is in use."""
 
-    async def take_policy(self, plan: BackendPlan) -> None:
-        """Before a reload takes over. Raises a `UserError` if it cannot."""
-
-    def follow(self, plan: BackendPlan) -> None:
-        """After a reload, with the plan that is in force: the new one, or the old one if the reload failed."""
-
-    async def settle(self) -> None:
-        """Returns when the backend's routes can be checked."""
+    def follow(self, plan: BackendPlan, is_in_force: bool) -> bool:
+        """Returns whether it is ready for this plan. For one that is not in force yet, it may raise a `UserError`."""
+        return True
 
     async def check(self, sender: Sender, opening: bool) -> Finding:
-        """Of one model on one route. `opening`: it gets no traffic unless it passes."""
+        """Checks one model on one route. `opening` asks for the thorough check that a route needs to open."""
         return Finding.PASSED
 
-    def canary_fetcher(self) -> Callable[[Ticket], Awaitable[Answer]] | None:
-        return None
+    async def fetch_own(self, ticket: Ticket) -> Answer | None:
+        """Runs one of the gateway's own requests, if this control has a say in when it runs."""
 
-    def status(self) -> dict[str, object]:
-        """For `partywall status`."""
-        return {}
-
-    @staticmethod
-    def metrics(controls: list[Any]) -> Iterator[Metric]:
-        """Of all the instances of this control."""
+    def report(self, status: dict[str, object]) -> Iterator[Metric]:
+        """Gives its metrics, and adds to `status` what `partywall status` shows of it."""
         return iter(())

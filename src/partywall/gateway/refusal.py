@@ -59,6 +59,10 @@ def overruns_spent() -> Refusal:
     return unavailable("overrun_allowance_spent", "the engine's windows overran too often in this period")
 
 
+def engine_down() -> Refusal:
+    return unavailable("engine_unavailable", "the engine is not serving just now")
+
+
 def unreachable() -> Refusal:
     return Refusal(502, "engine_unreachable", "the engine cannot be reached", did_no_work=True)
 

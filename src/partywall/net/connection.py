@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import cast
 
-from partywall.net.census import Census
 from partywall.net.clock import now
+from partywall.net.connection_table import ConnectionTable
 from partywall.net.exchange import JSON, WINDOW_BYTES, BodyError, Exchange
 from partywall.net.kernel import unacknowledged, was_reset
 from partywall.net.limits import ConnectionLimits
@@ -30,7 +30,7 @@ class Site:
 
     dispatch: Callable[[Exchange, Reply], None]
     limits: ConnectionLimits
-    census: Census
+    table: ConnectionTable
     tls: bool = False
     connections: set["Connection"] = field(default_factory=set)
     buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(PIECE_BYTES)))
@@ -38,7 +38,7 @@ class Site:
 
 
 class Connection(asyncio.BufferedProtocol):
-    """Implements `Carrier` for its replies, and `Member` for the census."""
+    """Implements `Carrier` for its replies, and `Member` for the table."""
 
     def __init__(self, site: Site, sock: socket.socket, peer: str) -> None:
         self._site, self._limits, self._socket, self._peer = site, site.limits, sock, peer
@@ -72,7 +72,7 @@ class Connection(asyncio.BufferedProtocol):
         self._is_open, self._is_last, self._is_deaf = False, True, True
         self._exchange, self._reply, self._backlog = None, None, b""
         self._site.connections.discard(self)
-        self._site.census.remove(self)
+        self._site.table.remove(self)
         self._parser.close()
         if was_open:
             self.outbox.lose()
@@ -156,11 +156,11 @@ class Connection(asyncio.BufferedProtocol):
             self.abort()
 
     def belongs_to(self, owner: str, most: int) -> bool:
-        has_room = self._site.census.assign(self, owner, most)
+        has_room = self._site.table.assign(self, owner, most)
         if not has_room:
             self.wind_down()
         elif self._is_idle:
-            self._site.census.mark_idle(self)
+            self._site.table.mark_idle(self)
         return has_room
 
     def closes_after_reply(self) -> bool:
@@ -191,7 +191,7 @@ class Connection(asyncio.BufferedProtocol):
             self._probe_at = now() + self._limits.probe_seconds
         if self._is_idle:
             self._is_idle = False
-            self._site.census.mark_busy(self)
+            self._site.table.mark_busy(self)
         self._site.dispatch(exchange, self._reply)
         return exchange
 
@@ -200,7 +200,7 @@ class Connection(asyncio.BufferedProtocol):
         exchange, reply = self._exchange, self._reply
         assert exchange and reply
         if exchange.wanted:
-            self._site.census.vouch(self)
+            self._site.table.vouch(self)
         if not (exchange.complete or exchange.error):
             self._deadline = now() + self._limits.body_seconds
             if exchange.wanted and exchange.expects_continue:
@@ -217,7 +217,7 @@ class Connection(asyncio.BufferedProtocol):
                 if was_between and not self._exchange:
                     self._deadline = now() + self._limits.head_seconds
             if parser.overhead > WINDOW_BYTES:
-                self._site.census.note_large_head(self)
+                self._site.table.note_large_head(self)
             self._backlog = data[at:]
         except BadRequest as error:
             self._refuse(error)
@@ -264,7 +264,7 @@ class Connection(asyncio.BufferedProtocol):
         if self._exchange or self._is_last or self.outbox.unread:
             return
         self._is_idle = True
-        self._site.census.mark_idle(self)
+        self._site.table.mark_idle(self)
         self._deadline = min(self._deadline, now() + self._limits.idle_seconds)
         if self._backlog:
             self._advance()
@@ -309,7 +309,7 @@ class Connection(asyncio.BufferedProtocol):
             self._close_transport()
             return
         self._deadline = now() + self._limits.linger_seconds
-        self._site.census.mark_idle(self)
+        self._site.table.mark_idle(self)
         if self._transport.can_write_eof():
             try:
                 self._transport.write_eof()
@@ -319,5 +319,5 @@ class Connection(asyncio.BufferedProtocol):
     def _close_transport(self) -> None:
         if self._is_open and not self._transport.is_closing():
             self._deadline = now() + self._limits.unread_seconds  # TLS waits for the client's goodbye.
-            self._site.census.mark_idle(self)
+            self._site.table.mark_idle(self)
             self._transport.close()

@@ -8,9 +8,9 @@ import ssl
 import sys
 from functools import cached_property
 
-from partywall.net.census import Census
 from partywall.net.clock import now
 from partywall.net.connection import Connection, Site
+from partywall.net.connection_table import ConnectionTable
 from partywall.net.exchange import App, Exchange
 from partywall.net.kernel import limit_unsent
 from partywall.net.limits import ConnectionLimits
@@ -34,8 +34,8 @@ class Server:
     def __init__(self, app: App, limits: ConnectionLimits | None = None) -> None:
         self._app, self._limits = app, limits or ConnectionLimits()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        census = Census(self._limits, sys.maxsize if descriptors == resource.RLIM_INFINITY else descriptors)
-        self.site = Site(self._dispatch, self._limits, census)
+        table = ConnectionTable(self._limits, sys.maxsize if descriptors == resource.RLIM_INFINITY else descriptors)
+        self.site = Site(self._dispatch, self._limits, table)
         self._tasks: dict[Exchange | Connection, asyncio.Task[None]] = {}
 
     @cached_property
@@ -46,7 +46,7 @@ class Server:
         """Returns the port, which the system chooses if it is 0."""
         self._tls, self.site.tls = tls, tls is not None
         sockets = await bind(host, port, share)
-        self._listeners = [Listener(sock, self._accepted, self.site.census.free_descriptor) for sock in sockets]
+        self._listeners = [Listener(sock, self._accepted, self.site.table.free_descriptor) for sock in sockets]
         self._sweeper = self._loop.create_task(self._sweep())
         return int(sockets[0].getsockname()[1])
 
@@ -69,7 +69,7 @@ class Server:
 
     def _accepted(self, sock: socket.socket, peer: str) -> None:
         connection = Connection(self.site, sock, peer)
-        self.site.census.admit(connection, _source(peer))
+        self.site.table.admit(connection, _source(peer))
         self.site.connections.add(connection)
         self._tasks[connection] = self._loop.create_task(self._open(connection, sock))
 

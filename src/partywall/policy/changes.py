@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from partywall.net.address import Address
 from partywall.policy.plan import BackendPlan, Plan
 
 
@@ -25,14 +26,24 @@ def restart_reasons(running: Plan, new: Plan, store_is_shared: bool) -> Iterator
             yield f"{backend.name} holds a former tenant's prompts outside any partition; restart it and the gateway"
 
 
-def keeps_standing(running: BackendPlan, new: BackendPlan) -> bool:
-    """Whether what the canaries showed of the running backend holds for the new one."""
+def keeps_health(running: BackendPlan, new: BackendPlan) -> bool:
+    """Whether what the canaries showed of an engine under the running plan still holds under the new one."""
 
-    def checked(backend: BackendPlan) -> tuple[object, ...]:
-        config = backend.config.model_dump(exclude={"tenants", "timeout", "check_every", "ticks"})
-        return config, backend.partitioned, backend.expects_reuse, backend.routes
+    def shown(backend: BackendPlan) -> tuple[object, ...]:
+        config = backend.config
+        # An address that passes from one name to another may have passed to another engine.
+        host = Address.parse(backend.declared_url or config.url).host
+        return host, config.engine, config.secret_prefix, config.prefix_cache, config.slots, config.ranks
 
-    return checked(running) == checked(new)
+    asks_more = new.partitioned and not (running.partitioned and running.expects_reuse == new.expects_reuse)
+    return shown(running) == shown(new) and not asks_more
+
+
+def check_terms(backend: BackendPlan) -> object:
+    """When these change, each route has a thorough check again, and stays open unless that finds a leak."""
+    config = backend.config
+    sizes = config.canary_kb, config.replicas
+    return *sizes, config.speculation, config.control, backend.routes, backend.declared_models, backend.partitioned
 
 
 def _windows(plan: Plan) -> dict[str, object]:

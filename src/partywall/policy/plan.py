@@ -1,6 +1,7 @@
 """A policy with every default, override and consequence worked out. The gateway and `check` both read this."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Literal
 
 from partywall.controls.partition.core.salts import Scope
 from partywall.controls.shares.core.backoff import Backoff, backoff_within, least_bits
+from partywall.controls.shares.core.constants import SHORTEST_OUTAGE
 from partywall.controls.shares.core.messages import microseconds
-from partywall.controls.shares.core.prices import SHORTEST_OUTAGE, delay_choices, outage_choices
+from partywall.controls.shares.core.prices import delay_choices, outage_choices
 from partywall.controls.shares.core.step_cost import StepCost
 from partywall.controls.shares.core.table import POOL, Share, Table, usual_tick
 from partywall.net.address import Address
@@ -107,6 +109,24 @@ class TenantPlan:
         return any(backend.masked for backend in self.backends)
 
     @cached_property
+    def party(self) -> str:
+        """Whose load and failures may move its requests: its own if it is sensitive, or else all ordinary tenants'."""
+        return self.name if self.sensitive else ""
+
+    @cached_property
+    def keeps_its_route(self) -> bool:
+        """Under windows or pacing, a change of replica would show the load that they hide."""
+        return self.masked
+
+    def bytes_in_flight(self, even_share: int) -> tuple[int, int]:
+        """Its own part of the gateway's memory, and its limit. One that must not see others' load never borrows."""
+        limit = int(self.rules.limits.in_flight_mb * (1 << 20))
+        if self.masked:
+            limit = min(limit, max(even_share, 2 * self.lanes * self.max_bytes))
+        has_its_own = self.masked or (self.follows_ticks and self.share != POOL)
+        return limit if has_its_own else min(limit, even_share), limit
+
+    @cached_property
     def lanes(self) -> int:
         return self.rules.scheduling.lanes or (4 if self.masked else 256)
 
@@ -155,9 +175,11 @@ class TenantPlan:
 class BackendPlan:
     config: Backend
     rules: Rules
+    folder: Path = field(default_factory=Path)
     members: list[TenantPlan] = field(default_factory=list)
     group: str = ""
     """For a replica that was discovered: the name of its backend in the policy."""
+    declared_url: str = ""
     _allotments: dict[int, dict[str, range]] = field(default_factory=dict)
 
     @cached_property
@@ -165,9 +187,29 @@ class BackendPlan:
         return self.config.name
 
     @cached_property
+    def address(self) -> Address:
+        return Address.parse(self.config.url)
+
+    def control_address(self, rank: int) -> Address:
+        host, _, port = str(self.config.control).rpartition(":")
+        return Address.parse(f"http://{host}:{int(port) + rank}")
+
+    @cached_property
+    def declared_models(self) -> dict[str, str]:
+        models = self.config.models or {}
+        return models if isinstance(models, dict) else {name: name for name in models}
+
+    @cached_property
+    def handling(self) -> tuple[object, ...]:
+        """A request that was prepared for one handling is not sent under another."""
+        config = self.config
+        engine = self.address, config.engine, config.secret_prefix, config.slots, config.ranks, self.declared_models
+        return *engine, self.partitioned, self.takes_flagged, self.hides_load, self.has_shares
+
+    @cached_property
     def engine_id(self) -> str:
         """Names the engine itself, so that renaming a backend changes nothing about its slots."""
-        return hashlib.sha256(str(Address.parse(self.config.url)).encode()).hexdigest()[:16]
+        return hashlib.sha256(str(self.address).encode()).hexdigest()[:16]
 
     @cached_property
     def member_names(self) -> frozenset[str]:
@@ -281,6 +323,11 @@ class BackendPlan:
         return [backoff_within(self.rules.metering.stall_allowance_bits, *source) for source in sources]
 
     @property
+    def level_terms(self) -> object:
+        """Under other terms, the back-off levels start again."""
+        return self.table and self.table.cost, tuple(self.backoffs)
+
+    @property
     def least_stall_allowance(self) -> float:
         return max(least_bits(*source) for source in self._sources)
 
@@ -289,6 +336,28 @@ class BackendPlan:
         if self.has_shares:
             return (*STAMPED_ROUTES, *TOKENISING_ROUTES)
         return self.abilities.partitioned_routes if self.partitioned else self.abilities.routes
+
+    def why_not(self, route: str) -> str:
+        if self.has_shares:
+            return f"a request on the {route} route cannot be kept to a share; serve it from another backend"
+        return f"{self.config.engine} cannot keep tenants' caches apart on the {route} route, so it is refused"
+
+    @cached_property
+    def probes_on_failure(self) -> bool:
+        """Where load is hidden, a tenant's failure must not start a request. Shares have a probe of their own."""
+        return not (self.masked or self.has_shares)
+
+    def shows_lost_contact(self, is_public: bool, was_refused: bool) -> bool:
+        """A refusal means that the process is gone, whoever asked. Under shares no other failure may show its time."""
+        return (is_public and was_refused) if self.has_shares else (is_public or was_refused)
+
+    def places(self, tenant: TenantPlan) -> range | None:
+        """Where deadlines suit a certain load, the places in the engine that this tenant's turn has."""
+        return range(self.concurrency[tenant.turn]) if self.turns else None
+
+    def usable_seconds(self, tenant: TenantPlan) -> float:
+        """The time that one request of this tenant's can have the engine for."""
+        return dict(self.turns)[tenant.turn] - self.guard if self.turns else math.inf
 
     @cached_property
     def turns(self) -> tuple[tuple[str, float], ...]:
@@ -402,12 +471,3 @@ class Plan:
     """Relative paths in the policy start here."""
     tenants: dict[str, TenantPlan]
     backends: list[BackendPlan]
-
-    def work_out(self) -> None:
-        """Compute now whatever takes a pass over a backend's members, so that no request has to."""
-        cached = [name for name, attribute in vars(BackendPlan).items() if isinstance(attribute, cached_property)]
-        for backend in self.backends:
-            for name in cached:
-                getattr(backend, name)
-            if backend.config.slots:
-                backend.allot_slots(backend.config.slots)

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from partywall.errors import UserError
 from partywall.net.address import Address
 from partywall.policy.plan import Plan
-from partywall.policy.resolve import resolve
+from partywall.policy.resolve import PolicyProblems, resolve
 from partywall.policy.schema import Backend
 
 Addresses = Mapping[str, frozenset[str]]
@@ -37,12 +38,20 @@ def with_replicas(plan: Plan, addresses: Addresses) -> Plan:
         for tenant in policy.tenants
     ]
     backends = [replica for each in replicas.values() for replica in each]
-    expanded = resolve(policy.model_copy(update={"backends": backends, "tenants": tenants}), plan.folder)
-    groups = {replica.name: name for name, each in replicas.items() for replica in each}
+    try:
+        expanded = resolve(policy.model_copy(update={"backends": backends, "tenants": tenants}), plan.folder)
+    except PolicyProblems as error:
+        raise UserError(error.problems[0][1]) from None
+    declared = {replica.name: backend for backend in policy.backends for replica in replicas[backend.name]}
     for member in expanded.backends:
-        member.group = groups[member.name]
-    expanded.work_out()
+        member.group, member.declared_url = declared[member.name].name, declared[member.name].url
     return expanded
+
+
+def is_one_engine(one: Address, other: Address, addresses: Addresses) -> bool:
+    """Two names with one address are not, since they may be a proxy before two engines."""
+    is_alias = one.host in addresses.get(other.host, ()) or other.host in addresses.get(one.host, ())
+    return (is_alias or one.host == other.host) and (one.port, one.prefix) == (other.port, other.prefix)
 
 
 def _socket_of(backend: Backend) -> tuple[str, int]:

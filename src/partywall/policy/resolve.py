@@ -8,12 +8,12 @@ from typing import Any
 
 from partywall.controls.core.demand import Costs
 from partywall.controls.shares.core.table import POOL
-from partywall.controls.shares.terms import share_problems
 from partywall.errors import UserError
 from partywall.net.address import Address
 from partywall.policy.plan import BackendPlan, Plan, TenantPlan
 from partywall.policy.rules import SHARED_KEYS, FromReport, Rules
 from partywall.policy.schema import Policy, Tenant
+from partywall.policy.share_problems import share_problems
 from partywall.textfile import read_text
 
 Where = tuple[str | int, ...]
@@ -32,7 +32,7 @@ def resolve(policy: Policy, folder: Path) -> Plan:
     if problems := list(_naming_problems(policy)):
         raise PolicyProblems(problems)
     base = policy.serving_isolation_policy
-    backends = [BackendPlan(backend, base) for backend in policy.backends]
+    backends = [BackendPlan(backend, base, folder) for backend in policy.backends]
     named = [set(backend.config.tenants or ()) for backend in backends]
     offers = [_offered(config, backends, named) for config in policy.tenants]
     takers = Counter(backend for offered in offers for backend in offered)
@@ -200,10 +200,8 @@ def _tenant_problems(tenant: TenantPlan, i: int, policy: Policy) -> Iterator[Pro
             yield at("scheduling", "sensitive_tenants"), f"must be shares, since {backend.name} has `control`"
         if backend.has_shares and tenant.paced:
             yield at("timing", "pad_to_quantum"), "all_requests is for engines without shares, which do its work"
-        if backend.turns:
-            usable = dict(backend.turns)[tenant.turn] - backend.guard
-            if not Costs(rules.timing, _SMALLEST_REQUEST).tokens_within(usable):
-                yield at("scheduling", "window" if tenant.turn else "shared_window"), "is too short for first_token"
+        if Costs(rules.timing, _SMALLEST_REQUEST).first_token() > backend.usable_seconds(tenant) + 1e-9:
+            yield at("scheduling", "window" if tenant.turn else "shared_window"), "is too short for first_token"
 
 
 def _backend_problems(backend: BackendPlan, i: int) -> Iterator[Problem]:

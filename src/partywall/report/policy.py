@@ -9,9 +9,9 @@ from rich.text import Text
 from ruamel.yaml import YAML
 
 from partywall.errors import UserError
-from partywall.policy.assessment import Assessment, assess
 from partywall.policy.changes import restart_reasons
 from partywall.policy.plan import Plan
+from partywall.report.check.assessment import Assessment, assess
 from partywall.report.terminal import say, table
 from partywall.report.wording import duration
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from partywall.calibrate.deadlines import Proposal
     from partywall.calibrate.forecast import Forecast
     from partywall.calibrate.shares import ShareProposal
-    from partywall.gateway.ledger.statement import Entry
+    from partywall.gateway.quota.statement import StatementLine
 
 _STATES = {"closed": ("closed", "green"), "bounded": ("bounded", "cyan"), "open": ("OPEN", "bold red")}
 _BASES = {
@@ -89,7 +89,7 @@ def print_restart_advice(console: Console, plan: Plan, running: Plan | None) -> 
     say(console, "A reload would take over only its keys." if reasons else "A reload (SIGHUP) is enough.")
 
 
-def print_statement(console: Console, entries: list["Entry"]) -> None:
+def print_statement(console: Console, entries: list["StatementLine"]) -> None:
     rows = table("name", "account", "used", "of limit", "", "drawn ahead", "new period in")
     for entry in entries:
         used, limit, ahead = (

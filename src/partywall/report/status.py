@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.text import Text
 
 from partywall.errors import UserError
-from partywall.gateway.process.status import Status
+from partywall.gateway.process.admin import GatewayStatus
 from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.net.response import NetworkError
@@ -13,16 +13,16 @@ from partywall.report.terminal import say, table
 from partywall.report.wording import printable
 
 
-async def ask_for_status(url: str) -> Status:
+async def ask_for_status(url: str) -> GatewayStatus:
     try:
         response = await Client(Address.parse(url)).request("GET", "/status", {}, silence=10)
-        return msgspec.json.decode(await response.body(), type=Status)
+        return msgspec.json.decode(await response.body(), type=GatewayStatus)
     except (NetworkError, msgspec.DecodeError) as error:
         advice = "start the gateway with --admin-port, and give that port here"
         raise UserError(f"{url} gave no status ({error}); {advice}") from None
 
 
-def print_status(console: Console, status: Status, declared: list[str]) -> None:
+def print_status(console: Console, status: GatewayStatus, declared: list[str]) -> None:
     say(console, f"The gateway is not ready: {status.problem}." if status.problem else "The gateway is ready.", "bold")
     running = {name for each in status.replicas for name in (each.name, each.name.rpartition("@")[0])}
     if missing := [name for name in declared if name not in running]:

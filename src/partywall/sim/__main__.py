@@ -8,7 +8,7 @@ import time
 
 import uvloop
 
-from partywall.controls.shares.core.messages import SECRET_VARIABLE
+from partywall.controls.core.plugin import SECRET_VARIABLE
 from partywall.net.clock import now
 from partywall.net.server import Server
 from partywall.sim.app import SimApp

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from partywall.controls.core.seeds import PLUGIN_METRIC, SEED_ARGUMENT
+from partywall.controls.core.plugin import PLUGIN_METRIC, SEED_ARGUMENT
 from partywall.controls.padding.core import filler
 from partywall.controls.shares.core.messages import CONTROL_PATH, FIELD, MARKS_HEADER, Mark
 from partywall.controls.shares.seal import write_mark

@@ -120,7 +120,7 @@ class Engine:
         sequence = Sequence(str(next(self._ids)), max(1, len(job.prompt)), len(job.output), blocks, known=job.known)
         stepper, stamp = await self._receive(job, sequence)
         self._jobs[sequence] = job
-        stepper.dispatcher.add(sequence.id, sequence, stamp, self._now())
+        stepper.dispatcher.add(sequence.id, sequence, stamp, self._now(), has_grammar=bool(job.grammar))
         if stepper not in self._runners:
             self._runners[stepper] = asyncio.create_task(self._serve(stepper))
         try:

@@ -5,10 +5,11 @@ It never waits and reads no clock. Times are microseconds. With no table it runs
 
 from collections.abc import Callable, Iterator
 
+from partywall.controls.shares.core.constants import GRAMMAR_BURST_SECONDS
 from partywall.controls.shares.core.dispatch import Dispatcher, Step
 from partywall.controls.shares.core.messages import Mark
 from partywall.controls.shares.core.step_cost import Work
-from partywall.controls.shares.core.table import GRAMMAR_BURST_SECONDS, POOL, Capacity
+from partywall.controls.shares.core.table import POOL, Capacity
 from partywall.sim.batcher import Batchers, Sequence
 
 # They are all priced as the first, though the contexts grow.

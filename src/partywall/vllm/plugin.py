@@ -3,7 +3,7 @@
 import os
 from functools import cache
 
-from partywall.controls.core.seeds import PLUGIN_METRIC
+from partywall.controls.core.plugin import PLUGIN_METRIC
 from partywall.vllm.settings import CONTROL_VARIABLE
 
 

@@ -93,7 +93,7 @@ class Scheduler:
         if stamp := self._stamp_of(request):
             request.arrival_time = stamp.not_before / 1e6  # The `priority` policy sorts by it.
         self._controller.carry_out_orders()
-        self._dispatcher.add(request.request_id, request, stamp, self._clock.now())
+        self._dispatcher.add(request.request_id, request, stamp, self._clock.now(), request.use_structured_output)
         if request.sampling_params.stop and (tokenizer := self._engine.tokenizer):
             self._stop_finders[self._dispatcher.entries[request.request_id]] = internals.stop_finder(tokenizer, request)
 
@@ -265,7 +265,7 @@ class Scheduler:
 
     def _compile_grammar(self, request: Any) -> None:
         stamp = self._stamp_of(request)
-        self._engine.compiler(stamp.share if stamp else POOL).compile(request)
+        self._engine.compiler(stamp.share if stamp else POOL).compile(request, stamp.sender if stamp else "")
 
     def _take(self, output: Any) -> tuple[Entry[Any], bool]:
         """The request of an output, and whether this is its last."""

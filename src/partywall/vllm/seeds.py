@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.v1.request import Request
 
-from partywall.controls.core.seeds import SEED_ARGUMENT
+from partywall.controls.core.plugin import SEED_ARGUMENT
 from partywall.vllm import internals
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from partywall.controls.shares.core.messages import SECRET_VARIABLE, SHORTEST_SECRET
+from partywall.controls.core.plugin import SECRET_VARIABLE, SHORTEST_SECRET
 from partywall.controls.shares.seal import Seal
 
 CONTROL_VARIABLE = "PARTYWALL_CONTROL"

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from itertools import groupby
 
 from partywall.controls.pacing.core.pacer import Failure
-from partywall.gateway.backend.ticket import Ticket
+from partywall.gateway.engine.ticket import Ticket
 from partywall.gateway.refusal import Refusal
 from partywall.wire.dialect import Dialect, Heading, Piece
 from partywall.wire.shape import Json
@@ -105,5 +105,5 @@ class ReplyBuffer:
 
 
 def buffer_for(ticket: Ticket, bytes_per_token: int) -> ReplyBuffer:
-    by_token = ticket.backend.adapter.one_token_per_event
+    by_token = ticket.engine.adapter.one_token_per_event
     return ReplyBuffer(ticket.dialect, ticket.heading, None if by_token else bytes_per_token)

@@ -1,31 +1,40 @@
-"""Pad the replies of a sensitive tenant, and those that are flagged."""
+"""Pad the replies of a sensitive tenant, and those that are flagged. Pacing is padding with deadlines."""
 
 from partywall.controls.pacing.core.pacer import Pacer, Unpaced
+from partywall.controls.pacing.core.prices import slip_bits
 from partywall.controls.pacing.core.timetable import Timetable
 from partywall.controls.padding.buffer import ReplyBuffer, buffer_for
 from partywall.controls.padding.release import PaddedRelease
+from partywall.controls.windows.core.calendar import Calendar
 from partywall.gateway.control import Admission, Control
 from partywall.gateway.release.interface import Recipient, Release, Schedule
-from partywall.policy.plan import TenantPlan
 
 
 class Padding(Control):
     def admit(self, admission: Admission) -> None:
+        plan = self.engine.plan
+        if admission.features and plan.masked and not plan.dedicated:
+            problem = "is refused under windows and pacing: its size does not bound its cost"
+            admission.refuse(("media", "grammar", "unbounded"), problem)
         if admission.tenant.padded or admission.flagged:
-            admission.schedule = Padded(admission.tenant)
+            calendar = Calendar(plan.turns, plan.guard, self.services.epoch) if plan.turns else None
+            admission.schedule = Padded(admission, calendar)
 
 
 class Padded(Schedule):
-    def __init__(self, tenant: TenantPlan) -> None:
-        self._timing = tenant.rules.timing
+    def __init__(self, admission: Admission, calendar: Calendar | None) -> None:
+        self._timing, self._calendar, self.has_deadlines = (
+            admission.tenant.rules.timing,
+            calendar,
+            admission.tenant.paced,
+        )
+        self.worst_bits = slip_bits(self._timing, admission.demand.tokens) if self.has_deadlines else 0.0
 
     def start(self, to: Recipient, time: float) -> Release:
         ticket, timing = to.ticket, self._timing
         if timing.pad_until == "reply":
             return self.start_behind_a_hold(to, time + timing.first_token)
-        gate = ticket.backend.gate
-        timetable = Timetable(ticket.demand, time, gate.calendar if gate else None)
-        buffer = buffer_for(ticket, timing.bytes_per_token)
+        timetable, buffer = Timetable(ticket.demand, time, self._calendar), buffer_for(ticket, timing.bytes_per_token)
         pacer = Pacer(timetable, buffer, timing.quantum, streamed=ticket.streamed, strict=self.has_deadlines)
         return PaddedRelease(to, timing, timetable.first, buffer, pacer, hides_errors=self.has_deadlines)
 

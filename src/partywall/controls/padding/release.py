@@ -7,7 +7,7 @@ from partywall.controls.pacing.core.pacer import Failure, Pacer, Unpaced
 from partywall.controls.padding.buffer import ReplyBuffer
 from partywall.controls.padding.core import Padder
 from partywall.controls.padding.framer import Framer, Write
-from partywall.gateway.backend.ticket import Answer
+from partywall.gateway.engine.ticket import Answer
 from partywall.gateway.events import log
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.release.interface import Ending, Recipient, Release

@@ -2,9 +2,9 @@
 
 from partywall.controls.partition.core.evidence import evidence_needed, partitions_needed, texts_needed
 from partywall.controls.partition.core.salts import single_use_salt
-from partywall.controls.partition.timing import QUICKER, Timing
-from partywall.gateway.backend.canary import BYTES_PER_WORD, FEWEST_WORDS, Canary, Sender, new_canary
-from partywall.gateway.backend.health import Finding
+from partywall.controls.partition.timing import QUICKER, TimingCheck
+from partywall.gateway.engine.canary import BYTES_PER_WORD, FEWEST_WORDS, Canary, Sender, new_canary
+from partywall.gateway.engine.health import Finding
 from partywall.gateway.refusal import Refusal
 
 UNDECLARED_REPLICAS = 8
@@ -24,13 +24,21 @@ _SUSPICIOUSLY_QUICK = 0.6
 class SaltCheck:
     def __init__(self, sender: Sender, opening: bool) -> None:
         self._sender, self._opening = sender, opening
-        self._declared = self._replicas = sender.backend.check_size.replicas
-        self._most_replicas = max(UNDECLARED_REPLICAS, self._declared * sender.backend.ranks)
+        self._declared = self._replicas = sender.engine.check_size.replicas
+        self._most_replicas = max(UNDECLARED_REPLICAS, self._declared * sender.engine.ranks)
         self._bets = 0
         self.words = 0
         """The longest prompt that passed."""
 
     async def run(self) -> Finding:
+        # Other processes' canaries would disturb the timings, and each doubt takes many more canaries to settle.
+        # Under shares the scheduler counts every hit, and the store must not decide when a canary runs.
+        if self._sender.engine.plan.has_shares or not self._opening:
+            return await self._check()
+        async with self._sender.alone():
+            return await self._check()
+
+    async def _check(self) -> Finding:
         sender = self._sender
         most = min(sender.most_words, _MOST_WORDS_FOR_A_HIT)
         words = min(most, _USUAL_WORDS if sender.expects_reuse else _WORDS_WITHOUT_REUSE)
@@ -57,7 +65,7 @@ class SaltCheck:
         salt = single_use_salt()
         hit, counted = await self._plant(canary, salt)
         if not self._sender.expects_reuse:
-            return Finding.LEAKS if counted else await Timing(self._sender, canary, salt).look_for_a_leak()
+            return Finding.LEAKS if counted else await TimingCheck(self._sender, canary, salt).look_for_a_leak()
         if counted:
             return Finding.LEAKS if await self._counts_show_a_leak(canary) else Finding.PASSED
         if not hit:
@@ -65,10 +73,10 @@ class SaltCheck:
         # Each try at another length may use half of the risk that is left.
         self._bets += 1
         needed = evidence_needed(self._most_replicas) + self._bets if self._opening else _ROUTINE_EVIDENCE
-        finding = await Timing(self._sender, canary, salt).judge(needed)
+        finding = await TimingCheck(self._sender, canary, salt).judge(needed)
         if finding is Finding.PASSED and self._opening:
             # Where routing follows the salt, the partition may only have had the quickest replica.
-            return await Timing(self._sender, canary, salt).look_for_a_leak()
+            return await TimingCheck(self._sender, canary, salt).look_for_a_leak()
         return finding
 
     async def _plant(self, canary: Canary, salt: str) -> tuple[bool, bool]:
@@ -112,7 +120,7 @@ class SaltCheck:
                     return result[0]
                 break
             padding //= 2
-        most = min(self._sender.most_words, int(self._sender.backend.check_size.canary_kb * 1024) // BYTES_PER_WORD)
+        most = min(self._sender.most_words, int(self._sender.engine.check_size.canary_kb * 1024) // BYTES_PER_WORD)
         while self._opening and self.words < most:
             words = min(most, self.words * _GROWTH)
             if (result := await self._try(new_canary(words))) is None:
@@ -141,6 +149,7 @@ class SaltCheck:
                 raise
             return None
         finding = Finding.PASSED
-        if min(reading.seconds for reading in others) < _SUSPICIOUSLY_QUICK * first.seconds:
-            finding = await Timing(self._sender, canary, salt).look_for_a_leak()
+        is_counted = self._sender.engine.plan.has_shares and first.usage and first.usage.cached is not None
+        if not is_counted and min(reading.seconds for reading in others) < _SUSPICIOUSLY_QUICK * first.seconds:
+            finding = await TimingCheck(self._sender, canary, salt).look_for_a_leak()
         return Finding.LEAKS_WHEN_LARGE if finding is Finding.LEAKS else finding, first.seconds

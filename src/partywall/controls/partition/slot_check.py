@@ -7,11 +7,9 @@ from typing import Literal, NamedTuple
 
 from partywall.controls.partition.core.evidence import RISK
 from partywall.controls.partition.core.salts import single_use_salt
-from partywall.gateway.backend.canary import BYTES_PER_WORD, Sender, new_canary
-from partywall.gateway.backend.health import Finding
-from partywall.gateway.refusal import Refusal, store_unavailable
-from partywall.gateway.store.interface import StoreError
-from partywall.gateway.store.leases import Lease
+from partywall.gateway.engine.canary import BYTES_PER_WORD, Sender, new_canary
+from partywall.gateway.engine.health import Finding
+from partywall.gateway.refusal import Refusal
 from partywall.gateway.store.reservation import HeldLease
 
 # It reuses single tokens, so a short canary is as good as a long one, and disturbs less.
@@ -21,7 +19,7 @@ _REPEATS_FOR_ONE_ENGINE = math.ceil(-math.log2(RISK))
 _MOST_PLAYS = 20
 
 
-class _Step(NamedTuple):
+class _Send(NamedTuple):
     partition: int
     text: int
     slot: int
@@ -29,65 +27,56 @@ class _Step(NamedTuple):
     force_reuse: bool = False
 
 
-def _steps(slots: int, one_slot: bool = False) -> list[_Step]:
+def _steps(slots: int, one_slot: bool = False) -> list[_Send]:
     own, other = slots - 1, slots - 2
-    plant, repeat, hand_over = _Step(0, 0, own), _Step(0, 0, own, "hit"), _Step(1, 0, own, "miss")
+    plant, repeat, hand_over = _Send(0, 0, own), _Send(0, 0, own, "hit"), _Send(1, 0, own, "miss")
     if slots == 1 or one_slot:
         return [plant, repeat, hand_over]
     return [
         plant,
-        _Step(1, 0, other, "miss", force_reuse=True),
+        _Send(1, 0, other, "miss", force_reuse=True),
         # With unified KV, the other's request has just cleared this slot.
         repeat,
         hand_over,
         # Displace a prompt into the host cache, if there is one, and look for it from another slot.
-        _Step(0, 1, own),
-        _Step(0, 2, own),
-        _Step(1, 1, other, "miss", force_reuse=True),
+        _Send(0, 1, own),
+        _Send(0, 2, own),
+        _Send(1, 1, other, "miss", force_reuse=True),
     ]
 
 
 class SlotCheck:
     def __init__(self, sender: Sender, opening: bool) -> None:
-        self._sender, self._backend, self._opening = sender, sender.backend, opening
+        self._sender, self._engine, self._opening = sender, sender.engine, opening
         self._saw_a_hit = False
         self.words = min(_WORDS, sender.most_words)
 
     async def run(self) -> Finding:
-        # Replicas that check at once would take the slots in turn, and each would overwrite the others' canaries.
-        lease = await self._take(f"check:{self._backend.plan.engine_id}", 0, verified=False)
-        try:
+        # Processes that check at once would take the slots in turn, and each would overwrite the others' canaries.
+        async with self._sender.alone():
             return await self._check()
-        finally:
-            self._backend.leases.leave(lease)
 
-    async def _take(self, pool: str, index: int, verified: bool) -> Lease:
-        try:
-            return await self._backend.leases.take(pool, range(index, index + 1), verified=verified)
-        except StoreError:
-            raise store_unavailable() from None
-
-    def _may_reserve(self, steps: list[_Step]) -> bool:
-        backend, own = self._backend, steps[0].slot
+    def _may_reserve(self, steps: list[_Send]) -> bool:
+        engine, own = self._engine, steps[0].slot
         # Under windows, it would keep tenants out of their own turns.
-        if backend.gate or not self._opening:
+        if engine.plan.turns or not self._opening:
             return False
         # The slot is idle while a canary waits for another. Nobody may thereby wait on a slot that they cannot use.
-        allotments = backend.plan.allot_slots(backend.total_slots).values()
+        allotments = engine.plan.allot_slots(engine.total_slots).values()
         return all(step.slot in allotment for allotment in allotments if own in allotment for step in steps)
 
     @contextlib.asynccontextmanager
-    async def _reserved(self, steps: list[_Step]) -> AsyncIterator[HeldLease | None]:
+    async def _reserved(self, steps: list[_Send]) -> AsyncIterator[HeldLease | None]:
         """Keep tenants from overwriting the canary that the first step plants."""
         if not self._may_reserve(steps):
             yield None
             return
-        lease = await self._take(self._backend.pool, steps[0].slot, verified=True)
-        with contextlib.closing(HeldLease(self._backend.leases, lease)) as reservation:
+        lease = await self._sender.lease(self._engine.pool, steps[0].slot, verified=True)
+        with contextlib.closing(HeldLease(self._engine.leases, lease)) as reservation:
             yield reservation
 
     async def _check(self) -> Finding:
-        slots = self._backend.total_slots
+        slots = self._engine.total_slots
         needs_a_hit = self._opening and self._sender.expects_reuse
         # A miss from another slot proves nothing unless the canary was still there.
         for _ in range(_MOST_PLAYS if needs_a_hit else 1):
@@ -97,7 +86,7 @@ class SlotCheck:
                 break
         is_unclear = needs_a_hit and not self._saw_a_hit
         if needs_a_hit:
-            repeats = [_Step(0, 0, slots - 1), *[_Step(0, 0, slots - 1, "hit")] * _REPEATS_FOR_ONE_ENGINE]
+            repeats = [_Send(0, 0, slots - 1), *[_Send(0, 0, slots - 1, "hit")] * _REPEATS_FOR_ONE_ENGINE]
             if (finding := await self._play(repeats, 0)) is not Finding.PASSED:
                 return finding
         finding = await self._try_larger(slots)
@@ -116,7 +105,7 @@ class SlotCheck:
             padding //= 2
         return Finding.PASSED
 
-    async def _play(self, steps: list[_Step], padding: int) -> Finding:
+    async def _play(self, steps: list[_Send], padding: int) -> Finding:
         canaries = {step.text: new_canary(self.words, padding) for step in steps}
         salts = {step.partition: single_use_salt() for step in steps}
         finding = Finding.PASSED

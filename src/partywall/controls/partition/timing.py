@@ -2,8 +2,8 @@
 
 from partywall.controls.partition.core.evidence import Bet
 from partywall.controls.partition.core.salts import single_use_salt
-from partywall.gateway.backend.canary import Canary, Sender, new_canary, rng
-from partywall.gateway.backend.health import Finding
+from partywall.gateway.engine.canary import Canary, Sender, new_canary, rng
+from partywall.gateway.engine.health import Finding
 
 QUICKER = 0.85
 # An honest engine is taken for leaky in under one check in 16,000, and only if it is noisy enough to be suspected.
@@ -12,7 +12,7 @@ _GIVE_UP_EVIDENCE = -14
 _MOST_ROUNDS = 100
 
 
-class Timing:
+class TimingCheck:
     """`canary` has been planted under `salt`."""
 
     def __init__(self, sender: Sender, canary: Canary, salt: str) -> None:

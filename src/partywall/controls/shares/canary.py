@@ -3,19 +3,22 @@
 Invariant: no canary joins a sensitive share, so the check takes the same time whatever those shares hold.
 """
 
+import hashlib
+
 from partywall.controls.partition.core.salts import single_use_salt
 from partywall.controls.shares.core.messages import Mark, microseconds
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.link import Misbehaved, NoProof, ShareLink
-from partywall.controls.shares.numerics import probe_digest, probe_ticket
 from partywall.controls.shares.own_requests import fetch_on_schedule
-from partywall.gateway.backend.backend import Backend
-from partywall.gateway.backend.canary import new_canary
-from partywall.gateway.backend.ticket import own_ticket
 from partywall.gateway.background import all_of
+from partywall.gateway.engine.canary import new_canary
+from partywall.gateway.engine.engine import Engine
+from partywall.gateway.engine.ticket import Answer, Ticket, own_ticket
 from partywall.gateway.refusal import Refusal
 from partywall.policy.engines import STAMPED_ROUTES
+from partywall.wire.dialect import objects
 from partywall.wire.routes import DIALECTS
+from partywall.wire.shape import Json, encode, object_or_empty
 
 _WORDS = 160
 # Far longer than an engine would take by itself to start on a request.
@@ -25,17 +28,41 @@ _CLOCK_ERROR = 10_000
 _NO_MARKS = (
     "a reply came without marks: `url` leads to an engine without the scheduler, or VLLM_PLUGINS leaves out partywall"
 )
+COMPLETIONS = DIALECTS["completions"]
+PROBE_TOKENS = 96
+# Policies store the digest of its reply, so any change here turns every stored digest into a mismatch.
+_PROMPT = "Canary: " + " ".join(f"{number} times {number} is {number * number}." for number in range(2, 22))
 
 
-async def check_shares(backend: Backend, link: ShareLink, shares: list[str]) -> None:
+def completion_ticket(engine: Engine, rank: int, prompt: str | list[int], tokens: int, **fields: object) -> Ticket:
+    """For a greedy reply of exactly so many tokens, to a prompt that the engine must read in full."""
+    body: Json = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True} | fields
+    return own_ticket(engine, COMPLETIONS, body, single_use_salt(), rank=rank if engine.ranks > 1 else None)
+
+
+def probe_ticket(engine: Engine, rank: int) -> Ticket:
+    """The numerics probe: a fixed request, whose text and logprobs an invariant engine always gives to the last bit."""
+    return completion_ticket(engine, rank, _PROMPT, PROBE_TOKENS, logprobs=1)
+
+
+def probe_digest(answer: Answer) -> str | None:
+    """None if the reply lacks its logprobs. Its text alone would hide most differences."""
+    choice = next(iter(objects(object_or_empty(answer.body).get("choices"))), {})
+    values = (choice.get("logprobs") or {}).get("token_logprobs") or ()
+    if len(values) != PROBE_TOKENS or None in values:
+        return None
+    return hashlib.sha256(encode([choice.get("text"), values])).hexdigest()[:32]
+
+
+async def check_shares(engine: Engine, link: ShareLink, shares: list[str]) -> None:
     try:
-        await all_of(_RankCheck(backend, link, rank).run(shares) for rank in range(len(link.schedulers)))
-        await check_numerics(backend, link)
+        await all_of(_RankCheck(engine, link, rank).run(shares) for rank in range(len(link.schedulers)))
+        await check_numerics(engine, link)
     except Refusal as refusal:
         raise NoProof(f"a canary failed: {refusal}") from None
 
 
-async def check_numerics(backend: Backend, link: ShareLink) -> None:
+async def check_numerics(engine: Engine, link: ShareLink) -> None:
     """Where passes are joined on the strength of a digest, every rank must still give that digest."""
     if not link.statuses:
         raise NoProof("the scheduler was lost during the canaries")
@@ -44,7 +71,7 @@ async def check_numerics(backend: Backend, link: ShareLink) -> None:
 
     async def digest_on(rank: int) -> str | None:
         try:
-            return probe_digest((await fetch_on_schedule(link, probe_ticket(backend, rank)))[0])
+            return probe_digest((await fetch_on_schedule(link, probe_ticket(engine, rank)))[0])
         except Refusal as refusal:
             if refusal.code != "engine_rejected":
                 raise
@@ -57,8 +84,8 @@ async def check_numerics(backend: Backend, link: ShareLink) -> None:
 
 
 class _RankCheck:
-    def __init__(self, backend: Backend, link: ShareLink, rank: int) -> None:
-        self._backend, self._link, self._rank = backend, link, rank
+    def __init__(self, engine: Engine, link: ShareLink, rank: int) -> None:
+        self._engine, self._link, self._rank = engine, link, rank
         self._scheduler, self._table = link.schedulers[rank], link.plan.table
         # One salt for all, so that only the shares' own blocks keep the prompt apart.
         self._salt = single_use_salt()
@@ -79,7 +106,7 @@ class _RankCheck:
         in_the_pool, *elsewhere = await all_of(looks)
         if any(mark.cached for mark in elsewhere):
             raise Misbehaved("a prompt was reused across shares")
-        if self._backend.config.prefix_cache and not in_the_pool.cached:
+        if self._engine.config.prefix_cache and not in_the_pool.cached:
             raise NoProof("the pool did not keep a canary; set `prefix_cache: false` if the engine reuses nothing")
 
     async def _is_served(self, route: str, streamed: bool) -> bool:
@@ -92,10 +119,10 @@ class _RankCheck:
         return True
 
     async def _send(self, route: str, share: str, text: str, streamed: bool = True, looks_up: bool = False) -> Mark:
-        backend, link, dialect = self._backend, self._link, DIALECTS[route]
+        engine, link, dialect = self._engine, self._link, DIALECTS[route]
         assert self._table
-        body, rank = dialect.simple_request(text, _TOKENS), self._rank if backend.ranks > 1 else None
-        ticket = own_ticket(backend, dialect, body, self._salt, streamed=streamed, rank=rank)
+        body, rank = dialect.simple_request(text, _TOKENS), self._rank if engine.ranks > 1 else None
+        ticket = own_ticket(engine, dialect, body, self._salt, streamed=streamed, rank=rank)
         _, got = await fetch_on_schedule(link, ticket, share, _WAIT_SECONDS, looks_up)
         if not got.marks:
             raise Misbehaved(_NO_MARKS)

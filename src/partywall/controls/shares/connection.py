@@ -1,29 +1,17 @@
 """The gateway's end of the control connection to one scheduler."""
 
 import asyncio
+import contextlib
 import dataclasses
 import secrets
-from collections.abc import Callable
 
-from partywall.controls.shares.core.messages import (
-    CONTROL_PATH,
-    SECRET_VARIABLE,
-    SHORTEST_SECRET,
-    Order,
-    Proposal,
-    Status,
-    microseconds,
-)
+from partywall.controls.core.plugin import SECRET_VARIABLE, SHORTEST_SECRET
+from partywall.controls.shares.core.messages import CONTROL_PATH, Order, Proposal, Status, microseconds
 from partywall.controls.shares.seal import Seal
 from partywall.gateway.environment import secret_from
-from partywall.net.address import Address
-from partywall.net.client import Client
 from partywall.net.clock import now
 from partywall.net.response import NetworkError, Transport
-from partywall.policy.plan import BackendPlan
 
-ConnectControl = Callable[[BackendPlan, int], Transport]
-"""To a backend's rank."""
 # Longer than the pauses that a stall makes up for.
 _PATIENCE_SECONDS = 10.0
 
@@ -32,20 +20,11 @@ class ControlError(Exception):
     """Says why, in words for the operator."""
 
 
-def control_address(backend: BackendPlan, rank: int) -> Address:
-    host, _, port = str(backend.config.control).rpartition(":")
-    return Address.parse(f"http://{host}:{int(port) + rank}")
-
-
-def control_over_network(backend: BackendPlan, rank: int) -> Transport:
-    return Client(control_address(backend, rank))
-
-
 def share_seal() -> Seal:
     return Seal(secret_from(SECRET_VARIABLE, "shares, as the engine has it", SHORTEST_SECRET).encode())
 
 
-class Connection:
+class ControlConnection:
     def __init__(self, transport: Transport, seal: Seal, epoch: float) -> None:
         self._transport, self._seal, self._epoch = transport, seal, epoch
         self.offset = 0.0, 0.0
@@ -80,13 +59,9 @@ class Connection:
         sealed = self._seal.close(dataclasses.replace(order, time=microseconds(self._epoch + now()), nonce=nonce))
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                response = await self._transport.request(
-                    "POST", CONTROL_PATH, {}, sealed, silence=_PATIENCE_SECONDS, pool="control"
-                )
-                try:
+                request = self._transport.request("POST", CONTROL_PATH, {}, sealed, silence=_PATIENCE_SECONDS)
+                with contextlib.closing(await request) as response:
                     body = await response.body()
-                finally:
-                    response.close()
         except (NetworkError, TimeoutError) as error:
             advice = "start vLLM with --scheduler-cls partywall.vllm.Scheduler and PARTYWALL_CONTROL"
             raise ControlError(f"no scheduler answers at `control` ({str(error) or 'timed out'}); {advice}") from None

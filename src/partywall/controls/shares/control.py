@@ -1,173 +1,166 @@
 """The gateway's side of shares: give each request its stamp, and serve a share only while it is in force."""
 
-import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from prometheus_client.metrics_core import Metric
-
 from partywall.controls.partition.core.salts import rank_of, salt_of
-from partywall.controls.shares import metrics
-from partywall.controls.shares.canary import check_numerics, check_shares
+from partywall.controls.shares.canary import COMPLETIONS, check_numerics, check_shares
 from partywall.controls.shares.connection import share_seal
-from partywall.controls.shares.core.messages import Status, microseconds
+from partywall.controls.shares.core import constants
 from partywall.controls.shares.core.prices import share_slip_bits
 from partywall.controls.shares.core.spacing import Lateness, Spacer
 from partywall.controls.shares.core.table import POOL, divide
-from partywall.controls.shares.levels import Levels, levels_of
 from partywall.controls.shares.link import NoProof, ShareLink
-from partywall.controls.shares.numerics import COMPLETIONS
+from partywall.controls.shares.metrics import report
 from partywall.controls.shares.own_requests import fetch_canary, probe_engine
-from partywall.controls.shares.relay import Relay, engine_down
-from partywall.controls.shares.release import HeldRelease, Terms
-from partywall.controls.shares.stamped import not_in_force
+from partywall.controls.shares.playout import Playout
+from partywall.controls.shares.release import HeldRelease, Placement
+from partywall.controls.shares.stamped import not_in_force, too_long
 from partywall.errors import UserError
-from partywall.gateway.backend.backend import Backend
-from partywall.gateway.backend.canary import Sender
-from partywall.gateway.backend.health import Finding
-from partywall.gateway.backend.ticket import Answer, Ticket
-from partywall.gateway.background import all_of
 from partywall.gateway.control import Admission, Control, Services
-from partywall.gateway.refusal import Refusal
+from partywall.gateway.engine.canary import Sender
+from partywall.gateway.engine.engine import Engine
+from partywall.gateway.engine.health import Finding
+from partywall.gateway.engine.ticket import Answer, Ticket
+from partywall.gateway.metric import Metric
+from partywall.gateway.refusal import Refusal, engine_down
 from partywall.gateway.release.interface import Recipient, Release, Schedule
-from partywall.net.clock import sleep_until
+from partywall.net.clock import next_multiple, sleep_until
 from partywall.policy.plan import BackendPlan, TenantPlan
 
 _COMPILED = ("tools", "structured_output", "grammar")
-_DESCRIBED_POLL_SECONDS = 0.25
 
 
 class Shares(Control):
-    def __init__(self, backend: Backend, services: Services) -> None:
-        super().__init__(backend, services)
-        connect, epoch = services.connect_control, services.epoch
-        self.link = ShareLink(backend.plan, connect, share_seal(), epoch, self._levels, self._take_statuses)
-        self.relays: dict[int, Relay] = {}
+    def __init__(self, engine: Engine, services: Services) -> None:
+        super().__init__(engine, services)
+        self.link = ShareLink(engine, services, self._count_events)
+        self.playouts: dict[int, Playout] = {}
         self._spacers: defaultdict[str, Spacer] = defaultdict(Spacer)
+        self.own_spacers: defaultdict[str, Spacer] = defaultdict(Spacer)
+        """By tenant, for its large requests."""
         self._lateness: defaultdict[tuple[str, str], Lateness] = defaultdict(Lateness)
 
     @staticmethod
     def applies_to(plan: BackendPlan) -> bool:
         if plan.has_shares and not plan.table:
             raise UserError(f"the backend {plan.name} has no `ticks` yet; run `partywall calibrate POLICY --write`")
-        return plan.has_shares
+        return plan.has_shares and bool(share_seal())
 
-    def refusal(self, tenant: TenantPlan) -> Refusal | None:
-        if not self.backend.reachable or any(relay.is_down for relay in self.relays.values()):
+    def refusal(self, tenant: TenantPlan | None) -> Refusal | None:
+        engine = self.engine
+        if not engine.reachable or any(each.is_down and rank < engine.ranks for rank, each in self.playouts.items()):
             return engine_down()
-        return None if tenant.share == POOL or self.link.serves(tenant.share) else not_in_force()
+        return not_in_force() if tenant and tenant.share != POOL and not self.link.serves(tenant.share) else None
 
     def admit(self, admission: Admission) -> None:
-        backend, tenant, tokens = self.backend, admission.tenant, admission.demand.tokens
+        engine, tenant = self.engine, admission.tenant
+        size, tokens = admission.demand.costs.size, admission.demand.tokens
         admission.refuse(("media", "unbounded"), "is refused under shares: its work in a step cannot be counted")
         if admission.rank is None:
             # Left to itself the engine would choose a rank by load.
-            admission.rank = rank_of(salt_of(admission.secret, ("tenant", tenant.name)), backend.ranks)
+            admission.rank = rank_of(salt_of(admission.secret, ("tenant", tenant.name)), engine.ranks)
         admission.is_public = tenant.share == POOL
-        most_tokens = min(tokens, backend.context_tokens.get(admission.request["model"], tokens))
+        context = engine.context_tokens.get(admission.request["model"])
+        # The API server would hold up every other request while it found that out.
+        if context and admission.dialect.runs_model and size > constants.MOST_BYTES_PER_TOKEN * context:
+            raise too_long(f"the model ({context} tokens)", did_no_work=True)
         has_grammar = not admission.features.keys().isdisjoint(_COMPILED)
-        assert backend.config.ticks
-        relay, spacer = self._relay(admission.rank or 0), self._spacers[tenant.share]
+        playout, spacer, ticks = self._playout(admission.rank or 0), self._spacers[tenant.share], engine.config.ticks
+        assert ticks
         # A grammar that compiles slowly says nothing about other tenants' requests, and must not hold them up.
-        lateness, ticks = self._lateness[tenant.share, tenant.name if has_grammar else ""], backend.config.ticks
-        terms = Terms(self.link, relay, tenant, ticks, most_tokens, has_grammar, spacer, lateness)
-        admission.schedule = InShare(self, terms, admission.demand.costs.size, admission.schedule)
+        lateness = self._lateness[tenant.share, tenant.name if has_grammar else ""]
+        sender = salt_of(admission.secret, ("sender", tenant.name))[:12] if has_grammar else ""
+        place = Placement(self.link, playout, tenant, ticks, min(tokens, context or tokens), sender, spacer, lateness)
+        admission.schedule = InShare(self, place, size, admission.schedule)
 
     def streams_seen_by(self, share: str, time: float) -> int:
-        seen = {share} if self.backend.plan.has_a_tick else {share, POOL}
+        seen = {share} if self.engine.plan.has_a_tick else {share, POOL}
         return sum(self._spacers[each].streams_at(time) for each in seen)
 
-    async def keep(self) -> None:
-        while not self.backend.first_model:
-            await asyncio.sleep(_DESCRIBED_POLL_SECONDS)
-        await all_of(self._relay(rank).resume() for rank in range(self.backend.ranks))
-        await self.link.keep(lambda: self.backend.ranks, partial(check_shares, self.backend, self.link))
+    async def run(self) -> None:
+        while not self.engine.first_model:
+            await sleep_until(next_multiple(constants.POLL_SECONDS, 0.0))
+        for rank in range(self.engine.ranks):
+            await self._playout(rank).resume()
+        await self.link.keep(partial(check_shares, self.engine, self.link))
 
-    async def take_policy(self, plan: BackendPlan) -> None:
+    def follow(self, plan: BackendPlan, is_in_force: bool) -> bool:
         link = self.link
-        assert plan.table
+        if is_in_force:
+            link.propose(plan)
+            for playout in self.playouts.values():
+                playout.follow(plan)
+        if is_in_force or not plan.table:
+            return True
         try:
             for status in link.statuses:
                 divide(plan.table, status.whole)
         except ValueError as error:
             raise UserError(f"the backend {plan.name}: {error}") from None
-        # Requests that have moved to the pool could not be taken back if the reload failed, so that waits for `follow`.
-        if link.plan is not plan and plan.member_names.isdisjoint(link.plan.shares.keys() - plan.shares):
-            link.propose(plan)
-            await self.settle()
-            if link.statuses and link.problem:
-                raise UserError(f"the backend {plan.name}: {link.problem}")
-
-    def follow(self, plan: BackendPlan) -> None:
-        if self.link.plan is not plan:
-            self.link.propose(plan)
-        for rank, relay in self.relays.items():
-            self._set_terms(rank, relay)
-
-    async def settle(self) -> None:
-        await self.link.settled.wait()
+        # Requests that have moved to the pool could not be taken back if the reload failed, so that waits for the swap.
+        if not plan.member_names.isdisjoint(link.plan.shares.keys() - plan.shares):
+            return True
+        link.propose(plan)
+        if link.settled.is_set() and link.statuses and link.problem:
+            raise UserError(f"the backend {plan.name}: {link.problem}")
+        return link.settled.is_set()
 
     async def check(self, sender: Sender, opening: bool) -> Finding:
         """Repeats the numerics probe under real traffic. A mismatch closes no route: it takes the passes apart."""
-        if sender.dialect is COMPLETIONS and not opening and self.link.is_agreed:
+        if await self._is_agreed() and sender.dialect is COMPLETIONS and not opening:
             with contextlib.suppress(NoProof, Refusal):
-                await check_numerics(self.backend, self.link)
+                await check_numerics(self.engine, self.link)
         return Finding.PASSED
 
-    def canary_fetcher(self) -> Callable[[Ticket], Awaitable[Answer]] | None:
-        return partial(fetch_canary, self.link) if self.link.is_agreed else None
+    async def fetch_own(self, ticket: Ticket) -> Answer | None:
+        return await fetch_canary(self.link, ticket) if await self._is_agreed() else None
 
-    def status(self) -> dict[str, object]:
-        return metrics.status_of(self.link, self.relays)
+    def report(self, status: dict[str, object]) -> Iterator[Metric]:
+        return report(self.link, self.playouts, status)
 
-    @staticmethod
-    def metrics(controls: list["Shares"]) -> Iterator[Metric]:
-        return metrics.of_shares([(control.link, control.relays) for control in controls])
+    async def _is_agreed(self) -> bool:
+        """The first routes are checked only after the shares, so that their canaries can have stamps."""
+        if not self.engine.open_routes:
+            await self.link.settled.wait()
+        return self.link.is_agreed
 
-    def _relay(self, rank: int) -> Relay:
-        if not (relay := self.relays.get(rank)):
-            probe = partial(probe_engine, self.backend, self.link, rank)
-            relay = self.relays[rank] = Relay(
-                self.link, rank, self._levels(rank, self.backend.plan), self.services.timer, probe
-            )
-            self._set_terms(rank, relay)
-        return relay
+    def _playout(self, rank: int) -> Playout:
+        if rank not in self.playouts:
+            probe = partial(probe_engine, self.engine, self.link, rank)
+            self.playouts[rank] = Playout(self.link, rank, self.services.timer, probe)
+            self.playouts[rank].follow(self.engine.plan)
+        return self.playouts[rank]
 
-    def _levels(self, rank: int, plan: BackendPlan) -> Levels:
-        return levels_of(plan, rank, self.services)
-
-    def _set_terms(self, rank: int, relay: Relay) -> None:
-        assert self.backend.config.ticks
-        relay.levels = self._levels(rank, self.backend.plan)
-        relay.barrier.hold, relay.barrier.level = microseconds(self.backend.config.ticks.holds[1]), relay.levels.pauses
-
-    def _take_statuses(self, statuses: list[Status]) -> None:
-        for rank, status in enumerate(statuses):
-            self._relay(rank).count(status.scheduler, status.stalls, status.misses)
+    def _count_events(self) -> None:
+        for rank, status in enumerate(self.link.statuses):
+            self._playout(rank).count(status.scheduler, status.stalls, status.misses)
 
 
 class InShare(Schedule):
     has_deadlines = True
 
-    def __init__(self, shares: Shares, terms: Terms, size: int, inner: Schedule) -> None:
-        self._shares, self._terms, self._size, self._inner = shares, terms, size, inner
-        self.worst_bits = share_slip_bits(terms.most_tokens, terms.has_grammar)
+    def __init__(self, shares: Shares, place: Placement, size: int, inner: Schedule) -> None:
+        self._shares, self._place, self._size, self._inner = shares, place, size, inner
+        self.worst_bits = share_slip_bits(place.most_tokens, bool(place.sender))
 
     async def wait(self, time: float) -> float:
-        terms = self._terms
-        streams = self._shares.streams_seen_by(terms.tenant.share, time)
-        allowance = terms.ticks.allowance_for(self._size, terms.has_grammar, streams)
-        time, backlog = terms.spacer.take(time, terms.ticks.spacing_for(self._size))
+        place, ticks, spacer = self._place, self._place.ticks, self._place.spacer
+        streams, spacing = self._shares.streams_seen_by(place.tenant.share, time), ticks.spacing_for(self._size)
+        if self._size > constants.USUAL_REQUEST_BYTES:
+            spacer, spacing = self._shares.own_spacers[place.tenant.name], constants.LARGE_REQUEST_FACTOR * spacing
+        time, backlog = spacer.take(time, spacing)
         await sleep_until(time)
-        self._allowance = backlog + allowance * terms.lateness.factor(time)
+        allowance = ticks.allowance_for(self._size, bool(place.sender), streams)
+        self._allowance = backlog + allowance * place.lateness.factor(time)
         return time
 
     def start(self, to: Recipient, time: float) -> Release:
-        shares, terms = self._shares, self._terms
+        shares, place = self._shares, self._place
         # Any of this may have changed while the request waited.
-        if refusal := shares.refusal(terms.tenant) or shares.backend.refusal(to.ticket.dialect.name):
+        if refusal := shares.refusal(place.tenant) or shares.engine.refusal(to.ticket.dialect.name):
             raise replace(refusal, was_sent=False)
-        return HeldRelease(to, terms, self._inner, time, time + self._allowance)
+        return HeldRelease(to, place, self._inner, time, time + self._allowance)

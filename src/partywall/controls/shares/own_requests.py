@@ -5,22 +5,20 @@ import os
 
 from msgspec.structs import replace
 
-from partywall.controls.shares.core.holding import slip_deadline
+from partywall.controls.shares.core.constants import CANARY_GRID_SECONDS, CANARY_SLACK_SECONDS
+from partywall.controls.shares.core.jitter_buffer import slip_deadline
 from partywall.controls.shares.core.messages import Mark, Stamp, microseconds
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import POOL
 from partywall.controls.shares.link import ShareLink
 from partywall.controls.shares.seal import Seal
 from partywall.controls.shares.stamped import Stamped, share_ended
-from partywall.gateway.backend.backend import Backend
-from partywall.gateway.backend.fetching import fetch
-from partywall.gateway.backend.ticket import Answer, Ticket, own_ticket
+from partywall.gateway.engine.engine import Engine
+from partywall.gateway.engine.fetching import fetch
+from partywall.gateway.engine.ticket import Answer, Ticket, liveness_ticket
 from partywall.gateway.refusal import Refusal
 from partywall.net.clock import next_multiple, now, sleep_until
-from partywall.policy.engines import STAMPED_ROUTES
-from partywall.wire.routes import DIALECTS
 
-_GRID_SECONDS, _SLACK_SECONDS = 0.05, 0.02
 _LONGEST_HOLD_SECONDS = 60.0
 _PROBE_SECONDS, _PROBE_STEPS = 8.0, 4
 
@@ -46,9 +44,9 @@ async def fetch_on_schedule(
 
     So a row of canaries takes the same steps, and ends at the same time, however long the engine's steps really took.
     """
-    ticks = ticket.backend.config.ticks
+    ticks = ticket.plan.config.ticks
     assert ticks
-    start = next_multiple(_GRID_SECONDS, _SLACK_SECONDS - link.epoch)
+    start = next_multiple(CANARY_GRID_SECONDS, CANARY_SLACK_SECONDS - link.epoch)
     not_before = start + wait + ticks.allowance_for(ticket.demand.costs.size + len(ticket.bulk))
     got = Marks(link.seal, share, microseconds(link.epoch + not_before), looks_up, ticket.streamed)
     try:
@@ -57,7 +55,7 @@ async def fetch_on_schedule(
         last = got.marks[-1].time / 1e6 - link.epoch if got.marks else not_before + ticks.holds[0]
         deadline = min(last + ticks.holds[1], now() + _LONGEST_HOLD_SECONDS)
         await sleep_until(deadline if now() <= deadline else slip_deadline(deadline, now()))
-        await sleep_until(next_multiple(_GRID_SECONDS, -link.epoch))
+        await sleep_until(next_multiple(CANARY_GRID_SECONDS, -link.epoch))
 
 
 async def fetch_canary(link: ShareLink, ticket: Ticket) -> Answer:
@@ -69,12 +67,10 @@ async def fetch_canary(link: ShareLink, ticket: Ticket) -> Answer:
     return replace(answer, usage=usage, first_seconds=(got.marks[0].time - got.stamp.not_before) / 1e6)
 
 
-async def probe_engine(backend: Backend, link: ShareLink, rank: int) -> str | None:
-    """Implements the relay's `Probe`, with a look-up. That passes through a step, and no tenant can see it."""
-    route = next((route for route in STAMPED_ROUTES if route in backend.open_routes), STAMPED_ROUTES[0])
-    dialect, got = DIALECTS[route], Marks(link.seal, POOL, 0, looks_up=True, streamed=False)
-    body = dialect.simple_request("Canary: alive?", dialect.fewest_tokens)
-    ticket = own_ticket(backend, dialect, body, None, rank=rank if backend.ranks > 1 else None, is_public=False)
+async def probe_engine(engine: Engine, link: ShareLink, rank: int) -> str | None:
+    """Implements the playout's `Probe`, with a look-up. That passes through a step, and no tenant can see it."""
+    got = Marks(link.seal, POOL, 0, looks_up=True, streamed=False)
+    ticket = liveness_ticket(engine, None, rank=rank if engine.ranks > 1 else None, is_public=False)
     table, status = link.plan.table, next(iter(link.statuses), None)
     longest_step = table.length(Work(status.whole.tokens, 1)) / 1e6 * status.pace if table and status else 0
     try:

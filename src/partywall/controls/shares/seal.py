@@ -7,8 +7,9 @@ from typing import TypeVar
 
 import msgspec
 
+from partywall.controls.core.plugin import SECRET_VARIABLE
 from partywall.controls.shares.core.controller import Controller
-from partywall.controls.shares.core.messages import SECRET_VARIABLE, VERSION, Mark, Order, Stamp, Status
+from partywall.controls.shares.core.messages import VERSION, Mark, Order, Stamp, Status
 
 T = TypeVar("T")
 

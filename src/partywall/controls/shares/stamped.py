@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from partywall.controls.shares.core.messages import FIELD, MARKS_HEADER, Mark, Stamp
 from partywall.controls.shares.seal import Seal, read_marks
-from partywall.gateway.backend.ticket import Sink
+from partywall.gateway.engine.ticket import Sink
 from partywall.gateway.refusal import Refusal, abandoned, unavailable
 from partywall.wire.dialect import CONTEXT_EXCEEDED
 from partywall.wire.sse import WireError
@@ -43,12 +43,18 @@ def not_in_force() -> Refusal:
     return unavailable("shares_not_in_force", "the engine cannot give this tenant its share just now")
 
 
+def too_long(whose: str, did_no_work: bool) -> Refusal:
+    message, details = (
+        f"the request exceeds the context length of {whose}",
+        dict.fromkeys(("code", "reason"), CONTEXT_EXCEEDED),
+    )
+    return Refusal(400, "engine_rejected", message, details=details, did_no_work=did_no_work)
+
+
 def share_ended(mark: Mark) -> Refusal:
     """For a request that the scheduler took out."""
     if mark.ending == "too_large":
-        message = f"the request exceeds the context length of this tenant's share ({mark.limit} tokens)"
-        details = {"code": CONTEXT_EXCEEDED, "reason": CONTEXT_EXCEEDED}
-        return Refusal(400, "engine_rejected", message, details=details, did_no_work=mark.admitted is None)
+        return too_long(f"this tenant's share ({mark.limit} tokens)", did_no_work=mark.admitted is None)
     if mark.ending == "slow_grammar":
         message = "the request's grammar takes too long for each token; simplify its regex, or its schema's `pattern`"
         return Refusal(400, "engine_rejected", message)

@@ -5,18 +5,22 @@ The next segment's prompt ends with exactly the text that the client has, so not
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import cast
 
 from msgspec.structs import replace
 
-from partywall.gateway.backend.fetching import call_once
-from partywall.gateway.backend.ticket import Add, Answer, Progress, Sink, Ticket
+from partywall.controls.partition.core.salts import single_use_salt
+from partywall.controls.windows.gate import WindowGate
+from partywall.controls.windows.turn import TurnSlot
+from partywall.gateway.engine.canary import Canary, Sender
+from partywall.gateway.engine.ticket import Add, Answer, Progress, Sink, Ticket
 from partywall.gateway.refusal import Refusal
 from partywall.wire.choices import ChoicesDialect
 from partywall.wire.dialect import Usage
+from partywall.wire.routes import CHAT
 from partywall.wire.shape import Json
 
+_QUESTION, _BEGINNING = Canary("Canary: count.", 0), "one two three"
 # Any other field might remember what came before a segment, as `stop` and the penalties do, and so change the reply.
 _STATELESS = set(
     """model messages prompt max_tokens stream stream_options temperature top_p top_k min_p typical_p seed logit_bias
@@ -34,13 +38,30 @@ def is_plain_text(request: Json) -> bool:
     return not changes_the_template and not any(value for name, value in request.items() if name not in _STATELESS)
 
 
-async def fetch_in_segments(ticket: Ticket, add: Add, progress: Progress) -> Answer:
+async def continues_chat(sender: Sender) -> bool:
+    """Going on adds only the text's own tokens to the prompt. A new reply would add the template's as well."""
+    request = sender.request(_QUESTION.text)
+    both = request, CHAT.continued(request, _BEGINNING) | sender.engine.adapter.resumes["chat"]
+    try:
+        before, after = [(await sender.send(_QUESTION, single_use_salt(), request=each)).usage for each in both]
+    except Refusal as refusal:
+        if refusal.status >= 500:
+            raise
+        return False
+    return bool(before and after and 0 < after.prompt - before.prompt <= len(_BEGINNING.split()))
+
+
+async def fetch_in_segments(
+    gate: WindowGate, ticket: Ticket, sink: Sink, add: Add | None, progress: Progress
+) -> Answer:
+    assert add
     continuation = Continuation(ticket, add)
     while not continuation.finished:
         # With one seed, every segment would repeat the draws of the first.
-        segment, done = replace(ticket, seed=ticket.seed ^ continuation.done), continuation.done
+        slot, done = TurnSlot(replace(ticket, seed=ticket.seed ^ continuation.done), gate), continuation.done
         try:
-            answer = await call_once(segment, Sink(), continuation.add, progress, done, continuation.request)
+            segment = await slot.enter(done, progress)
+            answer = await slot.call(continuation.request(segment.tokens), Sink(), continuation.add, progress)
         except Refusal as refusal:
             if not done:
                 raise
@@ -52,7 +73,7 @@ async def fetch_in_segments(ticket: Ticket, add: Add, progress: Progress) -> Ans
 
 
 class Continuation:
-    def __init__(self, ticket: Ticket, add: Callable[[Json], None]) -> None:
+    def __init__(self, ticket: Ticket, add: Add) -> None:
         self._ticket, self._forward = ticket, add
         self._dialect = cast(ChoicesDialect, ticket.dialect)
         self._text: list[str] = []
@@ -66,12 +87,12 @@ class Continuation:
     def request(self, tokens: int) -> Json:
         ticket, text = self._ticket, "".join(self._text)
         self._asked, request = tokens, ticket.request | {"max_tokens": tokens}
-        if self._dialect.name == "chat" and ticket.backend.adapter.trims_continued_chat:
+        if self._dialect.name == "chat" and ticket.engine.adapter.trims_continued_chat:
             # Chat templates trim the end, so the model writes that white space again.
             text, self._resent = text.rstrip(), text[len(text.rstrip()) :]
         if not text:
             return request
-        return self._dialect.continued(request, text) | ticket.backend.adapter.resumes[self._dialect.name]
+        return self._dialect.continued(request, text) | ticket.engine.adapter.resumes[self._dialect.name]
 
     def add(self, event: Json) -> None:
         cut_short = any(choice.get("finish_reason") == "length" for choice in event["choices"])

@@ -8,7 +8,7 @@ from partywall.controls.core.demand import Demand
 from partywall.controls.windows.core.boundaries import Boundaries
 from partywall.controls.windows.core.calendar import Calendar, Segment, Turn
 from partywall.gateway.events import warn
-from partywall.gateway.ledger.account import Account, Exhausted, Receipt
+from partywall.gateway.quota.account import Account, Exhausted, Receipt
 from partywall.gateway.refusal import overruns_spent, store_unavailable
 from partywall.gateway.store.interface import StoreError
 from partywall.gateway.store.leases import Leases
@@ -67,13 +67,14 @@ class WindowGate:
         finally:
             if self._held:
                 self.budget.refund(self._held, self._held.amount)
+            self._held, self.budget.reserved = None, 0
 
     async def _declare_overrun(self, turn: Turn, following: Turn) -> None:
         if self._held:
             self.overruns += 1
             warn("window_overrun", backend=self.name)
         self._held, told = None, False
-        self.budget.set_aside(self, 0)
+        self.budget.reserve(-self.budget.reserved)
         with contextlib.suppress(StoreError):
             await self._leases.raise_flag(self._flag(following), following.end - now() + 1)
             told = True
@@ -101,9 +102,9 @@ class WindowGate:
 
     async def _hold_the_price(self) -> None:
         if self._held is None or not self.budget.is_current(self._held):
-            self._held = None
+            self._held, self.budget.reserved = None, 0
             self._held = await self.budget.take(self.price)
-            self.budget.set_aside(self, self.price)
+            self.budget.reserve(self.price)
         self.exhausted = False
 
     def _flag(self, turn: Turn) -> str:

@@ -5,9 +5,8 @@ import socket
 from collections.abc import Awaitable, Callable
 
 from partywall.gateway.events import warn
-from partywall.net.address import Address
 from partywall.policy.plan import Plan
-from partywall.policy.replicas import hosts_to_discover
+from partywall.policy.replicas import Addresses, hosts_to_discover
 
 LookUp = Callable[[str], Awaitable[frozenset[str]]]
 _PATIENCE_SECONDS = 5.0
@@ -20,21 +19,20 @@ async def in_dns(host: str) -> frozenset[str]:
     return older or frozenset(str(each[4][0]) for each in found)
 
 
-async def addresses_of(plan: Plan, known: dict[str, frozenset[str]], look_up: LookUp) -> dict[str, frozenset[str]]:
+async def addresses_of(policies: list[Plan], known: Addresses, look_up: LookUp) -> Addresses:
     """A name that cannot be looked up keeps its `known` addresses, but for those that have passed to another name."""
 
     async def one(host: str) -> frozenset[str] | None:
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                return await look_up(host)
+            return await asyncio.wait_for(look_up(host), _PATIENCE_SECONDS)
         except (OSError, UnicodeError) as error:
             warn("discovery_failed", host=host, cause=str(error) or "no answer")
             return None
 
-    hosts, nothing = hosts_to_discover(plan), frozenset[str]()
+    hosts, nothing = sorted({host for policy in policies for host in hosts_to_discover(policy)}), frozenset[str]()
     found = dict(zip(hosts, await asyncio.gather(*map(one, hosts)), strict=True))
     gained = nothing.union(*(each - known[host] for host, each in found.items() if each and known.get(host)))
     # A backend that is called by its name may still be in use at any address that it had.
-    in_use = {Address.parse(each.url).host for each in plan.policy.backends if not each.discover}
+    in_use = {each.address.host for policy in policies for each in policy.backends if not each.config.discover}
     kept = {host: each if host in in_use else each - gained for host, each in known.items()}
     return {host: kept.get(host, nothing) if each is None else each for host, each in found.items()}

@@ -14,11 +14,10 @@ import uvloop
 
 from partywall.errors import UserError
 from partywall.gateway.background import spawn
+from partywall.gateway.control import Control
 from partywall.gateway.events import note, warn
 from partywall.gateway.process.admin import AdminApp
-from partywall.gateway.process.collector import uncollected
 from partywall.gateway.process.logs import start_logging
-from partywall.gateway.process.reload import read_policy, take_apart
 from partywall.gateway.process.runtime import Runtime
 from partywall.gateway.request.handler import Handler
 from partywall.gateway.store.choice import store_for
@@ -36,6 +35,7 @@ _YOUNG_OBJECTS = 5000
 
 @dataclass(frozen=True)
 class Options:
+    controls: tuple[type[Control], ...]
     policy: Path
     host: str
     port: int
@@ -78,10 +78,9 @@ class _Service:
             version = _version_of(options.policy)
             plan = load_policy(options.policy)
             tls = _load_certificate(self._tls, plan)
-            self._runtime = runtime = Runtime(store_for(plan))
+            self._runtime = runtime = Runtime(store_for(plan), options.controls)
             stack.push_async_callback(runtime.close)
             await runtime.start(plan)
-            del plan
             if options.admin_port is not None:
                 admin = Server(AdminApp(runtime))
                 await admin.listen(options.admin_host, options.admin_port)
@@ -122,32 +121,19 @@ class _Service:
             earlier.cancel()
             await asyncio.wait([earlier])
         try:
-            await self._reload()
+            plan = await asyncio.to_thread(load_policy, self._options.policy)
+            self._runtime.take_keys(plan)
+            _load_certificate(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), plan)
+            await self._runtime.reload(plan)
+            _load_certificate(self._tls, plan)
         except UserError as error:
             self._runtime.reload_failed = True
             self._runtime.failed_reloads += 1
-            warn(
-                "reload_failed",
-                cause=str(error),
-                action="keeping the old policy, with the new keys if the file is valid",
-            )
+            action = "keeping the old policy, with the new keys if the file is valid"
+            warn("reload_failed", cause=str(error), action=action)
         else:
             self._runtime.reload_failed = False
             note("reloaded")
-
-    async def _reload(self) -> None:
-        context = self._runtime.context
-        running, tenants = self._runtime.declared, context.tenants
-        with uncollected():
-            plan, identifier = await read_policy(self._options.policy, context.identifier)
-            self._runtime.take_keys(identifier)
-        try:
-            _load_certificate(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), plan)
-            with uncollected():
-                await self._runtime.reload(plan)
-            _load_certificate(self._tls, plan)
-        finally:
-            spawn(take_apart(running, tenants) if self._runtime.declared is plan else take_apart(plan, {}))
 
 
 def serve(options: Options) -> None:

@@ -1,6 +1,6 @@
 """Release a reply as it comes, held back only by its tenant's own earlier replies."""
 
-from partywall.gateway.backend.ticket import Answer
+from partywall.gateway.engine.ticket import Answer
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.release.interface import Ending, Recipient, Release, Schedule
 from partywall.net.exchange import EVENT_STREAM, JSON

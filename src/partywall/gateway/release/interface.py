@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 
 from partywall.controls.core.ordering import Place
-from partywall.gateway.backend.ticket import Answer, Sink, Ticket
+from partywall.gateway.engine.ticket import Answer, Sink, Ticket
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.release.timer import DeadlineTimer
 from partywall.net.exchange import Outlet

@@ -5,7 +5,7 @@ Invariant: a ping follows the request's arrival and what its client has been sen
 
 import asyncio
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from typing import Any
 
 from partywall.net.clock import now
 from partywall.net.exchange import EVENT_STREAM, Outlet
@@ -25,6 +25,7 @@ class PingedOutlet:
         self._outlet, self._dialect = outlet, dialect
         self._headers: Callable[[], dict[str, str]] | None = headers
         self._is_open = self._has_written = False
+        self.corked = outlet.corked
         self._look_at(arrived + _FIRST_SECONDS)
 
     def stop(self) -> None:
@@ -49,24 +50,8 @@ class PingedOutlet:
         self._has_written = True
         self._outlet.write(data)
 
-    def end(self, data: bytes = b"") -> None:
-        self._outlet.end(data)
-
-    def corked(self) -> AbstractContextManager[None]:
-        return self._outlet.corked()
-
-    @property
-    def unread(self) -> int:
-        return self._outlet.unread
-
-    def when_flushed(self, callback: Callable[[], object]) -> None:
-        self._outlet.when_flushed(callback)
-
-    def abort(self) -> None:
-        self._outlet.abort()
-
-    def belongs_to(self, owner: str, most: int) -> bool:
-        return self._outlet.belongs_to(owner, most)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._outlet, name)
 
     def _look_at(self, time: float) -> None:
         self._timer = asyncio.get_running_loop().call_later(time - now(), self._ping, time)

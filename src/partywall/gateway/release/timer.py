@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import uvloop
 
-from partywall.gateway.histogram import Histogram
+from partywall.gateway.metric import Durations
 from partywall.net.clock import now
 
 _ABSOLUTE = 1
@@ -30,7 +30,7 @@ class DeadlineTimer:
         self._timer: asyncio.Handle | None = None
         self._firing = False
         self._due = 0.0
-        self.lateness = Histogram(_LATENESS_BOUNDS)
+        self.lateness = Durations(_LATENESS_BOUNDS)
         self._descriptor = -1
         if sys.platform == "linux" and type(self._loop) is uvloop.Loop:
             self._libc = ctypes.PyDLL(None)

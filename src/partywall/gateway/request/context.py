@@ -4,31 +4,21 @@ import random
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
 
+from partywall.gateway.control import Services
 from partywall.gateway.identity.identifier import Identifier
-from partywall.gateway.ledger.store_health import StoreHealth
-from partywall.gateway.offload import Offloader
+from partywall.gateway.quota.store_health import StoreHealth
 from partywall.gateway.refusal import Refusal, unavailable
-from partywall.gateway.release.timer import DeadlineTimer
 from partywall.gateway.request.lanes import Lanes
 from partywall.gateway.request.tenant import Tenant
 from partywall.policy.plan import Plan
 
 
-class InFlight(Protocol):
-    def reconsider(self) -> None:
-        """The keys or the policy have changed."""
-
-
 @dataclass
 class Context:
     secret: bytes
-    epoch: float
-    """With the loop's time, this gives a time of day that never steps, whatever is done to the system's clock."""
+    services: Services
     lanes: Lanes
-    timer: DeadlineTimer
-    offloader: Offloader
     store_health: StoreHealth
     rng_for: Callable[[str], random.Random]
     """For one request of the named tenant."""
@@ -36,9 +26,10 @@ class Context:
     tenants: dict[str, Tenant]
     identifier: Identifier
     """From the latest valid policy, which may not be in force yet."""
-    requests: dict[InFlight, None] = field(default_factory=dict)
+    requests: dict[object, Callable[[], None]] = field(default_factory=dict)
+    """Those in flight, each with what to call when the keys or the policy change."""
     ordinary_loads: Counter[str] = field(default_factory=Counter)
-    """By backend, the requests in flight of all tenants that are not sensitive."""
+    """By engine, the requests in flight of all tenants that are not sensitive."""
     anonymous: Counter[str] = field(default_factory=Counter)
 
     def loads_of(self, tenant: Tenant) -> Counter[str]:

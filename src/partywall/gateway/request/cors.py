@@ -4,16 +4,8 @@ from partywall.net.address import is_valid_header
 from partywall.net.exchange import Exchange
 from partywall.policy.schema import Cors
 
-_EXPOSED = ", ".join(
-    [
-        *("retry-after", "x-request-id", "x-partywall-dropped", "x-partywall-max-tokens"),
-        *(
-            f"x-ratelimit-{figure}-{unit}"
-            for figure in ("limit", "remaining", "reset")
-            for unit in ("requests", "tokens")
-        ),
-    ]
-)
+_LIMITS = [f"x-ratelimit-{each}-{unit}" for each in ("limit", "remaining", "reset") for unit in ("requests", "tokens")]
+_EXPOSED = ", ".join(["retry-after", "x-request-id", "x-partywall-dropped", "x-partywall-max-tokens", *_LIMITS])
 
 
 def reply_headers(cors: Cors | None, exchange: Exchange) -> dict[str, str]:

@@ -142,13 +142,9 @@ class Handler:
         outcome = refusal.code if refusal else "ok"
         (tenant.state.replies if tenant else self._context.anonymous)[outcome] += 1
         if tenant and log.isEnabledFor(logging.DEBUG):
-            line: dict[str, object] = {
-                "tenant": tenant.plan.name,
-                "route": dialect and dialect.name,
-                "outcome": outcome,
-            }
+            line = {"tenant": tenant.plan.name, "route": dialect and dialect.name, "outcome": outcome}
             if refusal and refusal.param:
                 line["field"] = plain_name(refusal.param)
             if DROPPED_HEADER in headers:
                 line["dropped"] = headers[DROPPED_HEADER]
-            note("request", logging.DEBUG, **(line | figures))
+            note("request", logging.DEBUG, **line, **figures)

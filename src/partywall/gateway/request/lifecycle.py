@@ -24,7 +24,7 @@ NEXT: dict[State, set[State]] = {
     "waiting": {"claiming", "running", "in_turn", "releasing"},
     # It was sent to a slot, which is not known to be its own before the first token.
     "claiming": {"waiting", "running", "in_turn", "releasing"},
-    # The engine is at work on it. If it could not be sent, it waits for another backend.
+    # The engine is at work on it. If it could not be sent, it waits for another engine.
     "running": {"waiting", "releasing"},
     # The same within a turn, at whose end the engine must be seen to stop by itself.
     "in_turn": {"waiting", "releasing"},

@@ -24,17 +24,12 @@ def list_models(exchange: Exchange, tenant: Tenant) -> bytes:
     if route != "models" or exchange.method not in ("GET", "HEAD"):
         raise Refusal(404, "not_found", "the gateway has no such route")
     models: dict[str, Json] = {}
-    for backend in reversed(tenant.backends):
-        for name, engines_name in backend.models.items():
-            if name not in (tenant.plan.config.models or (name,)):
-                continue
-            tokens = backend.context_tokens.get(engines_name)
-            models[name] = {
-                "id": name,
-                "display_name": name,
-                **_ALIKE,
-                **dict.fromkeys(_CONTEXT_FIELDS if tokens else (), tokens),
-            }
+    for engine in (replica.engine for replica in reversed(tenant.replicas)):
+        for name, engines_name in engine.models.items():
+            if name in (tenant.plan.config.models or (name,)):
+                tokens = engine.context_tokens.get(engines_name)
+                context = dict.fromkeys(_CONTEXT_FIELDS if tokens else (), tokens)
+                models[name] = {"id": name, "display_name": name, **_ALIKE, **context}
     if not wanted:
         return encode({"object": "list", "data": list(models.values()), "has_more": False})
     if unquote(wanted) not in models:

@@ -1,53 +1,53 @@
-"""Order a tenant's backends for one request: by model, route and health, and then by its party's own load."""
+"""Choose among a tenant's replicas for one request: by model, route and health, and then by its party's own load."""
 
 from collections import Counter
 from collections.abc import Collection
 
-from partywall.gateway.backend.backend import Backend
-from partywall.gateway.refusal import Refusal
+from partywall.gateway.refusal import Refusal, unavailable
+from partywall.gateway.replica import Replica
 from partywall.gateway.request.balancing import in_order
 from partywall.gateway.request.tenant import Tenant
 from partywall.policy.plan import TenantPlan
 
-Offer = tuple[Backend, str]
-"""A backend, and its name for the model."""
+Offers = dict[Replica, str]
+"""Each replica, with its engine's name for the model."""
 _NO_PRIVATE_BACKEND = "a sensitive request needs a backend with a private partition and no speculation"
 
 
-def usable(tenant: Tenant, route: str, model: str | None, flagged: bool, tried: Collection[Backend]) -> list[Offer]:
-    """Raises a `Refusal` if there is none."""
-    allowed = tenant.plan.config.models
+def usable(tenant: Tenant, route: str, model: str | None, flagged: bool, tried: Collection[object]) -> Offers:
+    """Raises a `Refusal` if there is none. `tried` are the handlings under which the request could not be sent."""
+    allowed, replicas = tenant.plan.config.models, tenant.replicas
     if allowed is not None and (model := model or allowed[0]) not in allowed:
         raise _no_such_model()
-    offers = [(backend, name) for backend in tenant.backends if (name := backend.engine_model(model))]
+    offers = {each: name for each in replicas if (name := each.engine.engine_model(model))}
     if not offers and allowed is None:
-        offers = [(b, next(iter(b.models.values()))) for b in tenant.backends if b.takes_any_model]
+        offers = {each: next(iter(each.engine.models.values())) for each in replicas if each.engine.takes_any_model}
     if not offers:
-        # A backend that has never answered may be the one that has it.
-        unheard = (backend.refusal(route) for backend in tenant.backends if not backend.models)
-        raise next(filter(None, unheard), _no_such_model())
-    if flagged and not (offers := [offer for offer in offers if offer[0].plan.takes_flagged]):
+        # An engine that has never answered may be the one that has it.
+        unheard = (each.engine.refusal(route) for each in replicas if not each.engine.models)
+        refusal = next(filter(None, unheard), None)
+        if not refusal and any(each.engine.is_checking(route, model) for each in replicas):
+            refusal = unavailable(
+                "backend_not_verified", "the engine has not passed its isolation check with this model"
+            )
+        raise refusal or _no_such_model()
+    if flagged and not (offers := {each: offers[each] for each in offers if each.engine.plan.takes_flagged}):
         raise Refusal(400, "no_private_backend", _NO_PRIVATE_BACKEND)
-    refusals, open_offers = [], []
-    for backend, name in offers:
-        refusal = backend.refusal(route, name)
-        for control in backend.controls if not refusal or refusal.status >= 500 else ():
-            refusal = control.refusal(tenant.plan) or refusal
-        if refusal:
-            refusals.append(refusal)
-        elif backend not in tried:
-            open_offers.append((backend, name))
-    if not open_offers:
+    refusals = []
+    for replica, name in list(offers.items()):
+        if (refusal := replica.refusal(route, name, tenant.plan)) or (tried and replica.engine.plan.handling in tried):
+            refusals += [refusal] if refusal else []
+            del offers[replica]
+    if not offers:
         raise max(refusals, key=lambda refusal: refusal.status, default=_no_such_model())
-    return open_offers
+    return offers
 
 
-def balanced(offers: list[Offer], conversation: bytes, tenant: TenantPlan, loads: Counter[str]) -> list[Offer]:
-    """A backend on which a request has just failed goes last, until its supervisor has tried it."""
-    by_name = {offer[0].name: offer for offer in offers}
-    weights = {name: backend.plan.pool_size for name, (backend, _) in by_name.items()}
-    ordered = (by_name[name] for name in in_order(conversation, weights, loads))
-    return sorted(ordered, key=lambda offer: offer[0].is_suspect_for(tenant))
+def balanced(offers: Offers, conversation: bytes, tenant: TenantPlan, loads: Counter[str]) -> list[Replica]:
+    """A replica on which a request has just failed goes last, until its prober has tried it."""
+    by_name = {replica.engine.name: replica for replica in offers}
+    ordered = in_order(conversation, {name: each.engine.plan.pool_size for name, each in by_name.items()}, loads)
+    return sorted((by_name[name] for name in ordered), key=lambda replica: replica.engine.is_suspect_for(tenant))
 
 
 def _no_such_model() -> Refusal:

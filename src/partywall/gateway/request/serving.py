@@ -1,4 +1,4 @@
-"""One request, from its body to its settlement: admit it, schedule it, fetch its reply, and settle."""
+"""One request, from its body to its settlement: admit it, queue it, route it, run it, and settle."""
 
 import asyncio
 import contextlib
@@ -6,20 +6,19 @@ from collections import Counter
 from dataclasses import replace
 
 from partywall.controls.core.ordering import Line, Place, burst_line
-from partywall.gateway.backend.fetching import fetch
-from partywall.gateway.backend.ticket import CallState, Progress, Ticket
+from partywall.gateway.engine.fetching import fetch
+from partywall.gateway.engine.ticket import CallState, Progress, Ticket
 from partywall.gateway.events import warn
-from partywall.gateway.ledger.meter import Reservation
-from partywall.gateway.ledger.settlement import Outcome
+from partywall.gateway.quota.meter import Reservation
+from partywall.gateway.quota.settlement import Outcome
 from partywall.gateway.refusal import Refusal, abandoned, unreachable
 from partywall.gateway.release.interface import Ending, Recipient, Release, Schedule
 from partywall.gateway.release.pings import PingedOutlet
-from partywall.gateway.request.admission import is_flagged, issue_ticket
+from partywall.gateway.request.admission import Arrival, is_flagged, issue_ticket
 from partywall.gateway.request.context import Context
 from partywall.gateway.request.lifecycle import Lifecycle
 from partywall.gateway.request.memory import Claim
-from partywall.gateway.request.parsing import Parsed, parse
-from partywall.gateway.request.reloading import may_finish, same_caller
+from partywall.gateway.request.parsing import parse
 from partywall.gateway.request.tenant import Tenant
 from partywall.gateway.store.leases import Lease
 from partywall.net.clock import now, sleep_until
@@ -48,7 +47,7 @@ class Request(Progress):
     _ending: Ending | None = None
     _ended: asyncio.Future[None] | None = None
     _hung_up_at: float | None = None
-    _body: tuple[Parsed, bytes] | None = None
+    _arrival: Arrival | None = None
     _pings: PingedOutlet | None = None
     _tried: tuple[Ticket, ...] = ()
     _loads: Counter[str] | None = None
@@ -64,24 +63,24 @@ class Request(Progress):
         self._tenant, self._user, self._state = tenant, user, tenant.state
         self._flagged = is_flagged(exchange.headers)
         self._headers, self._rng = headers, context.rng_for(tenant.plan.name)
-        self._lifecycle = Lifecycle()
+        self._lifecycle, self._epoch = Lifecycle(), context.services.epoch
         self._request_bytes = Claim(self._state.request_bytes)
 
     async def serve(self) -> Refusal | None:
         """Returns the error that was sent, if any. A refusal that is raised has yet to be sent."""
         lifecycle = self._lifecycle
         self._state.in_flight += 1
-        self._context.requests[self] = None
+        self._context.requests[self] = self._reconsider
         self._exchange.on_hang_up = self._hang_up
         if self._exchange.hung_up:
             self._hang_up()
         try:
             with lifecycle:
                 await self._admit()
-                start = await self._take_a_lane()
-            while await self._try_its_backend(start):
+                start = await self._queue()
+            while await self._run(start):
                 with lifecycle:
-                    start = await self._move(start)
+                    start = await self._route_again(start)
             lifecycle.enter("releasing")
             if not self._ending:
                 self._ended = asyncio.get_running_loop().create_future()
@@ -93,7 +92,7 @@ class Request(Progress):
         finally:
             self._settle(_CUT_SHORT)
             lifecycle.enter("closed")
-            self._release = self._exchange.on_hang_up = self._body = None
+            self._release = self._exchange.on_hang_up = self._arrival = None
         return self._ending.refusal if self._ending else None
 
     async def _admit(self) -> None:
@@ -106,7 +105,9 @@ class Request(Progress):
         # Requests must reach the lanes in the order they came, or one could wait for another behind it.
         async with self._state.admission:
             coding = exchange.headers.get("content-encoding", "").lower()
-            parsed, bulk = await parse(body, coding, limit, self._dialect, self._tenant.plan, context.offloader)
+            parsed, bulk = await parse(
+                body, coding, limit, self._dialect, self._tenant.plan, context.services.offloader
+            )
             del body
             if coding and not self._request_bytes.replace(parsed.size):
                 self._lifecycle.stop("memory")
@@ -116,41 +117,36 @@ class Request(Progress):
             # The keys or the policy may have changed while the body was on its way.
             if self._is_stale:
                 self._identify_again()
-            self._body, self._choices = (parsed, bulk), parsed.choices
-            ticket, schedule = self._issue(self._tenant)
+            time = self._epoch + self._arrived
+            self._arrival = Arrival(self._user, self._flagged, self._dialect, parsed, bulk, time, self._rng)
+            ticket, schedule = issue_ticket(context, self._tenant, self._arrival, ())
             self._watch_for_probing(ticket)
             await self._reserve(ticket, schedule)
         if ticket.streamed:
             pings = PingedOutlet(exchange.outlet, self._dialect, self._reply_headers, self._arrived)
             exchange.outlet = self._pings = pings
 
-    def _issue(self, tenant: Tenant) -> tuple[Ticket, Schedule]:
-        assert self._body
-        context, time = self._context, self._context.epoch + self._arrived
-        return issue_ticket(
-            context, tenant, self._user, self._flagged, self._dialect, *self._body, time, self._rng, self._tried
-        )
-
     async def _reserve(self, ticket: Ticket, schedule: Schedule) -> None:
-        tenant, time = self._tenant, self._context.epoch + self._arrived
+        tenant, arrival = self._tenant, self._arrival
+        assert arrival
         self._ticket, self._schedule, self._loads = ticket, schedule, self._context.loads_of(tenant)
-        self._loads[ticket.backend.name] += 1
-        charge = ticket.backend.plan.charge(tenant.plan)
+        self._loads[ticket.plan.name] += 1
+        charge = ticket.plan.charge(tenant.plan)
         # With a lane it must not wait, since the requests whose bits it needs may be waiting for that lane.
-        worst = ticket.demand, self._choices, charge, time, schedule.worst_bits
+        worst = ticket.demand, arrival.parsed.choices, charge, arrival.time, schedule.worst_bits
         self._reservation = await tenant.meter.reserve(*worst, may_wait=not self._lane)
 
     def _leave_the_backend(self, ending: Ending) -> None:
         if self._ticket and self._loads is not None:
-            self._loads[name := self._ticket.backend.name] -= 1
+            self._loads[name := self._ticket.plan.name] -= 1
             if not self._loads[name]:
                 del self._loads[name]
         if self._reservation:
             self._reservation.settle(self._outcome(ending))
         self._loads = self._reservation = None
 
-    async def _move(self, start: float) -> float:
-        """To another backend. The request keeps its lane, and its place among its tenant's. Returns its new start."""
+    async def _route_again(self, start: float) -> float:
+        """To another engine. The request keeps its lane, and its place among its tenant's. Returns its new start."""
         if self._release:
             self._release.stop()
             self._lane_start = now()
@@ -178,7 +174,7 @@ class Request(Progress):
             if state.events["probing"] % _PROBING_SIGNALS_PER_LOG == 1:
                 warn("probing_suspected", tenant=ticket.tenant)
 
-    async def _take_a_lane(self) -> float:
+    async def _queue(self) -> float:
         """Returns from when the request may start."""
         context, plan, arrived = self._context, self._tenant.plan, self._arrived
         timing, rng = plan.rules.timing, self._rng
@@ -188,7 +184,7 @@ class Request(Progress):
         self._place = Place(state.line if order else Line(), arrived, timing.quantum)
         if self._ticket and self._ticket.streamed:
             self._place.on_start = self._note_start
-        self._balances = self._tenant.meter.headers(context.epoch + arrived)
+        self._balances = self._tenant.meter.headers(self._epoch + arrived)
         self._lifecycle.enter("queued")
         admitted = max(arrived, self._tenant.meter.waited_until)
         self._lane, start = await context.lanes.take(plan, admitted, self._has_deadlines)
@@ -212,18 +208,18 @@ class Request(Progress):
         return headers
 
     async def _start(self, start: float) -> Release:
-        context, ticket, schedule, rng = self._context, self._ticket, self._schedule, self._rng
+        timer, ticket, schedule, rng = self._context.services.timer, self._ticket, self._schedule, self._rng
         assert ticket and schedule and self._place
         headers = self._reply_headers()
         if schedule.has_deadlines:
             start = self._lane_start = await schedule.wait(start)
-        recipient = Recipient(ticket, self._exchange.outlet, headers, self._place, self._settle, context.timer, rng)
+        recipient = Recipient(ticket, self._exchange.outlet, headers, self._place, self._settle, timer, rng)
         self._release = schedule.start(recipient, start)
         if self._hung_up_at is not None:
             self._pass_on_hang_up(self._hung_up_at)
         return self._release
 
-    async def _try_its_backend(self, start: float) -> bool:
+    async def _run(self, start: float) -> bool:
         """Returns whether the request never reached its engine, and another backend can take it."""
         assert self._ticket
         try:
@@ -235,7 +231,7 @@ class Request(Progress):
                 answer = await fetch(self._ticket, release, self)
         except Refusal as refusal:
             # Under windows or pacing a tenant's route is fixed, and so is a request's once it has its deadlines.
-            is_fixed = self._tenant.plan.masked or (self._release and self._has_deadlines)
+            is_fixed = self._tenant.plan.keeps_its_route or (self._release and self._has_deadlines)
             if not (refusal.was_sent or self._ending or is_fixed):
                 self._tried += (self._ticket,)
                 if self._on_another_backend():
@@ -251,14 +247,19 @@ class Request(Progress):
         return False
 
     def _on_another_backend(self) -> tuple[Ticket, Schedule] | None:
-        assert self._ticket
+        assert self._ticket and self._arrival
         with contextlib.suppress(Refusal):
             if tenant := self._same_caller(self._ticket):
-                return self._issue(tenant)
+                return issue_ticket(self._context, tenant, self._arrival, self._tried)
         return None
 
     def _same_caller(self, ticket: Ticket) -> Tenant | None:
-        return same_caller(self._context, ticket, self._tenant.plan, self._exchange.headers, self._user)
+        """Its tenant as it is now, if that would admit it in the same way, on one backend or another."""
+        with contextlib.suppress(Refusal):
+            (tenant, user), admitted = self._context.identify(self._exchange.headers), self._tenant.plan
+            if (tenant.plan.name, user, tenant.plan.protection) == (admitted.name, self._user, admitted.protection):
+                return tenant if ticket.heading.model in (tenant.plan.config.models or [ticket.heading.model]) else None
+        return None
 
     def _settle(self, ending: Ending) -> None:
         """Free all that the tenant can notice. The engine call may outlast this, if it cannot be stopped yet."""
@@ -298,7 +299,7 @@ class Request(Progress):
 
     @property
     def _has_deadlines(self) -> bool:
-        """Whether all that its tenant sees of it is by a schedule. Before it has a backend, whether it may be."""
+        """Whether all that its tenant sees of it is by a schedule. Before it has an engine, whether it may be."""
         return self._schedule.has_deadlines if self._schedule else self._tenant.plan.may_have_deadlines
 
     def _hang_up(self) -> None:
@@ -319,26 +320,28 @@ class Request(Progress):
         if not (ticket := self._ticket):
             return {}
         slipped = bool(self._ending and not self._ending.on_time)
-        line: dict[str, object] = {"id": ticket.heading.id, "backend": ticket.backend.name, "slipped": slipped}
+        line: dict[str, object] = {"id": ticket.heading.id, "backend": ticket.plan.name, "slipped": slipped}
         if self.usage:
-            line |= {
-                "arrived": round(self._context.epoch + self._arrived, 3),
-                "seconds": round(now() - self._arrived, 3),
-            }
+            line |= {"arrived": round(self._epoch + self._arrived, 3), "seconds": round(now() - self._arrived, 3)}
             line |= {"prompt_tokens": self.usage.prompt, "output_tokens": self.usage.output}
         return line
 
-    def reconsider(self) -> None:
+    def _reconsider(self) -> None:
+        """One that has reached its engine goes on, unless its tenant is gone or someone there is protected from it."""
+        context, name = self._context, self._tenant.plan.name
         if not (ticket := self._ticket):
-            self._is_stale = True
-            return
-        if self._lifecycle.reached_engine:
-            permitted = may_finish(self._context, ticket)
+            self._is_stale = permitted = True
+        elif self._lifecycle.reached_engine:
+            same_engine = (each for each in context.plan.backends if each.address == ticket.plan.address)
+            permitted = name in context.identifier.tenants and all(
+                b.lets_finish(name, ticket.plan) for b in same_engine
+            )
+        elif tenant := self._same_caller(ticket):
+            self._has_lost_its_backend = all(each.handling != ticket.plan.handling for each in tenant.plan.backends)
+            can_move = self._lane_start is None and not self._tenant.plan.keeps_its_route
+            permitted = can_move or not self._has_lost_its_backend
         else:
-            tenant = self._same_caller(ticket)
-            self._has_lost_its_backend = bool(tenant and ticket.backend not in tenant.backends)
-            can_move = self._lane_start is None and not self._tenant.plan.masked
-            permitted = bool(tenant) and (can_move or not self._has_lost_its_backend)
+            permitted = False
         if not permitted:
             self._lifecycle.abort("reload")
 

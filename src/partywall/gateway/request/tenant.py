@@ -5,9 +5,9 @@ import hashlib
 from collections import Counter
 
 from partywall.controls.core.ordering import Line
-from partywall.gateway.backend.backend import Backend
-from partywall.gateway.histogram import Histogram
-from partywall.gateway.ledger.meter import Meter
+from partywall.gateway.metric import Durations
+from partywall.gateway.quota.meter import Meter
+from partywall.gateway.replica import Replica
 from partywall.gateway.request.memory import ByteLimit, CommonPool
 from partywall.gateway.request.probing import ProbeWatch
 from partywall.gateway.request.unmetered import ReplyRate
@@ -21,22 +21,6 @@ _SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 51.2, 102.4)
 class TenantState:
     """What outlives a reload."""
 
-    __slots__ = (
-        "admission",
-        "dropped",
-        "events",
-        "in_flight",
-        "line",
-        "loads",
-        "probes",
-        "replies",
-        "reply_bytes",
-        "request_bytes",
-        "times",
-        "tokens",
-        "unmetered",
-    )
-
     def __init__(self, requests: CommonPool, replies: CommonPool) -> None:
         self.admission = asyncio.Lock()
         self.line = Line()
@@ -49,15 +33,15 @@ class TenantState:
         self.events: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
         self.loads: Counter[str] = Counter()
-        """If it is sensitive: its own requests in flight, by backend."""
+        """If it is sensitive: its own requests in flight, by engine."""
         self.tokens: Counter[str] = Counter()
-        self.times: tuple[Histogram, Histogram] | None = None
+        self.times: tuple[Durations, Durations] | None = None
         """To the start of each reply, and to its end."""
 
     def count_reply(self, usage: Usage, first: float, whole: float) -> None:
         self.tokens["prompt"] += usage.prompt
         self.tokens["output"] += usage.output
-        self.times = self.times or (Histogram(_SECONDS), Histogram(_SECONDS))
+        self.times = self.times or (Durations(_SECONDS), Durations(_SECONDS))
         self.times[0].observe(first)
         self.times[1].observe(whole)
 
@@ -68,13 +52,11 @@ class TenantState:
 
 
 class Tenant:
-    __slots__ = ("backends", "meter", "plan", "state")
+    __slots__ = ("meter", "plan", "replicas", "state")
 
-    def __init__(self, plan: TenantPlan, state: TenantState, meter: Meter, backends: dict[str, Backend]) -> None:
+    def __init__(self, plan: TenantPlan, state: TenantState, meter: Meter, replicas: dict[str, Replica]) -> None:
         self.plan, self.state, self.meter = plan, state, meter
         # Rendezvous order: it depends on names alone, and stays the order of a tenant under windows or pacing.
-        names = sorted(
-            (backend.name for backend in plan.backends),
-            key=lambda name: hashlib.sha256(f"{name}/{plan.name}".encode()).digest(),
-        )
-        self.backends = [backends[name] for name in names]
+        names = (backend.name for backend in plan.backends)
+        ordered = sorted(names, key=lambda name: hashlib.sha256(f"{name}/{plan.name}".encode()).digest())
+        self.replicas = [replicas[name] for name in ordered]

@@ -2,6 +2,9 @@
 
 Invariants: within a period an account never grants more than its limit; a period ends only when its
 own stored end has passed, so neither a clock set back nor a changed policy refills anything.
+
+A period that would end over twice its own length from now began under another clock. Its end is displaced to one length
+from now, and what was used stays. The displaced end holds again if the clock comes back to it.
 """
 
 from typing import NamedTuple, Protocol

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import json
+import math
 import os
 import secrets
 import sqlite3
@@ -46,8 +47,17 @@ class SqliteStore:
     async def draw(self, draw: Draw) -> tuple[int, Balance]:
         def grant(db: sqlite3.Connection) -> tuple[int, Balance]:
             used, ends_at = _read(db, draw.account) or draw.known
-            if draw.now >= ends_at:
-                used, ends_at = 0, draw.now + draw.period
+            key, time = f"period:{draw.account}", draw.now
+            noted = db.execute("SELECT value FROM meta WHERE name = ?", (key,)).fetchone()
+            length, displaced = earlier = json.loads(noted[0]) if noted else [0, 0]
+            if length and ends_at > time + 2 * length:
+                ends_at, displaced = math.ceil(time + length), max(ends_at, displaced)
+            elif ends_at <= time < displaced <= time + length:
+                ends_at, displaced = displaced, 0
+            elif ends_at <= time:
+                used, ends_at, length, displaced = 0, time + draw.period, draw.period, 0
+            if [length, displaced] != earlier:
+                db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", (key, json.dumps([length, displaced])))
             granted = max(0, min(draw.wanted, draw.limit - used))
             return granted, _write(db, draw.account, Balance(used + granted, ends_at))
 

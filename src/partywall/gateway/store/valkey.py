@@ -24,7 +24,16 @@ _READ = "local row = redis.call('HMGET', KEYS[1], 'used', 'ends_at')\n"
 _WRITE = "\nredis.call('HSET', KEYS[1], 'used', string.format('%.0f', used), 'ends_at', ends_at)\n"
 _DRAW = f"""{_READ}
 local used, ends_at = tonumber(row[1] or ARGV[5]), row[2] or ARGV[6]
-if tonumber(ARGV[3]) >= tonumber(ends_at) then used, ends_at = 0, ARGV[4] end
+local noted, now, ends = redis.call('HMGET', KEYS[1], 'length', 'displaced'), tonumber(ARGV[3]), tonumber(ends_at)
+local length, displaced = tonumber(noted[1] or 0), tonumber(noted[2] or 0)
+if length > 0 and ends > now + 2 * length then
+  if ends > displaced then redis.call('HSET', KEYS[1], 'displaced', ends_at) end
+  ends_at = string.format('%.1f', math.ceil(now + length))
+elseif ends <= now then
+  if now < displaced and displaced <= now + length then ends_at = noted[2]
+  else used, ends_at, length = 0, ARGV[4], ARGV[4] - now end
+  redis.call('HSET', KEYS[1], 'length', length, 'displaced', 0)
+end
 local granted = math.max(0, math.min(tonumber(ARGV[1]), tonumber(ARGV[2]) - used))
 used = used + granted {_WRITE} return {{granted, used, ends_at}}"""
 _GIVE_BACK = f"""{_READ}

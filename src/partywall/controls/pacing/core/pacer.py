@@ -3,19 +3,19 @@
 Invariants, for a paced reply:
 - What leaves at each frame depends only on the timetable, on what the reply says, and on `slip`.
 - There is one decision: on time, or one `Slip`. After a miss no content leaves until the engine has
-  finished, and that is looked for only at the rungs of a ladder.
-- A failure shows only as one of three fixed errors, at such a rung.
+  finished, and that is looked for only at the attempts of a back-off.
+- A failure shows only as one of three fixed errors, at such an attempt.
 A reply that is only padded sends what it has at each frame, and still does not end before it is due.
 """
 
 import math
 from typing import Literal, NamedTuple, Protocol
 
-from partywall.controls.pacing.core.prices import LADDER
+from partywall.controls.pacing.core.prices import ATTEMPTS
 from partywall.controls.pacing.core.timetable import Timetable
 
 Failure = Literal["rejected", "failed", "aborted"]
-_SHORTEST_LADDER_SECONDS = 2.0
+_SHORTEST_BACKOFF_SECONDS = 2.0
 
 
 class Reply(Protocol):
@@ -31,7 +31,7 @@ class Reply(Protocol):
 
 class Slip(NamedTuple):
     frame: int
-    rung: int
+    attempt: int
     ending: str
 
 
@@ -47,8 +47,8 @@ class Pacer:
         self._timetable, self._reply, self._quantum = timetable, reply, quantum
         self._streamed, self._strict = streamed, strict
         self._horizon = horizon(timetable, quantum)
-        span = max(timetable.last - timetable.start, _SHORTEST_LADDER_SECONDS)
-        self._rungs = [math.ceil(share * span / quantum) for share in LADDER]
+        span = max(timetable.last - timetable.start, _SHORTEST_BACKOFF_SECONDS)
+        self._attempts = [math.ceil(share * span / quantum) for share in ATTEMPTS]
         self._missed_at: int | None = None
         self.slip: Slip | None = None
 
@@ -95,11 +95,11 @@ class Pacer:
 
     def _after_miss(self, frame: int, missed_at: int) -> Step:
         reply, waited = self._reply, frame - missed_at
-        is_over = reply.complete or reply.failure or waited == self._rungs[-1]
-        if waited not in self._rungs or not is_over:
+        is_over = reply.complete or reply.failure or waited == self._attempts[-1]
+        if waited not in self._attempts or not is_over:
             return Step(0 if self._streamed and missed_at else None)
         failure = None if reply.complete else reply.failure or "aborted"
-        self.slip = Slip(missed_at, self._rungs.index(waited), failure or "late")
+        self.slip = Slip(missed_at, self._attempts.index(waited), failure or "late")
         return Step(0 if failure else reply.units, final=True, failure=failure)
 
 

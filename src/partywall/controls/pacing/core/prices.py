@@ -5,8 +5,8 @@ import math
 from partywall.controls.core.demand import Times
 from partywall.controls.core.prices import ENDINGS, SLIP_WEIGHT
 
-LADDER = (0, 1 / 64, 1 / 16, 1 / 4, 1, 4)
-"""When a late reply is looked at again, in multiples of its whole schedule. The last rung is an abort."""
+ATTEMPTS = (0, 1 / 64, 1 / 16, 1 / 4, 1, 4)
+"""When a late reply is looked at again, in multiples of its whole schedule. The last attempt is an abort."""
 
 
 def slip_positions(timing: Times, tokens: int) -> int:
@@ -15,6 +15,6 @@ def slip_positions(timing: Times, tokens: int) -> int:
 
 
 def slip_bits(timing: Times, tokens: int) -> float:
-    """Every slip costs the same: one of so many positions, at one rung, with one ending, or the abort."""
+    """Every slip costs the same: one of so many positions, at one attempt, with one ending, or the abort."""
     positions = slip_positions(timing, tokens)
-    return math.log2(positions * (len(LADDER) * len(ENDINGS) + 1) / SLIP_WEIGHT)
+    return math.log2(positions * (len(ATTEMPTS) * len(ENDINGS) + 1) / SLIP_WEIGHT)

@@ -3,7 +3,7 @@
 A `Level` bounds how many public events a source can have, whatever causes them. Each event raises the level by one, and
 the level falls at a steady rate. Above its free part, each further event doubles the source's delay, and an event is
 followed by that delay. So too many events in a period would take longer than the period. `docs/shares-spec.md` has the
-proof. `Notches` only adapt a figure to trouble, and bound nothing.
+proof. An `Adaptation` only fits a figure to trouble, and bounds nothing.
 
 Invariant: each figure is a function of the events so far and of the time. So it shows no more than they do.
 
@@ -14,11 +14,7 @@ import math
 from bisect import bisect_right
 from typing import NamedTuple
 
-_QUIET = 30_000_000
-_MOST_NOTCHES = 8
-_EVENTS_PER_DOUBLING = 3
-_FREE_PART, _SLACK, _FEWEST_SPARE = 0.25, 3, 4
-_MOST_DOUBLINGS = 32
+from partywall.controls.shares.core import constants
 
 
 class Backoff(NamedTuple):
@@ -29,7 +25,7 @@ class Backoff(NamedTuple):
 
     def most_events(self, period: int, delay: int) -> float:
         """In any span of that length, for a source with that calibrated delay."""
-        return self.free + period / self.interval + math.log2(period / delay) + _SLACK
+        return self.free + period / self.interval + math.log2(period / delay) + constants.SPARE_EVENTS
 
 
 def bits_for(events: float, choices: float) -> float:
@@ -38,14 +34,16 @@ def bits_for(events: float, choices: float) -> float:
 
 
 def least_bits(choices: float, period: int, delay: int) -> float:
-    return bits_for(math.ceil(max(0.0, math.log2(period / delay)) + _SLACK + _FEWEST_SPARE), choices)
+    return bits_for(
+        math.ceil(max(0.0, math.log2(period / delay)) + constants.SPARE_EVENTS + constants.FEWEST_EVENTS), choices
+    )
 
 
 def backoff_within(bits: float, choices: float, period: int, delay: int) -> Backoff:
     """The gentlest one whose events show no more than `bits` in a period. `bits` must be `least_bits` or more."""
     events = bisect_right(range(1, int(min(bits, choices)) + 1), bits, key=lambda count: bits_for(count, choices))
-    spare = max(_FEWEST_SPARE, events - _SLACK - max(0.0, math.log2(period / delay)))
-    return Backoff(_FREE_PART * spare, math.ceil(period / ((1 - _FREE_PART) * spare)))
+    spare = max(constants.FEWEST_EVENTS, events - constants.SPARE_EVENTS - max(0.0, math.log2(period / delay)))
+    return Backoff(constants.FREE_PART * spare, math.ceil(period / ((1 - constants.FREE_PART) * spare)))
 
 
 class Level:
@@ -60,50 +58,40 @@ class Level:
     def factor(self, time: int) -> float:
         """How many times its calibrated length the source's delay is."""
         excess = (self.zero_at - time) / self.backoff.interval - self.backoff.free
-        return 2.0 ** min(excess, _MOST_DOUBLINGS) if excess > 0 else 1.0
+        return 2.0 ** min(excess, constants.MOST_DOUBLINGS) if excess > 0 else 1.0
 
     def record(self, time: int) -> None:
         self.zero_at = max(self.zero_at, time) + self.backoff.interval
 
     def raise_to(self, zero_at: int, time: int) -> None:
         """To what was known elsewhere. No source can reach the highest levels, so those come from a wrong clock."""
-        if zero_at < time + (self.backoff.free + _MOST_DOUBLINGS) * self.backoff.interval:
+        if zero_at < time + (self.backoff.free + constants.MOST_DOUBLINGS) * self.backoff.interval:
             self.zero_at = max(self.zero_at, zero_at)
 
 
-class _Count:
-    """It falls at a steady rate."""
-
-    def __init__(self) -> None:
-        self.value, self.time, self.interval = 0.0, 0, 1.0
-
-    def at(self, time: int) -> float:
-        return max(0.0, self.value - max(0, time - self.time) / self.interval)
-
-    def add(self, time: int, interval: float, most: float = math.inf) -> None:
-        self.value, self.time, self.interval = min(most, self.at(time) + 1), max(time, self.time), interval
-
-
-class Notches:
+class Adaptation:
     """An event raises it by one if it comes soon after another, and each quiet stretch lowers it by one."""
 
     def __init__(self) -> None:
-        self._recent, self._today = _Count(), _Count()
+        self._recent, self._today, self._since = Level(Backoff()), Level(Backoff()), 0
 
-    def record(self, time: int, interval: float) -> None:
+    def record(self, time: int, interval: int) -> None:
         """The stretch grows if events keep coming more often than one in each `interval`."""
-        self._today.add(time, interval)
-        quiet = _QUIET * 2 ** min(20.0, self._today.value / _EVENTS_PER_DOUBLING)
-        self._recent.add(time, min(quiet, max(_QUIET, 2 * interval)), 1 + _MOST_NOTCHES)
+        time = self._since = max(time, self._since)
+        self._today = _raised(self._today, time, interval)
+        quiet = constants.QUIET_STRETCH * 2 ** min(20.0, self._today.at(time) / constants.EVENTS_PER_DOUBLING)
+        quiet = min(quiet, max(constants.QUIET_STRETCH, 2 * interval))
+        self._recent = _raised(self._recent, time, round(quiet), 1 + constants.MOST_ADAPTATION)
 
     def at(self, time: int) -> float:
-        return max(0.0, self._recent.at(time) - 1)
+        return max(0.0, self._recent.at(max(time, self._since)) - 1)
 
-    def falls_to(self, notches: int) -> int:
-        """When."""
-        return self._recent.time + int((self._recent.value - 1 - notches) * self._recent.interval) + 1
+    def time_of_fall_to(self, value: int) -> int:
+        return self._recent.zero_at - (1 + value) * self._recent.backoff.interval
 
 
-def rung_for(delay: float, unit: float) -> int:
-    """The lowest of a doubling ladder that covers `delay`. Rung r is 2^r units long."""
-    return max(0, -int(-delay // unit) - 1).bit_length()
+def _raised(level: Level, time: int, interval: int, most: float = math.inf) -> Level:
+    """One higher, and falling at a new rate."""
+    raised = Level(Backoff(0, interval))
+    raised.zero_at = time + round(interval * min(most, level.at(time) + 1))
+    return raised

@@ -10,12 +10,11 @@ Times are whole microseconds of the time of day.
 import math
 from typing import NamedTuple
 
-from partywall.controls.shares.core.backoff import Backoff, Level, Notches, rung_for
+from partywall.controls.core.retry import attempt_for
+from partywall.controls.shares.core import constants
+from partywall.controls.shares.core.backoff import Adaptation, Backoff, Level
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import Table
-
-_PACE_NOTCH = 1.1
-_SEQUENCES_PER_GRACE = 128
 
 
 class Income(NamedTuple):
@@ -37,20 +36,20 @@ class Clock:
         self._earned = 0
         self._longer_grace = 0, 0
         """The end of a step, and its grace."""
-        self._pace, self.level = Notches(), Level(Backoff())
+        self._pace, self.level = Adaptation(), Level(Backoff())
 
     def reset(self, backoff: Backoff) -> None:
-        self._pace, self.level = Notches(), Level(backoff)
+        self._pace, self.level = Adaptation(), Level(backoff)
 
     def pace(self, time: int) -> float:
-        notches = math.ceil(self._pace.at(time))
-        # Ever larger notches, so that a much slower engine is followed after a few stalls.
-        return float(_PACE_NOTCH ** (notches * (notches - 1) // 2 + 1)) if notches else 1.0
+        level = math.ceil(self._pace.at(time))
+        # Ever larger factors, so that a much slower engine is followed after a few stalls.
+        return float(constants.PACE_GROWTH ** (level * (level - 1) // 2 + 1)) if level else 1.0
 
     def lead_at(self, time: int) -> int:
         """Passes take longer at a slower pace. It falls smoothly, unlike the pace, so that marks keep their order."""
-        notches = self._pace.at(time)
-        return round(self.lead * float(_PACE_NOTCH ** (notches * (notches + 1) / 2)))
+        level = self._pace.at(time)
+        return round(self.lead * float(constants.PACE_GROWTH ** (level * (level + 1) / 2)))
 
     def grace(self, table: Table, time: int) -> int:
         return round(table.grace * self.level.factor(time))
@@ -62,8 +61,8 @@ class Clock:
 
     def keep_grace(self, table: Table, sequences: int = 0) -> None:
         """The host's own time for a step grows with its sequences. It delays every step, but does not add up."""
-        for_these = self.lead_at(self.end) + round(self.grace(table, self.end) * (1 + sequences / _SEQUENCES_PER_GRACE))
-        self._longer_grace = self.end, max(for_these, self.latest_grace(table))
+        for_these = round(self.grace(table, self.end) * (1 + sequences / constants.SEQUENCES_PER_GRACE))
+        self._longer_grace = self.end, max(self.lead_at(self.end) + for_these, self.latest_grace(table))
 
     def income(self, table: Table, pool: Work) -> Income:
         """Of the next step. With a fixed tick it does not depend on `pool`."""
@@ -83,9 +82,9 @@ class Clock:
         """Take on paper every step that starts by then. Returns the cutoff of the last."""
         cutoff = 0
         while self.end <= time:
-            notches = math.ceil(self._pace.at(self.end))
+            level = math.ceil(self._pace.at(self.end))
             # One step short of a change of pace, so that rounding cannot take a step at the wrong one.
-            last = min(time, self._pace.falls_to(notches - 1) - 3) if notches else time
+            last = min(time, self._pace.time_of_fall_to(level - 1) - 3) if level else time
             length = round(table.shortest_step * self.pace(self.end))
             steps = max(1, (last - self.end) // length + 1)
             cutoff = self.began if steps == 1 else self.end + (steps - 2) * length
@@ -98,9 +97,8 @@ class Clock:
         `is_creeping`: the step before it was late too, so the engine is slower than its pace, and did not just pause.
         """
         grace = self.grace(table, end)
-        rung = rung_for(now - end, grace)
         self.stalls += 1
-        moved = grace << rung
+        moved = grace << attempt_for(now - end, grace)
         self.end += moved
         self._longer_grace = self._longer_grace[0] + moved, self._longer_grace[1]
         self.level.record(end + moved)

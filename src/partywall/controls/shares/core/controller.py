@@ -13,14 +13,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from partywall.controls.shares.core import constants
 from partywall.controls.shares.core.dispatch import Dispatcher, Step
 from partywall.controls.shares.core.messages import Order, Proposal, ShareStatus, Status
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import Capacity, Table, divide
 
-FRESH_MICROSECONDS = 30_000_000
-_LAPSE_MICROSECONDS = 5_000_000
-_LATE_GRID = 500_000
 _TABLES_KEPT = 1000
 _STEPS_KEPT = 20_000
 _HANG_UPS_KEPT = 100_000
@@ -51,7 +49,7 @@ class Controller:
     def answer(self, order: Order, clock: Callable[[], int]) -> Status:
         """Raises `ValueError` for an order that is stale."""
         now = clock()
-        if abs(order.time - now) > FRESH_MICROSECONDS:
+        if abs(order.time - now) > constants.ORDER_LIFETIME:
             raise ValueError("its clock is more than 30 s from this one")
         for stamp_id, time in order.hang_ups:
             self._hang_ups.append(partial(self._dispatcher.hang_up, stamp_id, time))
@@ -60,13 +58,13 @@ class Controller:
             if self._table and self._table.probe:
                 self._start(0, clock)
         if order.measure:
-            self._measuring_until = now + FRESH_MICROSECONDS
+            self._measuring_until = now + constants.ORDER_LIFETIME
         return self._status(order, self._consider(order.proposal, clock) if order.proposal else None, now)
 
     def _consider(self, proposal: Proposal, clock: Callable[[], int]) -> str | None:
         table, since, now = proposal.table, proposal.since, clock()
         if table != self._table:
-            if since <= self._since and now - self._asserted_at < _LAPSE_MICROSECONDS:
+            if since <= self._since and now - self._asserted_at < constants.TABLE_LAPSE:
                 return "it has the shares of a policy that was loaded later; reload this gateway with the same one"
             if len(self._tables) >= _TABLES_KEPT:
                 return "too many tables have come since the engine's last request"
@@ -84,7 +82,7 @@ class Controller:
         table = self._table and self._table.on_engine(self._is_invariant)
         self._dispatcher.engine.prepare(table)
         # An idle engine could start a late table in the past, and a busy one could not. So it starts ahead.
-        start = since if since >= clock() else (clock() // _LATE_GRID + 1) * _LATE_GRID
+        start = since if since >= clock() else (clock() // constants.LATE_TABLE_GRID + 1) * constants.LATE_TABLE_GRID
         self._tables.append(partial(self._dispatcher.set_table, table, start, self._to_pool, level))
 
     def _status(self, order: Order, problem: str | None, now: int) -> Status:
@@ -98,20 +96,9 @@ class Controller:
         }
         lag = dispatcher.lag_at(now) if dispatcher.entries else 0
         steps = [self._steps.popleft() for _ in range(len(self._steps) * order.measure)]
+        clock, table = dispatcher.clock, self._table
         sizes = engine.whole, self._tokens_in(engine.whole), engine.block
-        return Status(
-            now,
-            order.nonce,
-            dispatcher.name,
-            problem,
-            self._table,
-            *sizes,
-            self._is_invariant,
-            shares,
-            lag,
-            dispatcher.misses,
-            dispatcher.clock.stalls,
-            dispatcher.clock.pace(now),
-            dispatcher.clock.grace(self._table, now) if self._table else 0,
-            steps,
-        )
+        state = dispatcher.name, problem, table, *sizes, self._is_invariant, shares
+        timing = lag, dispatcher.misses, clock.stalls, clock.pace(now), clock.grace(table, now) if table else 0
+        fields = now, order.nonce, *state, *timing, steps
+        return Status(*fields)

@@ -4,19 +4,22 @@ Invariants:
 - A step never starts before the last one has ended by the clock, and none is skipped while any request is here.
 - A step's *cutoff* is the start of the step before it. An engine has read its input by then, however it is loaded.
 - A request joins its share in the first step whose cutoff has reached its stamp, and a hang-up takes it out likewise.
-- Whatever comes too late for that waits for a rung of a ladder that starts at the stamp, so it has few outcomes.
+- Whatever comes too late for that waits for an attempt of a back-off from the stamp, so it has few outcomes.
+- A tenant's requests with a grammar join one in each step, and only so many run at once. The rest wait in their order.
 
 Times are whole microseconds of the time of day.
 """
 
 import heapq
 import itertools
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, Protocol, TypeVar
 
+from partywall.controls.core.retry import attempt_for
+from partywall.controls.shares.core import constants
 from partywall.controls.shares.core.clock import Clock, Income
 from partywall.controls.shares.core.credit import NOTHING, Credit, Grant, Tariff, Wants
 from partywall.controls.shares.core.marking import Entry, Marker, withhold
@@ -27,7 +30,6 @@ from partywall.controls.shares.core.table import POOL, Capacity, Table, divide
 
 R = TypeVar("R")
 Taken = TypeVar("Taken", contravariant=True)
-_STEP_WITHOUT_A_TABLE = 1000
 _EARLY_HANG_UPS_KEPT = 4096
 # Within a step: the table, then arrivals, then departures.
 _ADMIT, _END = range(2)
@@ -56,7 +58,7 @@ class Queue(Protocol[Taken]):
     def schedule(self, grant: Grant) -> Work: ...
 
 
-class Engine(Protocol[Taken]):
+class Schedulers(Protocol[Taken]):
     whole: Capacity
     block: int
     """The most tokens that a prompt needs to be cached at all."""
@@ -95,7 +97,7 @@ class Step(Generic[R]):
 
 
 class Dispatcher(Generic[R]):
-    def __init__(self, engine: Engine[R], name: str, overlaps: bool = False) -> None:
+    def __init__(self, engine: Schedulers[R], name: str, overlaps: bool = False) -> None:
         """`name` tells it from any other. One that `overlaps` schedules a step before the last has finished."""
         self.engine, self.name, self._overlaps = engine, name, overlaps
         self.table: Table | None = None
@@ -111,6 +113,8 @@ class Dispatcher(Generic[R]):
         self._marker = Marker()
         self._by_stamp: dict[str, Entry[R]] = {}
         self._early_hang_ups: dict[str, None] = {}
+        self._grammars: defaultdict[tuple[str, str], dict[Entry[R], None]] = defaultdict(dict)
+        """By share and sender, the requests with a grammar that run, and behind them those that wait to."""
         self._agenda: list[tuple[int, int, int, str, int, Callable[[], None]]] = []
         self._serial = itertools.count()
         self._next_tables: deque[tuple[Table | None, int, frozenset[str], int]] = deque()
@@ -130,25 +134,26 @@ class Dispatcher(Generic[R]):
         """
         self._next_tables.append((table, since, frozenset(to_pool), level))
 
-    def add(self, request_id: str, request: R, stamp: Stamp | None, now: int) -> None:
+    def add(self, request_id: str, request: R, stamp: Stamp | None, now: int, has_grammar: bool = False) -> None:
         if not (self.has_work or self._running):
             self._idle_until(now)
         share, not_before = (stamp.share, stamp.not_before) if stamp else (POOL, 0)
         if self._next_tables and stamp and not (self.table and (share == POOL or share in self.table.shares)):
             not_before = max(not_before, self._next_tables[-1][1])
-        self.entries[request_id] = entry = Entry(request_id, request, stamp, share, not_before, self.cutoff)
+        sender = (stamp.sender if stamp else "") if has_grammar else None
+        self.entries[request_id] = entry = Entry(request_id, request, stamp, share, not_before, self.cutoff, sender)
         if stamp:
             self._by_stamp[stamp.id] = entry
         self._await_admission(entry)
 
     def hang_up(self, stamp_id: str, time: int) -> None:
         late = time <= self.cutoff
-        self._plan(self._rung(time)[1], _END, time, stamp_id, lambda: self._end_hung_up(stamp_id, late))
+        self._plan(self._attempt(time)[1], _END, time, stamp_id, lambda: self._end_hung_up(stamp_id, late))
 
     def abort(self, request_id: str) -> None:
         """For a connection that closed, which happened at no stated time."""
         if entry := self.entries.get(request_id):
-            time, entry.is_closed = self._rung(entry.not_before)[1] if entry.not_before else 0, True
+            time, entry.is_closed = self._attempt(entry.not_before)[1] if entry.not_before else 0, True
             self._plan(time, _END, entry.not_before, request_id, lambda: self.end(entry, "hung_up", late=True))
 
     def forget(self, request_id: str) -> None:
@@ -158,6 +163,8 @@ class Dispatcher(Generic[R]):
             self._by_stamp.pop(entry.stamp.id, None)
         if entry.admitted is not None:
             self.admitted[entry.share] -= 1
+        for line in self._grammars.values() if entry.sender is not None else ():
+            line.pop(entry, None)
         if not self.entries:
             # What is planned for requests that are gone must not keep them in memory.
             self._agenda = [item for item in self._agenda if item[1] == _END and item[0] < self.cutoff + 60_000_000]
@@ -175,6 +182,11 @@ class Dispatcher(Generic[R]):
         self.cutoff = max(self.cutoff, self.clock.began if self.table else time)
         while self._agenda and self._agenda[0][0] <= self.cutoff:
             heapq.heappop(self._agenda)[-1]()
+        for line in self._grammars.values():
+            for entry in [each for each in itertools.islice(line, constants.GRAMMARS_AT_ONCE) if each.admitted is None][
+                :1
+            ]:
+                self._admit(entry, is_its_turn=True)
         clock, table = self.clock, self.table
         works = self._spend(table) if table else {POOL: self._run_pool()}
         end, grace = (clock.end, clock.latest_grace(table)) if table else (0, 0)
@@ -302,13 +314,13 @@ class Dispatcher(Generic[R]):
     def _await_admission(self, entry: Entry[R]) -> None:
         time = self.cutoff + 1
         if entry.not_before:
-            rung, time = self._rung(entry.not_before)
-            self.misses += bool(rung) and not entry.rung
-            entry.rung = rung
+            attempt, time = self._attempt(entry.not_before)
+            self.misses += bool(attempt) and not entry.attempt
+            entry.attempt = attempt
         order = entry.stamp.id if entry.stamp else ""
         self._plan(time, _ADMIT, entry.not_before, order, lambda: self._admit(entry))
 
-    def _admit(self, entry: Entry[R]) -> None:
+    def _admit(self, entry: Entry[R], is_its_turn: bool = False) -> None:
         if self.entries.get(entry.id) is not entry:
             return
         entry.share = POOL if entry.share in self._to_pool else entry.share
@@ -322,6 +334,8 @@ class Dispatcher(Generic[R]):
             self.end(entry, "too_large")
         elif not self.engine.queue(entry.share).is_ready(entry.request):
             self._await_admission(entry)
+        elif entry.sender is not None and not is_its_turn:
+            self._grammars[entry.share, entry.sender][entry] = None
         else:
             entry.admitted = self.clock.end if self.table else self.cutoff
             self._join(entry, entry.share)
@@ -355,11 +369,11 @@ class Dispatcher(Generic[R]):
         entry.late = late
         self._ended.append((entry, ending, queue.largest if ending == "too_large" else None))
 
-    def _rung(self, time: int) -> tuple[int, int]:
+    def _attempt(self, time: int) -> tuple[int, int]:
         """The first that no step has passed, and its time: `time` itself, or 1, 3, 7 and so on steps after it."""
-        unit = self.table.shortest_step if self.table else _STEP_WITHOUT_A_TABLE
-        rung = max(0, (self.cutoff - time) // unit + 1).bit_length()
-        return rung, time + unit * ((1 << rung) - 1)
+        unit = self.table.shortest_step if self.table else constants.STEP_WITHOUT_A_TABLE
+        attempt = attempt_for(self.cutoff + 1 - time + unit, unit)
+        return attempt, time + unit * ((1 << attempt) - 1)
 
     def _plan(self, time: int, kind: int, stamped: int, order: str, action: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (time, kind, stamped, order, next(self._serial), action))

@@ -8,13 +8,13 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from partywall.controls.shares.core import constants
 from partywall.controls.shares.core.messages import Mark, Removal, Stamp
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import POOL, Table
 
 R = TypeVar("R")
 _GATEWAYS_KEPT = 1024
-_TURNS, _GRACES_OF_CHUNKS = 97, 2
 
 
 @dataclass(eq=False)
@@ -26,8 +26,10 @@ class Entry(Generic[R]):
     not_before: int
     arrived: int
     """The latest cutoff when it came."""
+    sender: str | None = None
+    """If it has a grammar: whose bound that counts against."""
     admitted: int | None = None
-    rung: int = 0
+    attempt: int = 0
     late: bool = False
     has_mark: bool = False
     cached: int | None = None
@@ -51,7 +53,7 @@ def withhold(outputs: list[tuple[Entry[R], bool]], table: Table | None, length: 
     each = {}
     if table and table.chunk_spacing:
         # The chunks of a long step still come all at once, and must pass within the hold.
-        length = min(length, _GRACES_OF_CHUNKS * table.grace)
+        length = min(length, constants.GRACES_OF_CHUNKS * table.grace)
         for share, count in Counter(entry.share for entry, _ in streams).items():
             if share == POOL or share in table.shares:
                 time = table.fraction(share) * length
@@ -61,7 +63,8 @@ def withhold(outputs: list[tuple[Entry[R], bool]], table: Table | None, length: 
                 each[share] = time / table.chunk_spacing / count if count > 1 else 1.0
     for entry, is_last in streams:
         # Each starts at a point that its stamp sets, so that they take turns.
-        entry.chunks += min(1.0, each.get(entry.share, 1.0)) if entry.has_mark else entry.not_before % _TURNS / _TURNS
+        start = entry.not_before % constants.CHUNK_TURNS / constants.CHUNK_TURNS
+        entry.chunks += min(1.0, each.get(entry.share, 1.0)) if entry.has_mark else start
         entry.is_withheld = entry.has_mark and entry.chunks < 1 and not is_last
         entry.chunks %= 1
 
@@ -99,7 +102,7 @@ class Marker:
                         arrived=entry.arrived if not stamp.not_before else None,
                         admitted=entry.admitted,
                         cached=entry.cached,
-                        rung=entry.rung,
+                        attempt=entry.attempt,
                         late=entry.late,
                         cutoff=cutoff if is_last else None,
                     )

@@ -14,8 +14,6 @@ WITHHELD = "later"
 MARKS_HEADER = "x-partywall-marks"
 """Holds a plain reply's mark. On a stream it is an empty list, and says that marks will come."""
 CONTROL_PATH = "/partywall/control"
-SECRET_VARIABLE = "PARTYWALL_SECRET"
-SHORTEST_SECRET = 16
 Removal = Literal["hung_up", "too_large", "no_share", "slow_grammar", "looked_up"]
 
 
@@ -33,6 +31,8 @@ class Stamp(NamedTuple):
     slot: int = 0
     """Its bit in the `due` of that gateway's marks."""
     streamed: bool = True
+    sender: str = ""
+    """For a request that may have a grammar: the same for all of one tenant's."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Mark:
     """For a stamp with no time: the latest cutoff when the request came. A stamp up to then would have been late."""
     admitted: int | None = None
     cached: int | None = None
-    rung: int = 0
+    attempt: int = 0
     """On which the request joined its share. Above 0 it was late."""
     late: bool = False
     """It left its share at a time that its own stamps did not fix."""

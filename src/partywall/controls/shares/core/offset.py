@@ -8,9 +8,10 @@ Invariant: the estimate is a function of the corrections and of the time.
 Times are seconds.
 """
 
-_UNIT = 0.002
+from partywall.controls.shares.core.constants import FASTEST_DRIFT
+from partywall.controls.shares.core.constants import OFFSET_UNIT_SECONDS as _UNIT
+
 _TOLERANCE, _JUMP, _WIDEST_MEASUREMENT = 3 * _UNIT, 8 * _UNIT, 64 * _UNIT
-_FASTEST_DRIFT = 500e-6
 
 
 class Offset:
@@ -33,7 +34,7 @@ class Offset:
         value = min(middle, low + _UNIT) if estimate < low else max(middle, high - _UNIT)
         value = _UNIT * round(value / _UNIT)
         rate = (value - self._value) / max(time - self._time, _UNIT)
-        if abs(value - estimate) < _JUMP and abs(rate) < _FASTEST_DRIFT:
+        if abs(value - estimate) < _JUMP and abs(rate) < FASTEST_DRIFT:
             self._rate = rate
         self._value, self._time = value, time
         return True

@@ -12,9 +12,8 @@ Times are microseconds of shared time.
 
 from bisect import bisect_right
 
+from partywall.controls.shares.core import constants
 from partywall.controls.shares.core.table import Table
-
-_MOST_SPARE = 0.5
 
 
 class Phases:
@@ -48,4 +47,4 @@ class Phases:
 
     def spare_ms(self, name: str, span: int) -> float:
         """What the share may spend of such a span while it saves for a whole pass, so that its replies go on."""
-        return min(self._steady, _MOST_SPARE) * self.parts[name] * span / 1000
+        return min(self._steady, constants.MOST_SPARE) * self.parts[name] * span / 1000

@@ -6,20 +6,17 @@
 import math
 
 from partywall.controls.core.prices import ENDINGS, SLIP_WEIGHT
+from partywall.controls.shares.core.constants import (
+    DELAY_OUTCOMES,
+    DISPATCH_ATTEMPTS,
+    OFFSETS,
+    OUTAGE_GRID,
+    SLIP_ATTEMPTS,
+)
 
-DISPATCH_RUNGS = 32
-"""Of the scheduler's ladder for a late request or hang-up. The last is months away."""
-HOLD_RUNGS = 64
-"""Of the ladder on which a reply that has slipped ends."""
-DELAY_OUTCOMES = 64
-"""Of a stall or a pause: 32 rungs, of which the last is years away, and whether the step before was late too."""
-OUTAGE_GRID, SHORTEST_OUTAGE = 250_000, 1_000_000
-"""Microseconds. Outages and corrections of the clock's offset begin on that grid."""
-_OFFSETS = 1 << 15
-
-LATE_REQUEST_BITS = math.log2(DISPATCH_RUNGS / (SLIP_WEIGHT / 4))
+LATE_REQUEST_BITS = math.log2(DISPATCH_ATTEMPTS / (SLIP_WEIGHT / 4))
 """It joined its share late, and nothing else went wrong."""
-TURNED_AWAY_BITS = math.log2(HOLD_RUNGS * len(ENDINGS) / (SLIP_WEIGHT / 4))
+TURNED_AWAY_BITS = math.log2(SLIP_ATTEMPTS * len(ENDINGS) / (SLIP_WEIGHT / 4))
 """It never reached the scheduler, and its answer was late or was a failure."""
 
 
@@ -29,13 +26,13 @@ def share_positions(tokens: int) -> int:
 
 
 def engine_outcomes(tokens: int, has_grammar: bool) -> int:
-    """A request joins at a rung. It leaves by itself, at a rung of a hang-up or an abort, or for its grammar."""
-    return (1 + DISPATCH_RUNGS) * (1 + 2 * DISPATCH_RUNGS + tokens * has_grammar)
+    """A request joins at an attempt. It leaves by itself, at one of a hang-up or an abort, or for its grammar."""
+    return (1 + DISPATCH_ATTEMPTS) * (1 + 2 * DISPATCH_ATTEMPTS + tokens * has_grammar)
 
 
 def share_slip_bits(tokens: int, has_grammar: bool = False) -> float:
     """One price for any other mixture of what can happen to one request in the engine, and on its way out."""
-    on_release = share_positions(tokens) * HOLD_RUNGS * len(ENDINGS) + 1
+    on_release = share_positions(tokens) * SLIP_ATTEMPTS * len(ENDINGS) + 1
     return math.log2(engine_outcomes(tokens, has_grammar) * on_release / (SLIP_WEIGHT / 2))
 
 
@@ -46,4 +43,4 @@ def delay_choices(shortest_step: float, period: int) -> float:
 
 def outage_choices(shortest_step: float, period: int) -> float:
     """For one outage: its time, and the last step that left. For one correction: its time, and the new offset."""
-    return math.ceil(period / OUTAGE_GRID) * (math.ceil(period / shortest_step) + _OFFSETS)
+    return math.ceil(period / OUTAGE_GRID) * (math.ceil(period / shortest_step) + OFFSETS)

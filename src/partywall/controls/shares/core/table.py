@@ -6,16 +6,11 @@ Times are whole microseconds of the time of day, and costs are milliseconds.
 import math
 from typing import NamedTuple
 
+from partywall.controls.shares.core import constants
 from partywall.controls.shares.core.backoff import Backoff
 from partywall.controls.shares.core.step_cost import StepCost, Work
 
 POOL = ""
-GRAMMAR_BURST_SECONDS, GRAMMAR_SECONDS_PER_TOKEN = 0.02, 0.0005
-"""The CPU time that a request's grammar may take on the engine's thread: at once, and on average."""
-FEWEST_TOKENS = 16
-FEWEST_BLOCKS = 2
-_SHORTEST_TICK_MS, _BASES_PER_TICK, _EMPTY_STEPS_PER_TICK = 5.0, 10, 2.5
-_MOST_PASSES_BEHIND = 4
 
 
 class Share(NamedTuple):
@@ -103,12 +98,12 @@ class Table(NamedTuple):
     def lead(self) -> int:
         """How far the shares' work may put the engine behind the clock. Every mark is later by this much."""
         least = min(self.parts.values(), default=0)
-        return math.ceil(1000 * self.longest_pass * min(_MOST_PASSES_BEHIND, 1 / least)) if least else 0
+        return math.ceil(1000 * self.longest_pass * min(constants.MOST_PASSES_BEHIND, 1 / least)) if least else 0
 
     @property
     def steady_part(self) -> float:
         """The part of a share's income that comes in every step. The rest comes in its phases."""
-        if min(self.parts.values(), default=1) * _MOST_PASSES_BEHIND > 1 - 1e-9:
+        if min(self.parts.values(), default=1) * constants.MOST_PASSES_BEHIND > 1 - 1e-9:
             return 1.0
         # A joined decode is cheap, and should not wait for a phase.
         return 0.5 if self.joined else 0.0
@@ -121,7 +116,9 @@ class Table(NamedTuple):
 
 def usual_tick(cost: StepCost) -> float:
     """A fixed tick that spends little on the part of a step that every step has, in milliseconds."""
-    return max(_SHORTEST_TICK_MS, _BASES_PER_TICK * cost.base, _EMPTY_STEPS_PER_TICK * cost.empty)
+    return max(
+        constants.SHORTEST_TICK_MS, constants.BASES_PER_TICK * cost.base, constants.EMPTY_STEPS_PER_TICK * cost.empty
+    )
 
 
 class Capacity(NamedTuple):
@@ -137,16 +134,16 @@ def divide(table: Table, whole: Capacity) -> dict[str, Capacity]:
     for name, share in table.shares.items():
         fractions = table.memory(name), share.fraction, share.fraction
         blocks, sequences, tokens = (int(amount * part + 1e-9) for amount, part in zip(whole, fractions, strict=True))
-        parts[name] = Capacity(blocks, max(1, sequences), max(FEWEST_TOKENS, tokens))
+        parts[name] = Capacity(blocks, max(1, sequences), max(constants.FEWEST_TOKENS, tokens))
     parts[POOL] = Capacity(*(amount - sum(part[i] for part in parts.values()) for i, amount in enumerate(whole)))
     if not table.joined:
         parts = {name: part._replace(tokens=whole.tokens) for name, part in parts.items()}
     for name, part in parts.items():
         who = f"the share of {name}" if name else "the pool"
-        if part.blocks < FEWEST_BLOCKS:
+        if part.blocks < constants.FEWEST_BLOCKS:
             raise ValueError(f"{who} would have {part.blocks} of the engine's {whole.blocks} KV blocks")
         if part.sequences < 1:
             raise ValueError(f"{who} would have no sequence; raise --max-num-seqs from {whole.sequences}")
-        if part.tokens < FEWEST_TOKENS:
+        if part.tokens < constants.FEWEST_TOKENS:
             raise ValueError(f"{who} would have too few tokens; raise --max-num-batched-tokens from {whole.tokens}")
     return {POOL: parts[POOL]} | parts

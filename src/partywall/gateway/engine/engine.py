@@ -1,0 +1,196 @@
+"""The engine at one address: what it serves, and which of its routes may get traffic. It outlives policies."""
+
+import asyncio
+from collections.abc import Callable
+
+from partywall.gateway.engine.adapters import ADAPTERS
+from partywall.gateway.engine.adapters.adapter import SPECULATION, Facts
+from partywall.gateway.engine.health import TRANSITIONS, CheckSize, Event, Finding, Health
+from partywall.gateway.environment import secret_from
+from partywall.gateway.events import warn
+from partywall.gateway.offload import Offloader
+from partywall.gateway.refusal import Refusal, engine_down, unavailable, unreachable
+from partywall.gateway.store.leases import Leases
+from partywall.net.address import Address
+from partywall.net.client import Client
+from partywall.net.clock import now
+from partywall.net.response import ConnectError, Transport
+from partywall.policy.changes import check_terms, keeps_health
+from partywall.policy.plan import BackendPlan, TenantPlan
+from partywall.wire.routes import MODEL_ROUTES
+
+Connect = Callable[[BackendPlan, Address], Transport]
+
+
+def network(plan: BackendPlan, address: Address) -> Client:
+    return Client(address, plan.folder / plan.config.ca_file if plan.config.ca_file else None)
+
+
+def credentials(plan: BackendPlan) -> dict[str, str]:
+    key = plan.config.api_key
+    return {"authorization": f"Bearer {secret_from(key.env, f'the backend {plan.name}')}"} if key else {}
+
+
+class Engine:
+    def __init__(self, plan: BackendPlan, transport: Transport, leases: Leases, offloader: Offloader) -> None:
+        self.leases, self.offloader, self.pool = leases, offloader, f"engine:{plan.engine_id}"
+        self.health: dict[str, Health] = dict.fromkeys(MODEL_ROUTES, "unchecked")
+        self.leaks: dict[str, CheckSize] = {}
+        """By route, the largest check that has found a leak which the route has not lived down."""
+        self.on_leak: Callable[[str], None] = lambda route: None
+        """Called when a route enters `leaks`, and when it leaves."""
+        self.unserved: set[tuple[str, str]] = set()
+        """Routes and the engine's models whose canaries were rejected, and have not passed since."""
+        self.passed: dict[str, tuple[float, object]] = {}
+        """By route, when it last passed, and under which of the policy's settings."""
+        self.models = dict(plan.declared_models)
+        self.first_model = ""
+        """The engine's name for it, as soon as its ranks are known."""
+        self.context_tokens: dict[str, int] = {}
+        self.facts, self.ranks, self.total_slots = Facts(), 1, 0
+        self.reachable, self.is_working, self.heard_at = True, True, now()
+        self.failed_for: set[str] = set()
+        """The parties whose request has just failed. They may be at fault, so the prober tries one of its own."""
+        self.failures = asyncio.Queue[TenantPlan]()
+        self.generation = 0
+        """It counts what outdates a check. A pass that began in an earlier generation says nothing."""
+        self.checked = asyncio.Event()
+        self.problem: str | None = None
+        self._take(plan, transport)
+
+    def adopt(self, plan: BackendPlan, transport: Transport) -> None:
+        """Serve under a new policy. Routes stay open if what their canaries showed still holds."""
+        earlier, was_misfit = self.plan, self.misfit()
+        self.transport.close()
+        self._take(plan, transport)
+        self.offer(plan.declared_models or self.models)
+        if not keeps_health(earlier, plan):
+            self.forget("its settings have changed, and it is being checked again")
+        elif self.first_model and (problem := self.misfit()):
+            self.close_all(problem)
+        elif check_terms(earlier) != check_terms(plan) or was_misfit != self.misfit():
+            self.generation += 1
+
+    def forget(self, cause: str | None) -> None:
+        """Another engine may be at this address. Only the leaks are kept."""
+        self.facts, self.ranks, self.first_model, self.is_working = Facts(), self.config.ranks or 1, "", True
+        self.failed_for.clear()
+        self.checked.clear()
+        self.close_all(cause)
+
+    def _take(self, plan: BackendPlan, transport: Transport) -> None:
+        self.plan, self.name, self.config, self.transport = plan, plan.name, plan.config, transport
+        self.adapter, self.headers = ADAPTERS[plan.config.engine](plan.config), credentials(plan)
+        self.ranks = plan.config.ranks or self.ranks
+        self.model_routes = [route for route in plan.routes if route in MODEL_ROUTES]
+        self._find_open_routes()
+
+    def offer(self, models: dict[str, str]) -> None:
+        """Offers those of these models that have been checked, under whatever name."""
+        self.models = {name: model for name, model in models.items() if model in self.models.values()}
+
+    def misfit(self) -> str | None:
+        """How what the engine shows of itself contradicts the policy."""
+        facts, declared = self.facts, self.config
+        if facts.trouble_with_seeds and self.plan.hides_load:
+            return facts.trouble_with_seeds
+        if SPECULATION.index(facts.speculation or "none") > SPECULATION.index(declared.speculation):
+            return f"it is declared `speculation: {declared.speculation}`, but shows {facts.speculation}"
+        if self.pins_slots and (facts.slots or 0) < (declared.slots or 1):
+            advice = "check `engine` and `slots`. Router mode must be dedicated"
+            return f"its /props shows {facts.slots or 'no'} slots; {advice}"
+        return self.plan.shortage(self.total_slots) if self.pins_slots else None
+
+    @property
+    def pins_slots(self) -> bool:
+        """In router mode each model has slots of its own, which one partition can leave to the engine."""
+        plan = self.plan
+        return plan.abilities.partition == "slot" and bool(self.facts.slots or plan.partitioned or not plan.dedicated)
+
+    @property
+    def check_size(self) -> CheckSize:
+        return CheckSize(self.config.canary_kb, self.config.replicas).covering(*self.leaks.values())
+
+    def engine_model(self, name: str | None) -> str | None:
+        if name is None:
+            return next(iter(self.models.values()), None)
+        return self.models.get(name) or self.models.get(f"{name}:latest")
+
+    def is_checking(self, route: str, name: str | None) -> bool:
+        model = self.plan.declared_models.get(name or "")
+        return bool(model) and (route, model) not in self.unserved
+
+    @property
+    def takes_any_model(self) -> bool:
+        """As llama.cpp itself does, so clients that were written against it keep working."""
+        return self.config.engine == "llama.cpp" and not self.config.models and len(self.models) == 1
+
+    def slots_for(self, tenant: TenantPlan) -> range | None:
+        return self.plan.allot_slots(self.total_slots)[tenant.name] if self.pins_slots else self.plan.places(tenant)
+
+    def refusal(self, route: str, model: str = "") -> Refusal | None:
+        """None if the route may get traffic now."""
+        if route in self.open_routes and self.reachable and self.is_working:
+            if (route, model) in self.unserved:
+                return Refusal(404, "route_not_served", "the engine does not serve this model on this route", "model")
+            return None
+        if route not in self.plan.routes:
+            return Refusal(400, "route_not_partitioned", self.plan.why_not(route))
+        if not (self.reachable and self.is_working):
+            return engine_down() if self.reachable else unreachable()
+        health = self.health.get(route, "unchecked")
+        if health == "not_served":
+            return Refusal(404, "route_not_served", Finding.NOT_SERVED.value)
+        verb = "has not passed" if health in ("unchecked", "unproved") else "failed"
+        return unavailable("backend_not_verified", f"the engine {verb} its isolation check")
+
+    def note_failure(self, name: str) -> None:
+        for tenant in self.plan.members if self.plan.probes_on_failure else ():
+            if tenant.name == name and tenant.party not in self.failed_for:
+                self.failed_for.add(tenant.party)
+                self.failures.put_nowait(tenant)
+
+    def is_suspect_for(self, tenant: TenantPlan) -> bool:
+        """A sensitive tenant's failures move only its own requests."""
+        return "" in self.failed_for or tenant.party in self.failed_for
+
+    def record(self, route: str, event: Event, size: CheckSize | None = None) -> None:
+        """`size` is that of the check, if a reload may have changed it since the check began."""
+        # With no partition nothing is checked, so an earlier leak is neither of concern nor lived down.
+        is_moot = route in self.leaks and not self.plan.partitioned
+        health = self.health[route] = TRANSITIONS["unchecked" if is_moot else self.health[route]][event]
+        if event == "pass":
+            self.passed[route], self.problem = (now(), check_terms(self.plan)), None
+        if event == "leak":
+            self.leaks[route] = self.check_size.covering(size or self.check_size)
+            self.on_leak(route)
+        elif health == "open" and route in self.leaks and not is_moot:
+            del self.leaks[route]
+            self.on_leak(route)
+        self._find_open_routes()
+
+    def inherit_leak(self, route: str, found_by: CheckSize) -> None:
+        """It was found under another name of this engine."""
+        self.leaks[route] = found_by.covering(self.check_size)
+        if self.plan.partitioned and self.health[route] != "leaked":
+            self.health[route] = "leaked"
+            self.generation += 1
+            self._find_open_routes()
+
+    def close_all(self, problem: str | None) -> None:
+        """Until each route has passed again."""
+        if problem and problem != self.problem:
+            warn("backend_closed", backend=self.name, cause=problem)
+        self.problem, self.open_routes = problem, set[str]()
+        self.generation += 1
+        self.health = {route: "leaked" if route in self.leaks else "unchecked" for route in MODEL_ROUTES}
+
+    def lost_contact(self, error: ConnectError) -> None:
+        self.reachable &= error.local
+        if error.refused:
+            self.close_all(str(error))  # Its process is gone, and the next may have other flags.
+
+    def _find_open_routes(self) -> None:
+        opened = {route for route in self.model_routes if self.health[route] == "open"}
+        # Tokenising uses no cache, so it has no check of its own.
+        self.open_routes = opened and opened | set(self.plan.routes).difference(MODEL_ROUTES)
