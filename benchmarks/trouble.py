@@ -133,11 +133,11 @@ def an_hour():
         print(Counter(json.loads(line)["event"] for line in front.output().splitlines() if line.startswith("{")))
 
 
-async def _beside(url, burst, seconds=20):
+async def _beside(url, name, burst, seconds=20):
     client, rng, outcomes, end = Client(Address.parse(url)), random.Random(1), Counter(), now() + seconds
 
     async def send(body, hang_up_after=None):
-        headers = {"authorization": f"Bearer {key_of(POOL[1])}"}
+        headers = {"authorization": f"Bearer {key_of(name)}"}
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(hang_up_after):
                 response = await client.request("POST", "/v1/chat/completions", headers, body, silence=600)
@@ -200,8 +200,9 @@ def one_tenant():
         calibrated(engine, control) as path,
         served(with_defaults(path)) as front,
     ):
-        for name, burst in cases.items():
-            median, p90, outcomes = uvloop.run(_beside(front.url, burst))
+        # Each case has a sender of its own, since slow grammars spend their sender's budget.
+        for sender, (name, burst) in zip(POOL[1:], cases.items(), strict=False):
+            median, p90, outcomes = uvloop.run(_beside(front.url, sender, burst))
             page = read_metrics(front.admin_port)
             events = [
                 total(page, name) for name in ("partywall_stalls_total", f'partywall_slips_total{{tenant="{POOL[0]}"')
