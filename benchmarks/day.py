@@ -38,7 +38,7 @@ def a_week():
 
 
 def a_large_fleet():
-    run(measure(12, 32, 24))
+    run(measure(12, 32, int(os.environ.get("HOURS", 24))))
 
 
 if __name__ == "__main__":

@@ -30,8 +30,8 @@ from partywall.net.clock import now, sleep_until
 from partywall.policy.loading import load_policy
 from partywall.wire.words import random_text
 
-# One stand-in with shares makes about 4,000 tokens a second at its limit.
-REQUESTS_A_SECOND = 0.6 * 2 * 4000 / Shape().reply
+# Two cores can stream about 3,300 tokens a second through shares, however many stand-in devices they run.
+REQUESTS_A_SECOND = 0.6 * 3300 / Shape().reply
 WORKERS, MINUTES, REPORT_MINUTES = 4, float(os.environ.get("MINUTES", 60)), 10
 
 
