@@ -46,3 +46,7 @@ def test_line_endings_become_line_feeds(tmp_path):
 def test_what_is_not_text_is_refused(tmp_path, raw, cause):
     with pytest.raises(UserError, match=cause):
         read(tmp_path, raw)
+
+
+def test_one_byte_of_windows_1252_does_not_change_how_the_rest_is_read(tmp_path):
+    assert read(tmp_path, b"# caf\xe9\n" + "name: forêt".encode()) == "# café\nname: forêt"

@@ -13,10 +13,10 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from partywall.errors import UserError
-from partywall.policy.loading import parse_policy
+from partywall.policy.loading import parse_policy, policy_text
 from partywall.policy.plan import Plan
 from partywall.policy.splicing import splice
-from partywall.textfile import read_text, saved_like
+from partywall.textfile import saved_like
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def editing(path: Path) -> Iterator[tuple[Any, Plan]]:
     target, yaml = path.resolve(), YAML(typ="safe", pure=True)
     try:
         with _locked(target.parent):
-            text = read_text(path)
+            text = policy_text(path)
             plan, old = parse_policy(path, text), yaml.load(text)
             yield (new := copy.deepcopy(old)), plan
             parse_policy(path, text := splice(text, old, new))

@@ -1,10 +1,12 @@
 """Read a policy file. Each mistake is reported with its line, its cause and the nearest valid name."""
 
 import difflib
+import math
 import re
 import typing
 import warnings
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from partywall.policy.schema import Policy
 from partywall.textfile import read_text
 
 _MOST_PROBLEMS = 10
+_MOST_CHARACTERS, _MOST_VALUES = 8_000_000, 2_000_000
 _PATTERNS = {
     "sha256": "must be the key's SHA-256 digest, as 64 hex digits",
     "origins": "must be * or scheme://host",
@@ -30,26 +33,33 @@ _PATTERNS = {
 
 
 def load_policy(path: Path) -> Plan:
-    return parse_policy(path, read_text(path))
+    return parse_policy(path, policy_text(path))
+
+
+def policy_text(path: Path) -> str:
+    return read_text(path, _MOST_CHARACTERS)
 
 
 def parse_policy(path: Path, text: str) -> Plan:
-    document = _parse(path, text)
+    root, document = _parse(path, text)
     try:
         return resolve(Policy.model_validate(document), path.resolve().parent)
     except ValidationError as error:
         problems = _explain(error.errors(), document)
     except PolicyProblems as error:
         problems = error.problems
-    root = YAML(typ="safe", pure=True).compose(text)
     lines = [f"{path}, line {_line(root, where)}: {_dotted(where)}: {cause}" for where, cause in problems]
     raise UserError("\n".join(lines[:_MOST_PROBLEMS]))
 
 
-def _parse(path: Path, text: str) -> dict[Any, Any]:
+def _parse(path: Path, text: str) -> tuple[Node, dict[Any, Any]]:
+    yaml = YAML(typ="safe", pure=True)
     try:
         with warnings.catch_warnings(action="ignore"):
-            document = YAML(typ="safe", pure=True).load(text)
+            root = yaml.compose(text)
+            if _count_values(root, {}) > _MOST_VALUES:
+                raise UserError(f"{path} has over {_MOST_VALUES:,} values once its YAML aliases are filled in")
+            document = root and yaml.constructor.construct_document(root)
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         # The parser quotes values, and a value may be a password.
@@ -60,7 +70,17 @@ def _parse(path: Path, text: str) -> dict[Any, Any]:
         raise UserError(f"{path}: not valid YAML ({type(error).__name__})") from None
     if not isinstance(document, dict):
         raise UserError(f"{path}, line 1: a policy is a mapping with backends and tenants; `partywall init` writes one")
-    return document
+    return root, document
+
+
+def _count_values(node: Node, known: dict[int, float]) -> float:
+    """Each alias counts as all that it stands for. One inside its own anchor has no end."""
+    if id(node) not in known:
+        known[id(node)] = math.inf
+        inner = chain(*node.value) if isinstance(node, MappingNode) else ()
+        inner = node.value if isinstance(node, SequenceNode) else inner
+        known[id(node)] = 1 + sum(_count_values(each, known) for each in inner)
+    return known[id(node)]
 
 
 def _explain(errors: list[ErrorDetails], document: Any) -> list[Problem]:
