@@ -120,7 +120,7 @@ def test_a_policy_in_json_stays_json_and_a_tenant_with_no_list_gets_one(tmp_path
     identity = {"trusted_header": {"proof": {"env": "PROOF"}}}
     document = policy(tenants=[tenant("one"), {"name": "two"}], identity=identity)
     (path := tmp_path / "policy.json").write_text(json.dumps(document, indent=1))
-    keys = {name: add_key(path, name, None, False)[0] for name in ("one", "two", "three")}
+    keys = {name: add_key(path, name, None, False, may_be_new=True)[0] for name in ("one", "two", "three")}
     revoke_key(path, "one", digest_of(keys["one"]))
     assert [len(each["keys"]) for each in json.loads(path.read_text())["tenants"]] == [1, 1, 1]
 
@@ -133,6 +133,7 @@ def test_a_policy_in_json_stays_json_and_a_tenant_with_no_list_gets_one(tmp_path
         (lambda path: revoke_key(path, "two", "ffff"), "one in TWO, which is not set here"),
         (lambda path: revoke_key(path, "nobody", "aaaa"), "no tenant named nobody"),
         (lambda path: add_key(path, "a: b", None, False), "only letters"),
+        (lambda path: add_key(path, "onr", None, False), "no tenant named onr; did you mean one. To add .* --new"),
         (lambda path: add_key(path, "one", None, True), "already a tenant"),
         (lambda path: add_key(path, "alias", None, False), "YAML alias"),
         (lambda path: add_key(path, "two", None, False), "YAML alias"),
@@ -153,7 +154,9 @@ def test_what_cannot_be_done_is_named_and_changes_nothing(tmp_path, change, caus
 def test_commands_at_once_lose_no_key_and_print_it_alone(tmp_path):
     (path := tmp_path / "policy.yaml").write_text(HEAD + LAYOUTS["block"])
     with ThreadPoolExecutor(4) as threads:
-        printed = list(threads.map(lambda _: partywall("keys", "add", path, "new").stdout, range(4)))
+        printed = list(threads.map(lambda _: partywall("keys", "add", path, "new", "--new").stdout, range(4)))
     assert sorted(digests(path)["new"]) == sorted(digest_of(line.removesuffix("\n")) for line in printed)
     assert partywall("keys", "revoke", path, "two", digest_of("k")[:8], env={"TWO": "k"}).returncode == 0
     assert digests(path)["two"] == []
+    listed = [line.split() for line in partywall("keys", "list", path).stdout.splitlines()]
+    assert ["one", "no", A[:12], "ann"] in listed and ["two", "no", "no", "key"] in listed

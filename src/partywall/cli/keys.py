@@ -5,9 +5,26 @@ from typer import Argument, Option
 
 from partywall.cli.options import PolicyFile
 
-keys = typer.Typer(help="Add and revoke tenants' keys. The policy keeps its comments.", no_args_is_help=True)
+keys = typer.Typer(help="List, add and revoke tenants' keys. The policy keeps its comments.", no_args_is_help=True)
 Tenant = Annotated[str, Argument(metavar="TENANT")]
 _RELOAD = "It takes effect when the gateway gets SIGHUP."
+
+
+@keys.command("list")
+def list_keys(policy: PolicyFile) -> None:
+    """Show each tenant's keys, by the start of their digests."""
+    from rich.console import Console
+    from rich.text import Text
+
+    from partywall.policy.keys import describe_key
+    from partywall.policy.loading import load_policy
+    from partywall.report.terminal import table
+
+    rows = table("tenant", "sensitive", "digest", "user")
+    for name, each in load_policy(policy).tenants.items():
+        for digest, user in [(describe_key(key), key.user or "") for key in each.config.keys] or [("no key", "")]:
+            rows.add_row(*map(Text, (name, "yes" if each.sensitive else "no", digest, user)))
+    Console().print(rows)
 
 
 @keys.command()
@@ -15,12 +32,13 @@ def add(
     policy: PolicyFile,
     tenant: Tenant,
     user: Annotated[str | None, Option(help="For a cache per user.")] = None,
-    sensitive: Annotated[bool, Option("--sensitive", help="For a new tenant: protect it from the rest.")] = False,
+    new: Annotated[bool, Option("--new", help="Add the tenant, if the policy does not have it.")] = False,
+    sensitive: Annotated[bool, Option("--sensitive", help="The same, and protect the tenant from the rest.")] = False,
 ) -> None:
-    """Print a new key, alone on standard output. The tenant is added if it is new."""
+    """Print a new key, alone on standard output."""
     from partywall.policy.keys import add_key, digest_of
 
-    key, is_new = add_key(policy, tenant, user, sensitive)
+    key, is_new = add_key(policy, tenant, user, sensitive, new)
     typer.echo(key)
     whose = f"the new tenant {tenant}" if is_new else tenant
     typer.echo(f"Added the key with digest {digest_of(key)[:12]} to {whose}. {_RELOAD}", err=True)

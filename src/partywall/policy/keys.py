@@ -1,5 +1,6 @@
 """Give a tenant a key, or take one away. The policy holds only digests."""
 
+import difflib
 import hashlib
 import os
 import re
@@ -23,7 +24,7 @@ def digest_of(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-def add_key(path: Path, tenant: str, user: str | None, sensitive: bool) -> tuple[str, bool]:
+def add_key(path: Path, tenant: str, user: str | None, sensitive: bool, may_be_new: bool = False) -> tuple[str, bool]:
     """The key, which is stored nowhere, and whether the tenant is new."""
     if not all(re.fullmatch(NAME_PATTERN, name) for name in filter(None, (tenant or " ", user))):
         raise UserError("a name may hold only letters, digits and . _ @ -")
@@ -31,6 +32,9 @@ def add_key(path: Path, tenant: str, user: str | None, sensitive: bool) -> tuple
     entry = {"sha256": digest_of(key)} | ({"user": user} if user else {})
     with editing(path) as (document, plan):
         known = plan.tenants.get(tenant)
+        if not (known or sensitive or may_be_new):
+            nearest = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(tenant, plan.tenants, 1))
+            raise UserError(f"the policy has no tenant named {tenant}{nearest or '.'} To add that tenant, pass --new")
         if known and sensitive and not known.sensitive:
             raise UserError(f"{tenant} is already a tenant; set `sensitive: true` on it in the policy")
         if known:
@@ -55,11 +59,15 @@ def revoke_key(path: Path, tenant: str, prefix: str) -> int:
         keys = plan.tenants[tenant].config.keys
         found = {digest for digest in map(_digest, keys) if digest.startswith(prefix.lower())}
         if len(found) != 1:
-            names = ", ".join(_digest(key)[:_SHOWN] or f"one in {key.env}, which is not set here" for key in keys)
+            names = ", ".join(map(describe_key, keys))
             raise UserError(f"{len(found)} keys of {tenant} start with {prefix}; it has {names or 'none'}")
         own = document["tenants"][list(plan.tenants).index(tenant)]
         own["keys"] = [entry for entry, key in zip(own["keys"], keys, strict=True) if _digest(key) not in found]
     return len(own["keys"])
+
+
+def describe_key(key: Key) -> str:
+    return _digest(key)[:_SHOWN] or f"one in {key.env}, which is not set here"
 
 
 def _digest(key: Key) -> str:
