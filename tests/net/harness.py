@@ -126,6 +126,7 @@ def attach(server, peer="127.0.0.1", room=1 << 60):
 async def sweep(server, seconds):
     for _ in range(round(seconds * 2)):
         await asyncio.sleep(0.5)
+        server.site.table.close_excess(now())
         for connection in list(server.site.connections):
             connection.enforce_deadlines(now())
     await settle()

@@ -113,8 +113,10 @@ async def test_anonymous_connections_make_room_at_the_cost_of_the_address_with_m
     server = Held(anonymous=5, anonymous_per_address=3).server
     quiet = attach(server, "192.0.2.1")
     flood = [attach(server, "192.0.2.2") for _ in range(5)]
+    await sweep(server, 1)
     assert [wire.closing for wire in flood] == [True, True, False, False, False]
     others = [attach(server, f"192.0.2.{last}") for last in (3, 4)]
+    await sweep(server, 1)
     assert [wire.closing for wire in flood] == [True, True, True, False, False]
     assert not any(wire.closing or wire.taken for wire in (quiet, *others))
 
@@ -124,7 +126,29 @@ async def test_few_anonymous_connections_hold_a_large_head():
     wires = [attach(server) for _ in range(3)]
     for wire in wires:
         await wire.deliver(b"GET / HTTP/1.1\r\nx: " + b"y" * 30_000)
+    await sweep(server, 1)
     assert [wire.closing for wire in wires] == [True, False, False]
+
+
+@pytest.mark.parametrize("head", [GET, b"GET / HTTP/1.1\r\nx: %b\r\n\r\n" % (b"y" * 30_000)], ids=["small", "large"])
+@pytest.mark.parametrize(("uncounted_seconds", "is_seen"), [(1, False), (0, True)], ids=["default", "leaky twin"])
+async def test_a_client_with_no_key_cannot_see_a_tenant_connect(head, uncounted_seconds, is_seen):
+    held = Held(anonymous_per_address=8, anonymous_with_large_heads=8, uncounted_seconds=uncounted_seconds)
+    silent = [(await held.ask(head))[0] for _ in range(8)]
+    await sweep(held.server, 2)
+    wire = attach(held.server)
+    await sweep(held.server, 0.5)
+    await wire.deliver(head)
+    await settle()
+    held.exchanges[-1].outlet.belongs_to("victim", 10)
+    await sweep(held.server, 2)
+    assert any(each.closing for each in silent) == is_seen
+
+
+async def test_a_flood_of_new_connections_is_bounded_before_the_clock_counts_it():
+    server = Held(anonymous=8).server
+    wires = [attach(server) for _ in range(100)]
+    assert 8 <= sum(not wire.closing for wire in wires) <= 16 and not wires[-1].closing
 
 
 async def test_an_owner_pays_for_its_own_connections():
@@ -140,7 +164,8 @@ async def test_an_owner_pays_for_its_own_connections():
     assert [wire.closing for wire in (first, second, third, other)] == [False, True, True, False]
 
 
-async def test_a_full_process_closes_an_idle_connection_of_the_owner_with_most():
+@pytest.mark.parametrize("is_apart", [False, True])
+async def test_a_full_process_closes_an_idle_connection_of_the_owner_with_most_unless_the_newcomer_is_apart(is_apart):
     held, wires = Held(connections=3), []
     for owner, idle in (("small", True), ("large", False), ("large", True)):
         wire, exchange = await held.ask()
@@ -148,8 +173,9 @@ async def test_a_full_process_closes_an_idle_connection_of_the_owner_with_most()
         if idle:
             exchange.outlet.respond(200, JSON)
         wires.append(wire)
-    wires.append(attach(held.server))
-    assert [wire.closing for wire in wires] == [False, False, True, False]
+    wire, exchange = await held.ask()
+    exchange.outlet.belongs_to("new", 10, is_apart)
+    assert [each.closing for each in (*wires, wire)] == [False, False, not is_apart, False]
 
 
 async def test_an_unread_response_pauses_its_peer_and_that_is_not_silence():

@@ -117,7 +117,7 @@ def test_stalled_handshakes_lock_nobody_out(run, tls):
             stalled = [await asyncio.open_connection("127.0.0.1", port) for _ in range(12)]
             with client_of(port, "https", tls[1]) as client:
                 assert (await client.request("GET", "/", {}, silence=30)).status == 200
-            for reader, _ in stalled[:9]:
+            for reader, _ in stalled[:8]:
                 assert await reader.read() == b""
             for _, writer in stalled:
                 writer.close()

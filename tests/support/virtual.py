@@ -96,7 +96,7 @@ class _Outlet:
         # As on a socket, the hang-up is reported later and not inside this call.
         asyncio.get_running_loop().call_soon(self.response.fail, NetworkError("the connection closed"))
 
-    def belongs_to(self, owner, most):
+    def belongs_to(self, owner, most, is_apart):
         return True
 
 

@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -41,6 +41,7 @@ def is_light(document: bytes) -> bool:
 
 class Offloader(Protocol):
     async def run(self, owner: str, work: Work[T], data: bytes, *arguments: object) -> tuple[T, bytes]: ...
+    def keep_apart(self, owners: Collection[str]) -> None: ...
     def close(self) -> None: ...
 
 
@@ -50,8 +51,29 @@ class InProcess:
     async def run(self, owner: str, work: Work[T], data: bytes, *arguments: object) -> tuple[T, bytes]:
         return work(data, *arguments)
 
+    def keep_apart(self, owners: Collection[str]) -> None:
+        """Nothing queues here."""
+
     def close(self) -> None:
         """It holds nothing."""
+
+
+class ChildProcesses:
+    """One for each owner that is kept apart, and one for all the others."""
+
+    def __init__(self) -> None:
+        self._common, self._apart = ChildProcess(), dict[str, ChildProcess]()
+
+    async def run(self, owner: str, work: Work[T], data: bytes, *arguments: object) -> tuple[T, bytes]:
+        return await self._apart.get(owner, self._common).run(owner, work, data, *arguments)
+
+    def keep_apart(self, owners: Collection[str]) -> None:
+        """An owner stays apart once it has been, since its earlier requests may still be running."""
+        self._apart |= {owner: ChildProcess() for owner in owners if owner not in self._apart}
+
+    def close(self) -> None:
+        for child in (self._common, *self._apart.values()):
+            child.close()
 
 
 class ChildProcess:

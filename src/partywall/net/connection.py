@@ -155,8 +155,8 @@ class Connection(asyncio.BufferedProtocol):
         else:
             self.abort()
 
-    def belongs_to(self, owner: str, most: int) -> bool:
-        has_room = self._site.table.assign(self, owner, most)
+    def belongs_to(self, owner: str, most: int, is_apart: bool = False) -> bool:
+        has_room = self._site.table.assign(self, owner, most, is_apart)
         if not has_room:
             self.wind_down()
         elif self._is_idle:

@@ -1,12 +1,16 @@
 """Whose each connection is, and which to close when there are too many.
 
-Invariants: a newcomer is never turned away for what others hold, so no reply counts them; room is made
-at the cost of whoever holds most; and a connection that has an owner is closed only while it is idle.
+Invariants:
+- A newcomer is never turned away for what others hold, and room is made at the cost of whoever holds most.
+- A connection that has an owner is closed only while it is idle.
+- A connection that soon shows its key closes no anonymous one. If its owner is kept apart, it closes only that owner's.
 """
 
+import secrets
 from collections.abc import Iterator
 from typing import Protocol
 
+from partywall.net.clock import now
 from partywall.net.limits import ConnectionLimits
 
 
@@ -64,12 +68,60 @@ class _Groups:
             self._keys_by_size.setdefault(after, {})[key] = None
 
 
+class _Anonymous:
+    """Connections that have shown no key. Each is counted only once it has had time to show one."""
+
+    def __init__(self, most: int, most_per_address: int, seconds: float) -> None:
+        self._most, self._most_per_address, self._seconds = most, most_per_address, seconds
+        self._new: dict[Member, tuple[str, float]] = {}
+        self.counted = _Groups()
+        self._flood = self._draw_flood()
+
+    def __len__(self) -> int:
+        return len(self._new) + len(self.counted)
+
+    def address_of(self, member: Member) -> str | None:
+        return self._new[member][0] if member in self._new else self.counted.key_of.get(member)
+
+    def add(self, member: Member, address: str) -> list[Member]:
+        """Returns those to close, which are none unless so many are new that the oldest must be counted early."""
+        self._new[member] = address, now()
+        if len(self._new) <= self._flood:
+            return []
+        self._flood = self._draw_flood()
+        return self._count(list(self._new)[: len(self._new) // 2])
+
+    def excess(self, time: float) -> list[Member]:
+        return self._count([member for member, (_, since) in self._new.items() if time - since >= self._seconds])
+
+    def discard(self, member: Member) -> None:
+        self._new.pop(member, None)
+        self.counted.discard(member)
+
+    def _count(self, members: list[Member]) -> list[Member]:
+        counted, excess = self.counted, []
+        for member in members:
+            counted.add(member, address := self._new.pop(member)[0])
+            is_over = counted.size(address) > self._most_per_address
+            if is_over or len(counted) > self._most:
+                excess.append(counted.oldest(address) if is_over else counted.oldest_of_largest())
+                counted.discard(excess[-1])
+        return excess
+
+    def _draw_flood(self) -> int:
+        """It is secret, so that nobody can stop just short of it and wait for the next connection to tip it over."""
+        return self._most - secrets.randbelow(self._most // 2 + 1)
+
+
 class ConnectionTable:
     def __init__(self, limits: ConnectionLimits, descriptors: int) -> None:
-        self._limits = limits
-        self._most = max(1, min(limits.connections, descriptors // 2))
-        self._most_anonymous = max(1, min(limits.anonymous, descriptors // 4))
-        self._anonymous, self._large_heads, self._owned = _Groups(), _Groups(), _Groups()
+        self._most = max(1, min(limits.connections, descriptors // 4))
+        most_anonymous, large = max(1, min(limits.anonymous, descriptors // 8)), limits.anonymous_with_large_heads
+        self._anonymous = _Anonymous(most_anonymous, limits.anonymous_per_address, limits.uncounted_seconds)
+        self._large_heads = _Anonymous(large, large, limits.uncounted_seconds)
+        self._owned = _Groups()
+        self._apart: set[str] = set()
+        """The owners whose connections do not count towards the total."""
         self._idle: dict[str, dict[Member, None]] = {}
         """By owner, longest idle first."""
 
@@ -77,42 +129,44 @@ class ConnectionTable:
         return len(self._anonymous) + len(self._owned)
 
     def admit(self, member: Member, address: str) -> None:
-        if self._anonymous.size(address) >= self._limits.anonymous_per_address:
-            self._evict(self._anonymous.oldest(address))
-        elif len(self._anonymous) >= self._most_anonymous:
-            self._evict(self._anonymous.oldest_of_largest())
-        elif len(self) >= self._most:
-            self._evict_idle()
-        self._anonymous.add(member, address)
+        self._evict(*self._anonymous.add(member, address))
 
     def note_large_head(self, member: Member) -> None:
-        address = self._anonymous.key_of.get(member)
-        if address is None or member in self._large_heads.key_of:
-            return
-        if len(self._large_heads) >= self._limits.anonymous_with_large_heads:
-            self._evict(self._large_heads.oldest_of_largest())
-        self._large_heads.add(member, address)
+        address = self._anonymous.address_of(member)
+        if address is not None and self._large_heads.address_of(member) is None:
+            self._evict(*self._large_heads.add(member, address))
+
+    def close_excess(self, time: float) -> None:
+        """To be called by the clock, so that no connection's arrival sets the time at which another is closed."""
+        self._evict(*self._anonymous.excess(time))
+        self._evict(*self._large_heads.excess(time))
 
     def vouch(self, member: Member) -> None:
         """An application that reads a body without naming an owner has one owner, with no cap."""
-        if member in self._anonymous.key_of:
-            self.remove(member)
-            self._owned.add(member, "")
+        if self._anonymous.address_of(member) is not None:
+            self._own(member, "")
 
-    def assign(self, member: Member, owner: str, most: int) -> bool:
+    def assign(self, member: Member, owner: str, most: int, is_apart: bool) -> bool:
         """False if the owner has no room and nothing idle. The member then stays what it was."""
         before = self._owned.key_of.get(member)
-        if before is None and member not in self._anonymous.key_of:
+        if before is None and self._anonymous.address_of(member) is None:
             return True  # It is gone.
+        self._apart.add(owner) if is_apart else self._apart.discard(owner)
         if self._owned.size(owner) + (before != owner) > most:
             others = (idle for idle in self._idle.get(owner, ()) if idle is not member)
             if (longest_idle := next(others, None)) is None:
                 return False
             self._evict(longest_idle)
         if before != owner:
-            self.remove(member)
-            self._owned.add(member, owner)
+            self._own(member, owner)
         return True
+
+    def _own(self, member: Member, owner: str) -> None:
+        self.remove(member)
+        is_full = len(self._owned) >= self._most and owner not in self._apart
+        if is_full and len(self._owned) - sum(map(self._owned.size, self._apart)) >= self._most:
+            self._evict_idle()
+        self._owned.add(member, owner)
 
     def mark_idle(self, member: Member) -> None:
         if (owner := self._owned.key_of.get(member)) is not None:
@@ -135,19 +189,18 @@ class ConnectionTable:
         """Close a connection that can be spared, if there is one."""
         if self._evict_idle():
             return True
-        # A lone anonymous connection is most likely the newcomer before this one.
-        if self._anonymous and self._anonymous.size(next(self._anonymous.largest_first())) > 1:
-            self._evict(self._anonymous.oldest_of_largest())
+        if counted := self._anonymous.counted:
+            self._evict(counted.oldest_of_largest())
             return True
         return False
 
     def _evict_idle(self) -> bool:
-        if not self._idle:
-            return False
-        owner = next(owner for owner in self._owned.largest_first() if owner in self._idle)
-        self._evict(next(iter(self._idle[owner])))
-        return True
+        owners = (owner for owner in self._owned.largest_first() if owner in self._idle and owner not in self._apart)
+        if (owner := next(owners, None)) is not None:
+            self._evict(next(iter(self._idle[owner])))
+        return owner is not None
 
-    def _evict(self, member: Member) -> None:
-        self.remove(member)
-        member.evict()
+    def _evict(self, *members: Member) -> None:
+        for member in members:
+            self.remove(member)
+            member.evict()

@@ -50,6 +50,9 @@ def explain(failures: list[tuple[str, OSError]]) -> ConnectError:
 
 
 async def _resolve(where: Address) -> list[str]:
+    # RFC 6761 reserves these names, but a resolver would try each of its search domains after them.
+    if where.host.endswith(".invalid"):
+        raise ConnectError("it has no address")
     try:
         ipaddress.ip_address(where.host)
     except ValueError:
@@ -59,11 +62,11 @@ async def _resolve(where: Address) -> list[str]:
     try:
         found = await asyncio.get_running_loop().getaddrinfo(where.host, where.port, type=socket.SOCK_STREAM)
     except OSError as error:
-        raise ConnectError(f"cannot connect ({error.strerror})", local=_is_exhausted()) from None
+        raise ConnectError(f"cannot connect ({error.strerror})", local=is_out_of_descriptors()) from None
     return list(dict.fromkeys(str(address[0]) for *_, address in found))
 
 
-def _is_exhausted() -> bool:
+def is_out_of_descriptors() -> bool:
     """A resolver that gets no descriptor reports an unknown name."""
     try:
         socket.socket().close()

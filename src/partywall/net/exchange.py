@@ -46,10 +46,11 @@ class Outlet(Protocol):
     def abort(self) -> None:
         """Cut the connection, unless the whole reply has left."""
 
-    def belongs_to(self, owner: str, most: int) -> bool:
+    def belongs_to(self, owner: str, most: int, is_apart: bool = False) -> bool:
         """Count the connection towards `owner`, whose longest idle one is closed if it would have over `most`.
 
-        False if none is idle; the connection then closes after the reply.
+        False if none is idle; the connection then closes after the reply. The connections of an owner that `is_apart`
+        count towards no limit but its own.
         """
 
 

@@ -11,9 +11,11 @@ class ConnectionLimits:
     unread_bytes: int = 64 << 20
     """Of a stream. A backstop: an application that wants less watches `Outlet.unread`."""
     connections: int = 16384
-    """At most half of the process's descriptors: a request needs another for its engine."""
+    """Of those with an owner. At most a quarter of the process's descriptors: each needs another for its engine."""
     anonymous: int = 4096
-    """Connections with no owner yet. At most a quarter of the process's descriptors."""
+    """Connections with no owner yet. At most an eighth of the descriptors, and as many again may be uncounted."""
+    uncounted_seconds: float = 1
+    """The time that a new connection has to show its key before it counts as anonymous."""
     anonymous_per_address: int = 2048
     anonymous_with_large_heads: int = 256
     head_seconds: float = 10

@@ -15,7 +15,7 @@ class Carrier(Protocol):
 
     def closes_after_reply(self) -> bool: ...
     def reply_ended(self) -> None: ...
-    def belongs_to(self, owner: str, most: int) -> bool: ...
+    def belongs_to(self, owner: str, most: int, is_apart: bool = False) -> bool: ...
     def abort(self) -> None: ...
 
 
@@ -92,8 +92,8 @@ class Reply:
         if self._ended_at is None or not self._outbox.has_left(self._ended_at):
             self._carrier.abort()
 
-    def belongs_to(self, owner: str, most: int) -> bool:
-        return self._carrier.belongs_to(owner, most)
+    def belongs_to(self, owner: str, most: int, is_apart: bool = False) -> bool:
+        return self._carrier.belongs_to(owner, most, is_apart)
 
     @property
     def _mark(self) -> int:

@@ -104,6 +104,7 @@ class Server:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
+            self.site.table.close_excess(now())
             waiting = list(self.site.connections)
             while waiting:
                 time = now()

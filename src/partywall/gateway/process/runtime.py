@@ -18,7 +18,7 @@ from partywall.gateway.control import Control, Services
 from partywall.gateway.engine.engine import Connect, network
 from partywall.gateway.environment import secret_from
 from partywall.gateway.identity.identifier import Identifier
-from partywall.gateway.offload import ChildProcess, Offloader
+from partywall.gateway.offload import ChildProcesses, Offloader
 from partywall.gateway.process import fleet
 from partywall.gateway.process.discovery import LookUp, in_dns
 from partywall.gateway.quota.ledger import Ledger
@@ -64,7 +64,7 @@ class Runtime:
         """The keyword arguments put a seeded, in-process world in place of the real one."""
         epoch, system = time.time() - now() if epoch is None else epoch, random.SystemRandom()
         self._clock, self._rng_for = lambda: epoch + now(), rng_for or (lambda _: system)
-        self.leases, ledger, offloader = store.leases(), Ledger(store, self._clock), offloader or ChildProcess()
+        self.leases, ledger, offloader = store.leases(), Ledger(store, self._clock), offloader or ChildProcesses()
         self.services = Services(controls, epoch, DeadlineTimer(), self.leases, ledger, store, connect, offloader)
         self.fleet = fleet.Fleet(self.services, look_up, self._install)
         self._pools = CommonPool(), CommonPool()
@@ -137,6 +137,7 @@ class Runtime:
 
     def _install(self, plan: Plan) -> None:
         half, tenants = int(plan.policy.serving_isolation_policy.limits.total_in_flight_mb * (1 << 20) / 2), {}
+        self.services.offloader.keep_apart([name for name, tenant in plan.tenants.items() if tenant.sensitive])
         for pool in self._pools:
             pool.limit = half
         for name, tenant in plan.tenants.items():

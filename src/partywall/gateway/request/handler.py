@@ -41,8 +41,8 @@ class Handler:
             return
         headers = cors.reply_headers(self._context.plan.policy.cors, exchange)
         if cors.is_allowed_preflight(exchange, headers):
-            if await self._may_answer(exchange, None):
-                exchange.outlet.respond(200, headers | cors.preflight_headers(exchange), b"")
+            # It has no key, so a rate for its address would let others there count a tenant's preflights.
+            exchange.outlet.respond(200, headers | cors.preflight_headers(exchange), b"")
             return
         dialect, tenant = dialect_at(exchange.path), None
         refusal: Refusal | None = _HUNG_UP
@@ -84,7 +84,7 @@ class Handler:
     ) -> Refusal | None:
         """`figures` gains what the access log says of the request."""
         plan = tenant.plan
-        if not exchange.outlet.belongs_to(plan.name, plan.rules.limits.connections):
+        if not exchange.outlet.belongs_to(plan.name, plan.rules.limits.connections, plan.sensitive):
             raise too_many("too_many_connections", "this tenant has too many connections; see limits.connections")
         if dialect is None:
             models = list_models(exchange, tenant)

@@ -1,8 +1,8 @@
 """Bound the bytes in flight, for each tenant and in all.
 
 Half of the total is divided among the tenants, and the other half is lent to whoever needs more. So a tenant's
-small requests never wait for another's large ones. A tenant that must not see others' load never borrows, since the
-wait would show it.
+small requests never wait for another's large ones. A masked or sensitive tenant never borrows, since a wait for
+borrowed bytes shows the size of others' requests.
 """
 
 import asyncio
