@@ -211,7 +211,7 @@ class Engine:
         stamp = (
             {}
             if share is None
-            else {"partywall": SEAL.close(Stamp(name, share, START + not_before, looks_up, sender=sender)).decode()}
+            else {"partywall": SEAL.write_stamp(Stamp(name, share, START + not_before, looks_up, sender=sender))}
         )
         sampling = SamplingParams(max_tokens=tokens, extra_args=stamp, **parameters)
         sampling.update_from_generation_config({}, 2)

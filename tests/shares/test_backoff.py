@@ -284,7 +284,7 @@ async def test_corrections_of_the_clock_put_no_new_gateway_out_of_service():
         for _ in range(16):
             f.replicas["main@10.0.0.1"].engine._epoch += 0.05
             await asyncio.sleep(20)
-        assert f.events()["offset"] > 12
+        assert f.events()["offset"] > 2 * plan_of(document()).backends[0].backoffs[1].free
         await f.restart_gateway()
         assert await f.ask(f.gateways[0], "s0")
 

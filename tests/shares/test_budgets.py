@@ -73,9 +73,9 @@ def test_a_mark_that_no_scheduler_writes_is_refused(fields):
 
 def test_a_stamp_needs_the_secret_and_cannot_be_changed():
     seal, stamp = Seal(b"one"), Stamp("id", "a", 5)
-    text = seal.close(stamp).decode()
+    text = seal.write_stamp(stamp)
     assert seal.read_stamp(text) == stamp
-    forged = [text.replace('"a"', '"b"'), Seal(b"two").close(stamp).decode(), seal.close(Order()).decode()]
+    forged = [text[:-1] + "01"[text[-1] == "0"], Seal(b"two").write_stamp(stamp), seal.close(Order()).decode()]
     assert [seal.read_stamp(each) for each in [*forged, "", None, 5, ["x"], "1 é \ud800"]] == [None] * 8
 
 

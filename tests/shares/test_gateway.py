@@ -130,7 +130,7 @@ async def test_without_a_scheduler_that_agrees_only_the_pool_is_served(app, caus
         assert await statuses(w, "victim") == [503, 503] and cause in causes(caplog)
         if "30 s" not in cause:
             assert await statuses(w, "prober") == [200, 200]
-        assert not any("victim" in str(body.get("vllm_xargs")) for body in w.received())
+        assert "victim" not in {Seal(SECRET).read_stamp(body["vllm_xargs"]["partywall"]).share for body in w.received()}
 
 
 def ignores_stamps(monkeypatch):
@@ -229,7 +229,13 @@ async def test_every_rank_has_a_scheduler_and_a_tenant_stays_on_one():
 async def test_the_control_port_hears_only_fresh_messages_of_its_version_with_the_secret():
     control, message = MemoryTransport(engine()), Order(int((EPOCH + now()) * 1e6), "n")
     good = Seal(SECRET).close(message)
-    bad = [b"", good.split(b" ", 2)[2], b"1" + good[1:], good + b" ", Seal(SECRET).close(Stamp("n", "", 0))]
+    bad = [
+        b"",
+        good.split(b" ", 2)[2],
+        b"1" + good[1:],
+        good + b" ",
+        Seal(SECRET).write_stamp(Stamp("n", "", 0)).encode(),
+    ]
     assert [(await send(control, None, body, CONTROL_PATH)).status for body in [good, *bad]] == [200] + [403] * 5
     await asyncio.sleep(31)
     assert (await send(control, None, good, CONTROL_PATH)).status == 403

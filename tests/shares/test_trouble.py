@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from partywall.controls.shares.core.backoff import Backoff, Level
+from partywall.controls.shares.core.constants import OUTAGE_GROWTH
 from partywall.controls.shares.core.jitter_buffer import JitterBuffer
 from partywall.controls.shares.core.messages import Mark
 from partywall.controls.shares.core.prices import share_slip_bits
@@ -154,7 +155,7 @@ async def test_an_engine_that_turns_everyone_away_is_one_outage(status):
         assert {(reply.status, reply.headers["retry-after"]) for reply in refused} == {(503, "2")}
         assert (slips(w), decisions(w)) == (0, {"outage": 1})
         w.engines["main"].app = app
-        await asyncio.sleep(3)
+        await asyncio.sleep(3 + 120 * OUTAGE_GROWTH)
         assert not failed(await busy(w, 1))
 
 

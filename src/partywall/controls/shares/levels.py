@@ -10,7 +10,7 @@ import hashlib
 from collections import Counter
 
 from partywall.controls.shares.core.backoff import Level
-from partywall.controls.shares.core.constants import SHORTEST_OUTAGE
+from partywall.controls.shares.core.constants import LONGEST_OUTAGE_STEP, OUTAGE_GROWTH, SHORTEST_OUTAGE
 from partywall.controls.shares.core.messages import microseconds
 from partywall.gateway.background import spawn
 from partywall.gateway.control import Services
@@ -31,8 +31,8 @@ class Levels:
         self.stalls = Level(delays)
         """A copy of the scheduler's own, to give it if it starts again."""
         self.pauses, self.outages = Level(delays), Level(outages)
-        self.steady_from = self.down_until = 0
-        """The end of the delay after the latest outage or correction; and the same, if that was an outage."""
+        self.steady_from = self.down_since = self.down_until = 0
+        """The end of the delay after the latest outage or correction; and the latest outage's delay."""
         self.by_source = {"stall": self.stalls, "pause": self.pauses, "outage": self.outages}
         self._by_name = {f"{name}:{source}": level for source, level in self.by_source.items()}
         self._saving: asyncio.Task[None] | None = None
@@ -54,8 +54,14 @@ class Levels:
     def note_on_the_link(self, kind: str, **fields: object) -> None:
         self.outages.record(time := self.now)
         self.steady_from = time + round(SHORTEST_OUTAGE * self.outages.factor(time))
-        self.down_until = self.steady_from if kind == "outage" else self.down_until
+        if kind == "outage":
+            self.down_since, self.down_until = time, self.steady_from
         self.note(kind, self.outages, **fields)
+
+    def round_the_outage_up(self) -> None:
+        """To the next of the few times at which it may end. A reload with new terms has forgotten when it began."""
+        while self.down_since and self.down_until < self.now:
+            self.down_until += min(LONGEST_OUTAGE_STEP, round(OUTAGE_GROWTH * (self.down_until - self.down_since)))
 
     def note(self, kind: str, level: Level, **fields: object) -> None:
         """After the event has raised `level`."""

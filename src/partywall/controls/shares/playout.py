@@ -3,10 +3,11 @@
 Invariants:
 - A step's parts leave at the time that the buffer gives. The pool's go first, in the order of their requests.
 - A failed call is not shown until a probe has told whether the engine failed, or only that call.
-- An outage begins and ends on a grid of the clock, and is one event however many replies it ends. It lasts for the
-  delay of its level at least.
+- An outage begins on a grid of the clock, and is one event however many replies it ends. It lasts for the
+  delay of its level at least, and its length is rounded up.
 """
 
+import asyncio
 import heapq
 import itertools
 import random
@@ -163,6 +164,8 @@ class Playout:
             if self._must_stay_down:
                 continue  # A poll has found the outage during the probe.
             if self.is_down:
+                self.levels.round_the_outage_up()
+                await asyncio.sleep((self.levels.down_until - self.levels.now) / 1e6)
                 note("engine_back", backend=self._link.plan.name, rank=self._rank)
             self.is_down, self._heard_at = False, now()
             for reply in failed:

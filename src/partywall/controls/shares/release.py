@@ -13,6 +13,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from partywall.controls.padding.release import FIXED_ERRORS
+from partywall.controls.shares.core.constants import SHORTEST_ENGINE_LIMIT_SECONDS
 from partywall.controls.shares.core.jitter_buffer import slip_deadline
 from partywall.controls.shares.core.messages import MARKS_HEADER, Mark, Stamp, microseconds
 from partywall.controls.shares.core.prices import LATE_REQUEST_BITS, TURNED_AWAY_BITS, share_positions, share_slip_bits
@@ -238,7 +239,7 @@ class HeldRelease(Stamped, Release):
             self._record("end")
         elif self._state == "unheld":
             self._leave_at(now())
-        elif self._state == "sent" and now() <= self._kept:
+        elif self._state == "sent" and now() <= min(self._kept, self._sent + SHORTEST_ENGINE_LIMIT_SECONDS):
             self._leave_at(self._kept)
         elif self._state != "over":
             self._owe(TURNED_AWAY_BITS, "its answer was late")

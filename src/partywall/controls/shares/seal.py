@@ -1,4 +1,7 @@
-"""Write and read the messages of shares. All but marks are authenticated by the secret that both ends have."""
+"""Write and read the messages of shares. All but marks are authenticated by the secret that both ends have.
+
+A stamp is also encrypted, since an engine's error may quote it to a tenant, and its slot counts others' requests.
+"""
 
 import hmac
 from collections.abc import Callable
@@ -6,12 +9,15 @@ from functools import lru_cache
 from typing import TypeVar
 
 import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from partywall.controls.core.plugin import SECRET_VARIABLE
 from partywall.controls.shares.core.controller import Controller
 from partywall.controls.shares.core.messages import VERSION, Mark, Order, Stamp, Status
 
 T = TypeVar("T")
+_SLOT_DIGITS = 10
 
 
 class Seal:
@@ -19,8 +25,9 @@ class Seal:
 
     def __init__(self, secret: bytes) -> None:
         self._key = hmac.digest(secret, b"partywall shares %d" % VERSION, "sha256")
+        self._cipher = AESSIV(hmac.digest(self._key, b"stamps", "sha512"))
 
-    def close(self, message: Stamp | Order | Status) -> bytes:
+    def close(self, message: Order | Status) -> bytes:
         body = msgspec.json.encode(message)
         return b"%d %b %b" % (VERSION, self._code(type(message), body), body)
 
@@ -34,10 +41,14 @@ class Seal:
             raise ValueError(f"its {SECRET_VARIABLE} is not the same")
         return msgspec.json.decode(body, type=kind)
 
+    def write_stamp(self, stamp: Stamp) -> str:
+        filler = b" " * (_SLOT_DIGITS - len(str(stamp.slot)))
+        return self._cipher.encrypt(msgspec.json.encode(stamp) + filler, None).hex()
+
     def read_stamp(self, text: object) -> Stamp | None:
         try:
-            return self.open(Stamp, str(text).encode())
-        except ValueError:
+            return msgspec.json.decode(self._cipher.decrypt(bytes.fromhex(str(text)), None), type=Stamp)
+        except (ValueError, InvalidTag):
             return None
 
     def answer(self, controller: Controller, sealed: bytes, clock: Callable[[], int]) -> tuple[int, bytes]:

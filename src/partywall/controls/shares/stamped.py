@@ -17,7 +17,7 @@ class Stamped(Sink, ABC):
 
     def __init__(self, seal: Seal, stamp: Stamp) -> None:
         self.stamp = stamp
-        self.engine_fields = {"vllm_xargs": {FIELD: seal.close(stamp).decode()}}
+        self.engine_fields = {"vllm_xargs": {FIELD: seal.write_stamp(stamp)}}
 
     @abstractmethod
     def mark(self, mark: Mark) -> None:

@@ -48,6 +48,8 @@ PAUSE_PATIENCE = 1_000_000
 DELAY_OUTCOMES = 64
 """Of a stall or a pause: 32 attempts, of which the last is years away, and whether the step before was late too."""
 OUTAGE_GRID, SHORTEST_OUTAGE = 250_000, 1_000_000
+OUTAGE_GROWTH, LONGEST_OUTAGE_STEP = 0.25, 60_000_000
+"""After its delay, each time at which an outage may end is later by this part of its length, and by this at most."""
 WATCH_SECONDS, SILENCE_SECONDS, LONGEST_FREEZE_SECONDS = 1.0, 2.0, 12.0
 OFFSET_UNIT_SECONDS, OFFSETS, FASTEST_DRIFT = 0.002, 1 << 15, 500e-6
 FREE_PART, SPARE_EVENTS, FEWEST_EVENTS, MOST_DOUBLINGS = 0.25, 3, 4, 32
@@ -61,3 +63,5 @@ DISPATCH_ATTEMPTS = 32
 """For a late request or hang-up in the scheduler. The last is months away."""
 SLIP_ATTEMPTS, FIRST_SLIP_SECONDS, SLIP_GROWTH = 64, 0.1, 1.3
 """The times at which a reply that has slipped can end."""
+SHORTEST_ENGINE_LIMIT_SECONDS = 1.0
+"""A later refusal may come from one of the API server's time limits, which others' load can decide."""

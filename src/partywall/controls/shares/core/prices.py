@@ -9,8 +9,11 @@ from partywall.controls.core.prices import ENDINGS, SLIP_WEIGHT
 from partywall.controls.shares.core.constants import (
     DELAY_OUTCOMES,
     DISPATCH_ATTEMPTS,
+    LONGEST_OUTAGE_STEP,
     OFFSETS,
     OUTAGE_GRID,
+    OUTAGE_GROWTH,
+    SHORTEST_OUTAGE,
     SLIP_ATTEMPTS,
 )
 
@@ -42,5 +45,7 @@ def delay_choices(shortest_step: float, period: int) -> float:
 
 
 def outage_choices(shortest_step: float, period: int) -> float:
-    """For one outage: its time, and the last step that left. For one correction: its time, and the new offset."""
-    return math.ceil(period / OUTAGE_GRID) * (math.ceil(period / shortest_step) + OFFSETS)
+    """For one outage: its time, the last step that left, and its end. For a correction: its time, and the offset."""
+    growing = math.log(LONGEST_OUTAGE_STEP / OUTAGE_GROWTH / SHORTEST_OUTAGE, 1 + OUTAGE_GROWTH)
+    ends = 2 + math.ceil(growing + period / LONGEST_OUTAGE_STEP)
+    return math.ceil(period / OUTAGE_GRID) * (math.ceil(period / shortest_step) * ends + OFFSETS)
