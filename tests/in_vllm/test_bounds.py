@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import pytest
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.layers.quantization.utils import w8a8_utils
 from vllm.sampling_params import SamplingParams, SamplingType, StructuredOutputsParams
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
@@ -138,18 +137,21 @@ def test_a_name_that_vllm_has_dropped_stops_the_engine(kind, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("method", "has_experts", "is_refused"),
+    ("method", "has_experts", "is_alone"),
     [
-        (Fp8Config(True, "dynamic"), True, True),
+        (None, True, True),
         (Fp8Config(True, "dynamic"), False, False),
+        (Fp8Config(True, "static"), False, True),
         (Fp8Config(True, "static"), True, False),
-        (Fp8Config(True, "dynamic", weight_block_size=[128, 128]), True, False),
+        (Fp8Config(True, "dynamic", weight_block_size=[128, 128]), False, True),
+        (SimpleNamespace(get_name=lambda: "auto_awq", online_quantization_config=None), False, True),
+        (SimpleNamespace(get_name=lambda: "auto_awq", online_quantization_config=object()), False, False),
+        (SimpleNamespace(get_name=lambda: "a method of next year's"), False, False),
     ],
 )
-def test_only_a_scale_for_the_whole_batch_is_refused(method, has_experts, is_refused, monkeypatch):
-    monkeypatch.setattr(w8a8_utils, "cutlass_fp8_supported", lambda: True)
+def test_only_a_listed_quantisation_lets_passes_be_joined(method, has_experts, is_alone):
     config = SimpleNamespace(quant_config=method, model_config=SimpleNamespace(is_moe=has_experts))
-    assert internals.has_one_scale_for_the_batch(config) is is_refused
+    assert internals.scales_each_row_alone(config) is is_alone
 
 
 @pytest.mark.parametrize("has_shares", [False, True])

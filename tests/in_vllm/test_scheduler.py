@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 from vllm.config import AttentionConfig
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -235,7 +234,6 @@ def test_the_control_port_answers_only_to_the_secret(engine):
         ("speculative_config", "method", "suffix", "suffix"),
         ("scheduler_config", "max_num_queued_reqs", 0, "--max-num-queued-reqs"),
         ("scheduler_config", "max_num_queued_tokens", 1000, "--max-num-queued-tokens"),
-        (None, "quant_config", Fp8Config(True, "dynamic"), "one dynamic scale"),
         ("model_config", "runner_type", "pooling", "pooling"),
     ],
 )

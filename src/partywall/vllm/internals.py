@@ -31,6 +31,7 @@ from partywall.vllm.settings import CannotIsolate
 RELEASE: tuple[int, ...] = tuple(vllm.__version_tuple__[:2])
 FIRST_RUNNER = "vllm.v1.worker.gpu_model_runner"
 _STOP_CONTEXT_TOKENS = 32
+_WEIGHTS_ONLY = ("auto_awq", "auto_gptq")
 
 
 def _names(text: str, since: tuple[int, int] = (0, 0), before: tuple[int, int] = (1 << 30, 0)) -> list[str]:
@@ -45,6 +46,8 @@ KEEPS_DRAFTS_BY_REQUEST = RELEASE >= (0, 36)
 """Before that, a worker can give the scheduler only the drafts of its latest pass."""
 SAMPLER_CAN_BE_INVARIANT = RELEASE >= (0, 36)
 """Before that, top-p changes its whole algorithm with the size of the batch."""
+COMPILES_WITH_A_GIVEN_BACKEND = RELEASE >= (0, 36)
+"""Before that, an engine has one grammar backend, which its manager holds."""
 _CLIP = "_clip_prefill_chunk_end" if RELEASE >= (0, 36) else "_reserve_prefill_lookahead"
 NAMES = {
     "configuration": [
@@ -84,6 +87,7 @@ NAMES = {
     "top-p kernels": _names("num_splits", since=(0, 36)),
     "xgrammar": _names("TokenizerInfo.from_huggingface"),
     "xgrammar backend": _names("_filter_special_tokens", since=(0, 36)),
+    "grammar manager class": _names("_create_grammar"),
     "grammar manager": _names("grammar_init _use_async_grammar_compilation"),
     "grammar manager with a tokenizer": _names("tokenizer"),
     "request": [
@@ -373,51 +377,21 @@ def promises_invariance(config: Any, kv_cache: Any) -> bool:
         and config.model_config.logprobs_mode.startswith("raw_")
         and (backend == "TRITON_ATTN" or (backend == "FLASH_ATTN" and attention.flash_attn_version == 2))
         and not (attention.backend_per_kind or config.speculative_config or kv_cache.has_mamba_layers)
-        and not (config.model_config.is_moe and config.quant_config)
+        and scales_each_row_alone(config)
     )
 
 
-def has_one_scale_for_the_batch(config: Any) -> bool:
-    """Whether activations are quantised by their largest value over all the requests in a step."""
+def scales_each_row_alone(config: Any) -> bool:
+    """Whether the quantisation is known never to scale one request's activations by another's largest value."""
     if not (method := config.quant_config):
-        return False
-    name, has_experts = method.get_name(), config.model_config.is_moe
-    if name == "compressed-tensors":
-        inputs = [scheme.get("input_activations") for scheme in method.target_scheme_map.values()]
-        return has_experts and any(each and each.dynamic and each.strategy == "tensor" for each in inputs)
-    if name == "quark":
-        return _has_a_dynamic_tensor_scale(method.quant_config)
-    if not (_is_dynamic_fp8(method) or _is_dynamic_fp8(method.online_quantization_config)):
-        return False
-    from vllm.model_executor.layers.quantization.utils.w8a8_utils import cutlass_fp8_supported
-
-    # Dense layers have a scale for each token if CUTLASS runs them, and experts if vLLM is batch-invariant.
-    experts_by_token = envs.VLLM_BATCH_INVARIANT and RELEASE >= (0, 36)
-    return (has_experts and not experts_by_token) or not cutlass_fp8_supported()
-
-
-def _is_dynamic_fp8(method: Any) -> bool:
-    if method and method.get_name() == "fp8":
-        return method.activation_scheme == "dynamic" and method.weight_block_size is None
-    if not (method and method.get_name() == "online"):
-        return False
-    from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8DynamicTensorSym, kFp8StaticTensorSym
-
-    specs = filter(None, [method.args.linear, method.args.moe, *(method.args.targets or {}).values()])
-    return any(
-        spec in ("fp8", "fp8_per_tensor")
-        if isinstance(spec, str)
-        else spec.weight == kFp8StaticTensorSym or spec.activation == kFp8DynamicTensorSym
-        for spec in specs
-    )
-
-
-def _has_a_dynamic_tensor_scale(settings: Any) -> bool:
-    """In Quark's settings, at any depth."""
-    if isinstance(settings, dict) and settings.get("is_dynamic") and settings.get("qscheme") == "per_tensor":
         return True
-    inner = settings.values() if isinstance(settings, dict) else settings if isinstance(settings, list) else ()
-    return any(map(_has_a_dynamic_tensor_scale, inner))
+    if (
+        config.model_config.is_moe
+        or method.get_name() not in (*_WEIGHTS_ONLY, "fp8")
+        or method.online_quantization_config
+    ):
+        return False
+    return method.get_name() != "fp8" or method.activation_scheme == "static" or method.weight_block_size is not None
 
 
 def longest_beside_drafts(config: Any) -> int:

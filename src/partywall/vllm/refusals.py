@@ -57,11 +57,6 @@ def _shared(config: Any, kv_cache: Any) -> Iterator[str]:
         yield "outputs that are held back for several steps, since each needs its own mark (--stream-interval)"
     if limits.max_num_queued_reqs is not None or limits.max_num_queued_tokens is not None:
         yield "a limit that counts all tenants' requests together (--max-num-queued-reqs, --max-num-queued-tokens)"
-    if internals.has_one_scale_for_the_batch(config):
-        yield (
-            "quantisation with one dynamic scale for the whole batch, which lets one request's content move another's "
-            "output (use a checkpoint with scales that are static, by block or by token)"
-        )
     if not internals.uses_the_second_runner(config):
         yield from _shared_in_the_first_runner(config, kv_cache)
     if not config.scheduler_config.enable_chunked_prefill:
