@@ -4,7 +4,7 @@ serving_isolation_policy:
     cross_tenant_prefix_sharing: false_for_sensitive
   scheduling:
     sensitive_tenants: isolated_batches
-    ordering_leak_mitigation: true
+    ordering_leak_mitigation: bursts
     window: 5s  # Replace the times with what `partywall calibrate` proposes.
     shared_window: 15s
     lanes: 2

@@ -25,7 +25,7 @@ from partywall.policy.loading import load_policy
 from partywall.report.files import read_report
 from tests.support.processes import partywall, write_policy
 from tests.support.shares import SECRET, engine, shares_policy
-from tests.support.world import chat, plan_of, policy, world
+from tests.support.world import chat, merged, plan_of, policy, world
 
 FOLDER = Path(__file__).parent / "data/format-1"
 POLICY = YAML(typ="safe").load(FOLDER / "policy.yaml")
@@ -86,7 +86,8 @@ def test_the_valkey_ledger_keeps_every_account(needs_valkey, tmp_path):
 async def test_a_gateway_goes_on_with_the_same_salt_and_what_is_left_of_the_quota(tmp_path, monkeypatch):
     monkeypatch.setenv("CLINIC_KEY", "the-key-of-the-clinic")
     restore_sqlite(tmp_path)
-    async with world(POLICY, tmp_path) as w:
+    rules = merged(POLICY["serving_isolation_policy"], caching={"reuse_across_turns": True})
+    async with world(POLICY | {"serving_isolation_policy": rules}, tmp_path) as w:
         assert [(await w.send("blog", chat())).status for _ in range(2)] == [200, 429]
         assert [request["cache_salt"] for request in w.received()] == [BLOGS_SALT]
 

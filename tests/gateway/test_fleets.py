@@ -78,7 +78,7 @@ async def test_the_leaky_twin_with_one_probe_opens_leaky_replicas(monkeypatch):
 async def test_one_leaky_replica_among_those_declared_is_found(routing):
     app = fleet(4, routing)
     app.replicas[2] = SimApp(SimSettings(**LEAKY))
-    assert await findings(app, 10, replicas=4) == {Finding.LEAKS}
+    assert await findings(app, 10, replicas=4, router_follows="prompts") == {Finding.LEAKS}
 
 
 class Unequal(Fleet):
@@ -153,7 +153,7 @@ async def test_a_leak_that_was_seen_outlasts_a_rejected_canary():
     large = itertools.count()
     engine = losing_the_salt(lambda body, _: len(body) > 500_000)
     app = rejecting(lambda body: len(body) > 500_000 and next(large) >= 2, engine)
-    async with world(policy(backends=[backend(check_every="100d", replicas=2)])) as w:
+    async with world(policy(backends=[backend(check_every="100d", replicas=2, router_follows="load")])) as w:
         w.engines["main"].app = app
         assert await SaltCheck(Sender(w.backend(), CHAT, "simulated"), opening=True).run() is Finding.LEAKS_WHEN_LARGE
 

@@ -15,7 +15,7 @@ from partywall.wire.routes import DIALECTS
 from tests.gateway.test_reloads import hanging
 from tests.support.world import PACED, backend, chat, merged, plan_of, policy, world
 
-OFTEN = policy(backends=[backend(check_every="2s")])
+OFTEN = policy(backends=[backend(check_every="2s", pass_lasts="30m")])
 
 
 class Refusing(SimApp):
@@ -36,7 +36,7 @@ async def test_only_a_pass_opens_a_route_and_a_leak_costs_three_in_a_row(caplog)
             engine.close_all("a test") if event == "restart" else engine.record("chat", event)
             if event == "leak" or (has_leaked and event != "pass"):
                 owed, has_leaked = 3, True
-            elif event == "restart":
+            elif event in ("restart", "expiry"):
                 owed = 1
             elif event == "pass":
                 owed = max(0, owed - 1)

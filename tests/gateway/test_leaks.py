@@ -62,7 +62,7 @@ async def test_short_canaries_do_not_reopen_a_route_that_long_ones_closed():
         await asyncio.sleep(90)
         assert await status(w) == 503
         longest_salted = float("inf")
-        await asyncio.sleep(90)
+        await asyncio.sleep(120)
         assert await status(w) == 200
 
 

@@ -119,7 +119,7 @@ async def test_a_heavy_request_reaches_the_engine_as_a_light_one_would(settings)
             assert (await w.send("victim", chat(text, cache_salt="mine", stop=["a" * 5000]))).status == 200
         light, heavy = w.received()
     heavy["messages"][-1]["content"] = heavy["messages"][-1]["content"].rstrip("x")
-    assert heavy == light
+    assert heavy | {"seed": 0} == light | {"seed": 0}
     assert "mine" not in light.values()
 
 

@@ -67,7 +67,8 @@ async def test_nothing_that_a_client_writes_changes_its_partition():
                 _, sent_headers, sent = w.engines["main"].sent[-1]
                 assert (sent_headers, other.encode() in sent) == ({}, False)
         assert served == len(w.received()) > 150
-        assert all(request.keys() & set(STEERING) == {"cache_salt"} for request in w.received())
+        assert all(request.get("vllm_xargs", {}).keys() <= {"partywall_seed"} for request in w.received())
+        assert all(request.keys() & set(STEERING) - {"vllm_xargs"} == {"cache_salt"} for request in w.received())
         assert {request["cache_salt"] for request in w.received()} == {own}
 
 

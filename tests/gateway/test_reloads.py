@@ -9,6 +9,7 @@ from partywall.net.clock import now
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from partywall.wire.routes import DIALECTS
+from tests.support.fleet import Fleet
 from tests.support.scripted import Scripted
 from tests.support.world import PACED, WINDOWS, backend, chat, policy, tenant, world
 
@@ -107,7 +108,7 @@ async def test_a_reload_does_not_forgive_a_leak():
 
 @pytest.mark.parametrize("change", [{"canary_kb": 2}, {"replicas": 2}, {"name": "renamed"}, {"models": ["simulated"]}])
 async def test_an_engine_serves_without_a_break_through_a_change_of_its_settings(change):
-    async with world(policy()) as w:
+    async with world(policy(), main=Fleet(2, "in turn")) as w:
         engine, changed = w.backend(), backend() | change
         await w.reload(policy(backends=[changed]))
         for _ in range(30):

@@ -56,7 +56,10 @@ async def test_a_refusal_names_its_cause(path, body, status, words):
 
 
 async def test_unsalted_caches_are_kept_from_sensitive_tenants_and_a_media_uuid_from_everyone():
-    async with world(policy({"scheduling": {"sensitive_tenants": "shared"}}, sensitive=True)) as w:
+    document = policy(
+        {"scheduling": {"sensitive_tenants": "shared"}}, sensitive=True, backends=[backend(engine="sglang")]
+    )
+    async with world(document) as w:
         for body in (chat(tools=TOOLS), chat(response_format={"type": "json_object"}), image("data:,x", uuid="chosen")):
             assert [(await w.send(who, body)).status for who in ("victim", "prober")] == [400, 200]
         assert "chosen" not in json.dumps(w.received())

@@ -11,6 +11,7 @@ from tests.support.virtual import run
 from tests.support.world import PACED, WINDOWS, backend, chat, policy, world
 
 PROTECTED = {"shares": shares_policy(), "windows": policy(WINDOWS, sensitive=True), "pacing": policy(PACED)}
+PROTECTED["a partition alone"] = policy()
 
 
 @pytest.fixture(autouse=True)
@@ -35,8 +36,9 @@ def test_sampled_text_does_not_follow_another_tenants_tokens(control, fields):
     assert [first, second] == texts(PROTECTED[control], 7, **fields) and first != second
 
 
-def test_the_leaky_twin_has_a_partition_alone():
-    assert texts(policy(), 3) != texts(policy(), 7)
+def test_the_leaky_twin_adds_no_seeds():
+    document = policy({"requests": {"add_seeds": False}})
+    assert texts(document, 3) != texts(document, 7)
 
 
 @pytest.mark.parametrize("control", PROTECTED)

@@ -187,9 +187,10 @@ async def test_an_engine_is_tried_in_the_slot_of_the_tenant_whose_request_failed
         assert len(slots) == 2 and len(set(slots)) == 1
 
 
-def test_with_one_replica_of_four_holding_the_shares_ordinary_tenants_hardly_notice():
+def test_with_one_private_replica_of_four_ordinary_tenants_hardly_notice():
     async def median_reply(has_shares):
         document = shares_policy(dict.fromkeys(["victim", "other", "third"], "10%"), scheduling={"lanes": 256})
+        document["backends"][0]["tenants"] = ["victim", "other", "third"]
         document["backends"] += [backend(name=name) for name in NAMES]
         if not has_shares:
             document = policy({"scheduling": {"lanes": 256}}, backends=[backend(name=n) for n in ("main", *NAMES)])

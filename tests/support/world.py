@@ -28,6 +28,7 @@ from tests.support.virtual import MemoryTransport
 EPOCH = 1_800_000_000.0
 CHAT = "/v1/chat/completions"
 FAST = {"quantum": "5ms", "first_token": "40ms", "per_prompt_kb": "15ms", "per_token": "10ms", "round_frames": 2}
+FAST |= {"pad_until": "deadline"}
 PACED = {
     "scheduling": {"sensitive_tenants": "shared", "lanes": 3, "max_prompt_kb": 2, "max_tokens": 64},
     "timing": FAST | {"pad_to_quantum": "all_requests", "first_token": "100ms", "per_token": "15ms"},

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from partywall.errors import UserError
 from partywall.gateway.engine.adapters import ADAPTERS
+from partywall.gateway.engine.adapters.adapter import SPECULATION
 from partywall.net.address import Address
 from partywall.net.client import Client
 from partywall.net.response import NetworkError
@@ -21,6 +22,15 @@ from partywall.wire.shape import object_or_empty
 
 ENGINE_KEY_VARIABLE = "PARTYWALL_ENGINE_KEY"
 _USUAL_PERCENT, _MOST_PERCENT, _USUAL_TOKEN_MS = 10, 60, 7
+_SHARED_DRAFTS = (
+    "The engine does not show that each request's drafts are its own, and shared drafts give away other tenants' text. "
+    "If it does not speculate, pass --speculation none. If docs/engines.md lists its drafter as private, pass "
+    "--speculation private"
+)
+_NO_PLUGIN = (
+    "WARNING: a tenant can tell which schemas and tools the others use, since no request can salt vLLM's grammar "
+    "cache. To close that, install Partywall in vLLM's environment, restart vLLM, and give the backend `plugin: true`."
+)
 _TEMPLATE = """\
 # `partywall check` says what this policy leaves open; `partywall calibrate` measures its times.
 serving_isolation_policy:
@@ -32,7 +42,7 @@ serving_isolation_policy:
     ordering_leak_mitigation: bursts
   timing:
     pad_to_quantum: sensitive_requests
-    speculative_decoding: off_for_sensitive
+    speculative_decoding: {drafts}
   metering:
     per_tenant_query_quota: enforced  # 100,000 requests a day
     leakage_budget_bits: defined  # 10,000 bits a day; or give a number
@@ -48,7 +58,7 @@ _TENANT = """\
     keys: [{{sha256: "{digest}"}}]"""
 
 
-async def _describe(address: Address, named: str | None) -> dict[str, object]:
+async def _describe(address: Address, named: str | None, speculation: str | None) -> dict[str, object]:
     key = os.environ.get(ENGINE_KEY_VARIABLE, "").strip()
     client, headers = Client(address), {"authorization": f"Bearer {key}"} if key else {}
 
@@ -66,8 +76,13 @@ async def _describe(address: Address, named: str | None) -> dict[str, object]:
     engine = named or ("vllm" if found == SIMULATED else found if found in ADAPTERS else "openai")
     backend: dict[str, object] = {"url": str(address), "engine": engine}
     facts = await ADAPTERS[engine](Backend.model_validate({"name": "main", **backend})).inspect(get)
-    speculation = None if facts.speculation == "none" else facts.speculation
-    optional = {"slots": facts.slots, "speculation": speculation, "api_key": key and {"env": ENGINE_KEY_VARIABLE}}
+    speculation = speculation or ("shared_pool" if facts.may_share_drafts else facts.speculation)
+    optional = {
+        "slots": facts.slots,
+        "speculation": speculation != "none" and speculation,
+        "plugin": facts.has_plugin,
+        "api_key": key and {"env": ENGINE_KEY_VARIABLE},
+    }
     return backend | {name: value for name, value in optional.items() if value}
 
 
@@ -124,10 +139,12 @@ def _advice_on_shares(urls: list[str], sensitive: int, shares: bool) -> list[str
     ]
 
 
-async def _backend_at(url: str, tenants: int, secret_prefix: bool, named: str | None) -> dict[str, object]:
+async def _backend_at(
+    url: str, tenants: int, secret_prefix: bool, named: str | None, speculation: str | None
+) -> dict[str, object]:
     address = Address.parse(url)
     try:
-        backend = await _describe(address, named)
+        backend = await _describe(address, named, speculation)
     except NetworkError as error:
         raise UserError(f"{address}: {error}") from None
     engine = str(backend["engine"])
@@ -149,6 +166,7 @@ async def write_starter(
     secret_prefix: bool,
     shares: bool,
     named: str | None = None,
+    speculation: str | None = None,
 ) -> Starter:
     """Of several engines, the last is kept for the sensitive tenants."""
     tenants, sensitive = list(dict.fromkeys([*sensitive, *tenants])), list(dict.fromkeys(sensitive))
@@ -156,9 +174,11 @@ async def write_starter(
         raise UserError("a tenant's name may hold only letters, digits and . _ @ -")
     if named and named not in ADAPTERS:
         raise UserError(f"--engine takes one of {', '.join(ADAPTERS)}")
+    if speculation not in (None, *SPECULATION):
+        raise UserError(f"--speculation takes one of {', '.join(SPECULATION)}")
     if len({str(Address.parse(url)) for url in urls}) < len(urls):
         raise UserError("one engine's URL is given twice")
-    backends = [await _backend_at(url, len(tenants), secret_prefix, named) for url in urls]
+    backends = [await _backend_at(url, len(tenants), secret_prefix, named, speculation) for url in urls]
     names = ["main", *(f"replica-{number}" for number in range(2, 1 + len(urls)))]
     engine, is_private = str(backends[-1]["engine"]), len(urls) > 1 and bool(sensitive)
     if is_private and len(sensitive) == len(tenants):
@@ -172,6 +192,10 @@ async def write_starter(
         isolation = "sensitive_tenants: shares  # before a tenant is made sensitive, the backend needs `control`"
     if shares:
         backends[-1]["control"], isolation = _usual_control(urls), "sensitive_tenants: shares"
+    if shares and backends[-1].get("speculation") == "shared_pool" and not speculation:
+        backends[-1]["speculation"] = "private"  # The scheduler does not start with a drafter that shares.
+    if sensitive and backends[-1].get("speculation") == "shared_pool":
+        raise UserError(f"no sensitive tenant can use {urls[-1]}. {_SHARED_DRAFTS}")
     if shares and not is_private:
         isolation += (
             f"\n    share: {_percent_each(len(sensitive)):.2g}%  # each sensitive tenant's; the rest is the pool"
@@ -179,6 +203,8 @@ async def write_starter(
     keys = {name: new_key() for name in tenants}
     text = _TEMPLATE.format(
         isolation=isolation,
+        # Without a share, a sensitive tenant cannot be spared the drafts.
+        drafts="padded" if sensitive and backends[-1].get("speculation") and not shares else "off_for_sensitive",
         backends="\n".join(
             "\n".join([f"  - name: {name}", *(f"    {key}: {json.dumps(value)}" for key, value in backend.items())])
             for name, backend in zip(names, backends, strict=True)
@@ -198,4 +224,9 @@ async def write_starter(
             file.write(text)
     except OSError as error:
         raise UserError(f"cannot create {path}: {error.strerror}") from None
-    return Starter(engine, keys, _advice_on_shares(urls, len(sensitive), shares) if engine == "vllm" else [])
+    advice = _advice_on_shares(urls, len(sensitive), shares) if engine == "vllm" else []
+    if any(each.get("speculation") == "shared_pool" for each in backends):
+        advice.append(f"WARNING: the policy has `speculation: shared_pool`. {_SHARED_DRAFTS}.")
+    if any(each["engine"] == "vllm" and not (each.get("plugin") or each.get("control")) for each in backends):
+        advice.append(_NO_PLUGIN)
+    return Starter(engine, keys, advice)

@@ -21,6 +21,9 @@ def init(
         bool, Option("--shares", help="On vLLM: give each sensitive tenant a part of the engine.")
     ] = False,
     engine: Annotated[str | None, Option(help="The engine that the server behaves as. [default: detected]")] = None,
+    speculation: Annotated[
+        str | None, Option(metavar="none|private|shared_pool", help="Whose drafts it uses. [default: detected]")
+    ] = None,
     secret_prefix: Annotated[
         bool, Option("--secret-prefix", help="Where the engine has no partition, start each prompt with a secret.")
     ] = False,
@@ -32,7 +35,8 @@ def init(
     from partywall.gateway.engine.adapters import ADAPTERS
 
     tenants = tenant or ["alpha", "beta"]
-    engine, keys, advice = uvloop.run(write_starter(urls, out, tenants, sensitive or [], secret_prefix, shares, engine))
+    starter = write_starter(urls, out, tenants, sensitive or [], secret_prefix, shares, engine, speculation)
+    engine, keys, advice = uvloop.run(starter)
     typer.echo(f"Found {engine}, and wrote {out}. It holds only digests of these keys, so save them now:")
     for name, key in keys.items():
         typer.echo(f"  {name}: {key}")

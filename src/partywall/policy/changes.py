@@ -33,7 +33,8 @@ def keeps_health(running: BackendPlan, new: BackendPlan) -> bool:
         config = backend.config
         # An address that passes from one name to another may have passed to another engine.
         host = Address.parse(backend.declared_url or config.url).host
-        return host, config.engine, config.secret_prefix, config.prefix_cache, config.slots, config.ranks
+        caches = config.secret_prefix, config.prefix_cache, config.router_follows, config.first_tier_tokens
+        return host, config.engine, *caches, config.slots, config.ranks
 
     asks_more = new.partitioned and not (running.partitioned and running.expects_reuse == new.expects_reuse)
     return shown(running) == shown(new) and not asks_more

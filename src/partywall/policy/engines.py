@@ -19,12 +19,14 @@ class Abilities:
     """Tokenising uses no cache, so it is here wherever the engine has it."""
     unsalted_caches: bool = True
     routes: tuple[str, ...] = _ALL
+    one_random_stream: bool = True
+    """Whether all requests without a seed may draw from one."""
 
 
 ABILITIES = {
     "vllm": Abilities("salt", _ALL),
     "sglang": Abilities("salt", _TEXT_ROUTES),
-    "llama.cpp": Abilities("slot", _TEXT_ROUTES, unsalted_caches=False),
-    "ollama": Abilities(None, PREFIXED_ROUTES),
+    "llama.cpp": Abilities("slot", _TEXT_ROUTES, unsalted_caches=False, one_random_stream=False),
+    "ollama": Abilities(None, PREFIXED_ROUTES, one_random_stream=False),
     "openai": Abilities(None, PREFIXED_ROUTES),
 }

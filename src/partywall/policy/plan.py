@@ -22,8 +22,6 @@ from partywall.wire.overrides import FieldRules
 from partywall.wire.routes import TOKENISING_ROUTES
 
 Charge = Literal["free", "slips", "declared"]
-Openness = tuple[Literal["closed", "bounded", "open"], str]
-"""What others can learn of a tenant through one channel, and why."""
 SHARED_TURN = ""
 MASKED_MAX_TOKENS = 1024
 # On a private replica only canaries use the pool. While the clock follows the pool, the shares get its idle time too.
@@ -77,6 +75,12 @@ class TenantPlan:
         return self.paced or (self.sensitive and self.rules.timing.pad_to_quantum == "sensitive_requests")
 
     @cached_property
+    def pads_to_deadline(self) -> bool:
+        timing = self.rules.timing
+        needs_deadlines = self.masked or timing.speculative_decoding == "padded"
+        return timing.pad_until == "deadline" or (timing.pad_until == "auto" and needs_deadlines)
+
+    @cached_property
     def turn(self) -> str:
         isolated = self.sensitive and self.rules.scheduling.sensitive_tenants == "isolated_batches"
         return self.name if isolated else SHARED_TURN
@@ -119,12 +123,11 @@ class TenantPlan:
         return self.masked
 
     def bytes_in_flight(self, even_share: int) -> tuple[int, int]:
-        """Its own part of the gateway's memory, and its limit. One that must not see others' load never borrows."""
+        """Its own part of the gateway's memory, and its limit. A masked or sensitive tenant never borrows."""
         limit = int(self.rules.limits.in_flight_mb * (1 << 20))
         if self.masked:
             limit = min(limit, max(even_share, 2 * self.lanes * self.max_bytes))
-        has_its_own = self.masked or (self.follows_ticks and self.share != POOL)
-        return limit if has_its_own else min(limit, even_share), limit
+        return limit if self.masked or self.sensitive else min(limit, even_share), limit
 
     @cached_property
     def lanes(self) -> int:
@@ -386,6 +389,11 @@ class BackendPlan:
         return (self.masked or self.has_shares) and not self.dedicated
 
     @cached_property
+    def adds_seeds(self) -> bool:
+        is_wanted = self.rules.requests.add_seeds and self.abilities.one_random_stream and not self.dedicated
+        return self.hides_load or is_wanted
+
+    @cached_property
     def takes_flagged(self) -> bool:
         return self.config.speculation == "none" and (self.partitioned or self.dedicated)
 
@@ -424,11 +432,16 @@ class BackendPlan:
         }
 
     def refuses_unsalted(self, tenant: TenantPlan, flagged: bool = False) -> bool:
-        """Whether tools, structured output and images would put this request in a cache that others share."""
+        """Whether this request must stay out of the engine's caches that no salt covers."""
         rule = tenant.rules.caching.unsalted_caches
         protected = rule == "refused" or (rule == "refused_for_sensitive" and (tenant.sensitive or flagged))
         has_its_own = self.dedicated or tenant.name in self.shares
         return protected and self.abilities.unsalted_caches and not has_its_own
+
+    def has_slots_apart(self, turn: str, slots: range | None, total: int) -> bool:
+        """Whether no tenant of another turn can overwrite these slots."""
+        allotted = self.allot_slots(total)
+        return all(allotted[member.name] != slots for member in self.members if member.turn != turn)
 
     def allot_slots(self, total: int) -> dict[str, range]:
         """Each member's slots. Those that stay with one cache owner also close eviction."""

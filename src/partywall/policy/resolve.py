@@ -177,7 +177,7 @@ def _tenant_problems(tenant: TenantPlan, i: int, policy: Policy) -> Iterator[Pro
     if tenant.sensitive and rules.timing.speculative_decoding == "padded" and not tenant.padded:
         yield at("timing", "speculative_decoding"), "padded needs pad_to_quantum, which is none"
     if rules.timing.pad_until == "reply" and (tenant.paced or rules.timing.speculative_decoding == "padded"):
-        yield at("timing", "pad_until"), "must be deadline with all_requests or `speculative_decoding: padded`"
+        yield at("timing", "pad_until"), "cannot be reply with all_requests or `speculative_decoding: padded`"
     if tenant.paced and rules.caching.show_cache_counters:
         yield at("caching", "show_cache_counters"), "would tell a paced tenant what its deadlines hide"
     if tenant.padded and rules.requests.logprobs:
@@ -218,6 +218,8 @@ def _backend_problems(backend: BackendPlan, i: int) -> Iterator[Problem]:
         yield ("backends", i, "replicas"), "a slot is of one llama-server; make each replica a backend of its own"
     if config.ranks and config.engine not in ("vllm", "sglang"):
         yield ("backends", i, "ranks"), f"{config.engine} has no data-parallel ranks that a request can name"
+    if config.plugin and config.engine != "vllm":
+        yield ("backends", i, "plugin"), "only vLLM has one"
     if config.slots and (shortage := backend.shortage(config.slots)):
         yield ("backends", i, "slots"), shortage
     if config.discover and (backend.masked or Address.parse(config.url).tls):

@@ -8,8 +8,11 @@ from partywall.policy.values import Amount, Count, Duration, DurationOrZero, Fie
 from partywall.wire.overrides import reason_not_to_pass
 
 DAY = 86400.0
+_LEAST_DEFINED_BITS, _DEFINED_BITS_PER_REQUEST = 10_000.0, 0.1
 SHARED_KEYS = {
     "cross_tenant_prefix_sharing",
+    "reuse_across_turns",
+    "add_seeds",
     "shared_window",
     "guard",
     "lending",
@@ -30,7 +33,9 @@ class Caching(Section):
     show_cache_counters: bool = False
     """Pass on `cached_tokens`. Even a tenant's own misses reveal eviction."""
     unsalted_caches: Literal["refused_for_sensitive", "allowed", "refused"] = "refused_for_sensitive"
-    """Tools, structured output and images, on shared engines whose grammar and media caches take no salt."""
+    """Tools, structured output and images, where they would use a cache of a shared engine that no salt covers."""
+    reuse_across_turns: bool = False
+    """Under windows, keep a tenant's cache from one turn to the next. What it loses then shows the others' work."""
 
 
 class Scheduling(Section):
@@ -44,8 +49,8 @@ class Scheduling(Section):
     """Let steps follow the pool's work, so the sensitive tenants learn the pool's load. False fixes the tick."""
     batches: Literal["auto", "apart", "together"] = "auto"
     """Whether a share has forward passes of its own. `auto`: yes, unless the engine is shown to be batch-invariant."""
-    ordering_leak_mitigation: bool | Literal["bursts"] = True
-    """A tenant's replies start in the order it sent them. `bursts`: only those sent within one quantum."""
+    ordering_leak_mitigation: bool | Literal["bursts"] = "bursts"
+    """Replies start in the order of their requests: those sent within one quantum, or with `true` all of them."""
     window: Duration = 5.0
     """A sensitive tenant's turn."""
     shared_window: Duration = 15.0
@@ -67,8 +72,8 @@ class Scheduling(Section):
 class Timing(Section):
     pad_to_quantum: Literal["sensitive_requests", "none", "all_requests"] = "sensitive_requests"
     """`sensitive_requests` pads against a watcher; `all_requests` also paces against a co-tenant."""
-    pad_until: Literal["deadline", "reply"] = "deadline"
-    """`reply` ends padding with the reply, so a cache hit keeps its speed, and a watcher sees how long it took."""
+    pad_until: Literal["auto", "deadline", "reply"] = "auto"
+    """`reply` ends padding with the reply. `auto` is `deadline` under windows, pacing or padded speculation."""
     speculative_decoding: Literal["off_for_sensitive", "padded", "allowed"] = "off_for_sensitive"
     """Whether a sensitive tenant may use a backend with `speculation: private`."""
     quantum: Duration = 0.05
@@ -107,7 +112,7 @@ class Metering(Section):
     """`enforced` is 100,000 requests a day."""
     rate_limit: RateLimit | None = None
     leakage_budget_bits: Literal["defined", "none"] | Amount = "defined"
-    """`defined` is 10,000 bits."""
+    """`defined` is a tenth of a bit for each request of the quota, and 10,000 bits at least."""
     leakage_period: Duration = DAY
     bits_per_query: Amount | FromReport = 1.0
     """The estimated cost of an unmasked query beside a sensitive tenant."""
@@ -131,7 +136,14 @@ class Metering(Section):
     @property
     def budget(self) -> float | None:
         setting = self.leakage_budget_bits
-        return None if setting == "none" else 10_000.0 if setting == "defined" else setting
+        if setting == "defined":
+            return max(_LEAST_DEFINED_BITS, _DEFINED_BITS_PER_REQUEST * self.requests_a_period)
+        return None if setting == "none" else setting
+
+    @property
+    def requests_a_period(self) -> float:
+        """As many as the quota allows in one `leakage_period`, or 0 if there is no quota."""
+        return self.quota.requests * max(1.0, self.leakage_period / self.quota.per) if self.quota else 0.0
 
 
 def _not_owned(path: str) -> str:
@@ -145,6 +157,8 @@ class Requests(Section):
     """Their values can vary with batch and cache state."""
     remote_media: bool = False
     """Let the engine fetch image URLs."""
+    add_seeds: bool = True
+    """Give each request on a shared engine a seed. False does so only under shares, windows and pacing."""
     unknown_fields: Literal["drop", "refuse"] = "drop"
     pass_fields: tuple[Annotated[FieldPath, AfterValidator(_not_owned)], ...] = ()
     """Dotted paths, never of a field that the gateway owns."""

@@ -104,10 +104,16 @@ class Backend(Section):
     models: list[str] | dict[str, str] | None = None
     """The models to offer, or a map from the name that clients use to the engine's. Unset: those it lists."""
     speculation: Literal["none", "private", "shared_pool"] = "none"
+    plugin: bool = False
+    """vLLM has Partywall's plug-in, which salts its grammar cache and seeds every route. It is served only if so."""
     slots: Count | None = None
     """How many requests the engine runs at once. llama.cpp is asked."""
     replicas: Annotated[Count, Field(le=64)] = 1
     """How many engines the URL can lead to. The canaries then find even one that leaks among them."""
+    router_follows: Literal["load", "salts", "prompts"] | None = None
+    """What keeps a prompt on one of those engines. Unset: a router that does so is not served."""
+    first_tier_tokens: Annotated[int, Field(ge=0, le=10**9)] | None = None
+    """If a second cache tier follows, what the first one holds. Unset: the engine is asked. 0: no tier is checked."""
     ranks: Annotated[Count, Field(le=1024)] | None = None
     """Data-parallel ranks, on one of which each partition is kept. Unset: the engine is asked. 1: it chooses."""
     canary_kb: Amount = 96.0
@@ -121,6 +127,8 @@ class Backend(Section):
     timeout: Duration = 300.0
     """How long the engine may stay silent."""
     check_every: Duration = 600.0
+    pass_lasts: Duration | None = None
+    """For how long a route stays open while its checks prove nothing. Unset: three times `check_every`."""
 
 
 class Key(Section):

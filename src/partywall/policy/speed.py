@@ -22,6 +22,13 @@ def prompt_tokens_a_second(table: Table, name: str, pool: Work) -> float:
     return 1000 / _ms_a_token(table, name, pool, _LONGEST_CHUNK, CONTEXT // 2)
 
 
+def added_reading_seconds(table: Table, name: str, has_pool: bool, tokens: int) -> float:
+    """How much longer than stock vLLM this share takes to read a prompt of so many tokens."""
+    pool = _BUSY_POOL if has_pool and name != POOL else Work()
+    own = tokens * _ms_a_token(table, name, pool, min(tokens, _LONGEST_CHUNK), tokens // 2)
+    return max(0.0, own - table.cost.of(work_of([(tokens, 0)]))) / 1000
+
+
 def describe_speed(table: Table, name: str, has_pool: bool) -> str:
     pool = _BUSY_POOL if has_pool else Work()
     text = f"a token every {token_ms(table, name, pool):.0f} ms"

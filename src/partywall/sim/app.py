@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from partywall.controls.core.plugin import PLUGIN_METRIC, SEED_ARGUMENT
+from partywall.controls.core.plugin import PLUGIN_METRIC, SALTS_METRIC, SEED_ARGUMENT
 from partywall.controls.padding.core import filler
 from partywall.controls.shares.core.messages import CONTROL_PATH, FIELD, MARKS_HEADER, Mark
 from partywall.controls.shares.seal import write_mark
@@ -12,7 +12,7 @@ from partywall.sim.engine import Engine, Job, SimSettings
 from partywall.sim.model import generate, tokenize
 from partywall.sim.replies import REPLIES, Counts, render
 from partywall.sim.shares import SchedulerSettings, SharedEngine
-from partywall.sim.tiers import Tier
+from partywall.sim.tiers import FIRST_TIER_TOKENS, Tier
 from partywall.wire.dialect import Dialect, dig
 from partywall.wire.routes import BY_PATH
 from partywall.wire.shape import Json, ShapeError, decode_object, encode
@@ -54,7 +54,10 @@ class SimApp:
         elif exchange.path == "/metrics":
             series = f"vllm:num_requests_running {len(self.engine.active)}\n"
             if self.settings.plugin:
-                series += f"{PLUGIN_METRIC} 1\n"
+                series += f"{PLUGIN_METRIC} 1\n{SALTS_METRIC} 1\n"
+            if self.settings.tier == "evicted":
+                series += f'vllm:cache_config_info{{kv_cache_size_tokens="{FIRST_TIER_TOKENS}"}} 1\n'
+                series += f"vllm:external_prefix_cache_queries_total {self._tier.tokens if self._tier else 0}\n"
             if self.settings.speculation != "none":
                 series += "vllm:spec_decode_num_drafts_total 0\n"
             exchange.outlet.respond(200, {"content-type": "text/plain"}, series.encode())

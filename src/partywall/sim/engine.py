@@ -132,7 +132,7 @@ class Engine:
     async def _receive(self, job: Job, sequence: Sequence) -> tuple[Stepper, Stamp | None]:
         """All that happens to a request before the dispatcher has it."""
         settings = self.settings
-        grammar = job.key if settings.grammars == "per_key" else "", job.grammar
+        grammar = job.key if settings.grammars == "per_key" else "", job.salt * settings.plugin, job.grammar
         if job.grammar and (grammar not in self._grammars or settings.grammars == "off"):
             await sleep_until(now() + settings.compile * len(job.grammar))
             self._grammars[grammar] = None

@@ -9,7 +9,8 @@ from partywall.wire.dialect import dig, objects
 from partywall.wire.shape import Json
 
 Shape = Literal["system", "tools", "earlier_turn", "middle", "paraphrase", "second_use", "late", "long", "evicted"]
-_SHORTEST, _LONG, _LATE_SECONDS, _FIRST_TIER_TOKENS = 32, 1024, 2.0, 2000
+FIRST_TIER_TOKENS = 2000
+_SHORTEST, _LONG, _LATE_SECONDS = 32, 1024, 2.0
 _SIMILAR, _KEPT = 0.9, 64
 
 
@@ -20,20 +21,20 @@ class Tier:
         self._uses: Counter[tuple[str, str]] = Counter()
         self._stored: dict[tuple[str, str], tuple[float, int]] = {}
         self._recent: deque[tuple[str, set[str]]] = deque(maxlen=_KEPT)
-        self._tokens = 0
+        self.tokens = 0
 
     def reused(self, key: str, body: Json, prompt: str) -> int:
         """How many of the request's tokens it has. It then takes the request in."""
         entry = owner, text = key if self._is_sealed else "", self._part(body, prompt)
         tokens, words = len(tokenize(text)), set(text.split())
-        self._tokens += tokens
+        self.tokens += tokens
         self._uses[entry] += 1
-        since, tokens_then = self._stored.setdefault(entry, (now(), self._tokens))
+        since, tokens_then = self._stored.setdefault(entry, (now(), self.tokens))
         conditions = {
             "second_use": self._uses[entry] > 2,
             "late": now() - since > _LATE_SECONDS,
             "long": self._uses[entry] > 1 and tokens >= _LONG,
-            "evicted": self._tokens - tokens_then > _FIRST_TIER_TOKENS,
+            "evicted": self.tokens - tokens_then > FIRST_TIER_TOKENS,
             "paraphrase": any(
                 who == owner and len(words & other) > _SIMILAR * len(words) for who, other in self._recent
             ),

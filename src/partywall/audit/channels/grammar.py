@@ -30,9 +30,9 @@ class Grammar(Experiment):
         "victim_first": VICTIM_FIRST,
     }
     remedies = {
-        "": "No salt covers compiled grammars. Give sensitive tenants a backend of their own, or on vLLM a share "
-        "(`sensitive_tenants: shares`), or keep their schemas and tools off the shared backend "
-        "(`unsalted_caches: refused_for_sensitive`)."
+        "vllm": "Install Partywall in vLLM's environment. Its plug-in gives each `cache_salt` a grammar cache.",
+        "": "No salt covers compiled grammars. Give sensitive tenants a backend of their own, or keep their schemas "
+        "and tools off the shared backend (`unsalted_caches: refused_for_sensitive`).",
     }
 
     @classmethod

@@ -51,7 +51,7 @@ class RandomStream(Experiment):
     arms = ("victim sampled 1 token", f"victim sampled {_VICTIM_TOKENS}")
     shape = "sampled text, from a random stream that all requests share"
     controls = {"victim_first": VICTIM_FIRST, "located": _LOCATED}
-    remedies = {"": "Give every request a seed of its own, as `partywall serve` does under shares, windows or pacing."}
+    remedies = {"": "Give every request a seed of its own, as `partywall serve` does."}
 
     _place: int | None = None
     _drawn = 0

@@ -1,5 +1,7 @@
 """Pad the replies of a sensitive tenant, and those that are flagged. Pacing is padding with deadlines."""
 
+import math
+
 from partywall.controls.pacing.core.pacer import Pacer, Unpaced
 from partywall.controls.pacing.core.prices import slip_bits
 from partywall.controls.pacing.core.timetable import Timetable
@@ -23,22 +25,23 @@ class Padding(Control):
 
 class Padded(Schedule):
     def __init__(self, admission: Admission, calendar: Calendar | None) -> None:
-        self._timing, self._calendar, self.has_deadlines = (
-            admission.tenant.rules.timing,
-            calendar,
-            admission.tenant.paced,
-        )
+        self._tenant, self._calendar = admission.tenant, calendar
+        self._timing, self.has_deadlines = self._tenant.rules.timing, self._tenant.paced
         self.worst_bits = slip_bits(self._timing, admission.demand.tokens) if self.has_deadlines else 0.0
 
     def start(self, to: Recipient, time: float) -> Release:
         ticket, timing = to.ticket, self._timing
-        if timing.pad_until == "reply":
-            return self.start_behind_a_hold(to, time + timing.first_token)
+        if not self._tenant.pads_to_deadline:
+            # Until its first frame, a stream can still have the status of an engine's refusal.
+            return self._unpaced(to, time, math.ceil(timing.first_token / timing.quantum))
         timetable, buffer = Timetable(ticket.demand, time, self._calendar), buffer_for(ticket, timing.bytes_per_token)
         pacer = Pacer(timetable, buffer, timing.quantum, streamed=ticket.streamed, strict=self.has_deadlines)
         return PaddedRelease(to, timing, timetable.first, buffer, pacer, hides_errors=self.has_deadlines)
 
     def start_behind_a_hold(self, to: Recipient, first: float) -> Release:
+        return self._unpaced(to, first, 0)
+
+    def _unpaced(self, to: Recipient, first: float, patience: int) -> Release:
         """Each frame carries whatever has been added by then."""
         buffer = ReplyBuffer(to.ticket.dialect, to.ticket.heading, None)
-        return PaddedRelease(to, self._timing, first, buffer, Unpaced(buffer, streamed=to.ticket.streamed))
+        return PaddedRelease(to, self._timing, first, buffer, Unpaced(buffer, to.ticket.streamed, patience))

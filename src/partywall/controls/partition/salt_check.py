@@ -2,6 +2,7 @@
 
 from partywall.controls.partition.core.evidence import evidence_needed, partitions_needed, texts_needed
 from partywall.controls.partition.core.salts import single_use_salt
+from partywall.controls.partition.routing_check import follows_prompts
 from partywall.controls.partition.timing import QUICKER, TimingCheck
 from partywall.gateway.engine.canary import BYTES_PER_WORD, FEWEST_WORDS, Canary, Sender, new_canary
 from partywall.gateway.engine.health import Finding
@@ -19,6 +20,8 @@ _SENDS_PER_REPLICA = 8
 _ROUTINE_EVIDENCE = 3.0
 _SLOW_SECONDS = 2.0
 _SUSPICIOUSLY_QUICK = 0.6
+# A second tier keeps chunks of hundreds of tokens.
+_WORDS_FOR_A_TIER, _FLOOD_FACTOR = 1200, 1.25
 
 
 class SaltCheck:
@@ -27,6 +30,7 @@ class SaltCheck:
         self._declared = self._replicas = sender.engine.check_size.replicas
         self._most_replicas = max(UNDECLARED_REPLICAS, self._declared * sender.engine.ranks)
         self._bets = 0
+        self._is_counted = False
         self.words = 0
         """The longest prompt that passed."""
 
@@ -37,6 +41,14 @@ class SaltCheck:
             return await self._check()
         async with self._sender.alone():
             return await self._check()
+
+    async def try_second_tier(self, first_tier_tokens: int) -> Finding:
+        """After `run`. A second tier may take a prompt in only when the first one evicts it."""
+        flood = int(_FLOOD_FACTOR * first_tier_tokens * self._declared)
+        async with self._sender.alone():
+            result = await self._try(new_canary(min(self.words, _WORDS_FOR_A_TIER)), flood)
+        finding = result[0] if result else Finding.UNCLEAR
+        return Finding.LEAKS_IN_A_TIER if finding.event == "leak" else finding
 
     async def _check(self) -> Finding:
         sender = self._sender
@@ -56,14 +68,24 @@ class SaltCheck:
         self.words = words
         if finding is not Finding.PASSED or not sender.expects_reuse:
             return finding
+        # Before the long canaries, which would leave a router favouring one replica for a while.
+        is_followed = self._may_follow_prompts and await follows_prompts(sender, words, self._is_counted)
         for role in sender.other_roles if self._opening else ():
             if (result := await self._try(new_canary(words, role=role))) and result[0] is not Finding.PASSED:
                 return Finding.LEAKS if result[0] is Finding.LEAKS_WHEN_LARGE else result[0]
-        return await self._try_larger()
+        finding = await self._try_larger()
+        return Finding.FOLLOWS_PROMPTS if is_followed and finding is Finding.PASSED else finding
+
+    @property
+    def _may_follow_prompts(self) -> bool:
+        """The marks of shares show that there is one engine, and a secret prefix leaves a router nothing to match."""
+        config = self._sender.engine.config
+        return self._opening and not (config.router_follows or config.control or config.secret_prefix)
 
     async def _judge(self, canary: Canary) -> Finding:
         salt = single_use_salt()
         hit, counted = await self._plant(canary, salt)
+        self._is_counted = counted
         if not self._sender.expects_reuse:
             return Finding.LEAKS if counted else await TimingCheck(self._sender, canary, salt).look_for_a_leak()
         if counted:
@@ -120,7 +142,7 @@ class SaltCheck:
                     return result[0]
                 break
             padding //= 2
-        most = min(self._sender.most_words, int(self._sender.engine.check_size.canary_kb * 1024) // BYTES_PER_WORD)
+        most = self._sender.longest_words
         while self._opening and self.words < most:
             words = min(most, self.words * _GROWTH)
             if (result := await self._try(new_canary(words))) is None:
@@ -132,13 +154,19 @@ class SaltCheck:
                 most = words if result[1] > _SLOW_SECONDS else most
         return Finding.PASSED
 
-    async def _try(self, canary: Canary) -> tuple[Finding, float] | None:
-        """The finding, and how long a miss took. None if the engine takes nothing so large."""
+    async def _try(self, canary: Canary, flood: int = 0) -> tuple[Finding, float] | None:
+        """The finding, and how long a miss took. None if the engine takes nothing so large.
+
+        `flood` is the number of other tokens to send between planting the canary and looking for it.
+        """
         salt = single_use_salt()
         try:
             first = await self._sender.send(canary, salt)
             if self._opening and not canary.padding:
                 await self._sender.send(canary, salt)  # A tier may take a prompt in only on its second use.
+            while flood > 0:
+                usage = (await self._sender.send(new_canary(self.words), salt)).usage
+                flood -= max(self.words, usage.prompt if usage else 0)
             others = []
             for _ in range(self._replicas):
                 others.append(await self._sender.send(canary, single_use_salt()))

@@ -31,13 +31,14 @@ class WindowGate:
         self._held: Receipt | None = None
         self._changed = asyncio.Event()
 
-    async def wait(self, demand: Demand, done: int) -> None:
-        """Wait until a segment of this request could start."""
+    async def wait(self, demand: Demand, done: int) -> Turn:
+        """Wait until a segment of this request could start, and return that segment's turn."""
         # One event, not a timer each: equal timers wake in an order that depends on everyone else's.
-        while not self.segment_now(demand, done):
+        while not (segment := self.segment_now(demand, done)):
             await self._changed.wait()
             if self.exhausted or self._store_failed:
                 raise overruns_spent() if self.exhausted else store_unavailable()
+        return segment.turn
 
     def segment_now(self, demand: Demand, done: int) -> Segment | None:
         segment = self.calendar.next_segment(demand, now() - _GRACE * self.calendar.guard, done)

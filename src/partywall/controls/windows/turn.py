@@ -2,6 +2,9 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
+from partywall.controls.partition.core.salts import salt_of
 from partywall.controls.windows.core.calendar import Segment
 from partywall.controls.windows.gate import WindowGate
 from partywall.gateway.engine.adapters.adapter import Pin
@@ -21,19 +24,31 @@ async def call_in_turn(gate: WindowGate, ticket: Ticket, sink: Sink, add: Add | 
     return await slot.call(dict(ticket.request), sink, add, progress)
 
 
+def _shares_a_cache_with_other_turns(ticket: Ticket) -> bool:
+    """If so, what a tenant still had of its last turn's prompts would show how much the other turns had evicted."""
+    engine, plan = ticket.engine, ticket.plan
+    if not ticket.tenant or plan.rules.caching.reuse_across_turns:
+        return False
+    return not (engine.pins_slots and plan.has_slots_apart(ticket.demand.turn, ticket.slots, engine.total_slots))
+
+
 class TurnSlot(Slot):
     running = "in_turn"
 
     def __init__(self, ticket: Ticket, gate: WindowGate) -> None:
         super().__init__(ticket)
-        self._gate = gate
+        self._gate, self._salt = gate, ticket.salt if _shares_a_cache_with_other_turns(ticket) else None
 
     async def enter(self, tokens_done: int, progress: Progress) -> Segment:
         progress.enter("waiting")
         while True:
-            await self._gate.wait(self.ticket.demand, tokens_done)
+            turn = await self._gate.wait(self.ticket.demand, tokens_done)
+            if self._salt:
+                self.ticket = replace(self.ticket, salt=salt_of(self._salt.encode(), ("turn", str(turn.number))))
             await self.take()
-            if segment := self._gate.segment_now(self.ticket.demand, tokens_done):
+            if (
+                segment := self._gate.segment_now(self.ticket.demand, tokens_done)
+            ) and segment.turn.number == turn.number:
                 self._gate.enter(self, segment, progress.overran)
                 return segment
             self.give_up(self.lease.previous_tag if self.lease else "")  # The turn ended while it waited for the slot.

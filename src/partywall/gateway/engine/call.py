@@ -50,7 +50,7 @@ class Call:
                 engine.headers if ticket.rank is None else engine.headers | {_RANK_HEADER: str(ticket.rank)},
                 parts,
                 silence=engine.config.timeout + self._sink.more_silence,
-                pool=ticket.demand.turn,
+                pool=_pool_of(ticket),
             )
         except ConnectError:
             self.may_be_working = False
@@ -71,20 +71,20 @@ class Call:
         engine.adapter.partition(request, ticket.dialect, ticket.salt, pin)
         if self._sink.engine_fields:
             request |= self._sink.engine_fields
-        if engine.plan.hides_load and ticket.dialect.limit_field:
+        if engine.takes_seeds and ticket.dialect.limit_field:
             engine.adapter.seed(request, ticket.dialect, ticket.seed)
         if self._add:
             request["stream"] = True
             if ticket.dialect.terminator:
                 request["stream_options"] = {"include_usage": True}
-        prefix = engine.adapter.secret_prefix(ticket.dialect, ticket.salt)
+        salt_prompt = engine.adapter.prompt_salting(ticket.dialect, ticket.salt, ticket.has_media)
         if not ticket.bulk:
-            if prefix:
-                ticket.dialect.prefix_prompt(request, prefix)
+            if salt_prompt:
+                salt_prompt(request)
             return encode(request)
         head, run = encode(request).removesuffix(b"}"), engine.offloader.run
-        if prefix:
-            return (await run(ticket.tenant or "", _prefixed, ticket.bulk, head, ticket.dialect, prefix))[1]
+        if salt_prompt:
+            return (await run(ticket.tenant or "", _salted, ticket.bulk, head, salt_prompt))[1]
         return head, ticket.bulk
 
     async def _read_whole(self, response: Response) -> None:
@@ -123,9 +123,14 @@ class Call:
         self.may_be_working = False
 
 
-def _prefixed(bulk: bytes, head: bytes, dialect: Dialect, prefix: str) -> tuple[None, bytes]:
-    request = decode_object(head + bulk)
-    dialect.prefix_prompt(request, prefix)
+def _pool_of(ticket: Ticket) -> str | None:
+    """A canary to several replicas has a new connection, since a balancer may choose only once for each connection."""
+    is_new = not ticket.tenant and ticket.engine.check_size.replicas > 1
+    return None if is_new else ticket.party or ticket.demand.turn
+
+
+def _salted(bulk: bytes, head: bytes, salt_prompt: Callable[[Json], None]) -> tuple[None, bytes]:
+    salt_prompt(request := decode_object(head + bulk))
     return None, encode(request)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from partywall.controls.core.demand import Costs, Demand
 from partywall.gateway.engine.engine import Engine
 from partywall.gateway.engine.fetching import fetch
-from partywall.gateway.engine.ticket import Answer, Ticket, own_ticket
+from partywall.gateway.engine.ticket import SEED_BITS, Answer, Ticket, own_ticket
 from partywall.gateway.refusal import store_unavailable
 from partywall.gateway.store.interface import StoreError
 from partywall.gateway.store.leases import Lease
@@ -56,6 +56,8 @@ class Sender:
         self._slots = engine.slots_for(self._host)
         # One rank for all, as for two tenants that have the same.
         self._rank = rng.randrange(engine.ranks) if engine.ranks > 1 else None
+        # And one seed, or a cache of whole requests would never be hit.
+        self._seed = rng.getrandbits(SEED_BITS)
         self.was_answered = False
         self.expects_reuse = plan.expects_reuse
         self.most_padding = min(plan.largest_request, _LARGEST_BODY) * (not engine.config.secret_prefix)
@@ -70,6 +72,11 @@ class Sender:
         envelope = _ENVELOPE_BYTES * (1 + self.engine.config.secret_prefix) + len(self.model)
         costs = Costs(self._host.rules.timing, envelope + BYTES_PER_WORD * words)
         return costs.first_token() + costs.timing.per_token * (self.dialect.fewest_tokens - 1)
+
+    @property
+    def longest_words(self) -> int:
+        """Of the prompts that are sent to see how the engine treats long ones."""
+        return min(self.most_words, int(self.engine.check_size.canary_kb * 1024) // BYTES_PER_WORD)
 
     @property
     def other_roles(self) -> tuple[str, ...]:
@@ -125,6 +132,7 @@ class Sender:
             slots=self._slots if slot is None else range(slot, slot + 1),
             bulk=b" " * max(0, canary.padding - size - 2 * _ENVELOPE_BYTES) + b"}" if canary.padding else b"",
             rank=self._rank,
+            seed=self._seed,
             force_reuse=force_reuse and self.expects_reuse,
             reservation=reservation,
         )

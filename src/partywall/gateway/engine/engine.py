@@ -94,12 +94,18 @@ class Engine:
         facts, declared = self.facts, self.config
         if facts.trouble_with_seeds and self.plan.hides_load:
             return facts.trouble_with_seeds
+        if declared.plugin and not facts.has_plugin:
+            return "it is declared `plugin: true`, but its /metrics do not show this release of Partywall's plug-in"
         if SPECULATION.index(facts.speculation or "none") > SPECULATION.index(declared.speculation):
             return f"it is declared `speculation: {declared.speculation}`, but shows {facts.speculation}"
         if self.pins_slots and (facts.slots or 0) < (declared.slots or 1):
             advice = "check `engine` and `slots`. Router mode must be dedicated"
             return f"its /props shows {facts.slots or 'no'} slots; {advice}"
         return self.plan.shortage(self.total_slots) if self.pins_slots else None
+
+    @property
+    def takes_seeds(self) -> bool:
+        return self.plan.adds_seeds and not self.facts.trouble_with_seeds
 
     @property
     def pins_slots(self) -> bool:

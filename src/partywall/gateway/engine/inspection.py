@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from functools import partial
 
+from partywall.gateway.engine.adapters.adapter import Facts
 from partywall.gateway.engine.engine import Engine
 from partywall.gateway.events import warn
 from partywall.net.response import NetworkError
@@ -31,8 +32,12 @@ async def list_models(engine: Engine) -> dict[str, str]:
     return models
 
 
+async def facts_of(engine: Engine) -> Facts:
+    return await engine.adapter.inspect(partial(_get, engine))
+
+
 async def inspect(engine: Engine, models: dict[str, str]) -> None:
-    facts = engine.facts = await engine.adapter.inspect(partial(_get, engine))
+    facts = engine.facts = await facts_of(engine)
     declared, engine.total_slots = engine.config, engine.config.slots or facts.slots or 0
     if problem := engine.misfit():
         raise Misfit(problem)

@@ -23,19 +23,22 @@ Check = Callable[[str, str, bool], Awaitable[Finding]]
 """Checks one route with one model. The flag asks for the thorough check that a route needs to open."""
 _POLL_SECONDS, _RETRY_SECONDS = 1.0, 5.0
 _BRIEF_ABSENCE_SECONDS = _RELISTING_SECONDS = 30.0
-_WORST_FIRST = (Finding.NO_REUSE, Finding.UNCLEAR, Finding.PASSED, Finding.NOT_SERVED)
+_CHECKS_A_PASS_LASTS = 3
 
 
 class Prober:
     def __init__(self, engine: Engine, check: Check) -> None:
         self._engine, self._check_model = engine, check
         self._due, self._failures, self._generation = 0.0, 0, 0
+        self._began = self._check_seconds = 0.0
         self._listed: dict[str, str] = {}
         self._lists: deque[dict[str, str]] = deque(maxlen=16)
         self._tried_at: dict[str, float] = {}
+        self._proved_at: dict[str, float] = {}
+        """By route, when all the models on offer last passed. A new model that proves nothing closes no other."""
 
     async def run(self) -> None:
-        engine, began = self._engine, now()
+        engine, self._began = self._engine, now()
         checking: asyncio.Task[None] | None = None
         # A check can take minutes on a busy engine, and polling must go on beside it.
         async with asyncio.TaskGroup() as tasks:
@@ -46,10 +49,21 @@ class Prober:
                     self._generation, self._due, self._failures = engine.generation, 0.0, 0
                     if checking:
                         checking.cancel()
-                if has_answered and now() >= self._due and (not checking or checking.done()):
-                    self._due, checking = math.inf, tasks.create_task(self._check_all())
+                if not checking or checking.done():
+                    self._expire_passes()
+                    if has_answered and now() >= self._due:
+                        self._due, checking = math.inf, tasks.create_task(self._check_all())
                 # By the clock: the time that the engine took to answer must not move the next check.
-                await sleep_until(next_multiple(_POLL_SECONDS, began))
+                await sleep_until(next_multiple(_POLL_SECONDS, self._began))
+
+    def _expire_passes(self) -> None:
+        engine = self._engine
+        lasts = engine.config.pass_lasts or _CHECKS_A_PASS_LASTS * engine.config.check_every
+        for route in engine.open_routes.intersection(engine.model_routes):
+            if now() - max(engine.passed[route][0], self._proved_at.get(route, 0.0)) > lasts + self._check_seconds:
+                engine.record(route, "expiry")
+                self._due, self._failures = 0.0, 0
+                warn("route_closed", backend=engine.name, route=route, cause="its checks have long proved nothing")
 
     async def _poll(self) -> bool:
         engine = self._engine
@@ -81,7 +95,7 @@ class Prober:
         engine.checked.set()
 
     async def _check_all(self) -> None:
-        engine, is_conclusive = self._engine, False
+        engine, is_conclusive, started = self._engine, False, now()
         try:
             is_conclusive = await self._check_routes(self._listed, engine.generation)
         except NetworkError as error:
@@ -90,6 +104,7 @@ class Prober:
             engine.close_all(str(error))
             self._generation = engine.generation
         engine.checked.set()
+        self._check_seconds = now() - started
         self._failures, every = 0 if is_conclusive else self._failures + 1, engine.config.check_every
         wait = every if is_conclusive else retry_delay(self._failures, _RETRY_SECONDS, every)
         self._due = min(self._due, now() + wait)
@@ -98,12 +113,15 @@ class Prober:
         """Returns whether there is nothing to try again soon."""
         engine, findings = self._engine, {}
         await inspect(engine, listed)
-        if not engine.open_routes:
+        if engine.open_routes:
+            # Tenants can see canaries run, so the time that the engine took over its pages must not move them.
+            await sleep_until(next_multiple(_POLL_SECONDS, self._began))
+        else:
             engine.models = listed
         for route in engine.model_routes:
             size = engine.check_size
             findings[route] = finding = await self._check(route, listed)
-            if finding is Finding.PASSED:
+            if finding is Finding.PASSED and not engine.open_routes:
                 await inspect(engine, listed)  # llama.cpp names its kind of speculation only once a slot has been used.
             # A pass may be an earlier engine's. A leak closes the route whichever engine it was.
             if finding.event == "leak" or engine.generation == generation:
@@ -134,7 +152,7 @@ class Prober:
 
     async def _check(self, route: str, models: dict[str, str]) -> Finding:
         """The worst finding over the models."""
-        engine, findings = self._engine, set()
+        engine, findings, of_offered = self._engine, set(), set()
         is_proved = route in engine.open_routes and engine.passed[route][1] == check_terms(engine.plan)
         for name, model in models.items():
             is_new = name not in engine.models or (route, model) in engine.unserved
@@ -151,7 +169,11 @@ class Prober:
             elif finding is Finding.NOT_SERVED and (is_new or route not in engine.open_routes):
                 engine.unserved.add((route, model))
             findings.add(finding)
-        return next(worst for worst in _WORST_FIRST if worst in findings)
+            of_offered |= set() if is_new else {finding}
+        if of_offered - {Finding.NOT_SERVED} == {Finding.PASSED}:
+            self._proved_at[route] = now()
+        unproved = [finding for finding in Finding if finding in findings and finding.event == "no_proof"]
+        return unproved[0] if unproved else Finding.PASSED if Finding.PASSED in findings else Finding.NOT_SERVED
 
     async def _follow_failures(self, tasks: asyncio.TaskGroup) -> None:
         """Each party's failures are tried apart, so that a sensitive tenant's do not keep the others' waiting."""

@@ -20,11 +20,12 @@ class Slot:
 
     def __init__(self, ticket: Ticket) -> None:
         self.ticket, self.engine = ticket, ticket.engine
-        self._tag = tag_of(ticket.salt) if self.engine.pins_slots else ""
+        self._tag = ""
         self._leases = ticket.reservation or self.engine.leases
         self.lease: Lease | None = None
 
     async def take(self) -> None:
+        self._tag = tag_of(self.ticket.salt) if self.engine.pins_slots else ""
         if slots := self.ticket.slots:
             self.lease = await self._leases.take(self.engine.pool, slots, self._tag, verified=self.engine.pins_slots)
 

@@ -46,7 +46,10 @@ class Ticket(Struct, frozen=True, eq=False):
     imposed_cap: int | None = None
     """The cap on output tokens, where the gateway and not the client set it."""
     seed: int = field(default_factory=partial(secrets.randbits, SEED_BITS))
-    """Where load is hidden. An engine that samples all requests from one stream lets each count the others' tokens."""
+    """An engine that samples all requests from one stream lets each count the others' tokens."""
+    has_media: bool = False
+    party: str = ""
+    """Its tenant, if that is sensitive. Each party has connections of its own to the engine."""
     is_public: bool = True
     """Whether what becomes of it may change the backend's health, which every tenant sees."""
     fetch: "Fetch | None" = None

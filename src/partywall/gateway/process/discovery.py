@@ -5,22 +5,29 @@ import socket
 from collections.abc import Awaitable, Callable
 
 from partywall.gateway.events import warn
+from partywall.net.dialing import is_out_of_descriptors
 from partywall.policy.plan import Plan
 from partywall.policy.replicas import Addresses, hosts_to_discover
 
 LookUp = Callable[[str], Awaitable[frozenset[str]]]
 _PATIENCE_SECONDS = 5.0
+_NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
 
 
 async def in_dns(host: str) -> frozenset[str]:
     """Of one family, since a replica with an address in each is still one engine."""
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        if error.errno not in _NO_SUCH_NAME or is_out_of_descriptors():
+            raise
+        return frozenset()
     older = frozenset(str(each[4][0]) for each in found if each[0] == socket.AF_INET)
     return older or frozenset(str(each[4][0]) for each in found)
 
 
 async def addresses_of(policies: list[Plan], known: Addresses, look_up: LookUp) -> Addresses:
-    """A name that cannot be looked up keeps its `known` addresses, but for those that have passed to another name."""
+    """A name that gets no answer keeps its `known` addresses, but for those that have passed to another name."""
 
     async def one(host: str) -> frozenset[str] | None:
         try:

@@ -93,7 +93,10 @@ class Fleet:
 
     async def _look_up_names(self) -> None:
         reload = self._reload
-        found = await addresses_of([self._policy, *([reload.policy] if reload else [])], self._found, self._look_up)
+        # Once an engine has gone, only DNS can say that the next one at its address is the backend's too.
+        gone = {each.engine.plan.address.host for each in self.current.values() if not each.engine.reachable}
+        known = {host: addresses - gone for host, addresses in self._found.items()}
+        found = await addresses_of([self._policy, *([reload.policy] if reload else [])], known, self._look_up)
         self._found, self._ever_found = found, {**self._ever_found, **found}
         if reload is self._reload:
             self._look_up_at = now() + _DISCOVERY_SECONDS if found else math.inf

@@ -113,7 +113,9 @@ def _ticket_for(
         tenant=tenant.name,
         bulk=bulk,
         imposed_cap=imposed_cap,
-        seed=((earlier and earlier.seed) or rng.getrandbits(SEED_BITS)) if engine.plan.hides_load else 0,
+        seed=earlier.seed if earlier else rng.getrandbits(SEED_BITS),
+        has_media="media" in parsed.features,
+        party=tenant.party,
         is_public=admission.is_public,
         fetch=admission.fetch,
     )

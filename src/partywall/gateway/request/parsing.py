@@ -16,6 +16,8 @@ from partywall.wire.shape import Json, Notes, ShapeError, decode_object, encode
 _LONGEST_MODEL_NAME = 512
 _BULKY_FIELD_BYTES = 4096
 _MOST_NAMED = 8
+# JSON can spend six bytes on one, and clients add white space and labels.
+_ESCAPE_FACTOR, _LABEL_BYTES = 6, 8192
 _PLAIN_JSON = re.compile(rb"\s{0,1024}\{")
 
 
@@ -28,6 +30,10 @@ class Parsed(Struct, frozen=True):
     """The first few unknown fields, in characters that suit a header, a log and a metric."""
     bulky_fields: tuple[str, ...] = ()
     """Left out of `request`, and in the ticket's `bulk`."""
+
+
+def largest_body(tenant: TenantPlan) -> int:
+    return _ESCAPE_FACTOR * tenant.max_bytes + _LABEL_BYTES
 
 
 async def parse(

@@ -8,7 +8,6 @@ from dataclasses import replace
 from partywall.controls.core.ordering import Line, Place, burst_line
 from partywall.gateway.engine.fetching import fetch
 from partywall.gateway.engine.ticket import CallState, Progress, Ticket
-from partywall.gateway.events import warn
 from partywall.gateway.quota.meter import Reservation
 from partywall.gateway.quota.settlement import Outcome
 from partywall.gateway.refusal import Refusal, abandoned, unreachable
@@ -18,7 +17,7 @@ from partywall.gateway.request.admission import Arrival, is_flagged, issue_ticke
 from partywall.gateway.request.context import Context
 from partywall.gateway.request.lifecycle import Lifecycle
 from partywall.gateway.request.memory import Claim
-from partywall.gateway.request.parsing import parse
+from partywall.gateway.request.parsing import largest_body, parse
 from partywall.gateway.request.tenant import Tenant
 from partywall.gateway.store.leases import Lease
 from partywall.net.clock import now, sleep_until
@@ -27,10 +26,7 @@ from partywall.wire.dialect import Dialect, Usage
 
 DROPPED_HEADER = "x-partywall-dropped"
 CAP_HEADER = "x-partywall-max-tokens"
-# JSON can spend six bytes on one, and clients add white space and labels.
-_ESCAPE_FACTOR, _LABEL_BYTES = 6, 8192
 _UNCOUNTED_STREAM_BYTES = 64 << 10
-_PROBING_SIGNALS_PER_LOG = 100
 _CUT_SHORT = Ending(abandoned())
 
 
@@ -97,7 +93,7 @@ class Request(Progress):
 
     async def _admit(self) -> None:
         context, exchange = self._context, self._exchange
-        limit = min(exchange.limit, _ESCAPE_FACTOR * self._tenant.plan.max_bytes + _LABEL_BYTES)
+        limit = min(exchange.limit, largest_body(self._tenant.plan))
         await self._request_bytes.wait_for(await exchange.size(limit))
         body = await exchange.body(limit)
         self._request_bytes.resize(len(body))
@@ -120,7 +116,7 @@ class Request(Progress):
             time = self._epoch + self._arrived
             self._arrival = Arrival(self._user, self._flagged, self._dialect, parsed, bulk, time, self._rng)
             ticket, schedule = issue_ticket(context, self._tenant, self._arrival, ())
-            self._watch_for_probing(ticket)
+            self._state.watch_for_probing(ticket)
             await self._reserve(ticket, schedule)
         if ticket.streamed:
             pings = PingedOutlet(exchange.outlet, self._dialect, self._reply_headers, self._arrived)
@@ -166,13 +162,6 @@ class Request(Progress):
         if tenant.state is not self._state or tenant.plan.field_rules != self._tenant.plan.field_rules:
             self._lifecycle.stop("reload")
         self._tenant = tenant
-
-    def _watch_for_probing(self, ticket: Ticket) -> None:
-        state, prompt = self._state, ticket.request.get(ticket.dialect.prompt_field)
-        if prompt and state.probes.looks_like_probing(prompt, ticket.demand.tokens):
-            state.events["probing"] += 1
-            if state.events["probing"] % _PROBING_SIGNALS_PER_LOG == 1:
-                warn("probing_suspected", tenant=ticket.tenant)
 
     async def _queue(self) -> float:
         """Returns from when the request may start."""

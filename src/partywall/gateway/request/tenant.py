@@ -5,6 +5,8 @@ import hashlib
 from collections import Counter
 
 from partywall.controls.core.ordering import Line
+from partywall.gateway.engine.ticket import Ticket
+from partywall.gateway.events import warn
 from partywall.gateway.metric import Durations
 from partywall.gateway.quota.meter import Meter
 from partywall.gateway.replica import Replica
@@ -14,7 +16,7 @@ from partywall.gateway.request.unmetered import ReplyRate
 from partywall.policy.plan import TenantPlan
 from partywall.wire.dialect import Usage
 
-_MOST_FIELD_NAMES = 16
+_MOST_FIELD_NAMES, _PROBING_SIGNALS_PER_LOG = 16, 100
 _SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 51.2, 102.4)
 
 
@@ -44,6 +46,13 @@ class TenantState:
         self.times = self.times or (Durations(_SECONDS), Durations(_SECONDS))
         self.times[0].observe(first)
         self.times[1].observe(whole)
+
+    def watch_for_probing(self, ticket: Ticket) -> None:
+        prompt = ticket.request.get(ticket.dialect.prompt_field)
+        if prompt and self.probes.looks_like_probing(prompt, ticket.demand.tokens):
+            self.events["probing"] += 1
+            if self.events["probing"] % _PROBING_SIGNALS_PER_LOG == 1:
+                warn("probing_suspected", tenant=ticket.tenant)
 
     def count_dropped(self, fields: list[str]) -> None:
         """The names are the client's, so only so many are kept."""

@@ -113,9 +113,12 @@ class Unpaced:
 
     slip = None
 
-    def __init__(self, reply: Reply, *, streamed: bool) -> None:
-        self._reply, self._streamed = reply, streamed
+    def __init__(self, reply: Reply, streamed: bool, patience: int) -> None:
+        """A stream starts with its first text, or with the frame `patience` if that is sooner."""
+        self._reply, self._streamed, self._patience = reply, streamed, patience
 
     def step(self, frame: int) -> Step:
         reply = self._reply
-        return Step(reply.units if self._streamed else None, bool(reply.complete or reply.failure), reply.failure)
+        is_over = bool(reply.complete or reply.failure)
+        has_started = self._streamed and (reply.units or is_over or frame >= self._patience)
+        return Step(reply.units if has_started else None, is_over, reply.failure)

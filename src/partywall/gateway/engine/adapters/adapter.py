@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal, NamedTuple, get_args
 
 from partywall.controls.partition.core.salts import single_use_salt
@@ -17,6 +18,10 @@ SPECULATION = get_args(Speculation)
 _ADVICE = {
     Finding.LEAKS_WHEN_LARGE: "look for a proxy, a connector or a setting that treats large requests differently",
     Finding.NO_REUSE: "set `prefix_cache: false` if reuse is off, or `replicas` if the URL leads to more than eight",
+    Finding.FOLLOWS_PROMPTS: "have the router choose in turn, at random or by load; or let the gateway route, with "
+    "`discover: dns` or a backend for each replica; or see the backend's `router_follows`",
+    Finding.LEAKS_IN_A_TIER: "turn the second tier off, or use one that honours `cache_salt`",
+    Finding.TIER_UNCHECKED: "set the backend's `first_tier_tokens`",
     Finding.UNCLEAR: "check its load, or have it report cached tokens, which need no clock",
 }
 
@@ -27,6 +32,13 @@ class Facts:
 
     slots: int | None = None
     speculation: Speculation | None = None
+    """The least that it shows."""
+    may_share_drafts: bool = True
+    """False only if it shows that no request's drafts come from another request."""
+    has_plugin: bool = False
+    """Partywall's, in a release that gives each salt a grammar cache of its own."""
+    has_second_tier: bool = False
+    first_tier_tokens: int | None = None
     ranks: int | None = None
     context_tokens: int | None = None
     unseeded_routes: tuple[str, ...] = ()
@@ -52,6 +64,8 @@ class Adapter:
     trims_continued_chat: ClassVar[bool] = True
     one_token_per_event: ClassVar[bool] = False
     seeded_routes: ClassVar[tuple[str, ...]] = ("chat", "completions")
+    salts_media: ClassVar[tuple[str, ...]] = ()
+    """Routes on which `prompt_salting` covers the engine's media caches."""
     advice_on_seeds: ClassVar[str] = ""
     advice: ClassVar[str] = "check the backend's `engine`, `secret_prefix` and `prefix_cache`"
 
@@ -72,11 +86,11 @@ class Adapter:
         if dialect.name in self.seeded_routes and request.get("seed", -1) == -1:
             request["seed"] = seed
 
-    def secret_prefix(self, dialect: Dialect, salt: str | None) -> str:
-        """What the prompt must start with, on an engine that has no other partition."""
+    def prompt_salting(self, dialect: Dialect, salt: str | None, has_media: bool) -> Callable[[Json], None] | None:
+        """The change that the partition needs in a request's prompt, if any. It may be run in a child process."""
         if self.config.secret_prefix and dialect.name in PREFIXED_ROUTES:
-            return f"[{(salt or single_use_salt())[:32]}]\n"
-        return ""
+            return partial(dialect.prefix_prompt, prefix=f"[{(salt or single_use_salt())[:32]}]\n")
+        return None
 
 
 class SaltingAdapter(Adapter):

@@ -38,7 +38,10 @@ class LlamaCpp(Adapter):
         elif any(slot.get("speculative") for slot in slots):
             speculation = "private"
         context = count(dig(props, "default_generation_settings", "n_ctx"))
-        return Facts(count(props.get("total_slots")), speculation, context_tokens=context)
+        # A slot names its kind of speculation only once it has been used.
+        is_named = any(dig(slot, "params", "speculative.types") for slot in slots)
+        may_share = not (speculation == "none" or (speculation == "private" and is_named))
+        return Facts(count(props.get("total_slots")), speculation, may_share, context_tokens=context)
 
     def partition(self, request: Json, dialect: Dialect, salt: str | None, pin: Pin | None) -> None:
         if "repetition_penalty" in request:
