@@ -33,7 +33,7 @@ def test_a_guides_commands_run(guide, senders, tmp_path, monkeypatch):
     ports, keys = {usual: free_port() for usual in ("8000", "8100", "8400", "9400")}, {}
     text = re.sub("|".join(ports), lambda found: str(ports[found[0]]), guide)
     commands = [shlex.split(line)[1:] for line in re.findall(r"^partywall .*", text, re.MULTILINE)]
-    rows = (f"{n / 100},{name},900,40\n" for n, name in enumerate(senders * 25))
+    rows = (f"{n / 5},{name},900,40\n" for n, name in enumerate(senders * 25))
     Path("traffic.csv").write_text(re.search(r"columns\s`(.*?)`", guide)[1] + "\n" + "".join(rows))
     # The simulated engine has its control connection on its one port.
     if policy := re.search("```yaml\n(.*?)```", text, re.DOTALL):

@@ -201,6 +201,17 @@ def test_the_command_prices_every_control_with_no_engine_and_says_that_it_simula
     assert "scheduling: {share: " in done.stdout
 
 
+@pytest.mark.parametrize(("gap", "is_written"), [(0.5, True), (0.0002, False)])
+def test_shares_that_would_be_late_are_not_written(tmp_path, gap, is_written):
+    arguments = files(tmp_path, shares_policy(ticks=None), trace(4000 if gap < 0.1 else 40, gap))
+    before = arguments[0].read_text()
+    done = partywall(
+        "cost", *arguments, "--simulate", "h100-8b", "--controls", "shares", "--write", "--timely-first-ms", 500
+    )
+    assert (done.returncode == 0, arguments[0].read_text() != before) == (is_written, is_written)
+    assert is_written or "nothing was written" in done.stderr
+
+
 def test_the_command_replays_a_trace_through_real_gateways(tmp_path, monkeypatch):
     monkeypatch.setenv("PARTYWALL_SECRET", SECRET.decode())
     port, requests = free_port(), trace(12, 0.1)

@@ -57,7 +57,7 @@ def cost(
     from partywall.cost.sizing import write_sizing
     from partywall.cost.timeliness import LatencyGoals
     from partywall.cost.trace_cost import TraceSettings, study_traces
-    from partywall.cost.trace_report import publish
+    from partywall.cost.trace_report import publish, why_not_to_write
     from partywall.cost.traces import parse_layout
     from partywall.report.terminal import say
 
@@ -80,6 +80,8 @@ def cost(
     publish(console, study, out)
     if write and study.fleet and not study.sizing:
         say(console, "That layout has no shares, so nothing was written.")
+    elif write and (problem := why_not_to_write(study)):
+        raise UserError(f"nothing was written: {problem}")
     elif write:
         write_sizing(policy, study.sizing)
         say(console, f"Written to {policy}.")

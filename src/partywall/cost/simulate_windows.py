@@ -27,6 +27,7 @@ class _Job:
     start: float = 0.0
     first: float = math.inf
     done: int = 0
+    last_turn: int | None = None
 
 
 def simulate_windows(model: EngineModel, plan: Plan, requests: list[Request]) -> Replay:
@@ -110,11 +111,12 @@ class _Windows:
         if segment.turn.number != turn.number:
             return False
         request, scope = job.request, job.tenant.scope()
-        sequence = sequence_of(job.number, request, scope)
+        keeps_its_cache = job.tenant.rules.caching.reuse_across_turns
+        sequence = sequence_of(job.number, request, scope if keeps_its_cache else scope and (*scope, str(turn.number)))
         sequence.prompt, sequence.output = request.prompt + job.done, min(segment.tokens, request.output - job.done)
-        if job.done and scope:
+        if job.done and scope and (keeps_its_cache or job.last_turn == turn.number):
             sequence.known = sequence.prompt  # At best, a segment finds the one before it in the cache.
-        self._running[sequence] = job
+        self._running[sequence], job.last_turn = job, turn.number
         self._stepper.dispatcher.add(sequence.id, sequence, None, self._stepper.dispatcher.cutoff)
         return True
 
@@ -137,7 +139,7 @@ class _Windows:
 
     def _finish(self, job: _Job) -> None:
         first, last = job.first, self._time
-        if job.tenant.padded and job.tenant.rules.timing.pad_until == "deadline":
+        if job.tenant.padded and job.tenant.pads_to_deadline:
             timetable = Timetable(job.demand._replace(tokens=job.request.output), job.start, self._calendar)
             first, last = max(first, timetable.first), max(last, timetable.last)
         self._leave(job, Served(first - job.request.time, last - job.request.time))

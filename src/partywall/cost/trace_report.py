@@ -110,14 +110,28 @@ def _cost_to(name: str, now: Figures, before: Figures) -> str:
     return f"for {name}, {now.reply[0] / before.reply[0]:,.1f} times as long{lost}"
 
 
+def why_not_to_write(study: Study) -> str | None:
+    """Says who would be late with the proposed sizes, at the load that was asked for."""
+    recommended = (each for each in study.controls if study.fleet and each.control == study.fleet.recommended)
+    run = _shown(study, next(recommended, study.proposal or study.controls[0]))[0]
+    late = [name for name, figures in run.parties.items() if figures.timely < ENOUGH]
+    if not (study.sizing and late):
+        return None
+    return (
+        f"at {_load(study, run)}, under {ENOUGH:.0%} of the replies are timely for {', '.join(late)}. "
+        "Add replicas; `--simulate MODEL --replicas N` compares their layouts"
+    )
+
+
 def _advice(study: Study) -> list[str]:
     kept, advice = study.capacity_kept, list(study.speeds)
     if study.fleet:
         return [_recommendation(study, study.fleet)]
-    if study.sizing and (large := study.sizing.better_dedicated):
-        advice.append(
-            f"A dedicated backend is the better buy for {', '.join(large)}: it needs half the engine, or more."
-        )
+    if problem := why_not_to_write(study):
+        advice.append(f"Do not use the proposed shares: {problem}.")
+    elif study.sizing and (large := study.sizing.better_dedicated):
+        cause = "it needs half the engine, or is late at its busiest with all that the pool can spare"
+        advice.append(f"A dedicated backend is the better buy for {', '.join(large)}: {cause}.")
     if {"shares", "dedicated"} <= kept.keys() and kept["shares"] != kept["dedicated"]:
         better = "Shares" if kept["shares"] > kept["dedicated"] else "Dedicated backends"
         advice.append(f"{better} are the better buy: more timely load for each engine, with the policy's share sizes.")
