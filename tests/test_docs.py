@@ -11,7 +11,7 @@ import typer.main
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 
-from devtools import field_table
+from devtools import channel_table, field_table
 from partywall.cli import app
 from partywall.gateway.request.lifecycle import NEXT, STOPPED_BY
 from partywall.policy import rules, schema
@@ -104,6 +104,10 @@ def test_the_code_that_shares_rest_on_is_as_short_as_the_architecture_page_says(
 
 def test_the_table_of_fields_is_current():
     assert (ROOT / "docs/fields.md").read_text() == field_table.page()
+
+
+def test_the_threat_model_has_the_channels_and_states_that_check_prints():
+    assert channel_table.table() in (ROOT / "docs/threat-model.md").read_text()
 
 
 def test_links_lead_somewhere():

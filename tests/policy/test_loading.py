@@ -109,7 +109,8 @@ DEDICATED = [backend("own", tenants=["victim"]), backend()]
     ("document", "batching", "eviction", "words"),
     [
         (policy(UNMASKED, sensitive=True), "open", "open", "ESTIMATED"),
-        (policy(WINDOWS, sensitive=True), "bounded", "open", "cost no bits"),
+        (policy(WINDOWS, sensitive=True), "bounded", "closed", "cost no bits"),
+        (policy(merged(WINDOWS, caching={"reuse_across_turns": True}), sensitive=True), "bounded", "open", "no bits"),
         (
             policy(WINDOWS, sensitive=True, backends=[backend(engine="llama.cpp", slots=2)]),
             "bounded",
@@ -146,3 +147,19 @@ def test_bits_per_query_from_a_report(tmp_path):
     (tmp_path / "report.json").write_text(json.dumps(report | {"channels": [finding | {"verdict": "inconclusive"}]}))
     with pytest.raises(PolicyProblems, match="inconclusive"):
         plan_of(document, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)), "YAML aliases"),
+        ("a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40)), "aliases"),
+        ("tenants: &all [*all]", "YAML aliases"),
+        ("#" * 8_000_001, "too large: it has over 8,000,000 characters"),
+    ],
+    ids=["nested aliases", "nested merges", "an alias in itself", "a large file"],
+)
+def test_a_policy_past_its_limits_is_refused_before_it_is_built(tmp_path, text, cause):
+    (path := tmp_path / "policy.yaml").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        load_policy(path)

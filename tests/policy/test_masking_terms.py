@@ -21,10 +21,10 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 def test_check_gives_the_engines_real_concurrency_and_what_a_window_costs_the_others():
     sensitive, *_, ordinary = assess(plan_of(policy(tenants=THIRTY)))
-    assert "runs 4 at once for the 27 tenants of its turn together" in ordinary.terms["largest request"]
+    assert "runs 4 at once for the 27 tenants of its turn together" in ordinary.terms["concurrent requests"]
     assert sensitive.terms["what it costs the others"].startswith("17% of main, and 5s more of waiting")
     roomy = assess(plan_of(policy(tenants=THIRTY, backends=[backend(slots=256)])))[-1]
-    assert roomy.terms["largest request"].endswith("4 at once")
+    assert roomy.terms["concurrent requests"] == "4"
 
 
 def test_a_prompt_cap_that_no_turn_fits_names_a_window_that_does():
@@ -44,22 +44,23 @@ async def test_a_client_can_tell_that_the_gateway_capped_its_reply_and_check_war
         assert "x-partywall-max-tokens" not in (await w.send("victim", chat(tools=TOOLS))).headers
 
 
-@pytest.mark.parametrize("until", ["deadline", "reply"])
+@pytest.mark.parametrize("until", ["deadline", "reply", "auto"])
 async def test_padding_until_the_reply_keeps_a_cache_hits_speed(until):
     document = policy({"timing": {"pad_until": until}}, tenants=[tenant("agent", sensitive=True)])
     (checked,) = assess(plan_of(document))
     assert any("pad_until" in each for each in checked.warnings) == (until == "deadline")
-    assert checked.terms["worst wait"].startswith("450ms + 200ms a kB" if until == "deadline" else "450ms added")
+    waits = ("650ms", "20.45s") if until == "deadline" else ("50ms", "50ms")
+    assert "{} after a prompt of 1 kB, and {} after a prompt of 100 kB".format(*waits) in checked.terms["added wait"]
     async with world(document) as w:
         for _ in range(2):
             reply = await w.send("agent", chat(random_text(random.Random(0), 6000), stream=True))
         assert {len(data) for _, data in reply.writes} == {512} and len(reply.text.split()) == 4
-        assert (reply.ended - reply.sent < 1) == (until == "reply")
+        assert (reply.ended - reply.sent < 1) == (until != "deadline")
 
 
 @pytest.mark.parametrize("timing", [{"pad_to_quantum": "all_requests"}, {"speculative_decoding": "padded"}])
 def test_padding_until_the_reply_is_refused_where_a_deadline_is_the_protection(timing):
-    with pytest.raises(PolicyProblems, match="must be deadline"):
+    with pytest.raises(PolicyProblems, match="cannot be reply"):
         plan_of(policy({"timing": timing | {"pad_until": "reply"}}, sensitive=True))
 
 

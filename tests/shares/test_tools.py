@@ -171,9 +171,14 @@ def test_a_change_that_would_break_the_policy_leaves_it_as_it_was(tmp_path):
 
 def test_check_says_what_a_share_closes_gives_and_reveals():
     victim, _, prober, _ = assess(plan_of(shares_policy(ticks=TICKS)))
-    assert "open" not in {state for state, _ in victim.channels.values()}
+    assert {name for name, (state, _) in victim.channels.items() if state == "open"} == {
+        "availability",
+        "gateway process",
+    }
     assert prober.channels["eviction"][0] == prober.channels["ordering"][0] == "open"
-    assert "a token every 20 ms" in victim.terms["speed"] and "2,048" in victim.terms["its KV blocks hold"]
+    assert "a token every 20 ms" in victim.terms["speed"] and victim.terms["largest request"].startswith(
+        "about 2,048 tokens"
+    )
     assert "20,000" in victim.terms["the pool as one observer"] and "lending" not in victim.terms
     assert "pool's load" in assess(plan_of(shares_policy()))[0].terms["lending"]
     unmetered = assess(plan_of(shares_policy(metering={"leakage_budget_bits": "none"})))[0]
@@ -258,5 +263,5 @@ def test_a_new_calibration_takes_a_fixed_tick_away(tmp_path, text):
 def test_check_says_what_memory_holds_and_that_an_alert_is_no_bound():
     document = shares_policy(scheduling={"share": "5%", "memory": "40%"}, metering={"when_spent": "alert"})
     victim, _, prober, _ = assess(plan_of(document))
-    assert "3,276" in victim.terms["its KV blocks hold"] and "1,638" in prober.terms["its KV blocks hold"]
+    assert "3,276" in victim.terms["largest request"] and "1,638" in prober.terms["largest request"]
     assert victim.channels["ordering"][0] == "open" and "NO BOUND HOLDS" in prober.terms["queries allowed"]

@@ -12,6 +12,7 @@ from partywall.errors import UserError
 from partywall.policy.changes import restart_reasons
 from partywall.policy.plan import Plan
 from partywall.report.check.assessment import Assessment, assess
+from partywall.report.check.windows import lost_capacity
 from partywall.report.terminal import say, table
 from partywall.report.wording import duration
 
@@ -46,6 +47,8 @@ _STATEMENT_LEGEND = (
 def print_assessment(console: Console, plan: Plan, only: str | None) -> None:
     if only and only not in plan.tenants:
         raise UserError(f"the policy has no tenant named {only}")
+    for warning in filter(None, map(lost_capacity, plan.backends)):
+        say(console, f"Warning: {warning}", "bold yellow")
     alike: dict[object, list[Assessment]] = {}
     for each in assess(plan):
         if only in (None, each.tenant.name):
@@ -67,8 +70,8 @@ def print_assessment(console: Console, plan: Plan, only: str | None) -> None:
         console.print()
     say(console, _ASSESSMENT_LEGEND, "dim")
     say(console, "The policy is valid. Tenants that collude add their budgets up, and so do periods.")
-    say(console, "Proved bounds leave out engine outages, which every tenant sees, and the gateway's own jitter.")
-    say(console, "All of this assumes that only the gateway can reach the engines. Confirm it with `partywall audit`.")
+    say(console, "All of this assumes that only the gateway can reach the engines, and that they are as declared.")
+    say(console, "Confirm it with `partywall audit`.")
 
 
 def print_restart_advice(console: Console, plan: Plan, running: Plan | None) -> None:

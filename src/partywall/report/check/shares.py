@@ -2,13 +2,13 @@
 
 from functools import lru_cache
 
-from partywall.controls.core.prices import ON_TIME_BITS, millibits
 from partywall.controls.shares.core.prices import share_slip_bits
 from partywall.controls.shares.core.table import POOL
-from partywall.policy.plan import BackendPlan, Openness, TenantPlan
-from partywall.policy.speed import describe_speed, slowness
+from partywall.policy.plan import BackendPlan, TenantPlan
+from partywall.policy.speed import added_reading_seconds, describe_speed, slowness
 from partywall.policy.values import format_duration
 
+BYTES_PER_TOKEN = 4
 _LONG_CONTEXT = 131_072
 
 
@@ -21,16 +21,26 @@ def describe_share(backend: BackendPlan, tenant: TenantPlan) -> str:
     return f"{1 - sum(share.fraction for share in backend.shares.values()):.0%} of {backend.name}, with the pool"
 
 
-def added_wait(backend: BackendPlan) -> float:
-    """For a small request on a quiet engine. It waits up to a step for a cutoff, and one more to join."""
+@lru_cache(maxsize=256)
+def added_wait(backend: BackendPlan, share: str, size: int) -> float:
+    """Before the reply to a request of that size, with nothing cached. It waits up to two steps to join its share."""
+    if not ((ticks := backend.config.ticks) and (table := backend.table)):
+        return 0.0
+    fixed = ticks.allowance_for(size) + (2 * table.shortest_step + table.lead) / 1e6 + sum(ticks.holds)
+    return fixed + added_reading_seconds(table, share, not backend.is_private, max(1, size // BYTES_PER_TOKEN))
+
+
+def longest_request(backend: BackendPlan, tenant: TenantPlan) -> int | None:
+    """In tokens, of a prompt and its reply together."""
     ticks, table = backend.config.ticks, backend.table
-    return ticks.allowance + (2 * table.shortest_step + table.lead) / 1e6 + sum(ticks.holds) if ticks and table else 0.0
+    if not (table and ticks and ticks.kv_tokens):
+        return None
+    held = int((ticks.kv_tokens + ticks.kv_overhead_tokens) * table.memory(tenant.share)) - ticks.kv_overhead_tokens
+    return max(0, min(held, ticks.context_tokens or held))
 
 
-def describe_budget(tenant: TenantPlan, budget: float) -> str:
-    slip = share_slip_bits(tenant.max_tokens or _LONG_CONTEXT)
-    on_time = max(0, int((budget - slip) * 1000) // millibits(ON_TIME_BITS))
-    return f"{on_time:,} replies on time or {int(budget // slip):,} slips"
+def share_slip_price(tenant: TenantPlan) -> float:
+    return share_slip_bits(tenant.max_tokens or _LONG_CONTEXT)
 
 
 def most_it_can_learn(tenant: TenantPlan) -> str | None:
@@ -47,7 +57,7 @@ def most_it_can_learn(tenant: TenantPlan) -> str | None:
 
 
 def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
-    table, ticks, name = backend.table, backend.config.ticks, tenant.share
+    table, name = backend.table, tenant.share
     terms = {"speed": "not known, and the gateway will not start, until `partywall calibrate --write` has run"}
     if table:
         terms["speed"] = _speed(backend, name)
@@ -56,11 +66,6 @@ def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
             f"the hold doubles with each stall or pause beyond {free:,}, and halves again every {interval}; twice the "
             "`stall_allowance_bits` would more than double both that number and that rate"
         )
-    if table and ticks and ticks.kv_tokens:
-        tokens = max(
-            0, int((ticks.kv_tokens + ticks.kv_overhead_tokens) * table.memory(name)) - ticks.kv_overhead_tokens
-        )
-        terms["its KV blocks hold"] = f"about {tokens:,} tokens; a request that needs more is refused"
     if backend.shares and not (backend.has_a_tick or backend.is_private):
         terms["lending"] = (
             "the sensitive tenants' steps follow the pool's work, so they can see the pool's load"
@@ -87,25 +92,3 @@ def share_warnings(tenant: TenantPlan) -> list[str]:
     backends = tenant.backends if tenant.share != POOL else []
     found = (slowness(each.table, tenant.share, not each.is_private) for each in backends if each.table)
     return list(dict.fromkeys(filter(None, found)))
-
-
-def share_openness(backend: BackendPlan, tenant: TenantPlan, others_are_metered: bool) -> dict[str, Openness]:
-    timing: Openness = (
-        "bounded",
-        "shares: only slips and stalls show, and a budget and an allowance bound them (proved)",
-    )
-    eviction: Openness = "closed", "its share has KV blocks of its own"
-    numerics: Openness = "closed", "its rows run in forward passes of their own"
-    if backend.joins_passes:
-        numerics = "closed", "the engine passed the check for batch invariance, which canaries repeat (measured)"
-    if tenant.share == POOL:
-        timing = "open", f"it is in the pool of {backend.name}, whose tenants see each other"
-        eviction = "open", "the pool's tenants can push out each other's entries"
-        numerics = "open", "the pool's tenants share forward passes, and can change each other's text"
-    elif backend.joins_unchecked:
-        numerics = "open", "`batches: together` on an engine not shown to be invariant: its rows change others' text"
-        timing = "open", "its share hides its work from the clock, but other tenants' text shows that work"
-    elif not others_are_metered:
-        cause = "a co-tenant has no budget, or `when_spent: alert`"
-        timing = "open", f"its share hides its work, but no bound holds on what slips and stalls show: {cause}"
-    return {"batching, arrival, priority": timing, "ordering": timing, "numerics": numerics, "eviction": eviction}

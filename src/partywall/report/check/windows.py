@@ -4,6 +4,28 @@ from partywall.controls.core.demand import Costs
 from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, TenantPlan
 from partywall.policy.values import format_duration, whole_ms
 
+# The requests at once that fill a GPU engine, if its backend does not declare `slots`.
+_USUAL_BATCH = 64
+
+
+def lost_capacity(backend: BackendPlan) -> str | None:
+    """Says so, if windows leave the ordinary tenants under half of this engine. A sensitive turn may be idle."""
+    if not backend.turns:
+        return None
+    tenant, cycle = backend.batch_mates[min(backend.batch_mates)][0], sum(length for _, length in backend.turns)
+    time, places = backend.usable_seconds(tenant) / cycle, backend.concurrency[tenant.turn]
+    batch = backend.config.slots or (places if backend.abilities.partition == "slot" else _USUAL_BATCH)
+    if time * min(1, places / batch) >= 0.5:
+        return None
+    better = "Give the sensitive tenants an engine of their own, with `tenants`"
+    if backend.config.engine == "vllm":
+        better = "Use shares (`sensitive_tenants: shares`), on a private replica if you have several engines"
+    who = "one tenant" if tenant.turn else "the ordinary tenants"
+    return (
+        f"Windows take {backend.name} below half of its capacity: {who} can use it for {time:.0%} of the time, "
+        f"with {places} requests at once. {better}."
+    )
+
 
 def largest_request(tenant: TenantPlan) -> int:
     timing = tenant.rules.timing
