@@ -51,7 +51,9 @@ def sglang_ranks():
 
 
 def vllm_grammar():
-    with vllm("--enable-auto-tool-choice", "--tool-call-parser", "hermes", layers=3) as engine:
+    with vllm(
+        "--enable-auto-tool-choice", "--tool-call-parser", "hermes", layers=3, env={"VLLM_PLUGINS": ""}
+    ) as engine:
         audit("vLLM 3L, a salt per key", engine.url, "grammar", env=SALTED)
 
 

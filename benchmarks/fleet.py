@@ -5,11 +5,13 @@ CALIBRATED names a policy whose first backend has the stand-in's `ticks`; withou
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import secrets
 import subprocess
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -85,18 +87,26 @@ def rolling_restart():
 
 def behind_a_router():
     """vllm-router stands before two stock replicas, and is one backend with a partition."""
-    port = free_port()
-    with engine() as first, engine() as second:
-        command = [program("ROUTER", "vllm-router"), "--worker-urls", first.url, second.url, "--log-level", "error"]
-        command += ["--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1"]
-        with (
-            running([*command, "--prometheus-port", free_port()], port, "/health", OTHER_CORE) as router,
-            policy_file(router, "vllm", {}, tenants=TENANTS[3:], replicas=2, canary_kb=2) as path,
-            served(path) as front,
-        ):
-            replies = uvloop.run(keep_busy(front.url, MODEL, ordinary(16), 15, Shape()))
-            checked = [line for line in front.output().splitlines() if "route_" in line or "backend_checked" in line]
-    print(*checked, f"{len(replies)} requests: {Counter(each.error or 'served' for each in replies)}", sep="\n")
+    flags = QUIET, "--enable-prompt-tokens-details"
+    with standin(*flags) as first, standin(*flags) as second:
+        for rule, replicas in itertools.product(("round_robin", "random", "cache_aware"), (2, 1)):
+            command = [program("ROUTER", "vllm-router"), "--worker-urls", first.url, second.url, "--policy", rule]
+            command += ["--host", "127.0.0.1", "--port", port := free_port(), "--log-level", "error"]
+            command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+            with (
+                running(command, port, "/health") as router,
+                policy_file(router, "vllm", {}, tenants=TENANTS[3:], replicas=replicas, canary_kb=8) as path,
+                running([*PARTYWALL, "serve", path, "--port", port := free_port()], port, "/health") as front,
+            ):
+                while "backend_checked" not in front.output():
+                    time.sleep(0.2)
+                replies = uvloop.run(keep_busy(front.url, MODEL, ordinary(8), 2, Shape(), ramp=0))
+                lines = [json.loads(line) for line in front.output().splitlines() if '"route_' in line]
+            routes = {line["route"]: line.get("cause", "open")[:40] for line in lines}
+            print(
+                f"| {rule} | {replicas} | {routes} | {Counter(each.error or 'served' for each in replies)} |",
+                flush=True,
+            )
 
 
 def capacity():

@@ -183,7 +183,7 @@ def token_under_shares():
     os.environ["PARTYWALL_SECRET"], names = os.urandom(16).hex(), [f"t{number}" for number in range(64)]
     tenants, rules = (
         [tenant("clinic", sensitive=True), *map(tenant, names)],
-        {"scheduling": {"sensitive_tenants": "shares"}},
+        {"scheduling": {"sensitive_tenants": "shares", "ordering_leak_mitigation": "bursts"}, "metering": {}},
     )
     ticks = {"hold": "100ms", "allowance": "60ms", "step": {"base_ms": 2.6, "token_ms": 0.052, "sequence_ms": 0.31}}
 
