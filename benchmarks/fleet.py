@@ -5,7 +5,6 @@ CALIBRATED names a policy whose first backend has the stand-in's `ticks`; withou
 
 import asyncio
 import contextlib
-import itertools
 import json
 import os
 import secrets
@@ -89,13 +88,13 @@ def behind_a_router():
     """vllm-router stands before two stock replicas, and is one backend with a partition."""
     flags = QUIET, "--enable-prompt-tokens-details"
     with standin(*flags) as first, standin(*flags) as second:
-        for rule, replicas in itertools.product(("round_robin", "random", "cache_aware"), (2, 1)):
+        for rule in ("round_robin", "random", "cache_aware"):
             command = [program("ROUTER", "vllm-router"), "--worker-urls", first.url, second.url, "--policy", rule]
             command += ["--host", "127.0.0.1", "--port", port := free_port(), "--log-level", "error"]
             command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
             with (
                 running(command, port, "/health") as router,
-                policy_file(router, "vllm", {}, tenants=TENANTS[3:], replicas=replicas, canary_kb=8) as path,
+                policy_file(router, "vllm", {}, tenants=TENANTS[3:], canary_kb=8) as path,
                 running([*PARTYWALL, "serve", path, "--port", port := free_port()], port, "/health") as front,
             ):
                 while "backend_checked" not in front.output():
@@ -104,7 +103,7 @@ def behind_a_router():
                 lines = [json.loads(line) for line in front.output().splitlines() if '"route_' in line]
             routes = {line["route"]: line.get("cause", "open")[:40] for line in lines}
             print(
-                f"| {rule} | {replicas} | {routes} | {Counter(each.error or 'served' for each in replies)} |",
+                f"| {rule} | {routes} | {Counter(each.error or 'served' for each in replies)} |",
                 flush=True,
             )
 

@@ -123,7 +123,12 @@ def compare(label, *flags, replies=4, tokens=24, is_probed=False, **model):
 
 
 def bfloat16():
+    """It needs a CPU with AVX-512 BF16. Without that, a prompt's token takes over 100 ms."""
     compare("SmolLM2, bfloat16", "--dtype", "bfloat16", replies=3, tokens=12)
+
+
+def whole_model():
+    compare("SmolLM2, float32", replies=3, tokens=12)
 
 
 def float32():
@@ -142,4 +147,4 @@ if __name__ == "__main__":
     os.environ["PARTYWALL_SECRET"] = secrets.token_hex(32)
     os.sched_setaffinity(0, {OTHER_CORE})
     print("| Model | `batches` | Observer | The sensitive tenant is | Texts changed | Logprobs changed |")
-    main([bfloat16, float32, experts, hybrid])
+    main([bfloat16, whole_model, float32, experts, hybrid])

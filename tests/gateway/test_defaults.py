@@ -193,6 +193,21 @@ async def test_a_router_that_follows_prompts_gets_no_traffic(settings, counts, s
     assert ("keeps each prompt on one replica" in str([vars(each) for each in caplog.records])) == (status == 503)
 
 
+async def test_a_router_that_lists_its_workers_need_not_be_declared_and_is_checked_again_when_it_has_a_second():
+    router, workers = Fleet(2, "by prefix"), [{}]
+
+    async def listing(exchange):
+        if exchange.path == "/workers":
+            return exchange.outlet.respond(200, {}, json.dumps({"workers": workers}).encode())
+        return await router(exchange)
+
+    async with world(policy(backends=[backend(check_every="30s")]), main=listing) as w:
+        assert (await w.send("prober", chat())).status == 200
+        workers.append({})
+        await asyncio.sleep(40)
+        assert (await w.send("prober", chat())).status == 503
+
+
 @pytest.mark.parametrize(
     ("is_sealed", "settings", "status"), [(False, {}, 503), (True, {}, 200), (False, {"first_tier_tokens": 0}, 200)]
 )

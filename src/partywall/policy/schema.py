@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from partywall.policy.rules import Rules
 from partywall.policy.values import Amount, Count, Duration, DurationOrZero, FromEnvironment, Name, Section
 
+MOST_REPLICAS = 64
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]+$")]
 Milliseconds = Annotated[float, Field(ge=0, le=1e6)]
 
@@ -108,7 +109,7 @@ class Backend(Section):
     """vLLM has Partywall's plug-in, which salts its grammar cache and seeds every route. It is served only if so."""
     slots: Count | None = None
     """How many requests the engine runs at once. llama.cpp is asked."""
-    replicas: Annotated[Count, Field(le=64)] = 1
+    replicas: Annotated[Count, Field(le=MOST_REPLICAS)] = 1
     """How many engines the URL can lead to. The canaries then find even one that leaks among them."""
     router_follows: Literal["load", "salts", "prompts"] | None = None
     """What keeps a prompt on one of those engines. Unset: a router that does so is not served."""

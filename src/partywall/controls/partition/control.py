@@ -25,7 +25,7 @@ class Partition(Control):
             admission.refuse(("moves_prefix",), problem)
         if admission.features and engine.plan.refuses_unsalted(tenant, admission.flagged):
             # One replica's page says nothing of the others'.
-            is_salted = engine.facts.has_plugin and (engine.config.plugin or engine.config.replicas == 1)
+            is_salted = engine.facts.has_plugin and (engine.config.plugin or engine.check_size.replicas == 1)
             admission.refuse(() if is_salted else _COMPILED, _UNSALTED)
             admission.refuse(() if admission.dialect.name in engine.adapter.salts_media else ("media",), _UNSALTED)
         if scope := tenant.scope(admission.user, admission.flagged):

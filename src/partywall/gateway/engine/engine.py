@@ -17,6 +17,7 @@ from partywall.net.clock import now
 from partywall.net.response import ConnectError, Transport
 from partywall.policy.changes import check_terms, keeps_health
 from partywall.policy.plan import BackendPlan, TenantPlan
+from partywall.policy.schema import MOST_REPLICAS
 from partywall.wire.routes import MODEL_ROUTES
 
 Connect = Callable[[BackendPlan, Address], Transport]
@@ -115,7 +116,13 @@ class Engine:
 
     @property
     def check_size(self) -> CheckSize:
-        return CheckSize(self.config.canary_kb, self.config.replicas).covering(*self.leaks.values())
+        replicas = max(self.config.replicas, min(self.facts.workers, MOST_REPLICAS))
+        return CheckSize(self.config.canary_kb, replicas).covering(*self.leaks.values())
+
+    @property
+    def check_terms(self) -> object:
+        """When these change, each route has a thorough check again."""
+        return check_terms(self.plan), self.facts.workers > 1
 
     def engine_model(self, name: str | None) -> str | None:
         if name is None:
@@ -166,7 +173,7 @@ class Engine:
         is_moot = route in self.leaks and not self.plan.partitioned
         health = self.health[route] = TRANSITIONS["unchecked" if is_moot else self.health[route]][event]
         if event == "pass":
-            self.passed[route], self.problem = (now(), check_terms(self.plan)), None
+            self.passed[route], self.problem = (now(), self.check_terms), None
         if event == "leak":
             self.leaks[route] = self.check_size.covering(size or self.check_size)
             self.on_leak(route)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 from functools import partial
 
 from partywall.gateway.engine.adapters.adapter import Facts
@@ -33,7 +34,11 @@ async def list_models(engine: Engine) -> dict[str, str]:
 
 
 async def facts_of(engine: Engine) -> Facts:
-    return await engine.adapter.inspect(partial(_get, engine))
+    facts = await engine.adapter.inspect(partial(_get, engine))
+    if engine.plan.abilities.partition != "salt" or engine.plan.has_shares:
+        return facts
+    # vllm-router and SGLang's router have this page, and take their other pages from one of their workers.
+    return replace(facts, workers=len(objects(object_or_empty(await _get(engine, "/workers") or b"").get("workers"))))
 
 
 async def inspect(engine: Engine, models: dict[str, str]) -> None:

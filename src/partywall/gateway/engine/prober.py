@@ -16,7 +16,6 @@ from partywall.gateway.events import note, warn
 from partywall.gateway.refusal import Refusal
 from partywall.net.clock import next_multiple, now, sleep_until
 from partywall.net.response import ConnectError, NetworkError
-from partywall.policy.changes import check_terms
 from partywall.policy.plan import TenantPlan
 
 Check = Callable[[str, str, bool], Awaitable[Finding]]
@@ -153,7 +152,7 @@ class Prober:
     async def _check(self, route: str, models: dict[str, str]) -> Finding:
         """The worst finding over the models."""
         engine, findings, of_offered = self._engine, set(), set()
-        is_proved = route in engine.open_routes and engine.passed[route][1] == check_terms(engine.plan)
+        is_proved = route in engine.open_routes and engine.passed[route][1] == engine.check_terms
         for name, model in models.items():
             is_new = name not in engine.models or (route, model) in engine.unserved
             try:

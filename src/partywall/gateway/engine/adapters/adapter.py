@@ -39,6 +39,8 @@ class Facts:
     """Partywall's, in a release that gives each salt a grammar cache of its own."""
     has_second_tier: bool = False
     first_tier_tokens: int | None = None
+    workers: int = 0
+    """How many engines a router lists, if the URL leads to one."""
     ranks: int | None = None
     context_tokens: int | None = None
     unseeded_routes: tuple[str, ...] = ()
