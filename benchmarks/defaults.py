@@ -11,18 +11,16 @@ import sys
 
 import uvloop
 
-from benchmarks.fleet import calibrated, engine
+from benchmarks.fleet import engine
 from benchmarks.harness import (
     OTHER_CORE,
     audit,
     guarded,
     key_of,
     main,
-    policy_file,
     tenant,
     vllm,
 )
-from benchmarks.headline import served, ticks_in
 from benchmarks.load import Shape, one
 from devtools.servers import free_port, running
 from devtools.standin.launch import MODEL
@@ -47,7 +45,8 @@ async def _times(url, who, rounds):
         assert not (long.error or short.error), (long, short)
         rows.append([long.whole, short.first, short.whole, cold.first, cached.first, cached.whole])
     client.close()
-    return [cold.error if None in each else statistics.median(each) for each in zip(*rows, strict=True)]
+    times = [statistics.median(each) for each in zip(*(row[: 3 if cold.error else 6] for row in rows), strict=True)]
+    return times + [cold.error] * (6 - len(times))
 
 
 def layouts():
@@ -63,7 +62,7 @@ def layouts():
         return times
 
     print("| Layout | Long reply | Short stream: start | End | Agent's first token: cold | Cached | Its end, cached |")
-    control, stock = f"127.0.0.1:{free_port()}", None
+    stock = None
     with engine() as first, engine() as second:
         stock, other = row("Stock", first.url, "blog"), {"name": "second", "url": second.url, "engine": "vllm"}
         for label, who, tenants, others in (
@@ -75,12 +74,6 @@ def layouts():
             others = [each | {"canary_kb": 2} for each in others]
             with guarded(first, "vllm", {"metering": {}}, tenants=tenants, others=others, canary_kb=2) as front:
                 row(label, front.url, who, 1 if label == "Windows" else ROUNDS)
-    with engine(control) as third, calibrated(third, control) as path:
-        rules = {"scheduling": {"sensitive_tenants": "shares"}, "metering": {}}
-        tenants = [AGENT, *(tenant(name, sensitive=True) for name in ("rag", "chat"))]
-        options = {"tenants": tenants, "control": control, "ticks": ticks_in(path), "canary_kb": 2}
-        with policy_file(third, "vllm", rules, **options) as path, served(path) as front:
-            row("One of three shares on a private replica", front.url, "agent", 1)
 
 
 def grammar():
