@@ -187,13 +187,13 @@ async def test_an_engine_is_tried_in_the_slot_of_the_tenant_whose_request_failed
         assert len(slots) == 2 and len(set(slots)) == 1
 
 
-def test_with_one_private_replica_of_four_ordinary_tenants_hardly_notice():
+def test_a_private_replica_costs_ordinary_tenants_that_replica_and_nothing_more():
     async def median_reply(has_shares):
         document = shares_policy(dict.fromkeys(["victim", "other", "third"], "10%"), scheduling={"lanes": 256})
         document["backends"][0]["tenants"] = ["victim", "other", "third"]
         document["backends"] += [backend(name=name) for name in NAMES]
         if not has_shares:
-            document = policy({"scheduling": {"lanes": 256}}, backends=[backend(name=n) for n in ("main", *NAMES)])
+            document = policy({"scheduling": {"lanes": 256}}, backends=[backend(name=n) for n in NAMES])
         engines = {name: SimApp(SimSettings(max_batch=64)) for name in ("main", *NAMES)}
         async with world(document, **engines | {"main": engine()} if has_shares else engines) as w:
             rng, start = random.Random(0), now()
@@ -204,13 +204,13 @@ def test_with_one_private_replica_of_four_ordinary_tenants_hardly_notice():
                 return reply.ended - reply.sent
 
             # A request is 28 ms of work. Of a load of 50%, a tenth is the sensitive tenants'.
-            rate = 4 * 0.5 / 0.028 * (0.9 if has_shares else 1)
+            rate = 4 * 0.5 / 0.028 * 0.9
             times = accumulate(rng.expovariate(rate) for _ in range(600))
             return median(
                 await asyncio.gather(*(reply_seconds(at, random_text(rng, 190), rng.randint(30, 90)) for at in times))
             )
 
-    assert 1 < run(median_reply(True)) / run(median_reply(False)) < 1.1
+    assert run(median_reply(True)) == pytest.approx(run(median_reply(False)), rel=0.1)
 
 
 @pytest.mark.parametrize("sensitive", [True, False], ids=["sealed", "leaky twin"])
