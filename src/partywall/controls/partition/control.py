@@ -9,8 +9,8 @@ from partywall.gateway.engine.health import Finding
 from partywall.gateway.engine.inspection import facts_of
 from partywall.gateway.events import note, warn
 from partywall.gateway.refusal import Refusal
+from partywall.wire.fields.common import COMPILED
 
-_COMPILED = ("structured_output", "grammar", "tools")
 _UNSALTED = "would use an engine cache that no salt covers; see caching.unsalted_caches"
 
 
@@ -26,7 +26,7 @@ class Partition(Control):
         if admission.features and engine.plan.refuses_unsalted(tenant, admission.flagged):
             # One replica's page says nothing of the others'.
             is_salted = engine.facts.has_plugin and (engine.config.plugin or engine.check_size.replicas == 1)
-            admission.refuse(() if is_salted else _COMPILED, _UNSALTED)
+            admission.refuse(() if is_salted else COMPILED, _UNSALTED)
             admission.refuse(() if admission.dialect.name in engine.adapter.salts_media else ("media",), _UNSALTED)
         if scope := tenant.scope(admission.user, admission.flagged):
             admission.salt = salt_of(admission.secret, scope)

@@ -30,8 +30,7 @@ from partywall.gateway.refusal import Refusal, engine_down
 from partywall.gateway.release.interface import Recipient, Release, Schedule
 from partywall.net.clock import next_multiple, sleep_until
 from partywall.policy.plan import BackendPlan, TenantPlan
-
-_COMPILED = ("tools", "structured_output", "grammar")
+from partywall.wire.fields.common import COMPILED
 
 
 class Shares(Control):
@@ -68,7 +67,7 @@ class Shares(Control):
         # The API server would hold up every other request while it found that out.
         if context and admission.dialect.runs_model and size > constants.MOST_BYTES_PER_TOKEN * context:
             raise too_long(f"the model ({context} tokens)", did_no_work=True)
-        has_grammar = not admission.features.keys().isdisjoint(_COMPILED)
+        has_grammar = not admission.features.keys().isdisjoint(COMPILED)
         playout, spacer, ticks = self._playout(admission.rank or 0), self._spacers[tenant.share], engine.config.ticks
         assert ticks
         # A grammar that compiles slowly says nothing about other tenants' requests, and must not hold them up.
