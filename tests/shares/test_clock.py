@@ -82,3 +82,16 @@ def test_the_lead_grows_with_the_pace_and_marks_keep_their_order_while_it_falls(
         clock.advance(TABLE, Work())
         marks.append(clock.end + clock.latest_grace(TABLE))
     assert marks == sorted(set(marks)) and clock.lead_at(clock.end) == TABLE.lead
+
+
+@pytest.mark.parametrize("slowdown", [1.05, 1.3, 3])
+def test_an_engine_that_is_always_slower_than_its_calibration_keeps_the_calibrated_grace(slowdown):
+    clock, now, longest = Clock(), NOON, 0
+    clock.began = clock.end = NOON
+    while clock.end < NOON + 6 * 3600 * 10**6:
+        now = max(now, clock.end) + round(40 * TABLE.shortest_step * slowdown)
+        clock.advance(TABLE, Work(), 40)
+        if now - clock.end > clock.grace(TABLE, clock.end):
+            clock.stall(TABLE, clock.end, now, is_creeping=True)
+        longest = max(longest, clock.grace(TABLE, clock.end))
+    assert clock.stalls and longest == TABLE.grace

@@ -73,13 +73,18 @@ class Adaptation:
     """An event raises it by one if it comes soon after another, and each quiet stretch lowers it by one."""
 
     def __init__(self) -> None:
-        self._recent, self._today, self._since = Level(Backoff()), Level(Backoff()), 0
+        self._recent, self._relapses, self._since = Level(Backoff()), Level(Backoff()), 0
 
     def record(self, time: int, interval: int) -> None:
-        """The stretch grows if events keep coming more often than one in each `interval`."""
-        time = self._since = max(time, self._since)
-        self._today = _raised(self._today, time, interval)
-        quiet = constants.QUIET_STRETCH * 2 ** min(20.0, self._today.at(time) / constants.EVENTS_PER_DOUBLING)
+        """An event that follows a fall shows that the fall came too soon, so it lengthens the stretch.
+
+        Lasting trouble thus soon has fewer events than one in each `interval`, and one burst is soon forgotten.
+        """
+        earlier, time = self._since, max(time, self._since)
+        if math.ceil(self._recent.at(time)) < math.ceil(self._recent.at(earlier)):
+            self._relapses = _raised(self._relapses, time, 4 * interval)
+        self._since = time
+        quiet = constants.QUIET_STRETCH * constants.STRETCH_GROWTH ** min(20.0, self._relapses.at(time))
         quiet = min(quiet, max(constants.QUIET_STRETCH, 2 * interval))
         self._recent = _raised(self._recent, time, round(quiet), 1 + constants.MOST_ADAPTATION)
 
