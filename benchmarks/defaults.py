@@ -99,7 +99,7 @@ def grammar():
 def gateway_process():
     """A prober times the gateway's own replies. A victim with an engine of its own uses that gateway, or its twin.
 
-    So the machine does the same work for either secret, and only the process differs.
+    The gateway has one core to itself. The twin only takes the other core's idle time, so it delays nothing.
     """
 
     def chat(turns, **fields):
@@ -142,8 +142,11 @@ def gateway_process():
         shared, own = [stack.enter_context(running(each, each[-1], "/health")) for each in commands]
         others = [{"name": "own", "url": own.url, "engine": "vllm", "tenants": ["victim"]}]
         rules = {"timing": {"round_frames": 1}}
-        os.sched_setaffinity(0, {1 - OTHER_CORE})
-        urls = [stack.enter_context(guarded(shared, "vllm", rules, others=others, canary_kb=1)).url for _ in range(2)]
+        twin, real = [stack.enter_context(guarded(shared, "vllm", rules, others=others, canary_kb=1)) for _ in range(2)]
+        os.sched_setaffinity(real.process.pid, {1 - OTHER_CORE})
+        for server in (twin, shared, own):
+            os.sched_setscheduler(server.process.pid, os.SCHED_IDLE, os.sched_param(0))
+        urls = [twin.url, real.url]
         for label, case in cases.items():
             result = uvloop.run(trials(urls, *case))
             bits = f"{result.bits.estimate:.2f} ({result.bits.lower:.2f} to {result.bits.upper:.2f})"

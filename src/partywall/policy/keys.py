@@ -1,13 +1,12 @@
 """Give a tenant a key, or take one away. The policy holds only digests."""
 
-import difflib
 import hashlib
 import os
 import re
 import secrets
 from pathlib import Path
 
-from partywall.errors import UserError
+from partywall.errors import UserError, did_you_mean
 from partywall.policy.editing import editing
 from partywall.policy.schema import Key
 from partywall.policy.values import NAME_PATTERN
@@ -33,7 +32,7 @@ def add_key(path: Path, tenant: str, user: str | None, sensitive: bool, may_be_n
     with editing(path) as (document, plan):
         known = plan.tenants.get(tenant)
         if not (known or sensitive or may_be_new):
-            nearest = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(tenant, plan.tenants, 1))
+            nearest = did_you_mean(tenant, plan.tenants)
             raise UserError(f"the policy has no tenant named {tenant}{nearest or '.'} To add that tenant, pass --new")
         if known and sensitive and not known.sensitive:
             raise UserError(f"{tenant} is already a tenant; set `sensitive: true` on it in the policy")

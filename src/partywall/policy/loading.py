@@ -1,6 +1,5 @@
 """Read a policy file. Each mistake is reported with its line, its cause and the nearest valid name."""
 
-import difflib
 import math
 import re
 import typing
@@ -16,7 +15,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
-from partywall.errors import UserError
+from partywall.errors import UserError, did_you_mean
 from partywall.policy.plan import Plan
 from partywall.policy.resolve import PolicyProblems, Problem, Where, resolve
 from partywall.policy.rules import Rules
@@ -114,11 +113,11 @@ def _cause(error: ErrorDetails, where: Where) -> str:
         return (
             f"belongs under {homes[0]}"
             if homes
-            else "unknown key" + (_nearest(name, keys) or f"; the keys here are {', '.join(keys)}")
+            else "unknown key" + (did_you_mean(name.lower(), keys) or f"; the keys here are {', '.join(keys)}")
         )
     if kind == "literal_error":
         expected = str(error.get("ctx", {}).get("expected")).replace("False", "false")
-        return f"must be {expected}" + _nearest(str(error["input"]), re.findall(r"'([^']+)'", expected))
+        return f"must be {expected}" + did_you_mean(str(error["input"]).lower(), re.findall(r"'([^']+)'", expected))
     if kind == "string_pattern_mismatch":
         return _PATTERNS.get(
             str(next(step for step in reversed(where) if isinstance(step, str))),
@@ -126,11 +125,6 @@ def _cause(error: ErrorDetails, where: Where) -> str:
         )
     fixed = {"missing": "is required", "model_type": "must be a mapping of keys", "too_short": "must not be empty"}
     return fixed.get(kind) or error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-
-
-def _nearest(name: str, candidates: list[str]) -> str:
-    close = difflib.get_close_matches(name.lower(), candidates, 1)
-    return f"; did you mean {close[0]}?" if close else ""
 
 
 def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:

@@ -16,7 +16,6 @@ from vllm.v1.structured_output import StructuredOutputManager
 from partywall.vllm import internals
 
 _MOST_SALTS, _PARTS_OF_THE_CACHE = 64, 16
-_lock = threading.Lock()
 
 
 def install() -> None:
@@ -39,8 +38,8 @@ def _for_salt(backend: Any, salt: str | None) -> Any:
     if not salt:
         return backend
     # The table is the backend's own. Each share has its own backend, so no share's salts push out another's.
-    by_salt = vars(backend).setdefault("partywall_by_salt", OrderedDict())
-    with _lock:
+    by_salt, lock = vars(backend).setdefault("partywall_by_salt", (OrderedDict(), threading.Lock()))
+    with lock:
         by_salt[salt] = own = by_salt.pop(salt, None) or _with_empty_caches(backend)
         if len(by_salt) > _MOST_SALTS:
             by_salt.popitem(last=False)

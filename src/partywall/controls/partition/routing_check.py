@@ -9,7 +9,7 @@ from partywall.gateway.engine.canary import Canary, Sender, new_canary
 
 # Over two replicas or more, a router that ignores prompts sends at least half of the repeats elsewhere. One that
 # follows them reaches this many misses in under one check in 10,000, even if noise turns a tenth of its hits to misses.
-_REPEATS, _MISSES = 36, 13
+_REPEATS, _MISSES = 60, 18
 _ENDINGS, _ENDING_FACTOR, _CONFIRMATIONS = 8, 3, 2
 
 

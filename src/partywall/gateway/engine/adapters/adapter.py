@@ -18,7 +18,7 @@ SPECULATION = get_args(Speculation)
 _ADVICE = {
     Finding.LEAKS_WHEN_LARGE: "look for a proxy, a connector or a setting that treats large requests differently",
     Finding.NO_REUSE: "set `prefix_cache: false` if reuse is off, or `replicas` if the URL leads to more than eight",
-    Finding.FOLLOWS_PROMPTS: "have the router choose in turn, at random or by load; or let the gateway route, with "
+    Finding.FOLLOWS_PROMPTS: "have the router choose in turn or at random; or let the gateway route, with "
     "`discover: dns` or a backend for each replica; or see the backend's `router_follows`",
     Finding.LEAKS_IN_A_TIER: "turn the second tier off, or use one that honours `cache_salt`",
     Finding.TIER_UNCHECKED: "set the backend's `first_tier_tokens`",
