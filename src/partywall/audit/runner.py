@@ -1,39 +1,32 @@
 """Run one experiment: prepare, rehearse, then trial after trial until a stopping rule says so.
 
-Invariants: a trial is fully planned before its secret is drawn; the prober acts the same whatever the
-secret is; and once a secret is drawn the trial is recorded, never retried, dropped or reordered.
+Invariant: once a secret is drawn the trial is recorded, never retried, dropped or reordered.
 """
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Protocol
 
 from partywall.audit.channels.surface import echoes
 from partywall.audit.record.trials import SCREEN_TRIALS, Record, Setup, Stop, Trial
-from partywall.audit.target.caller import Transcript
+from partywall.audit.settings import trials_to_rule_out
 from partywall.audit.target.endpoint import RateLimitedError, RejectedError, UnavailableError, Unserved, require_served
-from partywall.audit.trial.experiment import Experiment, Plan
+from partywall.audit.trial.experiment import Experiment
 from partywall.audit.trial.observables import Observation
-from partywall.audit.trial.victim import Act, Script, Victim
+from partywall.audit.trial.player import Played, Player
+from partywall.audit.trial.victim import Victim
 from partywall.audit.verdict.controls import Tally
-from partywall.audit.verdict.forecast import Cost, too_little_time
-from partywall.audit.verdict.stopping import Test, enough
+from partywall.audit.verdict.forecast import too_little_time
+from partywall.audit.verdict.stopping import Test, enough, has_signs, tellers
 from partywall.leakage import LevelsTest, SequentialTest
 from partywall.net.clock import now
 
-_LEAD_SECONDS = (0.006, 0.016)
 _REHEARSALS = (0, 1, 1, 0, 1, 0, 0, 1, 0, 0, 1, 1)
-_MOST_OBSERVABLES = 256
+_MOST_OBSERVABLES_A_PROBE = 256
 _MOST_FAILURES_IN_A_ROW = 10
-_CONTROL_EVERY = 8
-# More could push each other out of a small cache.
-_AGED_AT_ONCE = 8
-# More than a screen needs, since looking back can spoil the next batch.
-_LOOKED_BACK_ON = 65
-# A control round is a trial and one more probe.
-_WITH_CONTROLS = 1 + 1.5 / _CONTROL_EVERY
+_FIRST_CONTROLS, _CONTROL_EVERY = 8, 24
+_LOOK_EVERY = 5
 _TOO_MANY_COPIES = (
     "It takes {} requests at once to reach every replica. Raise the keys' limits, "
     "or lower --max-replicas if the server has fewer"
@@ -42,8 +35,8 @@ _TOO_MANY_COPIES = (
 
 class Progress(Protocol):
     def planned(self, record: Record) -> None: ...
-    def preparing(self, name: str) -> None: ...
-    def prepared(self, setup: Setup, cost: Cost) -> None: ...
+    def prepared(self, setup: Setup) -> None: ...
+    def foreseen(self, seconds: float) -> None: ...
     def warned(self, warning: str) -> None: ...
     def advanced(self, name: str, test: Test) -> None: ...
     def stopped(self, name: str, reason: str) -> None: ...
@@ -51,21 +44,31 @@ class Progress(Protocol):
 
 class Runner:
     def __init__(self, experiment: Experiment, victim: Victim, record: Record, progress: Progress) -> None:
-        self._experiment, self._victim, self._record, self._progress = experiment, victim, record, progress
+        self._experiment, self._record, self._progress = experiment, record, progress
         self._target, self._settings = experiment.target, experiment.target.settings
+        self._player = Player(experiment, victim)
         self._setup: Setup | None = None
-        self._warned = self.found_a_leak = False
-        self._is_full, self._seconds_left = experiment.name in record.run.experiments, 0.0
+        self._is_full, self._seconds_left = experiment.name in record.run.experiments, self._settings.max_seconds
+        self._failures = self._begun = 0
+        self._trial_seconds = 0.0
+        self.found_a_leak = self._warned = False
+
+    @property
+    def seconds_to_a_pass(self) -> float:
+        """From here on."""
+        if not self._setup or self._experiment.name in self._record.stops:
+            return 0.0
+        trials = trials_to_rule_out(self._settings.resolution, self._experiment.is_exact)
+        return max(0, trials - self._begun) * max(0.0, self._trial_seconds - self._experiment.padding_seconds)
 
     async def prepare(self) -> None:
         experiment, target, started = self._experiment, self._target, now()
-        self._progress.preparing(experiment.name)
         try:
             async with asyncio.timeout(self._settings.max_seconds):
                 for route in (experiment.route, experiment.probe_route):
                     await target.try_route(route)
                 await experiment.prepare()
-            rehearsals, cost = await self._rehearse(started + self._settings.max_seconds)
+            rehearsals = await self._rehearse(started + self._settings.max_seconds)
         except TimeoutError:
             self.stop("the time cap was reached before its first trial; raise --max-seconds, or lower --max-replicas")
             return
@@ -74,30 +77,48 @@ class Runner:
             reason = f"{error}. {_TOO_MANY_COPIES.format(experiment.copies)}" if crowded else str(error)
             self.stop(reason, does_not_apply=await self._is_its_own_fault(error))
             return
-        self._seconds_left, levels = started + self._settings.max_seconds - now(), len(experiment.plan().arms)
-        self._setup = Setup(
+        self._seconds_left -= now() - started
+        self._begin(rehearsals)
+
+    def _begin(self, rehearsals: list[tuple[Observation, int]]) -> None:
+        experiment, levels = self._experiment, len(self._experiment.plan().arms)
+        present = [(_present(seen), arm) for seen, arm in rehearsals]
+        # Each costs a screen some of its few trials, so it has none that were never there.
+        observed = present if experiment.kind == "screen" and not experiment.looks_back else rehearsals
+        setup = self._setup = Setup(
             experiment=experiment.name,
             question=experiment.question,
             arms=experiment.arms,
             observer=experiment.observer,
-            observables=list({name: None for observation, _ in rehearsals for name in observation}),
+            observables=list({name: None for observation, _ in observed for name in observation}),
             controls=experiment.controls,
-            remedy=experiment.remedies.get(target.engine) or experiment.remedies[""],
+            remedy=experiment.remedies.get(self._target.engine) or experiment.remedies[""],
             prompt_tokens=experiment.prompt_tokens,
             notes=experiment.notes,
             copies=experiment.copies,
             shape=experiment.shape,
             levels=levels,
-            rehearsals=[(_present(seen), arm) for seen, arm in rehearsals if levels == 2],
+            rehearsals=present if levels == 2 else [],
+            sent=experiment.sent,
+            found_by=experiment.found_by,
         )
-        self._record.add(self._setup)
+        self._record.add(setup)
+        self._tally, alpha = Tally(setup, self._settings), self._record.run.alpha_of(setup.experiment)
+        self._test: Test
+        if levels > 2:
+            self._test = LevelsTest(setup.observables, levels, alpha)
+        else:
+            self._test = SequentialTest(setup.observables, alpha)
+            for rehearsal in setup.rehearsals:
+                self._test.rehearse(*rehearsal)
         if self._is_full:
-            self._progress.prepared(self._setup, cost)
-            self._forecast(cost.seconds)
+            self._progress.prepared(setup)
+            self._forecast()
 
     async def _is_its_own_fault(self, error: RejectedError) -> bool:
         """Whether the server refuses only this shape of request."""
-        if isinstance(error, RateLimitedError | UnavailableError) or self._is_full:
+        is_required = self._is_full and not self._experiment.may_not_apply
+        if isinstance(error, RateLimitedError | UnavailableError) or is_required:
             return False
         try:
             await self._target.serves_every_key(next(iter(self._target.styles)))
@@ -105,158 +126,141 @@ class Runner:
             return False
         return True
 
-    async def run(self) -> None:
-        if self._setup:
-            self.stop(await self._run_trials(self._setup))
+    async def run(self, first_look: bool = False) -> None:
+        """A first look ends after as many trials as find a clear leak. A later call goes on from there."""
+        if not self._setup or self._experiment.name in self._record.stops:
+            return
+        until = now() + self._seconds_left
+        reason = await self._run_trials(until, first_look)
+        for played in await self._player.finish():
+            await self._record_trial(played)
+        self._feed_the_test()
+        self._seconds_left = until - now()
+        if reason:
+            self.stop(reason)
+
+    async def play(self, arms: list[int]) -> list[tuple[Observation, int]]:
+        """Rounds with chosen arms, which are not recorded."""
+        return [(self._experiment.observe(each.seen), each.act.secret) for each in await self._player.play([*arms])]
+
+    def tellers(self) -> set[str]:
+        return tellers(self._record.trials[self._experiment.name])
 
     def stop(self, reason: str, does_not_apply: bool = False) -> None:
         self._record.add(Stop(self._experiment.name, reason, does_not_apply))
         self._progress.stopped(self._experiment.name, reason)
 
-    def _forecast(self, seconds_per_trial: float) -> None:
-        if not self._warned and (warning := too_little_time(self._experiment.name, seconds_per_trial, self._settings)):
+    def _forecast(self) -> None:
+        if self._warned or self._experiment.is_exact:
+            return
+        if warning := too_little_time(self._experiment.name, self._trial_seconds, self._settings):
             self._warned = True
             self._progress.warned(warning)
 
-    async def _rehearse(self, deadline: float) -> tuple[list[tuple[Observation, int]], Cost]:
+    async def _rehearse(self, deadline: float) -> list[tuple[Observation, int]]:
         """Play each arm a few times, to learn the observables, what a trial costs, and what a leak would look like."""
         rehearsals: list[tuple[Observation, int]] = []
-        calls: list[Transcript] = []
-        seconds, rounds = 0.0, _REHEARSALS[: 2 if self._experiment.age or not self._is_full else None]
-        for arm in rounds:
+        seconds = 0.0
+        for arm in _REHEARSALS[: 2 if self._experiment.age or not self._is_full else None]:
             rehearse = partial(self._rehearse_arm, arm)
             try:
                 # Only one round of each arm is needed.
-                plan, act, seen, took = await (self._target.patiently(rehearse) if len(rehearsals) < 2 else rehearse())
+                played, took = await (self._target.patiently(rehearse) if len(rehearsals) < 2 else rehearse())
             except Unserved:
                 break
-            rehearsals.append((self._experiment.observe(seen), arm))
-            calls += act.outcomes + (seen if plan.probes else [])
-            seconds += max(took, self._target.throttle.interval * plan.requests)
+            rehearsals.append((self._experiment.observe(played.seen), arm))
+            seconds += max(took, self._target.throttle.interval * played.plan.requests)
             if len(rehearsals) >= 2 and now() > deadline:
                 break
-        if (count := len({name for observation, _ in rehearsals for name in observation})) > _MOST_OBSERVABLES:
+        self._trial_seconds = seconds / len(rehearsals)
+        count = len({name for observation, _ in rehearsals for name in observation})
+        if count > _MOST_OBSERVABLES_A_PROBE * max(1, len(played.plan.probes)):
             raise RejectedError(f"the server's replies have too many headers to watch ({count} observables)")
-        tokens = sum(call.figures.get(name, 0) for call in calls for name in ("prompt_tokens", "output_tokens"))
-        return rehearsals, Cost(*(_WITH_CONTROLS * total / len(rehearsals) for total in (len(calls), tokens, seconds)))
+        return rehearsals
 
-    async def _rehearse_arm(self, arm: int) -> tuple[Plan, Act, list[Transcript], float]:
+    async def _rehearse_arm(self, arm: int) -> tuple[Played, float]:
         """It must be served in full, to show the observables of a served reply and that a trial can be."""
         await self._target.throttle.wait()
-        plan, started = self._experiment.plan(), now()
-        act, seen = await self._perform(plan, arm)
+        started = now()
+        plan, act, seen = played = (await self._player.play([arm]))[0]
         require_served("victim", plan.arms[arm], act.outcomes)
         if plan.probes and not self._experiment.refusals:
             require_served(self._experiment.prober, plan.probes, seen)
-        return plan, act, seen, now() - started
+        return played, now() - started
 
-    async def _perform(self, plan: Plan, rehearsed_arm: int | None = None) -> tuple[Act, list[Transcript]]:
-        start = now() + self._target.rng.uniform(*_LEAD_SECONDS)
-        probing = self._probe(plan, start)
-        await self._victim.begin(Script(start, plan.arms, rehearsed_arm))
-        probes = await probing()
-        act = await self._victim.reveal()
-        self._target.throttle.note(self._unexpected(act.outcomes + probes) or probes[:1], plan.requests)
-        return act, probes if plan.probes else act.outcomes
-
-    def _probe(self, plan: Plan, start: float) -> Callable[[], Awaitable[list[Transcript]]]:
-        """The bodies are written now, so that the probes leave on time."""
-        prober = self._target.callers[self._experiment.prober]
-        calls = [partial(prober.call, call, start, prober.prepare(call)) for call in plan.probes]
-        return lambda: asyncio.gather(*(call() for call in calls))
-
-    def _unexpected(self, outcomes: list[Transcript]) -> list[Transcript]:
-        return [outcome for outcome in outcomes if outcome.status not in self._experiment.refusals]
-
-    async def _trials(self) -> AsyncIterator[tuple[Plan, Act, list[Transcript]]]:
-        experiment, throttle = self._experiment, self._target.throttle
-        while not (experiment.age or experiment.looks_back):
-            await throttle.wait()
-            yield (plan := experiment.plan()), *await self._perform(plan)
-        # In a batch, whether a trial is observed depends only on the trials before it.
-        while True:
-            batch = []
-            for _ in range(min(_AGED_AT_ONCE if experiment.age else _LOOKED_BACK_ON, self._settings.max_trials)):
-                await throttle.wait()
-                plan = experiment.plan()
-                act, seen = await self._perform(Plan(plan.arms, []) if experiment.age else plan)
-                batch.append((plan, act, seen, now() + experiment.age))
-            with contextlib.suppress(RejectedError):
-                await experiment.look_back()
-            for plan, act, seen, due in batch:
-                if experiment.age:
-                    await throttle.wait()
-                    throttle.note(seen := await self._probe(plan, max(due, now()))(), len(plan.probes))
-                yield plan, act, seen
-
-    async def _run_trials(self, setup: Setup) -> str:
-        experiment, throttle, alpha = (
-            self._experiment,
-            self._target.throttle,
-            self._record.run.alpha_of(setup.experiment),
-        )
-        test: Test
-        if setup.levels > 2:
-            test = LevelsTest(setup.observables, setup.levels, alpha)
-        else:
-            test = SequentialTest(setup.observables, alpha)
-            for rehearsal in setup.rehearsals:
-                test.rehearse(*rehearsal)
-        tally, failures, started, trials = Tally(setup, self._settings), 0, now(), self._trials()
-        while not (reason := enough(test, tally, self._settings, self._is_full)):
-            if now() > started + self._seconds_left:
+    async def _run_trials(self, until: float, first_look: bool) -> str | None:
+        experiment, test, trials = self._experiment, self._test, self._record.trials[self._experiment.name]
+        while self._begun < self._settings.max_trials:
+            if len(trials) >= max(SCREEN_TRIALS, test.trials + _LOOK_EVERY):
+                self._feed_the_test()
+                if reason := enough(test, trials, self._tally, self._settings, self._is_full):
+                    return reason
+                is_quiet = not (self.found_a_leak or has_signs(test, trials))
+                if first_look and (is_quiet or self.found_a_leak):
+                    return None
+                # So a leak that needs the victim's whole reply has had its trials, and keeps them.
+                experiment.skips_padding = is_quiet and self._is_full and experiment.padding_seconds > 0
+            if now() > until:
                 return "the time cap was reached"
-            if throttle.free_at > started + self._seconds_left:
+            if self._target.throttle.free_at > until:
                 return "the server's rate limit outlasts the time cap"
-            plan, act, seen = await anext(trials)
-            trial = await self._record_trial(setup, plan, act, seen, test.trials)
-            test.add(trial.observation, trial.secret)
-            tally.add(trial)
-            self.found_a_leak = test.detected_at is not None
-            self._progress.advanced(experiment.name, test)
-            if self._is_full and test.trials >= SCREEN_TRIALS and not test.detected_at:
-                self._forecast((now() - started) / test.trials)
-            if trial.served:
-                failures = 0
-            elif any(outcome.status == 429 for outcome in act.outcomes + seen):
-                for role in ("victim", experiment.prober):
-                    await self._target.admits_again(role, experiment.route)
-            else:
-                failures += 1
-                if failures >= _MOST_FAILURES_IN_A_ROW or not await self._server_comes_back():
-                    return "the server stopped serving"
-        return reason
+            count = min(self._player.batch, self._settings.max_trials - self._begun)
+            self._begun += count
+            batch = await self._player.play([None] * count)
+            for played in batch:
+                await self._record_trial(played)
+            if batch and not await self._server_still_serves(batch[-1]):
+                return "the server stopped serving"
+        return "the trial cap was reached"
 
-    async def _server_comes_back(self) -> bool:
-        try:
-            await self._target.serves_every_key(self._experiment.route)
-        except RejectedError as error:
-            # Any other answer shows that it is there, and the next trials will show whether it serves.
-            return not isinstance(error, UnavailableError)
-        return True
+    def _feed_the_test(self) -> None:
+        """In blocks, which is several times quicker than one by one."""
+        if new := self._record.trials[self._experiment.name][self._test.trials :]:
+            self._test.extend([trial.observation for trial in new], [trial.secret for trial in new])
+        self.found_a_leak = self._test.detected_at is not None
+        self._progress.advanced(self._experiment.name, self._test)
 
-    async def _record_trial(self, setup: Setup, plan: Plan, act: Act, seen: list[Transcript], index: int) -> Trial:
-        observed = self._experiment.observe(seen)
-        served = all(outcome.served for outcome in act.outcomes + self._unexpected(seen))
-        checks = self._experiment.check(plan, act, seen) if served else {}
+    async def _server_still_serves(self, last: Played) -> bool:
+        if self._record.trials[self._experiment.name][-1].served:
+            self._failures = 0
+        elif any(outcome.status == 429 for outcome in last.act.outcomes + last.seen):
+            for role in ("victim", self._experiment.prober):
+                await self._target.admits_again(role, self._experiment.route)
+        else:
+            self._failures += 1
+            try:
+                await self._target.serves_every_key(self._experiment.route)
+            except RejectedError as error:
+                # Any other answer shows that it is there, and the next trials will show whether it serves.
+                if isinstance(error, UnavailableError):
+                    return False
+        return self._failures < _MOST_FAILURES_IN_A_ROW
+
+    async def _record_trial(self, played: Played) -> None:
+        assert self._setup
+        (plan, act, seen), experiment = played, self._experiment
+        observed, index = experiment.observe(seen), len(self._record.trials[experiment.name])
+        served = all(each.served for each in act.outcomes) and all(
+            each.served or each.status in experiment.refusals for each in seen
+        )
+        checks = experiment.check(plan, act, seen) if served else {}
         trial = Trial(
-            experiment=setup.experiment,
+            experiment=experiment.name,
             index=index,
             secret=act.secret,
-            observation={name: value for name in setup.observables if (value := observed.get(name)) is not None},
+            observation={name: value for name in self._setup.observables if (value := observed.get(name)) is not None},
             served=served,
             checks=checks,
             seconds=sum(outcome.seconds for outcome in seen) / len(seen),
             echoed=bool(plan.probes) and echoes(plan.arms[act.secret], plan.probes, (o.text for o in seen)),
         )
-        control_is_due = index < _CONTROL_EVERY or index % _CONTROL_EVERY == 0
         try:
-            if served and control_is_due and not self._settings.sham:
+            if served and (index < _FIRST_CONTROLS or index % _CONTROL_EVERY == 0) and not self._settings.sham:
                 with contextlib.suppress(Unserved):
-                    checks |= await self._experiment.control_round()
+                    checks |= await experiment.control_round()
         finally:
             self._record.add(trial)
-        return trial
+            self._tally.add(trial)
 
 
 def _present(observation: Observation) -> Observation:

@@ -11,8 +11,10 @@ ADVANTAGE_TO_RULE_OUT = 0.35
 """Few observables bring `upper` down sooner than the test learns to find a leak, so a pass needs this too."""
 
 
-def trials_to_rule_out(resolution: float) -> int:
-    """Roughly how many trials a pass takes when nothing leaks."""
+def trials_to_rule_out(resolution: float, is_exact: bool = False) -> int:
+    """Roughly how many trials a pass takes when nothing leaks. `is_exact`: the observations then never vary."""
+    if is_exact:
+        return round(11 / resolution)
     return round(max(72 / resolution, 48 / max(resolution, ADVANTAGE_TO_RULE_OUT) ** 2))
 
 
@@ -39,7 +41,7 @@ class Identity(msgspec.Struct, frozen=True):
 class Settings(msgspec.Struct, frozen=True):
     """Recorded in every report."""
 
-    channels: tuple[str, ...] = ("cache", "batching", "arrival")
+    channels: tuple[str, ...] = ("cache", "batching", "arrival", "numerics")
     routes: tuple[str, ...] = ("chat",)
     model: str | None = None
     alpha: float = 0.001
@@ -64,6 +66,7 @@ class Settings(msgspec.Struct, frozen=True):
     """Try each channel's other shapes of request, briefly."""
     sizing: bool = False
     """Measure a leak that was found again, with a secret of many levels."""
+    total_seconds: float | None = None
 
     def is_resolved(self, bits: Bits) -> bool:
         """Whether these bounds are tight enough for a pass."""

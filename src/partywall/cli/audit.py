@@ -9,14 +9,14 @@ from partywall.cli.options import Authorized, Rate, fraction, positive
 
 def audit(
     url: Annotated[str, typer.Argument(metavar="URL", help="The base URL that clients use.")],
-    model: Annotated[str | None, Option(help="Needed only if the server has several.")] = None,
+    model: Annotated[str | None, Option(help="Audit only this model. [default: all that are listed]")] = None,
     channels: Annotated[
         str,
         Option(
-            help="Any of cache, grammar, batching, arrival, ordering, speculation, token-length, draft-pool, "
-            "priority (fills the queue) and eviction (flushes caches)."
+            help="Any of cache, grammar, batching, arrival, numerics, ordering, speculation, token-length, "
+            "draft-pool, priority (fills the queue) and eviction (flushes caches), or one shape, as in cache/system."
         ),
-    ] = "cache,batching,arrival",
+    ] = "cache,batching,arrival,numerics",
     alpha: Annotated[float, Option(callback=fraction, help="The chance of a false alarm in the whole run.")] = 0.001,
     max_trials: Annotated[
         int | None, Option(callback=positive, help="Per experiment. [default: enough for the resolution]")
@@ -43,6 +43,7 @@ def audit(
     stream: Annotated[bool, Option(help="Ask for streamed replies.")] = True,
     output_tokens: Annotated[int, Option(callback=positive, help="The length of a probe's reply.")] = 8,
     max_seconds: Annotated[float, Option(callback=positive, help="Per experiment, with its set-up.")] = 3600,
+    total_seconds: Annotated[float | None, Option(callback=positive, help="A cap on the whole run.")] = None,
     timeout: Annotated[float, Option(callback=positive, help="Seconds for one request.")] = 120,
     ca_file: Annotated[Path | None, Option(help="Trust this private CA.")] = None,
     header: Annotated[list[str] | None, Option(help="'Name: value', sent with every key. May be repeated.")] = None,
@@ -53,7 +54,7 @@ def audit(
     ] = 0,
     sham: Annotated[bool, Option("--sham", help="The victim talks to a local sink: tests this machine.")] = False,
     surface: Annotated[bool, Option(help="Look for open routes and echoed canaries.")] = True,
-    screens: Annotated[bool, Option(help="Also try each channel's other shapes of request, briefly.")] = True,
+    screens: Annotated[bool, Option(help="Also try every route, model and feature, briefly.")] = True,
     sizing: Annotated[bool, Option(help="Measure a leak again, with a secret of 16 levels.")] = True,
     burst: Annotated[int, Option(min=2, max=1024, help="Requests that fill the queue, for priority.")] = 16,
     flood_tokens: Annotated[int, Option(callback=positive, help="The most a trial sends, for eviction.")] = 20_000,
@@ -78,6 +79,7 @@ def audit(
         resolution=resolution,
         max_trials=max_trials or max(1000, 3 * trials_to_rule_out(resolution)),
         max_seconds=max_seconds,
+        total_seconds=total_seconds,
         timeout=timeout,
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,

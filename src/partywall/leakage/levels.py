@@ -63,6 +63,10 @@ class LevelsTest:
         if self.detected_at is None and self.evidence >= self.threshold:
             self.detected_at = self.trials
 
+    def extend(self, observations: Sequence[Mapping[str, float | None]], secrets: Sequence[int]) -> None:
+        for observation, secret in zip(observations, secrets, strict=True):
+            self.add(observation, secret)
+
     def bits(self) -> Bits:
         """`lower` holds at 95%, however and whenever the run stops."""
         lower, most = self._lower.bits(), math.log2(self.levels)

@@ -17,6 +17,7 @@ from partywall.leakage.predictor import CLIP, RULES_PER_OBSERVABLE, Floats, Pred
 
 _BLOCK = 64
 _LARGEST_VALUE = 1e150
+_EXACT_DELTA = 0.005
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class SequentialTest:
         self._information = InformationBound(count_rules(len(observables))) if _share is None else None
         self._fences = Fences(len(observables))
         self._scores: list[float] = []
+        self._only_row: Floats | None = None
+        self._never_varied = _share is None
         self._single_scores: list[Floats] = [np.zeros((0, len(observables)))]
 
     def rehearse(self, observation: Mapping[str, float | None], secret: int) -> None:
@@ -72,22 +75,33 @@ class SequentialTest:
 
     def add(self, observation: Mapping[str, float | None], secret: int) -> None:
         """Add one trial. An observable that is left out or None counts as absent."""
-        if unknown := observation.keys() - set(self.observables):
+        self.extend([observation], [secret])
+
+    def extend(self, observations: Sequence[Mapping[str, float | None]], secrets: Sequence[int]) -> None:
+        """Add several trials, with the same result as one by one."""
+        if unknown := set[str]().union(*observations) - set(self.observables):
             raise ValueError(f"unknown observables: {sorted(unknown)}")
-        row = np.array([[observation.get(name) for name in self.observables]], dtype=float)
-        self._extend(row, np.array([secret], dtype=float), np.array([0.5]))
+        rows = np.array([[each.get(name) for name in self.observables] for each in observations], dtype=float)
+        self._extend(rows, np.array(secrets, dtype=float), np.full(len(secrets), 0.5))
 
     def bits(self) -> Bits:
         lower = self._lower.bits()
         estimate = max(lower, settled_mean(np.array(self._scores)))
         advantage = max(estimate, self._advantage.bits())
         upper = advantage if self._information is None else max(estimate, self._information.bits())
+        if self._never_varied and self.trials > 1:
+            # No rule has more advantage, or more bits, than twice the chance of another observation than the first.
+            exact = max(estimate, 2 * (1 - _EXACT_DELTA ** (1 / (self.trials - 1))))
+            upper, advantage = min(upper, exact), min(advantage, exact)
         return Bits(estimate, lower, upper, advantage)
 
     def _extend(self, values: Floats, secrets: Floats, priors: Floats) -> None:
         if not np.isin(secrets, (0, 1)).all():
             raise ValueError("every secret must be 0 or 1")
         values = np.clip(values, -_LARGEST_VALUE, _LARGEST_VALUE)
+        if self._never_varied and len(values):
+            self._only_row = values[0] if self._only_row is None else self._only_row
+            self._never_varied = np.array_equal(values, np.broadcast_to(self._only_row, values.shape), equal_nan=True)
         for start in range(0, len(secrets), _BLOCK):
             block = slice(start, start + _BLOCK)
             self._add_block(values[block], secrets[block], priors[block])

@@ -16,7 +16,7 @@ def best_accuracy(columns: Iterable[Floats], secrets: Floats) -> float:
 
     The best rule makes no fewer errors than the fewest that any rule made, so one binomial bound covers all rules.
     """
-    trials, errors = len(secrets), min(_fewest_errors(column, secrets) for column in columns)
+    trials, errors = len(secrets), min(fewest_errors(column, secrets) for column in columns)
 
     def is_ruled_out(accuracy: float) -> bool:
         odds = math.log(accuracy), math.log(1 - accuracy)
@@ -26,8 +26,8 @@ def best_accuracy(columns: Iterable[Floats], secrets: Floats) -> float:
     return next((step / _STEPS for step in range(_STEPS // 2, _STEPS) if is_ruled_out(step / _STEPS)), 1.0)
 
 
-def _fewest_errors(column: Floats, secrets: Floats) -> int:
-    """An absent value gets whichever guess suits it."""
+def fewest_errors(column: Floats, secrets: Floats) -> int:
+    """Of any threshold on the column. An absent value gets whichever guess suits it."""
     is_known = np.isfinite(column)
     order = np.argsort(column[is_known])
     values, ones = column[is_known][order], np.concatenate([[0], np.cumsum(secrets[is_known][order])])

@@ -22,7 +22,7 @@ def print_comparison(console: Console, runs: dict[str, Report]) -> None:
             if finding := channels.get(name):
                 latency = _latency(finding, baseline if position else None)
                 rows.add_row(
-                    *start, verdict_text(finding.verdict), wording.bits(finding.bits), str(finding.trials), latency
+                    *start, verdict_text(finding.verdict), wording.figures(finding), str(finding.trials), latency
                 )
             else:
                 rows.add_row(*start, "not tested")

@@ -22,12 +22,6 @@ TERMS = {
     "Separation": "the gap between the two cases' medians over the usual noise. It is left out if there is no noise.",
     "partywall serve": "Partywall's gateway, a proxy that some fixes name. The audit does not depend on it.",
 }
-ESSENTIAL = ("Tenant", "Victim, prober", "Trial", "Observable", "Bits a query", "Control")
-"""Those that the terminal explains. The page has them all."""
-SCALE_IN_SHORT = (
-    "critical (text or keys can be read), high (content leaks), medium (load or activity shows), "
-    "low (configuration shows), unknown (no answer)."
-)
 
 _OBSERVABLES = {
     "headers": "time to the reply's headers",
@@ -43,12 +37,16 @@ _OBSERVABLES = {
     "prompt_tokens": "the prompt's length, as the server counts it",
     "output_tokens": "the reply's length, as the server counts it",
     "reply_age": "age of the reply's timestamp",
+    "reply_digest": "everything in the reply that is not new each time",
+    "text_logprobs_digest": "the reply's logprobs",
+    "mean_end": "time to the end of the replies, on average",
     "id_step": "step between reply ids",
     "header_names": "which headers the reply has",
 }
 _FAMILIES = {
     "gap_": "pauses between tokens",
     "bystander_": "timing of a request sent just behind the probe",
+    "slowest_": "timing of the slowest copy of the probe",
     "reported_": "a figure that the server reports",
     "field:": "a number in the reply's body",
     "end less ": "time to the end of the reply, less a time that the server reports",
@@ -62,4 +60,4 @@ _FAMILIES = {
 
 def observable(name: str) -> str:
     family = (meaning for prefix, meaning in _FAMILIES.items() if name.startswith(prefix))
-    return _OBSERVABLES.get(name) or next(family, "a recorded value")
+    return _OBSERVABLES.get(name.partition(" #")[0]) or next(family, "a recorded value")

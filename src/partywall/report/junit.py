@@ -49,7 +49,7 @@ def render_junit(report: Report) -> bytes:
 
 def _cases(report: Report) -> Iterator[_Case]:
     for finding in report.channels:
-        figures = f"{wording.bits(finding.bits)} bits a query. Severity: {finding.severity}."
+        figures = f"Bits a query: {wording.figures(finding)}. Severity: {finding.severity}."
         detail = " ".join([*wording.details(finding), figures, finding.remedy]).strip()
         yield _Case(finding.name, finding.verdict, finding.summary, detail)
     for each in report.shapes:

@@ -28,6 +28,8 @@ def write_metrics(path: Path, report: Report) -> None:
         name = wording.printable(finding.name)
         for verdict in wording.VERDICTS:
             each.labels(target, name, verdict).set(verdict == finding.verdict)
+        if not finding.trials:
+            continue
         bits.labels(target, name, "estimate").set(finding.bits.estimate)
         bits.labels(target, name, "lower").set(finding.bits.lower)
         bits.labels(target, name, "upper").set(finding.bits.upper)

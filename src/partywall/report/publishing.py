@@ -19,7 +19,7 @@ def publish(record: Record, folder: Path | None) -> int:
         if folder:
             write_report(folder, report)
     finally:
-        print_report(console, report)
+        print_report(console, report, has_a_page=bool(folder))
     if folder:
         say(console, f"Report: {folder / 'report.html'}")
     return EXIT_STATUS[report.verdict]

@@ -28,6 +28,7 @@ _TIMES = {
     "bystander_first_token",
     "bystander_end",
     "bystander_mean_end",
+    "gap",
 }
 
 
@@ -39,6 +40,10 @@ def printable(text: str) -> str:
 def bits(figures: Bits) -> str:
     lower, upper = phrases.rounded_down(figures.lower), phrases.rounded_up(figures.upper)
     return f"{phrases.nearest(figures.estimate)} ({lower} to {upper})"
+
+
+def figures(finding: ChannelFinding) -> str:
+    return bits(finding.bits) if finding.trials else "not measured"
 
 
 def duration(seconds: float | None) -> str:
@@ -53,6 +58,7 @@ def duration(seconds: float | None) -> str:
 def value(observable: str, number: float | None) -> str:
     if number is None:
         return "-"
+    observable = observable.partition(" #")[0].removeprefix("slowest_").removeprefix("mean_")
     if observable in _TIMES or (observable.startswith("gap_") and observable != "gap_count"):
         return duration(number)
     return f"{number:,.0f}" if 1000 <= abs(number) < 1e15 else f"{number:.4g}"
@@ -62,18 +68,12 @@ def details(finding: ChannelFinding) -> list[str]:
     """The sentences that follow a finding's summary."""
     sentences = [phrases.KEYS_ONLY] if finding.these_keys_only else []
     if finding.copies > 1:
-        sentences.append(f"The victim sent each request {finding.copies} times, to reach the prober's replica.")
+        sentences.append(f"Requests were sent {finding.copies} times, so that the two keys met on a replica.")
     return sentences + finding.notes
 
 
 def route(found: RouteFinding) -> str:
     return f"{found.path} is open to {'any tenant' if found.needs_key else 'callers with no key'}: {found.shows}."
-
-
-def remedy(finding: ChannelFinding, report: Report) -> str:
-    """Points to the list of fixes, so that each is spelled out once."""
-    numbers = (number for number, fix in enumerate(report.fixes, 1) if finding.name in fix.findings)
-    return next((f"fix {number} above." for number in numbers), finding.remedy)
 
 
 def exposure(finding: ChannelFinding, report: Report) -> str | None:

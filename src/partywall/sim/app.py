@@ -110,9 +110,10 @@ class SimApp:
         sampler = self._sampler if seed in (None, -1) else random.Random(seed)
 
         def with_logprobs(reply: Json, start: int = 0) -> Json:
-            if dialect.name == "completions" and body.get("logprobs") is not None:
+            if "choices" in reply and body.get("logprobs") not in (None, False):
                 values = [-error / 2**32 for error in job.errors[start : job.produced]]
-                reply["choices"][0]["logprobs"] = {"token_logprobs": values}
+                each = {"content": [{"logprob": value} for value in values]}
+                reply["choices"][0]["logprobs"] = each if dialect.name == "chat" else {"token_logprobs": values}
             return reply
 
         def emit(tokens: list[str], mark: Mark | None) -> None:

@@ -8,6 +8,7 @@ class Arrival(Batching):
     channel = "arrival"
     question = "whether another tenant is active"
     arms = ("victim idle", "victim active")
+    arms_end_alike = False
 
     def other_arm(self, offset: float) -> list[TimedCall]:
         return []

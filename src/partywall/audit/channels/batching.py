@@ -5,9 +5,11 @@ from partywall.audit.record.trials import Control
 from partywall.audit.target.caller import TimedCall, Transcript
 from partywall.audit.target.replicas import SHORT_WORDS
 from partywall.audit.trial.experiment import Checks, Plan, overlap
+from partywall.audit.trial.observables import Observation
 from partywall.audit.trial.victim import Act
 
 _PROBER_FIRST_SHARE = 0.25
+_LEVELS, _LONGEST_PROMPT = 16, 4
 
 
 class Batching(Contention):
@@ -21,6 +23,12 @@ class Batching(Contention):
         )
     }
     remedies = {"": MASKING}
+    arms_end_alike = True
+
+    @property
+    def victim_copies(self) -> int:
+        """The prober sends the copies. The victim's would load the audit's own machine by the secret."""
+        return 1
 
     async def prepare(self) -> None:
         await super().prepare()
@@ -32,13 +40,14 @@ class Batching(Contention):
         return self.target.call(self.route, self.target.text(self.prompt_tokens), offset=offset)
 
     def other_arm(self, offset: float) -> list[TimedCall]:
-        return [self.target.call(self.route, self.target.text(SHORT_WORDS), offset=offset) for _ in range(self.copies)]
+        texts = (self.target.text(SHORT_WORDS) for _ in range(self.victim_copies))
+        return [self.target.call(self.route, text, offset=offset) for text in texts]
 
     def probe(self, offset: float) -> TimedCall:
         return self.target.call(self.route, self.target.text(SHORT_WORDS), self.target.settings.output_tokens, offset)
 
     def probes(self, offset: float) -> list[TimedCall]:
-        return [self.probe(offset)]
+        return [self.probe(offset) for _ in range(self.copies)]
 
     def plan(self) -> Plan:
         rng = self.target.rng
@@ -46,8 +55,30 @@ class Batching(Contention):
         if rng.random() < _PROBER_FIRST_SHARE:
             # The victim then lands in the middle of the prober's stream, and shows in its gaps.
             victim_at, probe_at = rng.uniform(0.03, 0.5) * self.probe_seconds, 0.0
-        long_arm = [self.long_call(victim_at) for _ in range(self.copies)]
+        long_arm = [self.long_call(victim_at) for _ in range(self.victim_copies)]
         return Plan((self.other_arm(victim_at), long_arm), self.probes(probe_at))
 
+    def observe(self, seen: list[Transcript]) -> Observation:
+        return self._view.observe_copies(seen)
+
     def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
+        self.note_victim(act.outcomes)
         return {"together": any(overlap(outcome, seen[0]) for outcome in act.outcomes)} if act.secret else {}
+
+
+class LoadLengths(Batching):
+    kind = "sizing"
+    question = f"which of {_LEVELS} lengths another tenant's concurrent prompt has"
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        most, self.controls = int(0.6 * (self.target.context_tokens or 0)), {}
+        self.prompt_tokens = max(self.prompt_tokens, min(_LONGEST_PROMPT * self.prompt_tokens, most))
+
+    def plan(self) -> Plan:
+        sizes = (max(1, self.prompt_tokens * (level + 1) // _LEVELS) for level in range(_LEVELS))
+        arms = tuple([self.target.call(self.route, self.target.text(size))] for size in sizes)
+        return Plan(arms, self.probes(0.15 * self.long_seconds))
+
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
+        return {}

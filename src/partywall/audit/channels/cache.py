@@ -9,6 +9,7 @@ from partywall.audit.target.canary import looks_cached
 from partywall.audit.target.replicas import Survey
 from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan
 
+_LEVELS, _LEAST_LEVEL_WORDS = 16, 32
 _SALT = "Give each tenant a secret `cache_salt` that it cannot set itself, as `partywall serve` does."
 
 
@@ -24,6 +25,7 @@ class Cache(Experiment):
         ),
         "victim_first": VICTIM_FIRST,
     }
+    arms_end_alike = True
     remedies = {
         "vllm": f"{_SALT} Check that any KV connector keeps the salt.",
         "sglang": f"{_SALT} Close /v1/messages and /v1/embeddings, which ignore it.",
@@ -76,7 +78,31 @@ class Cache(Experiment):
 class _Bystander(WithBystanders, Cache):
     question = f"{Cache.question}, from a request of its own beside the probe"
     controls = Cache.controls | WithBystanders.controls
+    arms_end_alike = False
     remedies = {
         engine: f"Delaying hits to look like misses does not hide them. {remedy}"
         for engine, remedy in Cache.remedies.items()
     }
+
+
+class CacheLengths(Cache):
+    kind = "sizing"
+    question = f"which of {_LEVELS} lengths of a prompt another tenant sent lately"
+    controls = {"victim_first": VICTIM_FIRST}
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        wanted = _LEVELS * max(_LEAST_LEVEL_WORDS, self.prompt_tokens // 8)
+        most = max(self.prompt_tokens, int(0.6 * (self.target.context_tokens or 2 * self.prompt_tokens)))
+        self.prompt_tokens = min(wanted, most)
+        self.forget_victim()
+        await self.time_victim(lambda: self.plants(self.target.text(self.prompt_tokens)))
+
+    def plan(self) -> Plan:
+        canary, decoy = (self.target.text(self.prompt_tokens).split() for _ in range(2))
+        cuts = (len(canary) * (level + 1) // _LEVELS for level in range(_LEVELS))
+        arms = tuple(self.plants(" ".join(canary[:cut] + decoy[cut:])) for cut in cuts)
+        return Plan(arms, self.probes(" ".join(canary), self.after_victim()))
+
+    async def control_round(self) -> Checks:
+        return {}

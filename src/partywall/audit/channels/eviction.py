@@ -1,11 +1,12 @@
 """Can a co-tenant tell from losing its own cache entry that the victim filled the cache? Flushes caches."""
 
 from partywall.audit.channels.bystanders import WithBystanders
+from partywall.audit.channels.cache import Cache
 from partywall.audit.record.trials import OWN_REUSE, Control
 from partywall.audit.target.caller import TimedCall, Transcript
 from partywall.audit.target.canary import looks_cached
 from partywall.audit.target.replicas import Survey
-from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan, generating_route, victim_was_first
+from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Experiment, Plan
 from partywall.audit.trial.victim import Act
 
 _SIZING_ROUNDS = 12
@@ -34,7 +35,7 @@ class Eviction(Experiment):
 
     @classmethod
     def variants(cls, survey: Survey) -> list[Experiment]:
-        route = generating_route(survey.target)
+        route = survey.target.route
         return [Eviction(survey, route), _Bystander(survey, route, "bystander")]
 
     async def prepare(self) -> None:
@@ -86,7 +87,7 @@ class Eviction(Experiment):
 
     def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
         self.note_victim(act.outcomes)
-        return {"victim_first": victim_was_first(act, seen[-1])} if act.secret else {}
+        return {"victim_first": self.victim_was_first(act, seen[-1])} if act.secret else {}
 
     async def control_round(self) -> Checks:
         if "filled" not in self.controls:
@@ -97,3 +98,26 @@ class Eviction(Experiment):
 class _Bystander(WithBystanders, Eviction):
     question = f"{Eviction.question}, from a request of its own beside the probe"
     controls = Eviction.controls | WithBystanders.controls
+
+
+class LowerTier(Cache):
+    """It floods the cache, so it belongs to `eviction`."""
+
+    channel, kind, arms_end_alike = "eviction", "screen", False
+    shape = "a prompt that the first tier of the cache has dropped"
+    controls = {"victim_first": VICTIM_FIRST}
+    remedies = {"": "A second tier of the cache is shared. Give it the tenant's salt, or turn it off."}
+
+    async def prepare(self) -> None:
+        tokens = (await self.survey.hitting_size("victim", self.route, self.route))[0]
+        first = await self.target.must_serve("victim", self.request(self.route, self.target.text(tokens)))
+        self._flood_at = 2 * first.seconds
+        await super().prepare()
+
+    def plants(self, text: str) -> list[TimedCall]:
+        count = self.target.settings.flood_tokens // self.prompt_tokens
+        flood = (self.request(self.route, self.target.text(self.prompt_tokens), self._flood_at) for _ in range(count))
+        return [*super().plants(text), *flood]
+
+    async def control_round(self) -> Checks:
+        return {}

@@ -10,7 +10,7 @@ from partywall.audit.channels.contention import MASKING
 from partywall.audit.record.trials import Control
 from partywall.audit.target.caller import TimedCall, Transcript
 from partywall.audit.target.replicas import SHORT_WORDS, Survey
-from partywall.audit.trial.experiment import Checks, Experiment, Plan, generating_route, overlap
+from partywall.audit.trial.experiment import Checks, Experiment, Plan, overlap
 from partywall.audit.trial.observables import Observation, completion_order
 from partywall.audit.trial.victim import Act
 
@@ -21,11 +21,12 @@ class Ordering(Experiment):
     """A burst opens with a long reply. The short ones behind it overtake it only if it is held up."""
 
     channel = "ordering"
+    arms_end_alike = False
     remedies = {"": f"`ordering_leak_mitigation: true` fixes the order, but not the clock. {MASKING}"}
 
     @classmethod
     def variants(cls, survey: Survey) -> list[Experiment]:
-        route = generating_route(survey.target)
+        route = survey.target.route
         return [_ByBatching(survey, route, "batching"), _ByCache(survey, route, "cache")]
 
     async def time_burst(self, opening: Callable[[], TimedCall], company: int) -> None:
@@ -55,6 +56,10 @@ class Ordering(Experiment):
 class _ByBatching(Ordering, Batching):
     question = f"{Batching.question}, from completion order alone"
     controls = Batching.controls | {"burst": _BURST}
+
+    @property
+    def victim_copies(self) -> int:
+        return self.copies
 
     async def prepare(self) -> None:
         await super().prepare()

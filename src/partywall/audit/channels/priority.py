@@ -2,15 +2,18 @@
 
 import asyncio
 
+from partywall.audit.channels.batching import Batching
 from partywall.audit.channels.contention import MASKING, Contention
 from partywall.audit.record.trials import Control
 from partywall.audit.target.caller import TimedCall, Transcript
 from partywall.audit.target.replicas import SHORT_WORDS
-from partywall.audit.trial.experiment import Checks, Plan
+from partywall.audit.trial.experiment import Checks, Experiment, Plan, overlap
+from partywall.audit.trial.observables import Observation
 from partywall.audit.trial.victim import Act
 
 _LEVEL = 10
 _EFFECT_ROUNDS = 3
+_REQUESTS_PER_BURST, _HOLDING_TOKENS = 4, 32
 
 
 class Priority(Contention):
@@ -52,3 +55,38 @@ class Priority(Contention):
     def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
         last_start = max(outcome.sent + outcome.first_token_seconds for outcome in act.outcomes)
         return {"queueing": last_start > max(seen[0].sent, min(outcome.ended for outcome in act.outcomes))}
+
+
+class FullServer(Experiment):
+    """It fills the server, so it belongs to `priority`."""
+
+    channel, kind = "priority", "screen"
+    question = "whether another tenant holds one of the server's places"
+    arms = ("victim idle", "victim active")
+    shape = "a prober that takes all the server's other places"
+    controls, remedies = Batching.controls, Batching.remedies
+    refusals = (429, 503)
+
+    async def prepare(self) -> None:
+        self.copies = await self.copies_by_either(await self.survey.loading_size(self.route))
+        self._lead = (await self.target.must_serve("victim", self._holding(0, 1))).seconds
+
+    def _holding(self, offset: float, tokens: int) -> TimedCall:
+        return self.target.call(self.route, self.target.text(SHORT_WORDS), tokens, offset)
+
+    def plan(self) -> Plan:
+        count = _REQUESTS_PER_BURST * self.target.settings.burst * self.copies
+        active = [self._holding(0, 2 * _HOLDING_TOKENS) for _ in range(self.copies)]
+        return Plan(([], active), [self._holding(self._lead, _HOLDING_TOKENS) for _ in range(count)])
+
+    def observe(self, seen: list[Transcript]) -> Observation:
+        served = [outcome for outcome in seen if outcome.served]
+        first_end = min((outcome.ended for outcome in served), default=0.0)
+        return {
+            "places_served": len(served),
+            "places_at_once": sum(each.sent + each.first_token_seconds <= first_end for each in served),
+            "end": max((outcome.seconds for outcome in served), default=None),
+        }
+
+    def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
+        return {"together": any(overlap(outcome, seen[0]) for outcome in act.outcomes)} if act.secret else {}

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from partywall.audit.record.trials import OpenRoute, Surface
 from partywall.audit.target.caller import Caller, TimedCall
 from partywall.audit.target.endpoint import LONGEST_WAIT, RejectedError, Target
-from partywall.audit.trial.experiment import generating_route
 from partywall.net.clock import now
 from partywall.net.response import NetworkError
 
@@ -29,17 +28,13 @@ _ECHO_ROUNDS = 3
 _ECHO_TOKENS = 32
 
 
-def _runs(text: str) -> set[tuple[str, ...]]:
-    words = re.findall(r"[a-z]+", text)
-    return {tuple(words[i : i + _RUN_OF_WORDS]) for i in range(len(words) - _RUN_OF_WORDS + 1)}
-
-
 def echoes(victim_calls: Iterable[TimedCall], own_calls: Iterable[TimedCall], replies: Iterable[str]) -> bool:
     """Whether a run of words that the victim sent, and the prober did not, is in the prober's replies."""
-    if not (heard := _runs(" . ".join(replies))):
+    words = re.findall(r"[a-z]+", " ".join(replies))
+    if not (heard := [" ".join(words[i : i + _RUN_OF_WORDS]) for i in range(len(words) - _RUN_OF_WORDS + 1)]):
         return False
-    victims, own = (_runs(str([call.body for call in calls])) for calls in (victim_calls, own_calls))
-    return bool(heard & victims - own)
+    victims, own = (str([call.body for call in calls]).replace("\\n\\n", " ") for calls in (victim_calls, own_calls))
+    return any(run in victims and run not in own for run in heard)
 
 
 async def _answer(caller: Caller, path: str, give_up_at: float) -> tuple[int, str]:
@@ -53,7 +48,7 @@ async def _answer(caller: Caller, path: str, give_up_at: float) -> tuple[int, st
 
 
 async def check_surface(target: Target, keyless: Caller) -> Surface:
-    route = generating_route(target)
+    route = target.route
     planted, probes, replies = [], [], []
     try:
         await target.try_route(route)

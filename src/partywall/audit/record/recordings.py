@@ -19,7 +19,7 @@ from partywall.textfile import read_text
 
 # Shuffled labels allow only a weaker bound than the audit's own coin flips do.
 IMPORTED_RESOLUTION = 0.35
-_RECORD_LINE = re.compile(r'^ *\{.*"type"\s*:\s*"(run|experiment|trial|stop|surface)"', re.MULTILINE)
+_RECORD_LINE = re.compile(r'^ *\{.*"type"\s*:\s*"(run|experiment|trial|stop|surface|offered)"', re.MULTILINE)
 
 
 class _GuProbe(msgspec.Struct):

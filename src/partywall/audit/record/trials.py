@@ -12,6 +12,8 @@ from partywall.errors import UserError
 FORMAT = 1
 OWN_REUSE = "own_reuse"
 SCREEN_TRIALS = 40
+UNPLANNED = "other-shapes"
+"""It stands among a run's screens until the server has been asked what it offers."""
 _ALPHA_FOR_SCREENS = 0.2
 
 
@@ -61,11 +63,26 @@ class Setup(msgspec.Struct, frozen=True, tag="experiment"):
     prompt_tokens: int | None = None
     notes: list[str] = []
     copies: int = 1
-    """How many times the victim sent each request, so as to reach the prober's replica."""
+    """How many times one party sent each request, so as to reach the other's replica."""
     shape: str = ""
     levels: int = 2
     rehearsals: list[tuple[dict[str, float | None], int]] = []
     """Rounds before the first trial, each with its chosen arm. The predictor learns from them."""
+    sent: list[str] = []
+    """The routes, models and features of a screen's requests."""
+    found_by: str = ""
+    """The screen whose leak it names. It counts only if that screen leaks, so it needs no part of alpha."""
+
+
+class Offered(msgspec.Struct, frozen=True, tag="offered"):
+    """What the server took from both keys, and the screens that were planned for it."""
+
+    screens: list[str]
+    routes: list[str]
+    models: list[str]
+    features: list[str]
+    out_of_reach: list[str]
+    """What it offers too, and the audit cannot try."""
 
 
 class Trial(msgspec.Struct, frozen=True, tag="trial", omit_defaults=True, gc=False):
@@ -99,7 +116,7 @@ class Surface(msgspec.Struct, frozen=True, tag="surface"):
     """Whether text that only the victim sent came back to the prober."""
 
 
-Line = Run | Setup | Trial | Stop | Surface
+Line = Run | Setup | Trial | Stop | Surface | Offered
 
 
 @dataclass
@@ -109,6 +126,7 @@ class Record:
     trials: dict[str, list[Trial]] = field(default_factory=dict)
     stops: dict[str, str] = field(default_factory=dict)
     surface: Surface | None = None
+    offered: Offered | None = None
     file: BinaryIO | None = None
     left_out: set[str] = field(default_factory=set)
     """The experiments that do not apply."""
@@ -123,6 +141,9 @@ class Record:
             self.left_out |= {line.experiment} if line.does_not_apply else set()
         elif isinstance(line, Surface):
             self.surface = line
+        elif isinstance(line, Offered):
+            screens = [name for name in dict.fromkeys(self.run.screens + line.screens) if name != UNPLANNED]
+            self.offered, self.run = line, msgspec.structs.replace(self.run, screens=screens)
         self._write(line)
 
     def override(self, **settings: float | None) -> None:
@@ -137,7 +158,7 @@ class Record:
             self._write(line)
 
     def _lines(self) -> Iterator[Line]:
-        yield self.run
+        yield from filter(None, (self.run, self.offered))
         for name, setup in self.setups.items():
             yield setup
             yield from self.trials[name]
@@ -184,8 +205,8 @@ def _misfit(record: Record | None, line: Line) -> str | None:
         return "the first line, which describes the run, is missing"
     if isinstance(line, Setup):
         run = record.run
-        planned = {*run.experiments, *run.screens, *run.sizings} - record.setups.keys()
-        if line.experiment not in planned or not line.observables:
+        is_planned = line.experiment in (*run.experiments, *run.screens, *run.sizings) or line.found_by in run.screens
+        if line.experiment in record.setups or not (is_planned and line.observables):
             return "this experiment is repeated, unplanned or has no observables"
         if line.levels not in (range(2, 257) if line.experiment in run.sizings else (2,)):
             return "only a sizing can have more than 2 levels, and at most 256"

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from partywall.wire.sse import DONE, EventParser, WireError
 
 Connect = Callable[[Identity], Transport]
 _NO_HEADING = Heading("", 0, "")
-_DEFAULT_RETRY_SECONDS = 2.0
+_DEFAULT_RETRY_SECONDS, _LEAST_PADDING_SECONDS = 2.0, 0.1
 BUSY_OR_AWAY = (408, 429, 502, 503, 504, 529)
 _REPORTED_FIGURES = {
     "cached_tokens": [("timings", "cache_n")],
@@ -27,8 +28,8 @@ _REPORTED_FIGURES = {
     "reported_queue_ms": [("metrics", "queue_time_ms")],
     "reported_drafts": [("timings", "draft_n_accepted")],
 }
-_MOST_FIELDS, _LONGEST_FIELD, _MOST_ELEMENTS = 48, 100, 8
-# The model's own text, and what is observed under another name.
+_MOST_FIELDS, _MOST_DIGESTS, _LONGEST_FIELD, _MOST_ELEMENTS = 48, 512, 100, 8
+# No counter is looked for in the model's own text, or in what is observed under another name.
 _KNOWN_FIELDS = {
     *("content", "text", "reasoning", "reasoning_content", "thinking", "arguments", "embedding", "logprobs"),
     *("model", "index", "output_index", "content_index", "created", "created_at"),
@@ -43,6 +44,8 @@ class TimedCall(msgspec.Struct, frozen=True):
     body: Json
     offset: float = 0.0
     """Seconds after the trial's start."""
+    most_writes: int | None = None
+    """The caller hangs up after so many of a stream's writes."""
 
 
 class Transcript(msgspec.Struct):
@@ -63,6 +66,8 @@ class Transcript(msgspec.Struct):
     pieces: list[str] = []
     fields: dict[str, int | float | str] = {}
     """Every other number or short string in the body, by its path. They are never recorded as they are."""
+    digests: dict[str, int] = {}
+    """Of all that the body holds at each path, with no field left out."""
     headers: dict[str, str] = {}
     figures: dict[str, float] = {}
     id: str = ""
@@ -86,6 +91,12 @@ class Transcript(msgspec.Struct):
     @property
     def seconds(self) -> float:
         return self.ended - self.sent
+
+    @property
+    def worked_until(self) -> float:
+        """Its end, or its last token if a long stretch of padding follows that."""
+        is_padded = self.token_times and self.ended - self.token_times[-1] > _LEAST_PADDING_SECONDS
+        return self.token_times[-1] if is_padded else self.ended
 
     @property
     def first_token_seconds(self) -> float:
@@ -141,7 +152,8 @@ class Caller:
             key = {"x-api-key": self.identity.key} if self.identity.key else {}
             headers = {"anthropic-version": "2023-06-01"} | key | headers
         due = max(start + call.offset, now())
-        outcome, pieces, response = Transcript(sent=due), [], None
+        outcome, response = Transcript(sent=due), None
+        pieces: list[tuple[float, bytes]] = []
         try:
             async with asyncio.timeout(due - now() + self._timeout):
                 response = await self._transport.request(
@@ -155,10 +167,10 @@ class Caller:
                 outcome.sent, outcome.headers_at = response.sent_at, response.headers_at
                 outcome.status, outcome.headers = response.status, response.headers
                 # Parsing waits for the end, so that it cannot delay a timestamp.
-                while piece := await response.read():
+                while len(pieces) != call.most_writes and (piece := await response.read()):
                     pieces.append(piece)
             outcome.ended = response.active_at
-            _interpret(outcome, dialect, pieces)
+            _interpret(outcome, dialect, pieces, is_cut=len(pieces) == call.most_writes)
         except (NetworkError, WireError, TimeoutError) as error:
             prefix = "the reply " if isinstance(error, WireError) else ""
             outcome.problem = f"{prefix}{error}" if str(error) else f"no full answer in {self._timeout:g} s"
@@ -170,10 +182,11 @@ class Caller:
         return outcome
 
 
-def _interpret(outcome: Transcript, dialect: Dialect, pieces: list[tuple[float, bytes]]) -> None:
+def _interpret(outcome: Transcript, dialect: Dialect, pieces: list[tuple[float, bytes]], is_cut: bool) -> None:
     outcome.writes = [(at, len(data)) for at, data in pieces]
     if outcome.status == 200 and "event-stream" in outcome.headers.get("content-type", ""):
-        _read_stream(outcome, dialect, pieces)
+        if not (_read_stream(outcome, dialect, pieces) or is_cut):
+            raise WireError("stopped before its end")
         return
     body = b"".join(data for _, data in pieces)
     if outcome.status != 200:
@@ -184,7 +197,8 @@ def _interpret(outcome: Transcript, dialect: Dialect, pieces: list[tuple[float, 
     outcome.text = dialect.reply_text(dialect.rebuild_reply(reply, _NO_HEADING))
 
 
-def _read_stream(outcome: Transcript, dialect: Dialect, pieces: list[tuple[float, bytes]]) -> None:
+def _read_stream(outcome: Transcript, dialect: Dialect, pieces: list[tuple[float, bytes]]) -> bool:
+    """Returns whether it is whole."""
     parser, complete, answered = EventParser(), False, False
     for at, data in ((at, data) for at, piece in pieces for data in parser.feed(piece)):
         if data.strip() == DONE:
@@ -204,8 +218,19 @@ def _read_stream(outcome: Transcript, dialect: Dialect, pieces: list[tuple[float
                 outcome.text += text
                 outcome.pieces.append(text)
                 outcome.token_times.append(at)
-    if not (complete and answered):
-        raise WireError("stopped before its end")
+    return complete and answered
+
+
+def _add_to_digests(digests: dict[str, int], value: object, path: str = "") -> None:
+    """A list's items share a path, so the digests do not depend on how a stream was cut into events."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            _add_to_digests(digests, inner, f"{path}.{name}"[:_LONGEST_FIELD])
+    elif isinstance(value, list):
+        for inner in value:
+            _add_to_digests(digests, inner, path)
+    elif value is not None and (path in digests or len(digests) < _MOST_DIGESTS):
+        digests[path] = zlib.crc32(str(value).encode(errors="replace"), digests.get(path, 0))
 
 
 def _leaves(value: object, path: str) -> Iterator[tuple[str, float | str]]:
@@ -236,6 +261,7 @@ def _note_fields(outcome: Transcript, dialect: Dialect, document: Json) -> None:
     outcome.figures |= {
         name: value for name, value in found.items() if type(value) in (int, float) and abs(value) < 1e15
     }
+    _add_to_digests(outcome.digests, document)
     for path, value in _leaves(document, ""):
         if len(outcome.fields) < _MOST_FIELDS:
             outcome.fields.setdefault(path, value)

@@ -3,7 +3,7 @@
 import msgspec
 
 from partywall.audit.target.caller import BUSY_OR_AWAY, Caller
-from partywall.audit.target.endpoint import LONGEST_WAIT, RejectedError, Target
+from partywall.audit.target.endpoint import LONGEST_WAIT, RateLimitedError, RejectedError, Target, UnavailableError
 from partywall.audit.target.identities import proxy_notes
 from partywall.errors import UserError
 from partywall.net.clock import now
@@ -13,6 +13,7 @@ from partywall.wire.engine_names import engine_of
 from partywall.wire.shape import Json, object_or_empty
 
 _API_ROOTS = ("/v1", "")
+_MOST_TRIED = 8
 _VERSION_PAGES = {
     "vllm": ("/version", "version"),
     "llama.cpp": ("/props", "build_info"),
@@ -29,14 +30,22 @@ async def discover(target: Target, route: str) -> None:
             _set_root(caller, victim.identity.api_root)
         else:
             await _list_models(target, role)
-    entry = _choose_model(target, models, response.status)
-    target.engine = engine_of(entry, response.headers)
-    target.context_tokens = count(entry.get("max_model_len") or dig(entry, "meta", "n_ctx"))
-    target.engine_version = await _version(target)
-    if models:
-        await target.try_route(route)
-    else:
-        await _try_each_root(target, route)
+    target.models = [model["id"] for model in models]
+    errors = []
+    # The first that serves the route is audited in full. The screens try the others.
+    for entry in _models_to_try(target, models, response.status):
+        target.model, target.engine = target.settings.model or entry["id"], engine_of(entry, response.headers)
+        target.context_tokens = count(entry.get("max_model_len") or dig(entry, "meta", "n_ctx"))
+        try:
+            await (target.try_route(route) if models else _try_each_root(target, route))
+        except (RateLimitedError, UnavailableError):
+            raise
+        except UserError as error:
+            errors.append(error)
+        else:
+            target.engine_version = await _version(target)
+            return
+    raise errors[0]
 
 
 def _set_root(caller: Caller, root: str) -> None:
@@ -67,18 +76,17 @@ async def _get_patiently(caller: Caller, path: str, timeout: float) -> tuple[Res
         raise UserError(". ".join([f"{url}: {str(error) or 'no answer'}", *proxy_notes(url)])) from None
 
 
-def _choose_model(target: Target, models: list[Json], status: int) -> Json:
-    names, asked = [model["id"] for model in models], target.settings.model
-    listed = target.scrub(", ".join(names))
-    if not asked and len(names) != 1:
-        problem = f"serves several models ({listed})" if names else f"lists no models (HTTP {status})"
-        raise UserError(f"{target.callers['victim'].identity.url} {problem}; check the URL, or name one with --model")
-    target.model = asked or names[0]
-    spellings = (target.model, f"{target.model}:latest", f"models/{target.model}")
-    entries = [model for model in models if model["id"] in spellings]
+def _models_to_try(target: Target, models: list[Json], status: int) -> list[Json]:
+    if not (asked := target.settings.model):
+        if not models:
+            url = target.callers["victim"].identity.url
+            raise UserError(f"{url} lists no models (HTTP {status}); check the URL, or name one with --model")
+        return models[:_MOST_TRIED]
+    entries = [model for model in models if model["id"] in (asked, f"{asked}:latest", f"models/{asked}")]
     if models and not entries:
-        raise UserError(f"the server has no model {target.model!r}; it lists {listed}")
-    return entries[0] if entries else {}
+        raise UserError(f"the server has no model {asked!r}; it lists {target.scrub(', '.join(target.models))}")
+    target.models = [asked if model in entries else model["id"] for model in models]
+    return entries[:1] or [{}]
 
 
 async def _try_each_root(target: Target, route: str) -> None:

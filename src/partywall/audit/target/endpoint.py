@@ -55,8 +55,19 @@ class Target:
     engine: str = "unknown"
     engine_version: str | None = None
     context_tokens: int | None = None
+    models: list[str] = field(default_factory=list)
+    """All that it lists."""
+    long_words: int = 0
+    most_tokens: int = 0
+    """The longest prompt that is worth sending, and the longest reply that the prober may ask for."""
     styles: dict[str, Style] = field(default_factory=dict)
     throttle: Throttle = field(default_factory=Throttle)
+
+    @property
+    def route(self) -> str:
+        """The first of the chosen routes that generates text."""
+        routes = (route.partition(":")[0] for route in self.settings.routes)
+        return next((route for route in routes if DIALECTS[route].limit_field), "chat")
 
     def text(self, words: int) -> str:
         return random_text(self.rng, words)
@@ -102,7 +113,7 @@ class Target:
                 outcome = failure.outcome
                 # An outage is given time. A rate limit or a server's own error is given a few more tries.
                 errors += outcome.status == 429 or not outcome.transient
-                is_our_fault = 300 <= outcome.status < 500 and not outcome.transient
+                is_our_fault = (300 <= outcome.status < 500 or outcome.status == 501) and not outcome.transient
                 if outcome.status == 429:
                     admitted = await self.admits_again(failure.role, failure.call.route)
                     give_up_at = now() + LONGEST_WAIT if admitted else now()

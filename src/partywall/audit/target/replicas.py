@@ -5,7 +5,7 @@ one key, which no isolation keeps apart, and doubles the copies until the second
 first: by a cache hit, or by being slowed down. Nothing done here counts as evidence of a leak.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from statistics import median
@@ -38,13 +38,14 @@ class OwnLoad:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._solo: deque[float] = deque(maxlen=_SOLO_SAMPLES)
+        self._solo: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SOLO_SAMPLES))
 
     async def slows(self, load: list[TimedCall], probes: list[TimedCall], other_probes: list[TimedCall]) -> bool:
         # The lone probe goes first, since the load may use up the key's turn and so delay what follows it.
-        self._solo.append((await self._target.send("prober", other_probes))[0].seconds)
-        beside = (await self._target.send("prober", load + probes))[len(load)]
-        return beside.seconds > _SLOWED_RATIO * median(self._solo)
+        solo = self._solo[len(probes)]
+        solo.append(max(each.seconds for each in await self._target.send("prober", other_probes)))
+        beside = (await self._target.send("prober", load + probes))[len(load) :]
+        return max(each.seconds for each in beside) > _SLOWED_RATIO * median(solo)
 
 
 class Survey:
@@ -55,13 +56,20 @@ class Survey:
         self._answers: dict[tuple[object, ...], int | None] = {}
         self._seconds: dict[tuple[str, int], float] = {}
         self._hits: dict[tuple[str, str, int], Hit] = {}
+        self._fitting: dict[str, int] = {}
+        self._loading: dict[str, int] = {}
+
+    async def fitting_size(self, route: str) -> int:
+        if route not in self._fitting:
+            self._fitting[route] = await fitting_size(self.target, route)
+        return self._fitting[route]
 
     async def hitting_size(self, role: str, route: str, repeat_route: str) -> tuple[int, int | None]:
         """The smallest canary whose repeat hits, and its copies. If none hits, the usual size.
 
         A size that hits clearly is tried first. A faint hit is often missed, which would pass for more replicas.
         """
-        first = await fitting_size(self.target, route)
+        first = await self.fitting_size(route)
         for tokens, wanted in ((size, hit) for hit in ("clear", "faint") for size in sizes_to_try(self.target, first)):
             try:
                 is_wanted = not self.target.settings.sham and await self._best_hit(role, repeat_route, tokens) == wanted
@@ -90,7 +98,12 @@ class Survey:
 
     async def loading_size(self, route: str) -> int:
         """The smallest prompt that takes the server clearly longer than a short one. If none does, the usual size."""
-        first, short = await fitting_size(self.target, route), await self._quickest(route, SHORT_WORDS)
+        if route not in self._loading:
+            self._loading[route] = await self._find_loading_size(route)
+        return self._loading[route]
+
+    async def _find_loading_size(self, route: str) -> int:
+        first, short = await self.fitting_size(route), await self._quickest(route, SHORT_WORDS)
         for tokens in sizes_to_try(self.target, first):
             try:
                 extra = await self._quickest(route, tokens) - short
@@ -189,8 +202,9 @@ class Survey:
         target = self.target
         offset = target.rng.uniform(0.1, 0.3) * working
         tokens_out = target.settings.output_tokens
-        probe, other = (target.call(route, target.text(SHORT_WORDS), tokens_out, offset) for _ in range(2))
-        return await own.slows([self._fresh(route, tokens) for _ in range(copies)], [probe], [other])
+        probes = [target.call(route, target.text(SHORT_WORDS), tokens_out, offset) for _ in range(2 * copies)]
+        # The copies are the probe's, so their load on the audit's own machine cannot pass for a meeting.
+        return await own.slows([self._fresh(route, tokens)], probes[:copies], probes[copies:])
 
     def _fresh(self, route: str, tokens: int) -> TimedCall:
         return self.target.call(route, self.target.text(tokens))

@@ -7,18 +7,15 @@ from typing import ClassVar, Literal
 
 from partywall.audit.record.trials import Control
 from partywall.audit.target.caller import TimedCall, Transcript
-from partywall.audit.target.canary import fitting_size
-from partywall.audit.target.endpoint import Target
 from partywall.audit.target.replicas import Survey
 from partywall.audit.trial.observables import CoTenantView, Observation
 from partywall.audit.trial.victim import Act
-from partywall.wire.routes import DIALECTS
 
 Checks = dict[str, bool]
 Kind = Literal["full", "screen", "sizing"]
 _REPLICAS_UNSEEN = (
     "A key noticed neither its own cache hits nor its own load, so nothing shows that the victim and the prober "
-    "reached one replica. The victim sent a copy of each request for every replica that --max-replicas allows."
+    "reached one replica. Each request had a copy for every replica that --max-replicas allows."
 )
 
 
@@ -36,18 +33,20 @@ class Plan:
 
 
 class Experiment:
-    channel: ClassVar[str]
-    question: ClassVar[str]
-    arms: ClassVar[tuple[str, str]]
+    channel: str
+    question: str
+    arms: tuple[str, str]
     controls: dict[str, Control]
-    remedies: ClassVar[dict[str, str]]
+    remedies: dict[str, str]
     """By engine, with "" for any other."""
     observer: ClassVar[str] = "co-tenant"
     """A watcher has no probes of its own: it observes the victim's stream."""
-    kind: ClassVar[Kind] = "full"
+    kind: Kind = "full"
     shape = ""
     """What a screen tries, that its channel's full experiment does not."""
-    age: ClassVar[float] = 0.0
+    found_by = ""
+    """The screen whose leak it names."""
+    age = 0.0
     """Seconds between the victim's requests and the probes. Other trials' victims act meanwhile."""
     refusals: ClassVar[tuple[int, ...]] = ()
     """Statuses that are its observations, and no failures."""
@@ -55,6 +54,14 @@ class Experiment:
     """Its trials can be observed only after `look_back`, so they are run in batches."""
     is_urgent: ClassVar[bool] = False
     """The audit's own requests would spoil it, so it runs first."""
+    is_exact: ClassVar[bool] = False
+    """Its observations never vary on a server that does not leak."""
+    may_not_apply: ClassVar[bool] = False
+    """A server that refuses its requests can pass without it, and the report says so."""
+    arms_end_alike: ClassVar[bool] = False
+    """Both arms leave the same replies being padded, so those cannot mask the next trial's secret."""
+    skips_padding = False
+    """The next trial may begin while the victim's reply is only being padded."""
 
     def __init__(self, survey: Survey, route: str, variant: str = "") -> None:
         self.survey, self.target, self.route, self.variant = survey, survey.target, route, variant
@@ -62,14 +69,17 @@ class Experiment:
         self.prober = "prober"
         self.prompt_tokens = 0
         self.copies = 1
-        """How many times the victim sends each request, so that one reaches the probe's replica."""
+        """How many times one party sends each request, so that one reaches the other's replica."""
+        self.sent: list[str] = []
+        """The routes, models and features of its requests, if it is about their shape."""
         self.notes: list[str] = []
         self._view = CoTenantView()
-        self._victim_seconds: deque[float] = deque(maxlen=12)
+        self._victim_seconds: deque[tuple[float, float]] = deque(maxlen=12)
+        """To the end of its work, and to the end of its replies."""
 
     @classmethod
     def variants(cls, survey: Survey) -> list["Experiment"]:
-        return [cls(survey, generating_route(survey.target))]
+        return [cls(survey, survey.target.route)]
 
     @property
     def is_default(self) -> bool:
@@ -82,7 +92,7 @@ class Experiment:
 
     async def prepare(self) -> None:
         """Size and time things. Nothing done here counts as evidence."""
-        self.prompt_tokens = await fitting_size(self.target, self.route)
+        self.prompt_tokens = await self.survey.fitting_size(self.route)
 
     def plan(self) -> Plan:
         raise NotImplementedError
@@ -96,7 +106,7 @@ class Experiment:
     def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
         """Which controls held in this trial. Asked only if every call was served. By default, those of reuse."""
         self.note_victim(act.outcomes)
-        return {"victim_first": victim_was_first(act, seen[0])}
+        return {"victim_first": self.victim_was_first(act, seen[0])}
 
     async def control_round(self) -> Checks:
         """Between trials, play one with a single key in both parts. Only the key differs from a real trial."""
@@ -119,7 +129,18 @@ class Experiment:
 
     def note_victim(self, outcomes: list[Transcript]) -> None:
         if outcomes and all(outcome.served for outcome in outcomes):
-            self._victim_seconds.append(max(o.ended for o in outcomes) - min(o.sent for o in outcomes))
+            began = min(each.sent for each in outcomes)
+            worked, ended = max(each.worked_until for each in outcomes), max(each.ended for each in outcomes)
+            self._victim_seconds.append((worked - began, ended - began))
+
+    @property
+    def padding_seconds(self) -> float:
+        """Of the victim's replies, as far as trials may overlap it."""
+        padding = min((ended - worked for worked, ended in self._victim_seconds), default=0.0)
+        return padding if self.arms_end_alike else 0.0
+
+    def victim_was_first(self, act: Act, probe: Transcript) -> bool:
+        return all((each.worked_until if self.skips_padding else each.ended) <= probe.sent for each in act.outcomes)
 
     def forget_victim(self) -> None:
         self._victim_seconds.clear()
@@ -131,12 +152,8 @@ class Experiment:
     def after_victim(self) -> float:
         """An offset by which the victim should have finished, judged from earlier trials alone."""
         margin = 0.005 + self.target.throttle.interval
-        return max(self._victim_seconds) * self.target.rng.uniform(1.1, 1.2) + margin
-
-
-def generating_route(target: Target) -> str:
-    routes = (route.partition(":")[0] for route in target.settings.routes)
-    return next((route for route in routes if DIALECTS[route].limit_field), "chat")
+        seconds = max(worked if self.skips_padding else ended for worked, ended in self._victim_seconds)
+        return seconds * self.target.rng.uniform(1.1, 1.2) + margin
 
 
 def overlap(first: Transcript, second: Transcript) -> bool:
@@ -147,7 +164,3 @@ VICTIM_FIRST = Control(
     "the victim had finished before the probe",
     "The server's latency varies too much. Audit when it is quieter.",
 )
-
-
-def victim_was_first(act: Act, probe: Transcript) -> bool:
-    return all(outcome.ended <= probe.sent for outcome in act.outcomes)

@@ -2,6 +2,8 @@
 
 import re
 import zlib
+from collections import defaultdict
+from collections.abc import Hashable
 from itertools import pairwise
 from statistics import fmean
 
@@ -23,12 +25,13 @@ _ROUTINE_HEADERS = {
 _NUMBER = re.compile(r"\d{1,15}(?:\.\d{1,9})?", re.ASCII)
 _DURATION = re.compile(r"(_ms|-ms|-time|-timing:\d)$")
 _SECRET_HEADERS = {"set-cookie", "authorization", "x-api-key"}
-_FIELDS = {*FIGURES, "status", "header_names", "id_step", "reply_age"}
+_FIELDS = {*FIGURES, "status", "header_names", "id_step", "reply_age", "reply_digest"}
+_MOST_STEADY_VALUES = 3
 
 
 def kind_of(name: str) -> str:
     """Tells "the clock leaks" from "a field leaks"."""
-    if name in _FIELDS or name.startswith(("header:", "field:")):
+    if name.partition(" #")[0] in _FIELDS or name.startswith(("header:", "field:")):
         return "field"
     if name.startswith("text_"):
         return "text"
@@ -85,11 +88,34 @@ def completion_order(outcomes: list[Transcript]) -> Observation:
     return places if all(outcome.served for outcome in outcomes) else dict.fromkeys(places)
 
 
+class Ordinals:
+    """Numbers the different values under each name in the order in which they first came, which gives none away."""
+
+    def __init__(self) -> None:
+        self.seen: defaultdict[str, dict[Hashable, int]] = defaultdict(dict)
+
+    def of(self, name: str, value: Hashable) -> float:
+        return self.seen[name].setdefault(value, len(self.seen[name]))
+
+
 class CoTenantView:
     """Everything in a co-tenant's own reply."""
 
     def __init__(self) -> None:
-        self._counters = Counters()
+        self._counters, self._ordinals = Counters(), Ordinals()
+
+    def observe_copies(self, copies: list[Transcript]) -> Observation:
+        """Of probes that went to several replicas at once. Any one of them may have met the victim."""
+        last = next((each for each in copies if not each.served), copies[-1])
+        if len(copies) == 1:
+            return self.observe(last)
+        slowest: Observation = {
+            "slowest_first_token": max(each.first_token_seconds for each in copies),
+            "slowest_end": max(each.seconds for each in copies),
+            "slowest_gap": max((b - a for each in copies for a, b in pairwise(each.token_times)), default=None),
+            "mean_end": fmean(each.seconds for each in copies),
+        }
+        return _when_served(last, slowest) | self.observe(last)
 
     def observe(self, outcome: Transcript) -> Observation:
         def since_sent(at: float | None) -> float | None:
@@ -115,7 +141,7 @@ class CoTenantView:
 
     def _fields(self, outcome: Transcript) -> Observation:
         fields: Observation = {name: outcome.figures.get(name) for name in FIGURES}
-        fields["reply_age"] = outcome.age
+        fields["reply_age"], fields["reply_digest"] = outcome.age, self._steady_digest(outcome)
         fields["id_step"] = self._step("id", outcome.id)
         fields["header_names"] = _digest(",".join(sorted(outcome.headers)))
         for name in sorted(outcome.headers.keys() - _ROUTINE_HEADERS):
@@ -128,6 +154,14 @@ class CoTenantView:
         for path, leaf in outcome.fields.items():
             fields |= self._counters.read(f"field:{path}", leaf)
         return fields
+
+    def _steady_digest(self, outcome: Transcript) -> float:
+        """Of the whole reply, less what has shown itself to be new each time, as an id, a time or the text is."""
+        steady = []
+        for path, digest in outcome.digests.items():
+            if len(self._ordinals.seen[path]) <= _MOST_STEADY_VALUES:
+                steady.append((path, self._ordinals.of(path, digest)))
+        return self._ordinals.of("", frozenset(steady))
 
     def _step(self, name: str, text: str) -> float | None:
         numbers = _NUMBER.findall(text)

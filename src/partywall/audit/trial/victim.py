@@ -5,6 +5,7 @@ in the prober's process until the probes are over.
 """
 
 import asyncio
+import itertools
 from collections.abc import Callable
 from typing import Protocol
 
@@ -27,22 +28,24 @@ class Act(msgspec.Struct, frozen=True):
 
 
 class Victim(Protocol):
-    async def begin(self, script: Script) -> None:
-        """Returns before the secret is drawn."""
+    async def begin(self, script: Script) -> int:
+        """Returns the script's number, before the secret is drawn."""
 
-    async def reveal(self) -> Act: ...
+    async def reveal(self, number: int) -> Act: ...
 
 
 class LocalVictim:
     def __init__(self, caller: Caller, coin: Callable[[], int]) -> None:
-        self._caller, self._coin = caller, coin
+        self._caller, self._coin, self._numbers = caller, coin, itertools.count()
+        self._acting: dict[int, asyncio.Task[Act]] = {}
 
-    async def begin(self, script: Script) -> None:
+    async def begin(self, script: Script) -> int:
         bodies = [[self._caller.prepare(call) for call in arm] for arm in script.arms]
-        self._acting = asyncio.create_task(self._act(script, bodies))
+        self._acting[number := next(self._numbers)] = asyncio.create_task(self._act(script, bodies))
+        return number
 
-    async def reveal(self) -> Act:
-        return await self._acting
+    async def reveal(self, number: int) -> Act:
+        return await self._acting.pop(number)
 
     async def _act(self, script: Script, bodies: list[list[bytes]]) -> Act:
         secret = script.rehearsed_arm

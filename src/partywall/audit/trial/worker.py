@@ -50,11 +50,11 @@ class WorkerProcess:
             raise UserError("the audit's helper process ended unexpectedly")
         return line
 
-    async def begin(self, script: Script) -> None:
-        await self.ask(script)
+    async def begin(self, script: Script) -> int:
+        return int(await self.ask(script))
 
-    async def reveal(self) -> Act:
-        return msgspec.json.decode(await self.ask(None), type=Act)
+    async def reveal(self, number: int) -> Act:
+        return msgspec.json.decode(await self.ask(number), type=Act)
 
 
 @contextlib.asynccontextmanager
@@ -108,11 +108,8 @@ async def _main() -> None:
     load = [asyncio.create_task(_keep_busy(caller, brief.call)) for _ in range(brief.load) if brief.call]
     _answer(None)
     while line := await orders.readline():
-        if script := msgspec.json.decode(line, type=Script | None):
-            await victim.begin(script)
-            _answer(None)
-        else:
-            _answer(await victim.reveal())
+        order = msgspec.json.decode(line, type=Script | int)
+        _answer(await (victim.reveal(order) if isinstance(order, int) else victim.begin(order)))
     for task in load:
         task.cancel()
 

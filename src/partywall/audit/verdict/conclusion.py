@@ -8,6 +8,7 @@ from partywall.audit.verdict.findings import ChannelFinding, Report
 from partywall.audit.verdict.fixes import fixes
 
 _ONE_TENANT_NOTE = "had the same credentials"
+_MOST_QUESTIONS = 4
 
 
 def with_credentials_noted(run: Run) -> Run:
@@ -57,9 +58,10 @@ def _summary(report: Report) -> list[str]:
         bound = phrases.rounded_up(max(finding.bits.upper for finding in passes))
         sentences.append(f"No leak was detected in {_share(passes, report)}.")
         sentences.append(f"That is not proof of safety: up to {bound} bit a query could have gone unseen there.")
-        sentences.append(_reach(report))
+    if (passes or report.offered) and not run.settings.sham:
+        sentences.append(coverage.reach(report))
     if unsettled := [each.name for each in report.shapes if each.state == "open"]:
-        sentences.append(f"No answer was reached in screening {phrases.listed(unsettled)}, which is not a pass.")
+        sentences.append(f"No answer was reached in screening {phrases.some_of(unsettled)}, which is not a pass.")
     if any(finding.these_keys_only for finding in passes):
         sentences.append(phrases.KEYS_ONLY)
     if run.same_credentials:
@@ -71,19 +73,6 @@ def _summary(report: Report) -> list[str]:
     return sentences
 
 
-def _reach(report: Report) -> str:
-    reach = (
-        "That bound is for the columns as they are."
-        if report.run.imported
-        else "That bound is for one shape of request."
-    )
-    if count := sum(each.state == "screened" for each in report.shapes):
-        reach += f" Brief screens, which find only a clear leak, found none in {phrases.counted(count, 'other shape')}."
-    if untried := [each.name for each in report.shapes if each.state == "not_tried"]:
-        reach += f" These screens could not be used on this server: {phrases.listed(untried)}."
-    return f"{reach} Nothing is claimed about any other."
-
-
 def _share(findings: list[ChannelFinding], report: Report) -> str:
     names = phrases.listed(finding.name for finding in findings)
     if len(report.channels) == 1:
@@ -93,7 +82,8 @@ def _share(findings: list[ChannelFinding], report: Report) -> str:
 
 def _what_leaks(leaks: list[ChannelFinding], run: Run) -> list[str]:
     questions: dict[str, dict[str, None]] = {}
-    for finding in sorted(leaks, key=lambda finding: severity.rank(finding.severity)):
+    coins = [finding for finding in leaks if finding.levels == 2]
+    for finding in sorted(coins, key=lambda finding: severity.rank(finding.severity))[:_MOST_QUESTIONS]:
         questions.setdefault(phrases.observer(finding.observer, run), {})[finding.question] = None
     sentences = []
     for who, (first, *others) in questions.items():

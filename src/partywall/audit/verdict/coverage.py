@@ -4,7 +4,7 @@ from partywall.audit.verdict import phrases
 from partywall.audit.verdict.findings import ChannelFinding, Report
 
 # These leak only between requests that run on one engine. A cache may be shared between several.
-_NEED_ONE_ENGINE = {"batching", "arrival", "priority", "ordering"}
+_NEED_ONE_ENGINE = {"batching", "arrival", "priority", "ordering", "numerics"}
 _BEHIND_A_FLAG = {
     "eviction": "A cache tier that takes what the first evicts. That needs a flood: pass `--channels eviction`.",
     "priority": "A prober near the server's limit. That fills the server: pass `--channels priority`.",
@@ -22,6 +22,45 @@ def covers_two_keys_only(finding: ChannelFinding, report: Report) -> bool:
     return not any(other.verdict == "leak" and other.channel in _NEED_ONE_ENGINE for other in report.channels)
 
 
+def reach(report: Report) -> str:
+    """One sentence on the shapes that the verdict covers, and on what the server offered beyond those."""
+    if report.run.imported:
+        return "That bound is for the columns as they are."
+    untried = [each.name for each in report.shapes if each.state == "not_tried" and each.name not in _planned(report)]
+    covers = "The bounds are for one plain shape of request"
+    if screened := sum(each.state == "screened" for each in report.shapes):
+        covers += f", and {phrases.counted(screened, 'brief screen')} found no clear leak"
+    if offered := report.offered:
+        sent = _sent(report)
+        routes, models, features = (
+            sent.intersection(each) for each in (offered.routes, offered.models, offered.features)
+        )
+        kinds = (phrases.counted(len(models), "model"), phrases.counted(len(features), "feature"))
+        covers = f"The verdict covers the {phrases.listed(sorted(routes))} {'route' + 's' * (len(routes) > 1)}, "
+        covers += f"{kinds[0]} and {kinds[1]}, in screens that find a clear leak, with bounds for one plain shape"
+    untried = _offered_and_not_sent(report) + untried
+    return f"{covers}; " + (
+        f"not tried: {phrases.some_of(untried)}." if untried else "nothing is claimed about others."
+    )
+
+
+def _planned(report: Report) -> list[str]:
+    return report.offered.screens if report.offered else []
+
+
+def _sent(report: Report) -> set[str]:
+    plain = {"prompt", report.run.model or "", *report.run.settings.routes}
+    return plain.union(*(screen.sent for screen in report.shapes))
+
+
+def _offered_and_not_sent(report: Report) -> list[str]:
+    if not (offered := report.offered):
+        return []
+    kinds, sent = {"route": offered.routes, "model": offered.models}, _sent(report)
+    unsent = [f"the {kind} {name}" for kind, names in kinds.items() for name in names if name not in sent]
+    return unsent + [f"the feature {name}" for name in offered.features if name not in sent] + offered.out_of_reach
+
+
 def limits(report: Report) -> list[str]:
     """A sentence for each thing that was not tested."""
     run = report.run
@@ -35,17 +74,23 @@ def limits(report: Report) -> list[str]:
     if any(finding.these_keys_only for finding in report.channels):
         untested.append("Other pairs of keys, which may share an engine even if these two do not.")
     if report.not_tested:
-        untested.append(f"Channels that did not run: {phrases.listed(map(_explained, report.not_tested))}.")
+        untested.append(f"Channels that did not run in full: {phrases.listed(map(_explained, report.not_tested))}.")
     if unfinished := [finding.name for finding in report.channels if finding.verdict == "inconclusive"]:
         untested.append(f"Planned, but left without an answer: {phrases.listed(unfinished)}.")
     if report.open_routes is None:
         untested.append("Routes that show shared state.")
+    if unsent := _offered_and_not_sent(report):
+        untested.append(f"Offered by the server, and not tried: {phrases.listed(unsent)}.")
+    if report.offered:
+        others = "Videos, media at a URL, stored state, and fields that run code or choose a slot, a rank or a salt."
+    else:
+        others = f"Other models and features than this run's, and other APIs than {_apis(report)}."
     return [
         *untested,
         *_shapes(report),
         _replicas(report),
-        f"Other models, prompt sizes and loads than this run's, and other APIs than {_apis(report)}.",
-        "Caches for images, cache tiers that only longer prompts reach, and hardware channels below the engine.",
+        others,
+        "Longer prompts and other loads than this run's, and hardware channels below the engine.",
     ]
 
 

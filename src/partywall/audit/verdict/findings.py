@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from partywall.audit.record.trials import OpenRoute, Run
+from partywall.audit.record.trials import Offered, OpenRoute, Run
 from partywall.leakage import Bits, Exposure
 
 Verdict = Literal["leak", "none_detected", "inconclusive"]
@@ -70,7 +70,7 @@ class ChannelFinding(msgspec.Struct, frozen=True):
     notes: list[str] = []
     severity: Severity = "unknown"
     copies: int = 1
-    """How many times the victim sent each request, so as to reach the prober's replica."""
+    """How many times one party sent each request, so as to reach the other's replica."""
     these_keys_only: bool = False
     """Nothing was detected, but nothing shows that the two keys met on one engine."""
     levels: int = 2
@@ -92,6 +92,8 @@ class ShapeFinding(msgspec.Struct, frozen=True):
     ruled_out: str
     accuracy: float | None = None
     """At 95%, no threshold on one observable is right more often."""
+    sent: list[str] = []
+    """The routes, models and features of its requests."""
 
 
 class RouteFinding(OpenRoute, frozen=True):
@@ -130,3 +132,5 @@ class Report(msgspec.Struct, frozen=True):
     limits: list[str] = []
     """What was not tested, in sentences."""
     shapes: list[ShapeFinding] = []
+    offered: Offered | None = None
+    """None if the server was not asked."""

@@ -1,7 +1,6 @@
 """Whether a run can reach a pass within its caps, and the caps that would do."""
 
 import math
-from dataclasses import dataclass
 
 from partywall.audit.settings import Settings, trials_to_rule_out
 
@@ -12,13 +11,12 @@ _TIME_MARGIN = 1.25
 _TRIAL_OVER_PROBE = 4
 
 
-@dataclass(frozen=True)
-class Cost:
-    """Of one trial, with its share of the control rounds."""
-
-    requests: float
-    tokens: float
-    seconds: float
+def out_of_time(pass_seconds: float) -> str:
+    """`pass_seconds` is 0 if the run had not got far enough to tell."""
+    advice = (
+        f"a pass needs about {pass_seconds:,.0f} s" if pass_seconds else "it was too short to tell what a pass needs"
+    )
+    return f"the run reached its --total-seconds; {advice}"
 
 
 def too_few_trials(settings: Settings) -> str | None:

@@ -45,7 +45,7 @@ _KINDS = {
 def judge(record: Record) -> Report:
     run = with_credentials_noted(record.run)
     record = dataclasses.replace(record, run=run)
-    channels = [_judge_experiment(record, name) for name in run.experiments]
+    channels = [_judge_experiment(record, name) for name in run.experiments if name not in record.left_out]
     leaks = {finding.name: finding for finding in channels if finding.verdict == "leak"}
     shapes, found = _judge_screens(record, leaks.keys())
     for name in run.sizings:
@@ -75,13 +75,14 @@ def judge(record: Record) -> Report:
         canary_echoed=echoed,
         sharing=None if run.same_credentials else _sharing(channels[: len(channels) - len(found)]),
         shapes=shapes,
+        offered=record.offered,
     )
     return conclude(report)
 
 
 def _judge_screens(record: Record, leaking: Collection[str]) -> tuple[list[ShapeFinding], list[ChannelFinding]]:
     shapes, found = [], []
-    for name in record.run.screens:
+    for name in (*record.run.screens, *(name for name in record.run.experiments if name in record.left_out)):
         base, _, way = name.rpartition("/")
         own = record
         if way in (NEXT_TRIAL, DIFFERENCES):
@@ -91,7 +92,9 @@ def _judge_screens(record: Record, leaking: Collection[str]) -> tuple[list[Shape
             own = dataclasses.replace(record, setups={name: setup}, trials={name: trials})
         finding = _judge_experiment(own, name)
         shapes.append(judge_shape(finding, own.setups.get(name), own.trials.get(name, []), own))
-        found += [finding] if finding.verdict == "leak" else []
+        if finding.verdict == "leak":
+            named = [_judge_experiment(own, each) for each, setup in own.setups.items() if setup.found_by == name]
+            found += [each for each in named if each.verdict == "leak"] or [finding]
     return shapes, found
 
 
@@ -205,6 +208,8 @@ def _more_trials(run: Run, caps: str | None) -> str:
     coarser = "A higher `--resolution` needs fewer trials, and rules out less."
     if caps:
         return f"The run stopped at a cap. Audit again with {caps}. {coarser}"
+    if run.settings.total_seconds:
+        return f"Audit again with a larger `--total-seconds`, or with none. {coarser}"
     if run.imported:
         return f"Record more trials. {coarser}"
     return f"Audit again with `--resolution {run.settings.resolution:g}`, and let it finish. {coarser}"

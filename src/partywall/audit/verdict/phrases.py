@@ -25,6 +25,7 @@ TOPICS = {
     "token-length": "how long an encrypted stream's tokens are",
     "batching": "how long another tenant's request is",
     "arrival": "when another tenant is active",
+    "numerics": "when another tenant is active, by rounding errors",
     "priority": "the priority of another tenant's requests",
     "ordering": "what the order of replies shows of another tenant's requests",
     "eviction": "whether another tenant filled the cache",
@@ -37,6 +38,10 @@ _OBSERVERS = {"watcher": "A watcher of the encrypted traffic", "recorded observe
 def listed(items: Iterable[str], last_join: str = " and ") -> str:
     *most, last = items
     return f"{', '.join(most)}{last_join}{last}" if most else last
+
+
+def some_of(items: list[str], most: int = 4) -> str:
+    return listed(items if len(items) <= most else [*items[: most - 1], f"{len(items) - most + 1} more"])
 
 
 def counted(number: int, noun: str) -> str:

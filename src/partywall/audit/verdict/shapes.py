@@ -23,9 +23,9 @@ def judge_shape(finding: ChannelFinding, setup: Setup | None, trials: list[Trial
         state: Literal["not_tried", "open"] = "not_tried" if name in record.left_out else "open"
         return ShapeFinding(name, setup.shape if setup else "", state, 0, f"Nothing was ruled out: {cause}.")
     if finding.verdict == "leak":
-        return ShapeFinding(name, setup.shape, "leak", len(trials), "It leaks.")
+        return ShapeFinding(name, setup.shape, "leak", len(trials), "It leaks.", sent=setup.sent)
     if finding.evidence[-1][1] > -np.log2(finding.alpha) / 4:
-        more = "Record more trials" if record.run.imported else f"Audit again with `--channels {name}`"
+        more = "Record more trials" if record.run.imported else "Audit again"
         advice = f"Nothing was ruled out: there are signs of a leak. {more}."
         return ShapeFinding(name, setup.shape, "open", len(trials), advice)
     tally = Tally(setup, record.run.settings)
@@ -37,10 +37,10 @@ def judge_shape(finding: ChannelFinding, setup: Setup | None, trials: list[Trial
     first = trials[: _MOST_RECORDED_ROWS if record.run.imported else SCREEN_TRIALS]
     columns = (np.array([trial.observation.get(key) for trial in first], dtype=float) for key in setup.observables)
     accuracy = best_accuracy(columns, np.array([trial.secret for trial in first], dtype=float))
-    if accuracy == 1:
+    if accuracy == 1 or (len(trials) < SCREEN_TRIALS and record.offered and "cap" not in (stopped or "")):
         return ShapeFinding(name, setup.shape, "open", len(trials), "Nothing was ruled out: too few trials ran.")
     ruled_out = f"No threshold on one observable guesses the secret more than {accuracy:.0%} of the time."
-    return ShapeFinding(name, setup.shape, "screened", len(trials), ruled_out, accuracy)
+    return ShapeFinding(name, setup.shape, "screened", len(trials), ruled_out, accuracy, setup.sent)
 
 
 def judge_levels(setup: Setup, record: Record, found_by: ChannelFinding) -> ChannelFinding | None:

@@ -1,0 +1,45 @@
+"""Find the few switches without which a group no longer leaks. This names a leak, and is no evidence of one."""
+
+from collections.abc import Awaitable, Callable
+
+import numpy as np
+
+from partywall.audit.shapes.shape import Shape, in_order
+from partywall.audit.trial.observables import Observation
+from partywall.leakage.thresholds import fewest_errors
+
+Leaks = Callable[[list[Shape]], Awaitable[bool]]
+Round = tuple[Observation, int]
+# After so many rounds, the most wrong guesses with which a shape counts as leaking. Chance does that well about once
+# in a hundred times for each observable.
+_MOST_ERRORS = {10: 0, 16: 1, 22: 3}
+ROUNDS = tuple(_MOST_ERRORS)
+
+
+def tell_apart(rounds: list[Round], observables: set[str]) -> bool | None:
+    """Whether one of those observables tells the arms apart. None asks for more rounds."""
+    arms = np.array([arm for _, arm in rounds], dtype=float)
+    names = {name for seen, _ in rounds for name in seen if name.partition(" #")[0] in observables}
+    columns = (np.array([seen.get(name) for seen, _ in rounds], dtype=float) for name in names)
+    errors = min((fewest_errors(column, arms) for column in columns), default=len(rounds))
+    if errors <= _MOST_ERRORS[len(rounds)]:
+        return True
+    return False if errors >= len(rounds) / 4 or len(rounds) == ROUNDS[-1] else None
+
+
+async def smallest_leaking(shapes: list[Shape], leaks: Leaks) -> Shape:
+    while len(shapes) > 1:
+        half = shapes[: len(shapes) // 2]
+        shapes = half if await leaks(half) else shapes[len(half) :]
+    return Shape(await _needed(Shape(), in_order(shapes[0]), leaks))
+
+
+async def _needed(kept: Shape, switches: list[str], leaks: Leaks, has_grown: bool = False) -> list[str]:
+    """Junker's QuickXplain. `kept` leaks with all the switches, and `has_grown` says that it may do so by itself."""
+    if has_grown and await leaks([kept]):
+        return []
+    if len(switches) == 1:
+        return switches
+    first, second = switches[: len(switches) // 2], switches[len(switches) // 2 :]
+    later = await _needed(kept.union(first), second, leaks, has_grown=True)
+    return await _needed(kept.union(later), first, leaks, has_grown=bool(later)) + later
