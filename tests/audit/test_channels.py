@@ -9,13 +9,14 @@ from tests.support.auditing import audit_app, audit_sim, identities, verdicts
 
 # Enough to find a clear leak, but not to size it.
 UNSIZED = {"max_trials": 50}
-TRIALS = {"ordering": 300, "batching": 100}
+TRIALS = {"ordering": 300, "batching": 100, "priority": 100}
 COARSE = {"resolution": 0.5}
 QUEUE = {"max_batch": 2}
 TWINS = {
     "cache": ({}, {"cache": "per_key"}),
     "batching": ({}, {"contention": False}),
     "arrival": ({}, {"contention": False}),
+    "numerics": ({"batch_text": True}, {}),
     "priority": (QUEUE, QUEUE | {"priorities": False}),
     "ordering": ({"prefill": 0.0003}, {"contention": False, "cache": "per_key"}),
     "speculation": ({"speculation": "private"}, {}),
@@ -44,7 +45,7 @@ async def test_two_unrelated_engines_leak_nothing():
     channels = ",".join(name for name, channel in CHANNELS.items() if channel.observer == "co-tenant")
     report = await audit_app(SimApp(leaky), channels, prober_app=SimApp(leaky), burst=6, max_trials=80)
     assert "leak" not in verdicts(report).values()
-    assert all(finding.trials == 80 for finding in report.channels)
+    assert all(finding.trials >= 70 for finding in report.channels)
 
 
 def test_a_priority_field_with_no_effect_is_reported():

@@ -15,11 +15,21 @@ from tests.support.processes import KEYS, eventually, partywall, serving
 
 def test_audit_analyze_and_compare(sim_url, tmp_path):
     env = {"PARTYWALL_PROBER_BODY": '{"user": "private-label"}'}
-    flags = ("--channels", "cache", "--max-trials", 60, "--header", "x-team: private-header", "--out", tmp_path)
+    flags = (
+        "--channels",
+        "cache",
+        "--max-trials",
+        60,
+        "--no-screens",
+        "--header",
+        "x-team: private-header",
+        "--out",
+        tmp_path,
+    )
     flags += ("--prompt-tokens", 128)
     done = partywall("audit", f"{sim_url}/v1", *flags, env=env)
     assert done.returncode == 1, done.stderr
-    assert all(word in done.stdout for word in ("Plan:", "SIMULATED", "LEAK", "cached_tokens", "Remedy:"))
+    assert all(word in done.stdout for word in ("Plan:", "SIMULATED", "LEAK", "cache/levels", "What to do"))
     written = done.stdout + "".join(path.read_text() for path in tmp_path.iterdir())
     assert not any(secret in written for secret in ("victim-key", "prober-key", "private-label", "private-header"))
     report = (tmp_path / "report.json").read_text()

@@ -253,7 +253,7 @@ async def test_a_run_that_its_caps_cannot_hold_says_so_before_it_starts():
     tenants = [tenant("victim", sensitive=True), tenant("prober"), *(tenant(name, sensitive=True) for name in "ab")]
     async with world(policy(tenants=tenants)) as w:
         said = await said_before_the_first_trial(w.app)
-    assert [warning.split()[0] for warning in said] == ["batching", "arrival"]
+    assert [warning.split()[0] for warning in said] == ["batching"]
     assert all("--max-seconds" in warning for warning in said)
 
 

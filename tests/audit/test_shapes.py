@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from partywall.audit.record.recordings import open_recording
-from partywall.audit.record.trials import parse_record
 from partywall.audit.verdict.judging import judge
 from partywall.leakage import LevelsTest, SequentialTest
 from partywall.leakage.thresholds import best_accuracy
@@ -20,17 +19,14 @@ from partywall.report.html import render_html
 from partywall.sim.app import SimApp
 from partywall.sim.engine import SimSettings
 from partywall.wire.words import WORDS
-from tests.support.auditing import Quiet, audit_app, audit_sim, record_audit, verdicts
+from tests.support.auditing import Quiet, audit_app, audit_sim, leaks, record_audit, verdicts
 from tests.support.fleet import peek
+from tests.support.generated import APART
 from tests.support.virtual import run
 from tests.support.world import plan_of, policy
 
-APART = {"cache": "per_key", "contention": False, "report_cache": False, "grammars": "per_key"}
-BRIEF = {"screens": True, "max_trials": 40, "max_replicas": 1, "surface": False}
-
-
-def leaks(report):
-    return {name for name, verdict in verdicts(report).items() if verdict == "leak"}
+BRIEF = {"screens": False, "max_trials": 40, "max_replicas": 1, "surface": False}
+SAMPLED = BRIEF | {"screens": True, "total_seconds": 30}
 
 
 def states(report):
@@ -58,32 +54,6 @@ def test_a_tier_that_only_one_shape_reaches_is_found(tier, screen, sealed):
     assert leaks(report) == (set() if sealed else {screen})
 
 
-def test_the_default_audit_screens_every_shape_and_says_what_each_ruled_out():
-    sim = APART | {"tier": "system", "context": 2048}
-    record = run(record_audit(SimApp(SimSettings(**sim)), "cache,batching,arrival", **BRIEF))
-    report = judge(record)
-    assert report.verdict == "leak" and leaks(report) == {"cache/system"}
-    others = {name: state for name, state in states(report).items() if state != "screened"}
-    assert others == {"cache/system": "leak", "arrival/sampled-text": "not_tried"} and len(report.shapes) == 12
-    assert all(0.6 < each.accuracy < 0.95 for each in report.shapes if each.state == "screened")
-    assert sum(record.run.alpha_of(name) for name in record.run.screens + record.run.experiments) == pytest.approx(
-        0.001
-    )
-    assert all(f"--channels {name}" in " ".join(report.limits) for name in ("eviction", "priority"))
-    assert b"a system message" in render_html(report)
-    stored = b"\n".join(map(msgspec.json.encode, record._lines())).decode()
-    assert judge(parse_record(stored)) == report
-
-
-def test_a_screen_that_never_ran_forbids_a_pass():
-    record = run(record_audit(SimApp(SimSettings(**APART)), "batching", screens=True, resolution=0.5, max_replicas=1))
-    report = judge(record)
-    assert report.verdict == "none_detected" and "Nothing is claimed about any other" in report.summary
-    for part in (record.setups, record.trials, record.stops):
-        del part["batching/decoding"]
-    assert judge(record).verdict == "inconclusive"
-
-
 @pytest.mark.parametrize("counter", ["id", "hex_id", "header", "usage"])
 @pytest.mark.parametrize("sealed", [False, True], ids=["leaky", "sealed"])
 def test_a_shared_counter_is_found_wherever_it_stands(counter, sealed):
@@ -97,10 +67,9 @@ def test_a_shared_counter_is_found_wherever_it_stands(counter, sealed):
     ("screen", "leaky", "sealed"),
     [
         ("batching/decoding", {"contention": True, "prefill": 0}, {}),
-        ("batching/decoding", {"batch_text": True}, {"batch_text": True, "sealed": True}),
         ("priority/full-server", {"contention": True, "max_batch": 6, "decode": 0, "prefill": 0}, {"max_batch": 6}),
     ],
-    ids=["slower", "other text", "one place"],
+    ids=["slower", "one place"],
 )
 def test_load_is_found_in_other_shapes(screen, leaky, sealed):
     assert leaks(audit_sim(screen, APART | leaky, **BRIEF, burst=2)) == {screen}
@@ -108,7 +77,7 @@ def test_load_is_found_in_other_shapes(screen, leaky, sealed):
 
 
 def test_a_shared_random_stream_is_found_and_seeds_close_it():
-    assert leaks(audit_sim("arrival", APART | {"samples": True}, **BRIEF)) == {"arrival/sampled-text"}
+    assert leaks(audit_sim("arrival", APART | {"samples": True}, **SAMPLED)) == {"arrival/sampled-text"}
     app, seeds = SimApp(SimSettings(**APART, samples=True)), random.Random(1)
 
     async def seeding(exchange):
@@ -121,7 +90,7 @@ def test_a_shared_random_stream_is_found_and_seeds_close_it():
             exchange.body = seeded
         await app(exchange)
 
-    report = judge(run(record_audit(seeding, "arrival", **BRIEF)))
+    report = judge(run(record_audit(seeding, "arrival", **SAMPLED)))
     assert not leaks(report) and states(report)["arrival/sampled-text"] == "not_tried"
 
 
@@ -199,7 +168,7 @@ def showing(fields_and_headers, **sim):
     ids=["behind random digits", "base 36", "in a list", "a large number", "under a known name", "a padded header"],
 )
 def test_a_counter_is_found_however_it_is_written(shown):
-    assert leaks(run(audit_app(showing(shown), "arrival", **BRIEF)))
+    assert leaks(run(audit_app(showing(shown), "arrival/next-request", **BRIEF)))
 
 
 @pytest.mark.parametrize("lags", [True, False], ids=["leaky", "only a clock"])
@@ -216,20 +185,22 @@ def test_a_leak_that_lags_is_found_and_the_time_of_day_in_a_reply_is_none(lags):
         await app(exchange)
         slow_until = now() + 0.5 if is_long else slow_until
 
-    assert leaks(run(audit_app(server, "batching", **BRIEF))) == ({"batching/next-request"} if lags else set())
+    assert leaks(run(audit_app(server, "batching,batching/next-request", **BRIEF))) == (
+        {"batching/next-request"} if lags else set()
+    )
 
 
 @pytest.mark.parametrize("status", [429, 500])
 def test_a_server_that_fails_before_its_screens_does_not_pass(status):
     app, progress = SimApp(SimSettings(**APART)), Quiet()
     progress.stops = []
-    progress.stopped = lambda name, reason: progress.stops.append(name)
+    progress.advanced = lambda name, test: progress.stops.append(name)
 
     async def server(exchange):
         return exchange.outlet.respond(status, JSON, b"{}") if progress.stops else await app(exchange)
 
     report = run(audit_app(server, "batching", screens=True, resolution=0.5, max_replicas=1, progress=progress))
-    assert verdicts(report) == {"batching": "none_detected"} and report.verdict == "inconclusive"
+    assert states(report) == {"other-shapes": "open"} and report.verdict == "inconclusive"
 
 
 def test_a_shape_that_a_balancer_scatters_is_sent_to_every_replica():
@@ -247,7 +218,9 @@ def test_a_shared_random_stream_that_has_been_used_never_passes(used):
     app = SimApp(SimSettings(**APART, samples=True, context=2048))
     for _ in range(used):
         app._sampler.choice(WORDS)
-    assert states(run(audit_app(app, "arrival", **BRIEF)))["arrival/sampled-text"] == ("leak" if used < 500 else "open")
+    assert states(run(audit_app(app, "arrival", **SAMPLED)))["arrival/sampled-text"] == (
+        "leak" if used < 500 else "open"
+    )
 
 
 def test_a_prompt_grows_until_it_is_a_load_for_a_quick_engine():

@@ -86,7 +86,7 @@ def test_the_last_metrics_stay_while_the_next_run_goes(tmp_path):
 
 
 def test_the_files_are_written_even_if_nobody_reads_the_terminal(tmp_path, monkeypatch):
-    def closed(*_):
+    def closed(*_, **__):
         raise BrokenPipeError
 
     monkeypatch.setattr(publishing, "print_report", closed)

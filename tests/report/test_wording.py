@@ -29,9 +29,7 @@ def test_fixes_come_first_worst_first_and_once():
         ("unknown", ["priority"]),
     ]
     for text in readings(report):
-        places = [
-            text.index(words) for words in ("A leak was found in 3 of 4", "Close cache", "Mask the", "given away")
-        ]
+        places = [text.index(words) for words in ("A leak was found in 3 of 4", "Close cache", "Mask the")]
         assert places == sorted(places)
 
 

@@ -44,3 +44,7 @@ def audit_sim(channels, sim=None, **options):
 
 def verdicts(report):
     return {finding.name: finding.verdict for finding in report.channels}
+
+
+def leaks(report):
+    return {name for name, verdict in verdicts(report).items() if verdict == "leak"}

@@ -92,10 +92,14 @@ class Generated:
         body = json.loads(await peek(exchange)) if route else {}
         if route not in (None, *EVERY_ROUTE) or any(name in body for name in self._refused):
             return exchange.outlet.respond(400 if route in EVERY_ROUTE else 404, JSON, b"{}")
-        is_on = route == self.route and all(SWITCHES[name][0](body) for name in self.switches)
-        if is_on and (value := KEYS[self.key][0](body)):
+        if value := self.keyed(route, body):
             await self._use(exchange.headers["authorization"] * self._sealed, str(value))
         return await self._engine(exchange)
+
+    def keyed(self, route, body):
+        """What the request's key is, if it reaches the cache or the resource."""
+        is_on = route == self.route and all(SWITCHES[name][0](body) for name in self.switches)
+        return is_on and KEYS[self.key][0](body)
 
     async def _use(self, owner, value):
         seconds = _SECONDS * self._rng.uniform(0.8, 1.2)

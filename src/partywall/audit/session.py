@@ -113,10 +113,9 @@ class Audit:
         full = {each.name: runner_for(each) for each in self._experiments if not each.is_urgent}
         for runner in full.values():
             await runner.prepare()
+            await runner.run(first_look=True)
         if not any(each.name in record.setups for each in self._experiments):
             raise UserError(record.stops[self._experiments[0].name])
-        for runner in full.values():
-            await runner.run(first_look=True)
         search = Search(self._survey, record, runner_for)
         try:
             if self._searches:

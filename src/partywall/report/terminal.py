@@ -43,7 +43,8 @@ def print_report(console: Console, report: Report, has_a_page: bool = False) -> 
         _say_unwrapped(console, caution, "yellow")
     for finding in report.channels:
         if finding.verdict == "inconclusive" or not has_a_page:
-            _say_unwrapped(console, " ".join([f"{finding.name}:", finding.summary, *wording.details(finding)]))
+            sentences = [finding.summary, *wording.details(finding), wording.exposure(finding, report) or ""]
+            _say_unwrapped(console, f"{finding.name}: {' '.join(sentences)}")
     if report.fixes:
         console.print()
         say(console, "What to do, worst first", "bold")

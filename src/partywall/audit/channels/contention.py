@@ -28,4 +28,4 @@ class Contention(Experiment):
         # A probe that goes first holds its key's place in any queue, and need not be slowed.
         while (plan := self.plan()).probes[0].offset < plan.arms[1][0].offset:
             continue
-        return {"met": await self._own_load.slows(plan.arms[1], plan.probes, self.plan().probes)}
+        return {"met": await self._own_load.slows(plan.arms[1] + plan.probes, self.plan().probes, len(plan.probes))}

@@ -8,7 +8,7 @@ from partywall.audit.channels.batching import Batching
 from partywall.audit.channels.contention import MASKING
 from partywall.audit.channels.shaped import Shaped
 from partywall.audit.shapes.offer import Offer
-from partywall.audit.shapes.shape import Shape, request_for
+from partywall.audit.shapes.shape import BRIEF_WORDS, Shape, request_for
 from partywall.audit.target.caller import TimedCall, Transcript
 from partywall.audit.target.replicas import SHORT_WORDS
 from partywall.audit.trial.experiment import VICTIM_FIRST, Checks, Plan, overlap
@@ -24,14 +24,14 @@ class Resource(Shaped):
     remedies = {"": f"Requests of this shape wait for something that all tenants share. {MASKING}"}
 
     def seconds_for_a_trial(self, offer: Offer) -> float:
-        return offer.seconds * (len(self.shapes) + offer.at_once / 4)
+        return offer.seconds_alone * (1 + len(self.shapes)) / 2.5
 
     async def prepare(self) -> None:
         await self.fit_shapes()
         route = self.target.route
-        self.prompt_tokens = await self.survey.fitting_size(route)
-        self.copies = await self.copies_by_either(await self.survey.loading_size(route))
-        self._is_later = "next-request" in self.shapes[0]
+        self._is_later, loading = "next-request" in self.shapes[0], await self.survey.loading_size(route)
+        self.prompt_tokens = loading if self._is_later or self.kind == "full" else min(BRIEF_WORDS, loading)
+        self.copies = await self.copies_by_either(loading)
         self.controls = {"victim_first": VICTIM_FIRST} if self._is_later else Batching.controls
         self._times = [await self._time(shape) for shape in self.shapes]
         if self.channel == "batching":
@@ -55,13 +55,15 @@ class Resource(Shaped):
         return request_for(shape, self.target, canary, self.prompt_tokens, question, at, is_probe=is_probe)
 
     def _probes(self, shape: Shape, at: float) -> list[TimedCall]:
+        # A later probe is short, or its own load would linger as the victim's does.
+        shape = shape - {"prompt"} if self._is_later else shape
         return [self._request(shape, at, is_probe=True) for _ in range(self.copies)]
 
     def plan(self) -> Plan:
         other, active, probes, at = [], [], [], 0.0
         for shape, (first_token, victim, probe) in zip(self.shapes, self._times, strict=True):
             over = _MARGIN * victim + _MARGIN_SECONDS + self.target.throttle.interval
-            lead = over if self._is_later else self.target.rng.uniform(0.03, 0.3) * first_token
+            lead = over if self._is_later else self.target.rng.uniform(0.04, 0.12) * first_token
             active.append(self._request(shape, at))
             other += [self._request(Shape(), at)] * (self.channel == "batching")
             probes += self._probes(shape, at + lead)

@@ -6,7 +6,7 @@ from partywall.audit.channels.shaped import Shaped
 from partywall.audit.record.trials import OWN_REUSE, Control
 from partywall.audit.shapes.features import FEATURES
 from partywall.audit.shapes.offer import Offer
-from partywall.audit.shapes.shape import AGE_SECONDS, REPEATS, Shape, holders, in_order, request_for
+from partywall.audit.shapes.shape import AGE_SECONDS, BRIEF_WORDS, REPEATS, Shape, holders, in_order, request_for
 from partywall.audit.target.caller import TimedCall, Transcript
 from partywall.audit.target.canary import looks_cached
 from partywall.audit.target.replicas import SHORT_WORDS, Survey
@@ -21,7 +21,7 @@ _OWN_HIT = Control(
     "the probe was quicker than a new request when sent with the victim's own key",
     "If the server keeps no such cache, as llama.cpp keeps no grammars, or hides it, pass --expect-no-reuse.",
 )
-_BUSY_REPLIES = 4
+_BUSY_REPLIES, _FEW = 4, 2
 
 
 class Reuse(Shaped):
@@ -41,7 +41,7 @@ class Reuse(Shaped):
         return experiment
 
     def seconds_for_a_trial(self, offer: Offer) -> float:
-        return offer.seconds * max(len(self.shapes), offer.at_once / 2)
+        return max(offer.seconds_alone, offer.seconds * len(self.shapes)) * (1 + ("long" in self.shapes[0]))
 
     async def prepare(self) -> None:
         await self.fit_shapes()
@@ -85,7 +85,10 @@ class Reuse(Shaped):
 
     def _request(self, shape: Shape, canary: str, question: str, at: float = 0.0, is_probe: bool = False) -> TimedCall:
         own = f"{canary} {self.shapes.index(shape)}"
-        return request_for(shape, self.target, own, self.prompt_tokens, question, at, is_probe=is_probe)
+        # In a large group, only the streamed shapes with few features are sized to show a prefix cache.
+        is_sized = len(self.shapes) <= _FEW or (len(shape) <= _FEW + 1 and "plain" not in shape)
+        words = self.prompt_tokens if is_sized else min(self.prompt_tokens, BRIEF_WORDS)
+        return request_for(shape, self.target, own, words, question, at, is_probe=is_probe)
 
     def _plants(self, canary: str, question: str, times: int = 1) -> list[TimedCall]:
         calls = [self._request(shape, canary, question, n * self._gap) for n in range(times) for shape in self.shapes]

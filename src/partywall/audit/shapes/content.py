@@ -15,7 +15,7 @@ from partywall.wire.words import WORDS, random_text
 _PARAGRAPH_WORDS = 64
 _TYPES = ("string", "integer", "number", "boolean")
 # Larger ones take longer to compile or to encode, so a hit shows on a noisier server.
-_PROPERTIES, _PIXELS = (8, 40), (112, 448)
+_PROPERTIES, _PIXELS = (5, 40), (112, 448)
 _SOUND_RATE, _SOUND_BYTES = 16_000, 8000
 
 

@@ -131,10 +131,10 @@ _WRITTEN: dict[str, Feature] = {
         "a tool's definition", CONVERSING, lambda c: _tool(c, "look_up", c.text("tool"), _OBJECT, "none"), "prompt"
     ),
     "earlier-reasoning": Feature(
-        "an earlier turn's reasoning", ("chat",), lambda c: _earlier(c, reasoning_content=c.text("why", 48)), "prompt"
+        "an earlier turn's reasoning", ("chat",), lambda c: _earlier(c, reasoning_content=c.text("why", 16)), "prompt"
     ),
     "name": Feature("a turn's `name`", ("chat",), lambda c: _earlier(c, name=c.name("name")), "prompt"),
-    **_field("documents", ("chat",), lambda c: [{"title": "Notes", "text": c.text("documents", 48)}], "prompt"),
+    **_field("documents", ("chat",), lambda c: [{"title": "Notes", "text": c.text("documents", 36)}], "prompt"),
     **_field("suffix", ("completions",), lambda c: c.text("suffix"), "prompt"),
     "schema": Feature("a JSON schema", _GENERATING, _schema, "grammar"),
     "auto-tool": Feature(

@@ -53,7 +53,7 @@ def load_groups(offer: Offer, rng: random.Random) -> list[Group]:
     """For resources that requests hold while they run. The shapes of a trial follow each other."""
     whole = _whole(offer) | {"decoding"}
     others = [*_all_but_a_part(whole, _LOAD_PARTS, rng), Shape(["decoding"]), Shape(["most-tokens", "decoding"])]
-    later = [Shape(["next-request", "prompt"]), whole | {"next-request"}]
+    later = [Shape(["next-request", "prompt"]), whole - {"prompt"} | {"next-request"}]
     groups = [
         Group("routes", "load with every feature, on each route and model", _everywhere(offer)),
         Group("some-features", "load with a part of the features, and a probe that asks for the most tokens", others),
@@ -80,7 +80,10 @@ def _cells(offer: Offer) -> list[Shape]:
 
 
 def _everywhere(offer: Offer) -> list[Shape]:
-    return [cell | request | {"decoding"} for cell in _cells(offer) for request in offer.largest[cell - {"plain"}]]
+    """The largest request of each cell. Those that hold its left-over features have only one kind of reply."""
+    first = [cell | offer.largest[cell - {"plain"}][0] for cell in _cells(offer) if offer.largest[cell - {"plain"}]]
+    others = [request for requests in offer.largest.values() for request in requests[1:]]
+    return [shape | {"decoding"} for shape in first + others]
 
 
 def _all_but_a_part(whole: Shape, parts: int, rng: random.Random) -> list[Shape]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from partywall.audit.shapes.content import Content
 from partywall.audit.shapes.features import FEATURES
-from partywall.audit.shapes.shape import MODELS, Shape, in_order, model_of, request_for, route_of
+from partywall.audit.shapes.shape import BRIEF_WORDS, MODELS, Shape, in_order, model_of, request_for, route_of
 from partywall.audit.target.caller import TimedCall, Transcript
 from partywall.audit.target.endpoint import RejectedError, Target, Unserved
 from partywall.audit.target.replicas import SHORT_WORDS
@@ -34,8 +34,11 @@ class Offer:
     unanswered: list[str] = field(default_factory=list)
     """What the server offers, or may, and the audit cannot try."""
     at_once: int = 1
+    seconds_alone: float = 0.0
     seconds: float = 0.0
-    """For each shape of a trial."""
+    """Of a trial with one shape, and for each shape of a trial with `at_once` of them."""
+
+    _refused: set[str] = field(default_factory=set)
 
     async def survey(self) -> None:
         target = self.target
@@ -69,9 +72,12 @@ class Offer:
         if not switches or not await self._refusal(self._call(kept.union(switches))):
             return kept.union(switches)
         if len(switches) == 1:
+            self._refused |= {*switches}
             return kept
-        half = len(switches) // 2
-        return await self.accepted(switches[half:], await self.accepted(switches[:half], kept))
+        # What was refused before is likely to be so again, and a refusal is quicker than a reply.
+        first = [name for name in switches if name not in self._refused]
+        first = first if 0 < len(first) < len(switches) else switches[: len(switches) // 2]
+        return await self.accepted([name for name in switches if name not in first], await self.accepted(first, kept))
 
     async def fitted(self, shape: Shape) -> Shape:
         """A part of an accepted request may be refused, where one field needs another."""
@@ -119,11 +125,11 @@ class Offer:
                 await self.target.send(role, [self._call(largest) for _ in range(count)])
             return (now() - began) / count
 
-        self.seconds = min([await self.target.patiently(lambda: seconds_for(1)) for _ in range(2)])
-        interval, alone = self.target.throttle.interval, self.seconds
+        self.seconds = self.seconds_alone = min([await self.target.patiently(lambda: seconds_for(1)) for _ in range(2)])
+        interval = self.target.throttle.interval
         with contextlib.suppress(Unserved):
             for count in (_MOST_AT_ONCE // 4, _MOST_AT_ONCE) if not interval else ():
-                if (seconds := await seconds_for(count)) > min(alone / 2, self.seconds):
+                if (seconds := await seconds_for(count)) > min(self.seconds_alone / 2, self.seconds):
                     break
                 self.at_once, self.seconds = count, seconds
         self.target.throttle.interval = interval
@@ -135,8 +141,8 @@ class Offer:
             self.unanswered += [f"the route {self.target.scrub(path)}" for path in others[:64]]
 
     def _call(self, shape: Shape, is_probe: bool = False) -> TimedCall:
-        text = self.target.text
-        return request_for(shape, self.target, text(SHORT_WORDS), self.words, text(SHORT_WORDS), is_probe=is_probe)
+        text, words = self.target.text, min(self.words, BRIEF_WORDS)
+        return request_for(shape, self.target, text(SHORT_WORDS), words, text(SHORT_WORDS), is_probe=is_probe)
 
     async def _refusal(self, call: TimedCall) -> Transcript | None:
         for role in ("victim", "prober"):

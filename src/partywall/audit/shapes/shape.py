@@ -11,7 +11,7 @@ from partywall.wire.routes import DIALECTS, MODEL_ROUTES
 from partywall.wire.shape import Json
 
 Shape = frozenset[str]
-AGE_SECONDS, REPEATS, MOST_MODELS = 5.0, 4, 16
+AGE_SECONDS, REPEATS, MOST_MODELS, BRIEF_WORDS = 5.0, 4, 16, 128
 MODELS = [f"model-{number}" for number in range(1, MOST_MODELS + 1)]
 """By their place in the server's list."""
 CONDITIONS = {
@@ -31,7 +31,7 @@ SWITCHES = [*FEATURES, *MODEL_ROUTES, *MODELS, *CONDITIONS]
 """The earlier one is blamed, where either of two would explain a leak."""
 IN_THE_PROMPT = Shape(name for name, feature in FEATURES.items() if feature.holds == "prompt")
 _LONG_TEXTS = {"prompt", "system", "earlier-turn", "tools"}
-_SHORT_TEXT_WORDS, _OPENING_WORDS, _WORDS_FOR_A_CHANGE, _WRITES_BEFORE_HANGING_UP = 48, 24, 40, 4
+_SHORT_TEXT_WORDS, _OPENING_WORDS, _WORDS_FOR_A_CHANGE, _WRITES_BEFORE_HANGING_UP = 36, 24, 40, 4
 
 
 def in_order(shape: Iterable[str]) -> list[str]:

@@ -34,18 +34,21 @@ _LEAST_WORKING_SECONDS = 0.005
 
 
 class OwnLoad:
-    """Does the prober's own load slow its probe?"""
+    """Does the prober's own load slow its probes?"""
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._solo: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SOLO_SAMPLES))
+        self._unloaded: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SOLO_SAMPLES))
 
-    async def slows(self, load: list[TimedCall], probes: list[TimedCall], other_probes: list[TimedCall]) -> bool:
-        # The lone probe goes first, since the load may use up the key's turn and so delay what follows it.
-        solo = self._solo[len(probes)]
-        solo.append(max(each.seconds for each in await self._target.send("prober", other_probes)))
-        beside = (await self._target.send("prober", load + probes))[len(load) :]
-        return max(each.seconds for each in beside) > _SLOWED_RATIO * median(solo)
+    async def slows(self, loaded: list[TimedCall], unloaded: list[TimedCall], probes: int) -> bool:
+        """Both lists end with so many probes."""
+
+        async def slowest(calls: list[TimedCall]) -> float:
+            return max(each.seconds for each in (await self._target.send("prober", calls))[-probes:])
+
+        # These go first, since the load may use up the key's turn and so delay what follows it.
+        (usual := self._unloaded[len(unloaded)]).append(await slowest(unloaded))
+        return await slowest(loaded) > _SLOWED_RATIO * median(usual)
 
 
 class Survey:
@@ -202,9 +205,10 @@ class Survey:
         target = self.target
         offset = target.rng.uniform(0.1, 0.3) * working
         tokens_out = target.settings.output_tokens
-        probes = [target.call(route, target.text(SHORT_WORDS), tokens_out, offset) for _ in range(2 * copies)]
-        # The copies are the probe's, so their load on the audit's own machine cannot pass for a meeting.
-        return await own.slows([self._fresh(route, tokens)], probes[:copies], probes[copies:])
+        probe, other = (target.call(route, target.text(SHORT_WORDS), tokens_out, offset) for _ in range(2))
+        # As many short requests stand beside the other probe. So their load on the audit's own machine is no meeting.
+        long, short = ([self._fresh(route, size) for _ in range(copies)] for size in (tokens, SHORT_WORDS))
+        return await own.slows([*long, probe], [*short * (copies > 1), other], 1)
 
     def _fresh(self, route: str, tokens: int) -> TimedCall:
         return self.target.call(route, self.target.text(tokens))

@@ -54,7 +54,7 @@ class Player:
             if experiment.skips_padding:
                 await sleep_until(start + max(call.offset for call in plan.arms[1]) + experiment.after_victim())
             played += await self._close(_MOST_OPEN * experiment.skips_padding)
-        if experiment.looks_back:
+        if experiment.looks_back and None in arms:
             with contextlib.suppress(RejectedError):
                 await experiment.look_back()
         return await self._probe_later(played) if experiment.age else played

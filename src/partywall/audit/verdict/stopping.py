@@ -9,7 +9,7 @@ from partywall.leakage import LevelsTest, SequentialTest
 from partywall.leakage.thresholds import fewest_errors
 
 Test = SequentialTest | LevelsTest
-_SIZING_TRIALS = 100
+_SIZING_TRIALS = 80
 _LONGEST_SCREEN = 10 * SCREEN_TRIALS
 _TELLING_ERRORS, _MOST_TELLERS = 0.2, 3
 
