@@ -25,7 +25,7 @@ from tests.support.auditing import Quiet, audit_app, audit_sim, identities, leak
 from tests.support.fleet import peek
 from tests.support.generated import APART, Generated
 from tests.support.shares import follows_the_batch
-from tests.support.virtual import run
+from tests.support.virtual import MemoryTransport, run
 
 BRIEF = {"screens": True, "max_trials": 100, "max_replicas": 1, "surface": False}
 DEFAULT = "cache,batching,arrival,numerics"
@@ -259,3 +259,47 @@ def test_the_first_model_that_serves_is_audited_and_a_named_one_alone(monkeypatc
         ("adapter", ["adapter"]),
     ]
     assert reports[1].offered.out_of_reach == ["the model base"]
+
+
+def test_a_cache_of_replies_does_not_stand_in_for_the_models_numbers():
+    sim, replies = MemoryTransport(SimApp(SimSettings(rounding=follows_the_batch))), {}
+
+    async def cache(exchange):
+        key = exchange.path, exchange.headers.get("authorization"), await peek(exchange)
+        if key not in replies:
+            response = await sim.request(exchange.method, exchange.path, exchange.headers, key[2], silence=60)
+            replies[key] = response.status, response.headers, await response.body()
+        exchange.outlet.respond(*replies[key])
+
+    assert run(audit_app(cache, "numerics", max_trials=80, max_replicas=1)).verdict == "leak"
+
+
+@pytest.mark.parametrize(
+    ("marker", "status", "untried"),
+    [
+        (b"image_url", 503, "the feature image, on which the server failed"),
+        (b'"input"', 500, "the responses route of simulated, which failed"),
+        (b'"input"', 429, "the responses route of simulated, which failed"),
+        (b"logprobs", 403, None),
+    ],
+)
+def test_what_the_server_fails_on_is_said_to_be_untried(marker, status, untried, monkeypatch):
+    only_screens(monkeypatch, lambda screen: False)
+    sim = SimApp(SimSettings(**APART, context=1024))
+
+    async def server(exchange):
+        if exchange.path == "/openapi.json":
+            return exchange.outlet.respond(200, JSON, b'{"paths": 3}')
+        if marker in await peek(exchange):
+            return exchange.outlet.respond(status, JSON | ({"retry-after": "86400"} if status == 429 else {}), b"{}")
+        return await sim(exchange)
+
+    report = run(audit_app(server, "cache,numerics", **BRIEF | {"max_trials": 1}))
+    assert untried in (report.offered.out_of_reach or [None])
+
+
+def test_a_small_context_leaves_no_screen_out(monkeypatch):
+    only_screens(monkeypatch, lambda screen: "during" in screen.name)
+    server = only_chat(SimApp(SimSettings(**APART, context=512)))
+    report = run(audit_app(server, "cache", **BRIEF | {"max_trials": 40, "prompt_tokens": None}))
+    assert [each.state for each in report.shapes if "during" in each.name and each.trials] == ["screened"]

@@ -117,7 +117,7 @@ class Runner:
 
     async def _is_its_own_fault(self, error: RejectedError) -> bool:
         """Whether the server refuses only this shape of request."""
-        is_required = self._is_full and not self._experiment.may_not_apply
+        is_required = self._experiment.is_offered or (self._is_full and not self._experiment.may_not_apply)
         if isinstance(error, RateLimitedError | UnavailableError) or is_required:
             return False
         try:

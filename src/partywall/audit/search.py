@@ -1,5 +1,6 @@
 """Screen each group of shapes, and name the features of those that leak."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 
@@ -34,7 +35,11 @@ class Search:
         """`leaking` has the channels whose plain shape leaks."""
         target, channels = self._target, self._target.settings.channels
         offer = self._offer = Offer(target, await self._survey.fitting_size(target.route))
-        await offer.survey()
+        try:
+            async with asyncio.timeout(target.settings.max_seconds):
+                await offer.survey()
+        except TimeoutError:
+            raise RejectedError("the time cap was reached while the server was asked what it offers") from None
         if "cache" in channels:
             groups = groups_beside_the_prompt(offer) if "cache" in leaking else reuse_groups(offer, target.rng)
             if "cache" in leaking:

@@ -13,6 +13,9 @@ from partywall.audit.trial.observables import Observation, Ordinals
 from partywall.audit.trial.victim import Act
 
 _REPEATS = 4
+# A new stop string never matches, and keeps a cache of whole replies from answering in the model's place.
+_NEW_EACH_TIME = ("stop", "stop_sequences", "user")
+_SHAPES = [Shape(["greedy", *new, *logprobs]) for logprobs in (["logprobs"], []) for new in (_NEW_EACH_TIME, ())]
 
 
 class Numerics(Experiment):
@@ -30,16 +33,19 @@ class Numerics(Experiment):
         self._question, self._ordinals = self.target.text(SHORT_WORDS), Ordinals()
         self.prompt_tokens = await self.survey.fitting_size(self.route)
         self.copies = await self.copies_by_either(await self.survey.loading_size(self.route))
-        try:
-            alone = await self._alone(Shape(["greedy", "logprobs"]))
-        except (RateLimitedError, UnavailableError):
-            raise
-        except RejectedError:
-            alone = await self._alone(Shape(["greedy"]))
+        for shape in _SHAPES:
+            try:
+                alone = await self._alone(shape)
+                break
+            except RejectedError as error:
+                if isinstance(error, RateLimitedError | UnavailableError) or shape == _SHAPES[-1]:
+                    raise
         self._seconds = min(each.worked_until - each.sent for each in alone)
         texts, logprobs = ({each.text for each in alone}, {_logprobs(each) for each in alone})
         if len(texts) == _REPEATS:
             raise RejectedError("its greedy text is never the same twice, even when the victim is idle")
+        if (texts, logprobs) == ({""}, {()}):
+            raise RejectedError("its replies have no text and no logprobs")
         if logprobs == {()}:
             self.notes.append("The server gives no logprobs, so only its text was compared.")
         self._has_logprobs = len(logprobs) < _REPEATS
@@ -53,9 +59,10 @@ class Numerics(Experiment):
         return [await self.target.must_serve("prober", self._probe(0)) for _ in range(1 + _REPEATS)][1:]
 
     def _probe(self, offset: float) -> TimedCall:
-        call = request_for(self._shape, self.target, "", 0, self._question)
+        call = request_for(self._shape, self.target, self.target.text(SHORT_WORDS), 0, self._question)
         longer = self.target.call(self.route, self._question, 2 * self.target.settings.output_tokens)
-        return TimedCall(self.route, call.body | longer.body, offset)
+        own = self.target.callers["prober"].identity.body
+        return TimedCall(self.route, {k: v for k, v in call.body.items() if k not in own} | longer.body, offset)
 
     def plan(self) -> Plan:
         target, at = self.target, self.target.rng.uniform(0.05, 0.15) * self._seconds

@@ -50,6 +50,8 @@ class Reuse(Shaped):
         self.controls = {"together": _TOGETHER} if "during" in self._conditions else {"victim_first": VICTIM_FIRST}
         route, self._gap = self.target.route, 0.0
         self.prompt_tokens, copies = await self.survey.hitting_size("victim", route, route)
+        offer, tokens = self._offer, self.prompt_tokens
+        self._too_large = {shape for shape in self.shapes if offer and not await offer.takes(shape, tokens * 9 // 8)}
         if self.kind == "full":
             self.controls |= {OWN_REUSE: _OWN_HIT}
             copies = await self._copies_for_an_own_hit()
@@ -87,7 +89,9 @@ class Reuse(Shaped):
         own = f"{canary} {self.shapes.index(shape)}"
         # In a large group, only the streamed shapes with few features are sized to show a prefix cache.
         is_sized = len(self.shapes) <= _FEW or (len(shape) <= _FEW + 1 and "plain" not in shape)
-        words = self.prompt_tokens if is_sized else min(self.prompt_tokens, BRIEF_WORDS)
+        words = (
+            self.prompt_tokens if is_sized and shape not in self._too_large else min(self.prompt_tokens, BRIEF_WORDS)
+        )
         return request_for(shape, self.target, own, words, question, at, is_probe=is_probe)
 
     def _plants(self, canary: str, question: str, times: int = 1) -> list[TimedCall]:

@@ -17,6 +17,7 @@ class Shaped(Experiment):
         """With no `offer`, the server has not been asked yet whether it takes these shapes."""
         super().__init__(survey, route_of(shapes[0], survey.target), variant)
         self.channel, self.shapes, self._offer = channel, shapes, offer
+        self.is_offered = bool(offer)
         self._views = [CoTenantView() for _ in shapes]
 
     @classmethod

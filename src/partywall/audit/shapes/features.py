@@ -202,3 +202,5 @@ def _from_the_tables() -> dict[str, Feature]:
 
 
 FEATURES = _WRITTEN | _from_the_tables()
+OVERWRITTEN = {"sampling": {"greedy", "seed"}, "auto-tool": {"forced-tool"}}
+"""Features whose value another one replaces, so that each needs a request without that other."""

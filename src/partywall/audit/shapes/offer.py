@@ -4,10 +4,10 @@ import contextlib
 from dataclasses import dataclass, field
 
 from partywall.audit.shapes.content import Content
-from partywall.audit.shapes.features import FEATURES
+from partywall.audit.shapes.features import FEATURES, OVERWRITTEN
 from partywall.audit.shapes.shape import BRIEF_WORDS, MODELS, Shape, in_order, model_of, request_for, route_of
 from partywall.audit.target.caller import TimedCall, Transcript
-from partywall.audit.target.endpoint import RejectedError, Target, Unserved
+from partywall.audit.target.endpoint import LONGEST_WAIT, RejectedError, Target, Unserved
 from partywall.audit.target.replicas import SHORT_WORDS
 from partywall.audit.target.style import styles
 from partywall.net.clock import now
@@ -43,10 +43,11 @@ class Offer:
     async def survey(self) -> None:
         target = self.target
         await self.size_requests()
+        await target.serves_every_key(target.route)
         models = [] if target.settings.model else [*zip(MODELS, target.models, strict=False)]
         for model in [Shape(), *(Shape([switch]) for switch, name in models if name != target.model)]:
             for route in sorted(MODEL_ROUTES, key=lambda route: route != target.route):
-                if await self.serves(cell := model | {route} - {target.route}):
+                if not (cell := model | {route} - {target.route}) or await self.serves(cell):
                     self.largest[cell] = await self._largest_requests(cell)
         await target.serves_every_key(target.route)  # A server that has failed meanwhile seems to offer nothing.
         await self._time_requests()
@@ -59,19 +60,21 @@ class Offer:
             target.styles[route] = style
             if not (refusal := await self._refusal(self._call(cell))):
                 return True
-            if refusal.transient:
-                self.unanswered.append(f"the {route} route of {model_of(cell, target)}, which was unavailable")
             if refusal.transient or refusal.status in _NO_SUCH_ROUTE:
                 break
+        if _has_failed(refusal):
+            self.unanswered.append(f"the {route} route of {target.scrub(model_of(cell, target))}, which failed")
         if not known:
             del target.styles[route]
         return False
 
     async def accepted(self, switches: list[str], kept: Shape) -> Shape:
         """`kept`, with as many of the switches as the server takes beside it. The earlier ones come first."""
-        if not switches or not await self._refusal(self._call(kept.union(switches))):
+        if not switches or not (refusal := await self._refusal(self._call(kept.union(switches)))):
             return kept.union(switches)
         if len(switches) == 1:
+            if _has_failed(refusal) and switches[0] not in self._refused:
+                self.unanswered.append(f"the feature {switches[0]}, on which the server failed")
             self._refused |= {*switches}
             return kept
         # What was refused before is likely to be so again, and a refusal is quicker than a reply.
@@ -82,6 +85,9 @@ class Offer:
     async def fitted(self, shape: Shape) -> Shape:
         """A part of an accepted request may be refused, where one field needs another."""
         return await self.accepted(in_order(shape.intersection(FEATURES)), shape.difference(FEATURES))
+
+    async def takes(self, shape: Shape, words: int) -> bool:
+        return words <= BRIEF_WORDS or not await self._refusal(self._call(shape, words=words))
 
     async def size_requests(self) -> None:
         target = self.target
@@ -97,7 +103,8 @@ class Offer:
             target.long_words, extra = words, outcome.first_token_seconds - short.first_token_seconds
             if extra > (_QUICK_SECONDS if words >= _USUAL_LONG else _SLOW_SECONDS / 2):
                 break
-        target.most_tokens = context - 2 * _FEWEST_TOKENS
+        # Only a stream can be ended early.
+        target.most_tokens = context - 2 * _FEWEST_TOKENS if short.token_times else _FEWEST_TOKENS
         while target.most_tokens > _FEWEST_TOKENS:
             if (await self._answer("prober", self._call(Shape(["most-tokens"]), is_probe=True))).served:
                 break
@@ -111,7 +118,9 @@ class Offer:
         left = [name for name, f in FEATURES.items() if route in f.routes and not taken & f.fields(sample).keys()]
         requests: list[Shape] = []
         while (more := await self.accepted(left, cell)) != cell:
-            requests.append(await self.accepted(in_order(requests[0] - more), more) if requests else more)
+            more -= {name for name, winners in OVERWRITTEN.items() if more & winners}
+            rest = requests[0].difference(more, *(OVERWRITTEN.get(name, ()) for name in more)) if requests else ()
+            requests.append(await self.accepted(in_order(rest), more))
             left = [name for name in left if name not in more]
         return requests
 
@@ -137,11 +146,15 @@ class Offer:
     async def _read_other_routes(self) -> None:
         with contextlib.suppress(NetworkError, TimeoutError, RejectedError):
             paths = object_or_empty((await self.target.callers["prober"].get("/openapi.json"))[1]).get("paths")
-            others = [path for path in paths or () if dig(paths, path, "post") and not dialect_at(path)]
+            others = [
+                path
+                for path in (paths if type(paths) is dict else ())
+                if dig(paths, path, "post") and not dialect_at(path)
+            ]
             self.unanswered += [f"the route {self.target.scrub(path)}" for path in others[:64]]
 
-    def _call(self, shape: Shape, is_probe: bool = False) -> TimedCall:
-        text, words = self.target.text, min(self.words, BRIEF_WORDS)
+    def _call(self, shape: Shape, is_probe: bool = False, words: int = 0) -> TimedCall:
+        text, words = self.target.text, words or min(self.words, BRIEF_WORDS * 9 // 8)
         return request_for(shape, self.target, text(SHORT_WORDS), words, text(SHORT_WORDS), is_probe=is_probe)
 
     async def _refusal(self, call: TimedCall) -> Transcript | None:
@@ -151,12 +164,20 @@ class Offer:
         return None
 
     async def _answer(self, role: str, call: TimedCall) -> Transcript:
-        """A server that is busy or away is waited for. One that then says the same means this request."""
+        """A server that is busy, away or failing is waited for. One that then says the same means this request."""
         for _ in range(_TRIES):
             try:
                 return (await self.target.send(role, [call]))[0]
             except Unserved as failure:
-                if not (outcome := failure.outcome).transient:
+                if not _has_failed(outcome := failure.outcome):
                     break
+            if outcome.retry_after > LONGEST_WAIT:
+                self.target.throttle.free_at = now()
+                break
             await self.target.serves_every_key(self.target.route)
         return outcome
+
+
+def _has_failed(outcome: Transcript | None) -> bool:
+    """As opposed to a refusal, which says that the server does not offer this."""
+    return bool(outcome and (outcome.transient or (outcome.status >= 500 and outcome.status not in _NO_SUCH_ROUTE)))

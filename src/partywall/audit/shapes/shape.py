@@ -84,7 +84,7 @@ def request_for(
         fields[turns] = [*fields.get(turns, ()), {"role": "user", "content": content.said(prompt)}]
     tokens = target.settings.output_tokens if "decoding" in shape else 1
     asks_for_most = is_probe and "most-tokens" in shape
-    stream: dict[str, Any] = {"stream": asks_for_most} if asks_for_most or "plain" in shape else {}
+    stream: dict[str, Any] = {"stream": False} if "plain" in shape else {}
     call = target.call(route, prompt, target.most_tokens if asks_for_most else tokens, offset, **stream)
     return TimedCall(route, call.body | fields, offset, _WRITES_BEFORE_HANGING_UP if asks_for_most else None)
 

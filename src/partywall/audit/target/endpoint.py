@@ -57,6 +57,8 @@ class Target:
     context_tokens: int | None = None
     models: list[str] = field(default_factory=list)
     """All that it lists."""
+    served: set[str] = field(default_factory=set)
+    """The roles whose keys are known to work."""
     long_words: int = 0
     most_tokens: int = 0
     """The longest prompt that is worth sending, and the longest reply that the prober may ask for."""
@@ -100,6 +102,7 @@ class Target:
         outcomes = await asyncio.gather(*(self.callers[role].call(call, start) for call in calls))
         self.throttle.note(outcomes, len(calls))
         require_served(role, calls, outcomes)
+        self.served.add(role)
         return outcomes
 
     async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -171,7 +174,7 @@ class Target:
         raise errors[0]  # The answer to the most ordinary request.
 
     def scrub(self, text: str, call: TimedCall | None = None) -> str:
-        private: list[Any] = [call.body[DIALECTS[call.route].prompt_field], call.body.get("query")] if call else []
+        private: list[Any] = [value for name, value in call.body.items() if name != "model"] if call else []
         for caller in self.callers.values():
             identity = caller.identity
             private += [identity.key, identity.headers, identity.body, identity.query]
@@ -184,7 +187,8 @@ class Target:
 
     def _explain(self, failure: Unserved) -> RejectedError:
         role, call, outcome = failure.role, failure.call, failure.outcome
-        self.check_key(role, outcome.status)
+        if role not in self.served:
+            self.check_key(role, outcome.status)
         identity = self.callers[role].identity
         where = identity.url + identity.path_of(DIALECTS[call.route].path)
         problem = self.scrub(outcome.problem or "", call)

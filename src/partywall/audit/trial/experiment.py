@@ -58,6 +58,8 @@ class Experiment:
     """Its observations never vary on a server that does not leak."""
     may_not_apply: ClassVar[bool] = False
     """A server that refuses its requests can pass without it, and the report says so."""
+    is_offered = False
+    """The server has taken its requests before, so a refusal now is a failure."""
     arms_end_alike: ClassVar[bool] = False
     """Both arms leave the same replies being padded, so those cannot mask the next trial's secret."""
     skips_padding = False

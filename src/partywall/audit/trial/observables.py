@@ -159,8 +159,10 @@ class CoTenantView:
         """Of the whole reply, less what has shown itself to be new each time, as an id, a time or the text is."""
         steady = []
         for path, digest in outcome.digests.items():
-            if len(self._ordinals.seen[path]) <= _MOST_STEADY_VALUES:
-                steady.append((path, self._ordinals.of(path, digest)))
+            if (earlier := len(self._ordinals.seen[path])) <= _MOST_STEADY_VALUES:
+                ordinal = self._ordinals.of(path, digest)
+                # A reply that repeats a schema has new paths each time.
+                steady += [(path, ordinal)] if earlier else []
         return self._ordinals.of("", frozenset(steady))
 
     def _step(self, name: str, text: str) -> float | None:

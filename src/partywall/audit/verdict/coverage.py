@@ -30,7 +30,7 @@ def reach(report: Report) -> str:
     covers = "The bounds are for one plain shape of request"
     if screened := sum(each.state == "screened" for each in report.shapes):
         covers += f", and {phrases.counted(screened, 'brief screen')} found no clear leak"
-    if offered := report.offered:
+    if (offered := report.offered) and offered.routes:
         sent = _sent(report)
         routes, models, features = (
             sent.intersection(each) for each in (offered.routes, offered.models, offered.features)
