@@ -190,7 +190,11 @@ async def test_a_token_need_not_name_the_only_key(issuer):
     ("path", "claims", "status"),
     [
         ("org.id", {"org": {"id": "victim"}}, 200),
-        ("org.id", {"org": {"id": ["victim"]}}, 403),
+        ("org.id", {"org": {"id": ["staff", "victim", {}]}}, 200),
+        ("groups", {"groups": ["staff", "/teams/clinic"]}, 200),
+        ("groups", {"groups": ["victim", "/teams/clinic"]}, 200),
+        ("groups", {"groups": ["victim", "prober"]}, 403),
+        ("groups", {"groups": ["staff"]}, 403),
         ("org.id", {"org": [{"id": "victim"}]}, 403),
         ("org.id", {"org": "victim"}, 403),
         ("org.id", {"org.id": "victim", "org": {"id": "nobody"}}, 200),
@@ -200,7 +204,7 @@ async def test_a_token_need_not_name_the_only_key(issuer):
     ],
 )
 async def test_nested_claims(issuer, path, claims, status):
-    async with world(identity(tenant_claim=path, user_claim="who.id")) as w:
+    async with world(identity(tenant_claim=path, user_claim="who.id", groups={"/teams/clinic": "victim"})) as w:
         credential = token(who={"id": "ann"}, **claims)
         assert (await ask(w, credential))[0] == status
         assert w.runtime.context.identifier.identify({"x-api-key": credential}).user == "user:ann"

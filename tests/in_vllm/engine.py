@@ -106,12 +106,20 @@ class Worker:
 
     def __init__(self):
         self.tokens, self.blocks, self.cache = {}, {}, {}
+        self.features, self.images, self.encodings = {}, set(), []
         self.batches = defaultdict(list)
         """For each request, all that a kernel's rounding could follow in each of its forward passes."""
 
     def execute(self, step):
         for request_id in step.finished_req_ids:
             self.tokens.pop(request_id, None)
+        for name in step.free_encoder_mm_hashes:
+            self.images.remove(name)
+        for new in step.scheduled_new_reqs:
+            self.features[new.req_id] = new.mm_features
+        encoded = [self.features[name][i] for name, each in step.scheduled_encoder_inputs.items() for i in each]
+        self.images |= {image.identifier for image in encoded}
+        self.encodings += [(set(step.scheduled_encoder_inputs), len(encoded))] * bool(encoded)
         done, cached = {}, step.scheduled_cached_reqs
         for new in step.scheduled_new_reqs:
             known = getattr(new, "prefill_token_ids", None) or new.prompt_token_ids
@@ -126,6 +134,12 @@ class Worker:
         shape = *step.num_scheduled_tokens.items(), step.num_common_prefix_blocks if IS_OLDEST else None
         for request_id in done:
             self.batches[request_id].append(shape)
+            start, end = done[request_id], done[request_id] + step.num_scheduled_tokens[request_id]
+            for image in self.features[request_id] or ():
+                place = image.mm_position
+                assert image.identifier in self.images or not (
+                    place.offset < end and start < place.offset + place.length
+                )
         assert done.keys() == step.num_scheduled_tokens.keys()
         assert sum(step.num_scheduled_tokens.values()) == step.total_num_scheduled_tokens <= 2048
         return done
@@ -207,7 +221,7 @@ class Engine:
     def at(self, time, action, *arguments, **keywords):
         self._events.append((START + time, lambda: action(*arguments, **keywords)))
 
-    def request(self, name, share, not_before, prompt, tokens, looks_up=False, sender="", **parameters):
+    def request(self, name, share, not_before, prompt, tokens, looks_up=False, sender="", images=(), **parameters):
         stamp = (
             {}
             if share is None
@@ -215,7 +229,7 @@ class Engine:
         )
         sampling = SamplingParams(max_tokens=tokens, extra_args=stamp, **parameters)
         sampling.update_from_generation_config({}, 2)
-        request = Request(name, prompt, sampling, None, block_hasher=self._hasher)
+        request = Request(name, prompt, sampling, None, mm_features=list(images), block_hasher=self._hasher)
         self.worker.prompts[name] = len(prompt)
         if request.use_structured_output:
             sampling.structured_outputs._backend = "xgrammar"

@@ -281,10 +281,12 @@ def test_a_model_with_no_full_attention_has_its_whole_context_in_a_small_share()
         assert len(run(engine).tokens("a/r")) == 48
 
 
-@pytest.mark.parametrize("kind", ["LINEAR", "SHORT_CONV"])
-def test_state_that_is_not_known_to_start_empty_is_refused(kind):
-    with pytest.raises(CannotIsolate, match=rf"last owner \({kind}\)"):
-        replace(HYBRID, state_kind=kind).engine(100)
+def test_only_state_that_is_known_to_start_empty_is_served():
+    with pytest.raises(CannotIsolate, match=r"last owner \(LINEAR\)"):
+        replace(HYBRID, state_kind="LINEAR").engine(100)
+    with replace(HYBRID, state_kind="SHORT_CONV").engine(100) as engine:
+        engine.request("one", None, 0, prompt(1, 40), 3)
+        assert len(engine.run().tokens("one")) == 3
 
 
 def test_the_rust_front_end_is_refused_by_name(monkeypatch):

@@ -221,7 +221,6 @@ def test_the_control_port_answers_only_to_the_secret(engine):
 @pytest.mark.parametrize(
     ("section", "name", "value", "cause"),
     [
-        (None, "lora_config", object(), "LoRA"),
         (None, "kv_transfer_config", object(), "connector"),
         (None, "kv_events_config", SimpleNamespace(enable_kv_cache_events=True), "KV events"),
         ("parallel_config", "pipeline_parallel_size", 2, "pipeline"),

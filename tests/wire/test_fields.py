@@ -83,7 +83,7 @@ def test_the_twin_with_a_field_taken_out_is_noticed():
 
 def rebuilt(body, route="chat", **rules):
     dialect, rules = DIALECTS[route], FieldRules(**rules)
-    notes = Notes(rules.refuse_unknown)
+    notes = Notes(rules.unknown)
     request = dialect.rebuild_request(dialect.simple_request("x", 1) | body, request_shape(dialect, rules), notes)
     return request, notes
 
@@ -94,7 +94,7 @@ def test_unknown_fields_are_dropped_and_named_at_any_depth():
     assert notes.dropped == ["messages.content.new", "messages.newer", "newest"]
     assert "new" not in repr(request)
     with pytest.raises(ShapeError, match="unknown") as caught:
-        rebuilt({"messages": messages}, refuse_unknown=True)
+        rebuilt({"messages": messages}, unknown="refuse")
     assert caught.value.field == "messages[0].content[0].new"
 
 

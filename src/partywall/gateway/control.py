@@ -22,6 +22,7 @@ from partywall.gateway.store.interface import Store
 from partywall.gateway.store.leases import Leases
 from partywall.policy.plan import BackendPlan, TenantPlan
 from partywall.wire.dialect import Dialect
+from partywall.wire.media import Medium
 from partywall.wire.shape import Json
 
 
@@ -52,6 +53,7 @@ class Admission:
     request: Json
     features: dict[str, str]
     """With a field that uses each."""
+    media: list[Medium]
     has_bulk: bool
     secret: bytes
     demand: Demand
@@ -78,6 +80,9 @@ class Control:
 
     def refusal(self, tenant: TenantPlan | None) -> Refusal | None:
         """Why this tenant, or every tenant, must use another engine for now."""
+
+    def longest_request(self, tenant: TenantPlan) -> int | None:
+        """In tokens, if this control gives the tenant less than the model's context."""
 
     def admit(self, admission: Admission) -> None:
         """May raise a `Refusal`."""

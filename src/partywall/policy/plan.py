@@ -30,7 +30,7 @@ _PRIVATE_TIME, _PRIVATE_TIME_WITH_A_TICK, _PRIVATE_MEMORY = 0.5, 0.9, 0.95
 
 def step_cost(step: StepTimes) -> StepCost:
     terms = step.base_ms, step.floor_ms, step.token_ms, step.sequence_ms, step.context_ms, step.attention_ms
-    return StepCost(*terms, step.curve, step.chunk_ms, step.chunk_floor_ms)
+    return StepCost(*terms, step.curve, step.chunk_ms, step.chunk_floor_ms, step.image_ms)
 
 
 def step_terms(cost: StepCost) -> dict[str, object]:
@@ -158,7 +158,10 @@ class TenantPlan:
     @cached_property
     def field_rules(self) -> FieldRules:
         rules = self.rules.requests
-        return FieldRules(rules.unknown_fields == "refuse", rules.pass_fields, rules.drop_fields, rules.refuse_fields)
+        # Where nothing is shared, a field that the gateway does not know can open no channel.
+        is_alone = all(each.dedicated and not each.partitioned and not each.masked for each in self.backends)
+        unknown = ("pass" if is_alone else "drop") if rules.unknown_fields == "auto" else rules.unknown_fields
+        return FieldRules(unknown, rules.pass_fields, rules.drop_fields, rules.refuse_fields)
 
     @cached_property
     def protection(self) -> tuple[object, ...]:

@@ -159,7 +159,8 @@ class Requests(Section):
     """Let the engine fetch image URLs."""
     add_seeds: bool = True
     """Give each request on a shared engine a seed. False does so only under shares, windows and pacing."""
-    unknown_fields: Literal["drop", "refuse"] = "drop"
+    unknown_fields: Literal["auto", "drop", "refuse"] = "auto"
+    """Auto passes new fields and new types of value to a tenant's own engines, and drops them elsewhere."""
     pass_fields: tuple[Annotated[FieldPath, AfterValidator(_not_owned)], ...] = ()
     """Dotted paths, never of a field that the gateway owns."""
     drop_fields: tuple[FieldPath, ...] = ()

@@ -1,16 +1,42 @@
 """The policy file."""
 
+import os
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from partywall.errors import UserError
 from partywall.policy.rules import Rules
-from partywall.policy.values import Amount, Count, Duration, DurationOrZero, FromEnvironment, Name, Section
+from partywall.policy.values import Amount, Count, Duration, DurationOrZero, Name, Section
+from partywall.textfile import read_text
+from partywall.wire.media import MOST_MEGAPIXELS
 
 MOST_REPLICAS = 64
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]+$")]
 Milliseconds = Annotated[float, Field(ge=0, le=1e6)]
+
+
+class Secret(Section):
+    env: str | None = None
+    """The environment variable that holds the value."""
+    file: str | None = None
+    """The file that holds the value. A reload reads it again."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        sources = [name for name in ("env", "file", "sha256") if name in type(self).model_fields]
+        if sum(getattr(self, name) is not None for name in sources) != 1:
+            raise ValueError(f"needs exactly one of {', '.join(sources)}")
+        return self
+
+    def read(self, folder: Path) -> str:
+        """The value is empty if it cannot be read."""
+        try:
+            return (read_text(folder / self.file, 1 << 16) if self.file else os.environ.get(self.env or "", "")).strip()
+        except (UserError, ValueError):
+            return ""
 
 
 class StepTimes(Section):
@@ -30,6 +56,8 @@ class StepTimes(Section):
     """More, for a pass that has a chunk of a prompt."""
     chunk_floor_ms: Milliseconds = 0.0
     """The least that such a pass takes."""
+    image_ms: Milliseconds = 0.0
+    """More, for a pass that encodes an image of `image_megapixels`."""
 
     @model_validator(mode="after")
     def _rises(self) -> Self:
@@ -62,6 +90,10 @@ class Ticks(Section):
     allowance_per_kb: DurationOrZero = 0.0
     grammar_allowance: DurationOrZero = 0.0
     """More, for a request with tools or structured output."""
+    image_megapixels: Annotated[float, Field(ge=0, le=MOST_MEGAPIXELS)] = 0.0
+    """The largest image that is served. 0: none is."""
+    image_allowance: DurationOrZero = 0.0
+    """More, for each image, which the API server decodes and scales."""
     step: StepTimes
     probe_digest: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
     """Of the numerics probe's reply. It is set only if the engine has passed the check for batch invariance."""
@@ -123,7 +155,7 @@ class Backend(Section):
     """False if reuse is turned off in the engine."""
     secret_prefix: bool = False
     """Partition an engine that cannot, by starting each prompt with a secret. This changes the prompt."""
-    api_key: FromEnvironment | None = None
+    api_key: Secret | None = None
     ca_file: str | None = None
     timeout: Duration = 300.0
     """How long the engine may stay silent."""
@@ -132,17 +164,10 @@ class Backend(Section):
     """For how long a route stays open while its checks prove nothing. Unset: three times `check_every`."""
 
 
-class Key(Section):
-    env: str | None = None
+class Key(Secret):
     sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
     user: Name | None = None
     """For `per_user`. A key without one is a user of its own."""
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if (self.env is None) == (self.sha256 is None):
-            raise ValueError("needs exactly one of env and sha256")
-        return self
 
 
 class Tenant(Rules):
@@ -164,6 +189,8 @@ class Jwt(Section):
     tenant_claim: str = "tenant"
     """A claim's name, or a dotted path into nested claims. So is `user_claim`."""
     user_claim: str = "sub"
+    groups: dict[str, str] = {}
+    """The tenant for each value of `tenant_claim` that is not a tenant's own name."""
     ca_file: str | None = None
 
     @property
@@ -173,7 +200,7 @@ class Jwt(Section):
 
 
 class TrustedHeader(Section):
-    proof: FromEnvironment
+    proof: Secret
     """A secret of 32 characters or more, which the gateway in front sends as `x-partywall-proof`."""
     tenant: HeaderName = "x-partywall-tenant"
     user: HeaderName = "x-partywall-user"
@@ -204,7 +231,7 @@ class Policy(Section):
     identity: Identity = Identity()
     tls: Tls | None = None
     cors: Cors | None = None
-    store: str | FromEnvironment = "partywall.db"
+    store: str | Secret = "partywall.db"
     """A SQLite file, or a redis:// or rediss:// URL."""
 
 

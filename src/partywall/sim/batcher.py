@@ -228,6 +228,7 @@ class Batchers:
     """Implements the dispatcher's `Engine`."""
 
     is_invariant = False
+    cannot_join: str | None = None
 
     def __init__(self, whole: Capacity, block: int) -> None:
         self.whole, self.block = whole, block

@@ -10,6 +10,7 @@ from vllm.v1.metrics.stats import SchedulerStats
 from partywall.controls.shares.core.table import POOL, Capacity, Table
 from partywall.vllm import internals
 from partywall.vllm.grammars import Compiler
+from partywall.vllm.merging import unknown_fields
 from partywall.vllm.share import StockShare
 
 
@@ -40,7 +41,11 @@ class StockEngine:
         self._headroom = stock.num_lookahead_tokens + stock.num_spec_tokens
         self._least_chunk = internals.least_chunk(stock)
         self.block = internals.shortest_cached_prompt(stock)
-        self.is_invariant = internals.promises_invariance(self._config, arguments["kv_cache_config"])
+        unknown = ", ".join(unknown_fields())
+        self.cannot_join = (
+            f"this vLLM has fields that cannot be joined ({unknown}); use `batches: apart`" if unknown else None
+        )
+        self.is_invariant = not unknown and internals.promises_invariance(self._config, arguments["kv_cache_config"])
         internals.check("statistics", SchedulerStats())
         self.prepare(None)
         self.resize(None, {POOL: self.whole})

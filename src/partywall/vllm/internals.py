@@ -21,6 +21,7 @@ from vllm import envs
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
@@ -63,7 +64,8 @@ NAMES = {
         *_names("requests running waiting kv_holding_waiting reset_preempted_req_ids _preempt_request"),
         *_names("max_model_len max_num_running_reqs max_num_active_reqs max_num_scheduled_tokens"),
         *_names("num_spec_tokens num_lookahead_tokens num_prefill_lookahead block_size hash_block_size"),
-        *_names("vllm_config kv_cache_config"),
+        *_names("vllm_config kv_cache_config max_num_encoder_input_tokens scheduler_config.disable_chunked_mm_input"),
+        *_names("encoder_cache_manager.cached reset_encoder_cache"),
         *_names("prefill_chunk_alignment num_hash_lookahead_tokens", since=(0, 36)),
         *_names("use_eagle_block_drop", before=(0, 33)),
         *_names("kv_cache_manager.watermark_blocks kv_cache_manager.get_computed_blocks"),
@@ -93,10 +95,13 @@ NAMES = {
     "request": [
         *_names("arrival_time client_index num_tokens num_tokens_with_spec num_computed_tokens spec_token_ids"),
         *_names("num_output_placeholders prompt_token_ids status sampling_params.extra_args sampling_params.seed"),
-        *_names("sampling_params.stop sampling_params.sampling_type"),
+        *_names("sampling_params.stop sampling_params.sampling_type mm_features cache_salt get_num_encoder_embeds"),
         *_names("structured_output_request.grammar structured_output_request.is_grammar_ready"),
         *_names("sampling_params.structured_outputs._backend"),
     ],
+    "engine arguments": _names("mm_processor_cache_gb enable_lora max_loras default_mm_loras"),
+    "renderer": _names("_process_multimodal _process_multimodal_async"),
+    "media connector": _names("global_thread_pool"),
     "output processor": _names("process_outputs"),
     "output collector": _names("put get get_nowait"),
     "async_llm module": _names("RequestOutputCollector"),
@@ -119,6 +124,13 @@ def check(kind: str, instance: Any) -> None:
             f"vLLM {vllm.__version__} has no {', '.join(missing)} in its {kind}; "
             "docs/shares.md lists the versions that Partywall runs in"
         )
+
+
+def check_methods(scheduler: type) -> None:
+    """Ours does not inherit from vLLM's interface, whose defaults would know nothing of shares."""
+    needed = [name for name, value in vars(SchedulerInterface).items() if callable(value) and not name.startswith("_")]
+    if missing := [name for name in needed if not hasattr(scheduler, name)]:
+        raise CannotIsolate(f"vLLM {vllm.__version__} needs {', '.join(missing)} of a scheduler; upgrade Partywall")
 
 
 def request_with_a_grammar(config: Any) -> Any:
@@ -377,6 +389,7 @@ def promises_invariance(config: Any, kv_cache: Any) -> bool:
         and config.model_config.logprobs_mode.startswith("raw_")
         and (backend == "TRITON_ATTN" or (backend == "FLASH_ATTN" and attention.flash_attn_version == 2))
         and not (attention.backend_per_kind or config.speculative_config or kv_cache.has_mamba_layers)
+        and not (config.lora_config or config.model_config.supports_multimodal_inputs)
         and scales_each_row_alone(config)
     )
 

@@ -1,7 +1,7 @@
-"""Join the shares' parts of a step, and of its outputs. A field that is not known here stops the engine."""
+"""Join the shares' parts of a step, and of its outputs. With a field that is not known here, no step is joined."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -37,7 +37,7 @@ def _dicts_by_group(values: list[Any]) -> Any:
 
 
 def _unused(values: list[Any]) -> Any:
-    raise CannotIsolate("a share's step uses a connector, an encoder or a profiler")
+    raise CannotIsolate("a share's step uses a connector or a profiler")
 
 
 def _each(names: str, join: Join) -> dict[str, Join]:
@@ -66,7 +66,9 @@ _JOINS: dict[type, dict[str, Join]] = {
         "skip_drafts": lambda values: False,
         # Only logged.
         **_each("iteration_details scheduled_encoder_input_stats", lambda values: values[0]),
-        **_each("scheduled_encoder_inputs free_encoder_mm_hashes encoder_input_updates encoder_cache_events", _unused),
+        **_each("scheduled_encoder_inputs encoder_input_updates", _dicts),
+        "free_encoder_mm_hashes": _lists,
+        "encoder_cache_events": _unused,
         **_each("kv_connector_metadata kv_connector_block_state has_sync_kv_loads has_pending_kv_transfers", _unused),
         **_each("aux_output_connector_metadata ec_connector_metadata ec_manager_metadata", _unused),
         **_each("kv_checksum_scheduled kv_checksums_to_send", _unused),
@@ -87,16 +89,18 @@ _OUTPUT_FIELDS = {
 }
 
 
-def refuse_unknown_fields() -> None:
+def unknown_fields(kinds: Iterable[type] = _JOINS) -> list[str]:
+    return sorted(name for kind in kinds for name in _FIELDS[kind] if name not in _JOINS[kind])
+
+
+def refuse_unknown_outputs() -> None:
+    """The shares' outputs always go to the API server as one."""
     internals.check("outputs", EngineCoreOutputs())
-    unknown = {kind: set(names) - _JOINS[kind].keys() for kind, names in _FIELDS.items()}
-    unknown[EngineCoreOutputs] = set(EngineCoreOutputs.__struct_fields__) - _OUTPUT_FIELDS
-    for kind, names in unknown.items():
-        if names:
-            raise CannotIsolate(
-                f"this vLLM's {kind.__name__} has fields that Partywall cannot join ({', '.join(sorted(names))}); "
-                "docs/shares.md lists the versions that it runs in"
-            )
+    if names := sorted(set(EngineCoreOutputs.__struct_fields__) - _OUTPUT_FIELDS):
+        raise CannotIsolate(
+            f"this vLLM's outputs have fields that Partywall cannot join ({', '.join(names)}); "
+            "docs/shares.md lists the versions that it runs in"
+        )
 
 
 def join(parts: list[Any]) -> Any:

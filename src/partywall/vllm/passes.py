@@ -8,12 +8,14 @@ from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from partywall.vllm.merging import join
+from partywall.vllm.merging import join, unknown_fields
 from partywall.vllm.share import StockShare
 
 Part = tuple[StockShare, Any]
 """A share, and what its stock scheduler made of a step."""
 _ENDED = ("finished_req_ids", "preempted_req_ids")
+_FOR_THE_WORKER = {"total_num_scheduled_tokens", "free_encoder_mm_hashes", "encoder_input_updates"}
+_FOR_THE_WORKER.update(unknown_fields([SchedulerOutput]))
 
 
 @dataclass
@@ -34,13 +36,17 @@ def passes_of(parts: list[Part], is_joined: bool, drafts: int) -> list[Pass]:
 
 
 def _apart(parts: list[Part]) -> list[Pass]:
-    """The first pass tells the worker of every request that has ended, so a part with no rows needs no pass."""
-    passes = [Pass(output, [(share, output)]) for share, output in parts if output.total_num_scheduled_tokens]
+    """The first pass tells the worker of every request that has ended, so a part with only that needs no pass."""
+    passes = [Pass(output, [(share, output)]) for share, output in parts if _needs_a_pass(output)]
     passes = passes or [Pass(SchedulerOutput.make_empty(), [])]
-    passes[0].parts += [(share, output) for share, output in parts if not output.total_num_scheduled_tokens]
+    passes[0].parts += [(share, output) for share, output in parts if not _needs_a_pass(output)]
     ended = {name: set[str]().union(*(getattr(output, name) or () for _, output in parts)) for name in _ENDED}
     if any(ended.values()):
         for each in passes:
             each.batch = replace(each.batch, **ended)
             ended = {name: set() for name in _ENDED}
     return passes
+
+
+def _needs_a_pass(output: Any) -> bool:
+    return any(value for name, value in vars(output).items() if name in _FOR_THE_WORKER)

@@ -9,7 +9,7 @@ from partywall.vllm.settings import CannotIsolate
 
 # vLLM does not clear a block of state for its next owner. These backends ignore what is in it. `LINEAR` takes a first
 # chunk of one token for a step of a reply, and starts from the last owner's state.
-_STATE_THAT_STARTS_EMPTY = {"GDN_ATTN", "MAMBA1", "MAMBA2"}
+_STATE_THAT_STARTS_EMPTY = {"GDN_ATTN", "MAMBA1", "MAMBA2", "SHORT_CONV"}
 
 
 def refuse_what_is_shared(config: Any, kv_cache: Any) -> None:
@@ -21,10 +21,10 @@ def refuse_what_is_shared(config: Any, kv_cache: Any) -> None:
 
 def _shared(config: Any, kv_cache: Any) -> Iterator[str]:
     model, parallel, drafts = config.model_config, config.parallel_config, config.speculative_config
-    if config.lora_config:
-        yield "LoRA adapters, whose slots all requests share (--enable-lora)"
-    if model.supports_multimodal_inputs or model.is_encoder_decoder:
-        yield "images, audio or video, whose encoder cache all requests share (pass --language-model-only)"
+    if model.is_encoder_decoder:
+        yield "an encoder-decoder model, whose whole input is encoded in one step"
+    if model.supports_multimodal_inputs and model.multimodal_config.mm_processor_cache_gb:
+        yield "a cache of processed media that all requests share (VLLM_PLUGINS must include partywall)"
     if model.runner_type != "generate" or model.is_diffusion:
         yield "a pooling or diffusion model, whose requests carry no stamp"
     if config.kv_transfer_config or config.ec_transfer_config or config.aux_output_config.enabled:

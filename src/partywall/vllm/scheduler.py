@@ -9,6 +9,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,7 +28,7 @@ from partywall.vllm import internals, settings
 from partywall.vllm.control_port import ControlPort
 from partywall.vllm.engine import StockEngine
 from partywall.vllm.grammars import BoundedGrammar
-from partywall.vllm.merging import join, join_outputs, refuse_unknown_fields
+from partywall.vllm.merging import join, join_outputs, refuse_unknown_outputs
 from partywall.vllm.passes import Pass, passes_of
 from partywall.vllm.refusals import refuse_what_is_shared
 from partywall.vllm.share import StockShare
@@ -67,7 +68,8 @@ class Scheduler:
     def __init__(self, clock: Clock | None = None, **arguments: Any) -> None:
         config = arguments["vllm_config"]
         refuse_what_is_shared(config, arguments["kv_cache_config"])
-        refuse_unknown_fields()
+        internals.check_methods(type(self))
+        refuse_unknown_outputs()
         self._clock, self._seal = clock or Clock(), settings.seal()
         internals.request_with_a_grammar(config)
         self._engine = StockEngine(arguments)
@@ -92,6 +94,10 @@ class Scheduler:
             raise settings.CannotIsolate("Partywall's shares cannot isolate a request whose input is streamed")
         if stamp := self._stamp_of(request):
             request.arrival_time = stamp.not_before / 1e6  # The `priority` policy sorts by it.
+        for image in request.mm_features:
+            # The worker keeps all shares' encoded images in one table. No share may find or free another's there.
+            owned = stamp and stamp.share, request.cache_salt, image.identifier
+            image.identifier = sha256(repr(owned).encode()).hexdigest()
         self._controller.carry_out_orders()
         self._dispatcher.add(request.request_id, request, stamp, self._clock.now(), request.use_structured_output)
         if request.sampling_params.stop and (tokenizer := self._engine.tokenizer):
@@ -238,7 +244,8 @@ class Scheduler:
         return True
 
     def reset_encoder_cache(self) -> None:
-        """There is none: a model with an encoder is refused."""
+        for share in self._engine.shares.values():
+            share.stock.reset_encoder_cache()
 
     def get_kv_connector(self) -> None:
         """Connectors and KV events are refused."""

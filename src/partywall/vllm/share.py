@@ -1,6 +1,7 @@
 """One share: a stock vLLM scheduler that believes it has a smaller engine."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from vllm.v1.request import RequestStatus
@@ -22,6 +23,7 @@ class StockShare:
         self.largest, self._least = 0, 1
         is_asynchronous = stock.vllm_config.scheduler_config.async_scheduling
         self._drafts_for_grammars = internals.KEEPS_DRAFTS_BY_REQUEST or not is_asynchronous
+        self._encoder_budget = stock.max_num_encoder_input_tokens
         self.output: Any = None
         """Its part of the step that is being scheduled."""
 
@@ -82,7 +84,18 @@ class StockShare:
 
     def wants(self) -> Wants:
         self._drop_unknown_drafts()
-        return Wants(self._wanted(), self._least, 1 + self.stock.num_spec_tokens)
+        images, least = list(self._images_ahead()), self._least
+        if self.stock.scheduler_config.disable_chunked_mm_input:
+            least = max([least, *(image.mm_position.length + least for image, _ in images)])
+        has_image = any(image.identifier not in self.stock.encoder_cache_manager.cached for image, _ in images)
+        return Wants(self._wanted(), least, 1 + self.stock.num_spec_tokens, has_image)
+
+    def _images_ahead(self) -> Iterator[tuple[Any, int]]:
+        """Those that its requests have yet to read to their end, each with its size in the encoder's budget."""
+        for request in chain(self.stock.running, internals.waiting_in(self.stock)) if self._encoder_budget else ():
+            for number, image in enumerate(request.mm_features):
+                if image.mm_position.offset + image.mm_position.length > request.num_computed_tokens:
+                    yield image, request.get_num_encoder_embeds(number)
 
     def _wanted(self) -> Iterator[Want]:
         stock = self.stock
@@ -95,12 +108,15 @@ class StockShare:
 
     def schedule(self, grant: Grant) -> Work:
         stock = self.stock
-        stock.max_num_scheduled_tokens, stock.max_num_active_reqs = grant
+        stock.max_num_scheduled_tokens, stock.max_num_active_reqs, images = grant
+        largest = max((size for _, size in self._images_ahead()), default=0)
+        stock.max_num_encoder_input_tokens = min(self._encoder_budget, images * largest)
         self._drop_unknown_drafts()
         self.output = stock.schedule()
         requests, scheduled = stock.requests, self.output.num_scheduled_tokens
         rows = ((new, requests[name].num_computed_tokens - new) for name, new in scheduled.items())
-        return work_of(rows, 1 + stock.num_spec_tokens)
+        encoded = sum(map(len, self.output.scheduled_encoder_inputs.values()))
+        return work_of(rows, 1 + stock.num_spec_tokens)._replace(images=min(images, encoded))
 
     def _drop_unknown_drafts(self) -> None:
         """A grammar must see a request's drafts. Whether it could must not follow whose pass ran last."""

@@ -57,7 +57,7 @@ class Dialect:
         if None in body.values():
             body = {name: value for name, value in body.items() if value is not None}
         request = rebuild(body, shape, notes)
-        if self.prompt_field and request.get(self.prompt_field) in (None, []):
+        if self.prompt_field and request.get(self.prompt_field, request.get("messages")) in (None, []):
             raise ShapeError("is required", self.prompt_field)
         return request
 

@@ -1,5 +1,7 @@
 """The routes that generate nothing: embeddings, reranking and tokenising."""
 
+from collections.abc import Sized
+
 from partywall.wire.dialect import BYTES_PER_EXTRA_INPUT, Dialect, Heading
 from partywall.wire.fields import encoding as fields
 from partywall.wire.shape import Json, ShapeError, encode
@@ -12,7 +14,7 @@ class Embeddings(Dialect):
     request_shape, reply_shape = fields.EMBEDDINGS_REQUEST, fields.EMBEDDINGS_REPLY
 
     def size(self, request: Json) -> int:
-        inputs = request["input"]
+        inputs = request.get("input")
         count = sum(type(item) is not int for item in inputs) if type(inputs) is list else 1
         return super().size(request) + BYTES_PER_EXTRA_INPUT * max(0, count - 1)
 
@@ -33,7 +35,7 @@ class Rerank(Dialect):
     def size(self, request: Json) -> int:
         # The engine reads the query again before each document.
         repeated = len(encode([request.get("query"), request.get("instruction")])) + BYTES_PER_EXTRA_INPUT
-        return super().size(request) + repeated * (len(request["documents"]) - 1)
+        return super().size(request) + repeated * (len(_documents(request["documents"])) - 1)
 
     def simple_request(self, prompt: str, max_tokens: int) -> Json:
         return {"query": prompt, "documents": ["yes"]}
@@ -42,6 +44,10 @@ class Rerank(Dialect):
         if "results" not in reply:
             raise ShapeError("is required", "results")
         return {"id": heading.id, "model": heading.model, **super().rebuild_reply(reply, heading)}
+
+
+def _documents(value: Json | list[object]) -> Sized:
+    return value.get("content") or [value] if isinstance(value, dict) else value
 
 
 class Tokenize(Dialect):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from partywall.wire.dialect import Dialect
 from partywall.wire.fields.walking import fields_of, objects_in
 from partywall.wire.routes import DIALECTS
-from partywall.wire.shape import ANY, Dropped, Json, Refused, Shape, Using
+from partywall.wire.shape import ANY, Dropped, Json, Refused, Shape, Unknown, Using
 
 _PASSED = Using("custom", ANY)
 _DROPPED = Dropped("is dropped by the gateway's policy", named=True)
@@ -18,7 +18,7 @@ _REFUSED = Refused("is refused by the gateway's policy", harmless=())
 
 
 class FieldRules(NamedTuple):
-    refuse_unknown: bool = False
+    unknown: Unknown = "drop"
     passed: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()
     refused: tuple[str, ...] = ()

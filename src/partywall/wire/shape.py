@@ -7,7 +7,7 @@ list, a set of permitted strings, a tuple of alternatives, or one of the markers
 import re
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,6 +15,8 @@ from partywall.wire.sse import WireError
 
 Json = dict[str, Any]
 Shape = Any
+Unknown = Literal["pass", "drop", "refuse"]
+"""What becomes of a field, or a type of value, that a shape does not have."""
 
 ANY = object()
 """Data that belongs to the caller, such as a JSON Schema. Only its depth is checked."""
@@ -30,6 +32,12 @@ MAX_DEPTH = 64
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _BOM = b"\xef\xbb\xbf"
+_ADDRESS = re.compile(rb'"\s*(https?|file|ftp|s3|gs):/', re.IGNORECASE)
+# Its caps, its routing and its own reading of a request rest on the types of these.
+_READ_BY_THE_GATEWAY = frozenset(
+    """model stream stream_options include_usage n n_predict seed messages prompt input documents content role type
+    max_tokens max_completion_tokens max_output_tokens image_url audio_url video_url file_url url data""".split()
+)
 _EMPTY: tuple[object, ...] = (False, "", [], {})
 _KINDS = {
     str: "a string",
@@ -56,6 +64,10 @@ class Refused:
     owned: bool = False
     harmless: tuple[object, ...] = _EMPTY
     """Values that ask for nothing, and are dropped."""
+    if_shared: bool = False
+    """It is passed to an engine that is the tenant's own."""
+    code: str | None = None
+    """The vendor's own, by which clients recover."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +88,7 @@ class Using:
 
 @dataclass(frozen=True)
 class Kinds:
-    """The values of a `type` field. An unknown one is refused, since dropping its object would change the prompt."""
+    """The values of a `type` field. An unknown one is never dropped, since that would change the prompt."""
 
     passed: dict[str, str | None]
     """With the feature that each uses, if any."""
@@ -90,10 +102,10 @@ class Kinds:
 class Notes:
     """What rebuilding a request came across."""
 
-    __slots__ = ("dropped", "features", "refuse_unknown")
+    __slots__ = ("dropped", "features", "unknown")
 
-    def __init__(self, refuse_unknown: bool = False) -> None:
-        self.refuse_unknown = refuse_unknown
+    def __init__(self, unknown: Unknown = "drop") -> None:
+        self.unknown = unknown
         self.features: dict[str, str] = {}
         """With a field that uses each."""
         self.dropped: list[str] = []
@@ -103,9 +115,9 @@ _LEFT_OUT = (Dropped, Refused)
 
 
 class ShapeError(WireError):
-    def __init__(self, problem: str, field: str = "") -> None:
+    def __init__(self, problem: str, field: str = "", code: str | None = None) -> None:
         super().__init__(problem)
-        self.problem, self.field = problem, field
+        self.problem, self.field, self.code = problem, field, code
 
     def within(self, step: str) -> "ShapeError":
         joint = "." if self.field and not self.field.startswith("[") else ""
@@ -146,6 +158,8 @@ def rebuild(value: Json, shape: Json, notes: Notes | None = None) -> Json:
         wanted, kind = shape.get(name), type(item)
         if kind is wanted or (type(wanted) is tuple and kind is wanted[0]):
             result[name] = item
+        elif notes and notes.unknown == "pass" and _is_safe_alone(name, wanted, shape):
+            result[name] = _as_it_is(name, item, notes)
         elif wanted is None or type(wanted) in _LEFT_OUT:
             if notes and item is not None:
                 _leave_out(name, item, wanted, notes)
@@ -165,8 +179,8 @@ def rebuild(value: Json, shape: Json, notes: Notes | None = None) -> Json:
 def _leave_out(name: str, item: object, decision: Dropped | Refused | None, notes: Notes) -> None:
     if isinstance(decision, Refused):
         if item not in decision.harmless:
-            raise ShapeError(decision.reason).within(name)
-    elif decision is None and notes.refuse_unknown:
+            raise ShapeError(decision.reason, code=decision.code).within(name)
+    elif decision is None and notes.unknown == "refuse":
         raise ShapeError("is unknown to the gateway, whose policy refuses such fields").within(name)
     elif decision is None or decision.named:
         notes.dropped.append(name[:80])
@@ -203,11 +217,27 @@ def _rebuild_value(name: str, value: Any, shape: Shape, notes: Notes | None) -> 
         if option is ANY:
             _check_depth(value)
             return value
+    if notes and notes.unknown == "pass" and name not in _READ_BY_THE_GATEWAY:
+        return _as_it_is(name, value, notes)
     raise ShapeError(f"must be {_describe(shape)}")
+
+
+def _is_safe_alone(name: str, decision: Shape, shape: Json) -> bool:
+    """Some engines ignore the case of a name, so a known one in other letters is not new."""
+    return name.casefold() not in shape if decision is None else type(decision) is Refused and decision.if_shared
+
+
+def _as_it_is(name: str, value: Any, notes: Notes) -> Any:
+    _check_depth(value)
+    if _ADDRESS.search(encode(value)):
+        notes.features["remote_media"] = name
+    return value
 
 
 def _check_kind(value: str, kinds: Kinds, notes: Notes | None) -> str:
     if value not in kinds.passed:
+        if notes and notes.unknown == "pass" and not kinds.reason_against(value):
+            return value
         raise ShapeError(kinds.reason_against(value) or f"must be {_describe(kinds)}")
     if notes and (feature := kinds.passed[value]):
         notes.features[feature] = value

@@ -30,7 +30,12 @@ from partywall.gateway.refusal import Refusal, engine_down
 from partywall.gateway.release.interface import Recipient, Release, Schedule
 from partywall.net.clock import next_multiple, sleep_until
 from partywall.policy.plan import BackendPlan, TenantPlan
+from partywall.policy.schema import Ticks
 from partywall.wire.fields.common import COMPILED
+
+# A token takes at least a byte, and a chat template adds some of its own.
+_TEMPLATE_TOKENS = 2048
+_BYTES_PER_MEGAPIXEL = 4e6
 
 
 class Shares(Control):
@@ -57,8 +62,11 @@ class Shares(Control):
 
     def admit(self, admission: Admission) -> None:
         engine, tenant = self.engine, admission.tenant
-        size, tokens = admission.demand.costs.size, admission.demand.tokens
-        admission.refuse(("media", "unbounded"), "is refused under shares: its work in a step cannot be counted")
+        ticks, tokens = engine.config.ticks, admission.demand.tokens
+        assert ticks
+        admission.refuse(("unbounded",), "is refused under shares: its work in a step cannot be counted")
+        images, size = _count_images(admission, ticks), admission.demand.costs.size
+        size -= sum(each.size for each in admission.media)
         if admission.rank is None:
             # Left to itself the engine would choose a rank by load.
             admission.rank = rank_of(salt_of(admission.secret, ("tenant", tenant.name)), engine.ranks)
@@ -68,13 +76,19 @@ class Shares(Control):
         if context and admission.dialect.runs_model and size > constants.MOST_BYTES_PER_TOKEN * context:
             raise too_long(f"the model ({context} tokens)", did_no_work=True)
         has_grammar = not admission.features.keys().isdisjoint(COMPILED)
-        playout, spacer, ticks = self._playout(admission.rank or 0), self._spacers[tenant.share], engine.config.ticks
-        assert ticks
+        playout, spacer = self._playout(admission.rank or 0), self._spacers[tenant.share]
         # A grammar that compiles slowly says nothing about other tenants' requests, and must not hold them up.
         lateness = self._lateness[tenant.share, tenant.name if has_grammar else ""]
         sender = salt_of(admission.secret, ("sender", tenant.name))[:12] if has_grammar else ""
-        place = Placement(self.link, playout, tenant, ticks, min(tokens, context or tokens), sender, spacer, lateness)
-        admission.schedule = InShare(self, place, size, admission.schedule)
+        longest = min(filter(None, (context, self.longest_request(tenant))), default=0)
+        may_not_fit = bool(images) or size + _TEMPLATE_TOKENS >= longest
+        most_tokens = min(tokens, context or tokens)
+        place = Placement(self.link, playout, tenant, ticks, most_tokens, sender, spacer, lateness, may_not_fit)
+        admission.schedule = InShare(self, place, size, images * ticks.image_allowance, admission.schedule)
+
+    def longest_request(self, tenant: TenantPlan) -> int | None:
+        shares = (status.shares.get(tenant.share) for status in self.link.statuses)
+        return min((share.largest for share in shares if share), default=None)
 
     def streams_seen_by(self, share: str, time: float) -> int:
         seen = {share} if self.engine.plan.has_a_tick else {share, POOL}
@@ -139,21 +153,38 @@ class Shares(Control):
             self._playout(rank).count(status.scheduler, status.stalls, status.misses)
 
 
+def _count_images(admission: Admission, ticks: Ticks) -> float:
+    """In images of the largest size. A file of more bytes than such an image's pixels need counts as several."""
+    most = ticks.image_megapixels
+    if not most:
+        admission.refuse(
+            ("media",), "is refused under shares until `partywall calibrate` has timed this model's images"
+        )
+    if any(each.megapixels is None for each in admission.media):
+        admission.refuse(("media",), "must be an inline PNG, JPEG, WebP or GIF under shares, which price only those")
+    if largest := max((each.megapixels or 0 for each in admission.media if (each.megapixels or 0) > most), default=0):
+        message = f"an image has {largest:.1f} megapixels, and this engine takes at most {most:g}; scale it down"
+        raise Refusal(413, "request_too_large", message)
+    return sum(max(1, each.size / (_BYTES_PER_MEGAPIXEL * most)) for each in admission.media)
+
+
 class InShare(Schedule):
     has_deadlines = True
 
-    def __init__(self, shares: Shares, place: Placement, size: int, inner: Schedule) -> None:
-        self._shares, self._place, self._size, self._inner = shares, place, size, inner
+    def __init__(self, shares: Shares, place: Placement, size: int, for_images: float, inner: Schedule) -> None:
+        """`size` is that of its text, and `for_images` is its further allowance."""
+        self._shares, self._place, self._size, self._for_images, self._inner = shares, place, size, for_images, inner
         self.worst_bits = share_slip_bits(place.most_tokens, bool(place.sender))
 
     async def wait(self, time: float) -> float:
         place, ticks, spacer = self._place, self._place.ticks, self._place.spacer
         streams, spacing = self._shares.streams_seen_by(place.tenant.share, time), ticks.spacing_for(self._size)
-        if self._size > constants.USUAL_REQUEST_BYTES:
-            spacer, spacing = self._shares.own_spacers[place.tenant.name], constants.LARGE_REQUEST_FACTOR * spacing
+        if self._size > constants.USUAL_REQUEST_BYTES or self._for_images:
+            spacer = self._shares.own_spacers[place.tenant.name]
+            spacing = constants.LARGE_REQUEST_FACTOR * spacing + self._for_images
         time, backlog = spacer.take(time, spacing)
         await sleep_until(time)
-        allowance = ticks.allowance_for(self._size, bool(place.sender), streams)
+        allowance = ticks.allowance_for(self._size, bool(place.sender), streams) + self._for_images
         self._allowance = backlog + allowance * place.lateness.factor(time)
         return time
 

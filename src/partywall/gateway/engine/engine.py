@@ -28,8 +28,8 @@ def network(plan: BackendPlan, address: Address) -> Client:
 
 
 def credentials(plan: BackendPlan) -> dict[str, str]:
-    key = plan.config.api_key
-    return {"authorization": f"Bearer {secret_from(key.env, f'the backend {plan.name}')}"} if key else {}
+    key = plan.config.api_key and secret_from(plan.config.api_key, f"the backend {plan.name}", folder=plan.folder)
+    return {"authorization": f"Bearer {key}"} if key else {}
 
 
 class Engine:
@@ -51,7 +51,7 @@ class Engine:
         self.facts, self.ranks, self.total_slots = Facts(), 1, 0
         self.reachable, self.is_working, self.heard_at = True, True, now()
         self.failed_for: set[str] = set()
-        """The parties whose request has just failed. They may be at fault, so the prober tries one of its own."""
+        """The tenants whose request has just failed. They may be at fault, so the prober tries one of its own."""
         self.failures = asyncio.Queue[TenantPlan]()
         self.generation = 0
         """It counts what outdates a check. A pass that began in an earlier generation says nothing."""
@@ -159,13 +159,13 @@ class Engine:
 
     def note_failure(self, name: str) -> None:
         for tenant in self.plan.members if self.plan.probes_on_failure else ():
-            if tenant.name == name and tenant.party not in self.failed_for:
-                self.failed_for.add(tenant.party)
+            if tenant.name == name and name not in self.failed_for:
+                self.failed_for.add(name)
                 self.failures.put_nowait(tenant)
 
     def is_suspect_for(self, tenant: TenantPlan) -> bool:
-        """A sensitive tenant's failures move only its own requests."""
-        return "" in self.failed_for or tenant.party in self.failed_for
+        """A tenant's failures move only its own requests, until a request of the prober's fails too."""
+        return tenant.name in self.failed_for
 
     def record(self, route: str, event: Event, size: CheckSize | None = None) -> None:
         """`size` is that of the check, if a reload may have changed it since the check began."""

@@ -10,13 +10,16 @@ _CALLERS_FAULT = (400, 404, 413, 422, 501)
 _BUSY = (429, 503, 529)
 _SALT_LIKE = re.compile(r"[0-9a-f]{12,}")
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|prompt is too long", re.IGNORECASE)
-# llama.cpp reports this with a 500.
-_NO_SUCH_INPUT = re.compile(r"(image|audio|video) input is not supported")
+# llama.cpp reports with a 500 whatever fails while it reads a request or fills in its template.
+_IN_THE_REQUEST = re.compile(
+    r"input is not supported|Failed to parse (tool|messages|grammar)|json\.exception|Jinja|raise_exception|"
+    r"requires --jinja|JSON schema (conversion|error)|^(Missing|Unsupported|Invalid|Expected|Cannot (have|use)) "
+)
 _WORD = re.compile(r"[A-Za-z_]{1,64}")
 
 
 def refusal_for(status: int, body: bytes) -> Refusal:
-    if status in _CALLERS_FAULT or _NO_SUCH_INPUT.match(error_text(body)):
+    if status in _CALLERS_FAULT or (status == 500 and _IN_THE_REQUEST.search(error_text(body))):
         words = _SALT_LIKE.sub("[hidden]", error_text(body))[:1000]
         status, details = 404 if status in (404, 501) else 400, _details(_error_in(body), words)
         return Refusal(
@@ -25,7 +28,7 @@ def refusal_for(status: int, body: bytes) -> Refusal:
     if status in _BUSY:
         # Not the engine's own Retry-After, which would tell of other tenants' load.
         return unavailable("engine_busy", "the engine is too busy to take the request")
-    return Refusal(502, "engine_failed", "the engine failed", did_no_work=True)
+    return Refusal(502, "engine_failed", f"the engine failed with HTTP {status}", did_no_work=True)
 
 
 def refusal_inside(body: bytes) -> Refusal:

@@ -188,7 +188,7 @@ class Prober:
             if works != engine.is_working:
                 (note if works else warn)("engine_back" if works else "engine_failing", backend=engine.name)
             engine.is_working = works
-        engine.failed_for.discard(tenant.party)
+        engine.failed_for.discard(tenant.name)
 
     async def _completes(self, tenant: TenantPlan) -> bool:
         """In the slots of the tenant whose request failed, so that nobody else's cache is overwritten."""

@@ -45,9 +45,13 @@ class StreamReader:
         if not self._produced:
             self._produced = True
             self._on_first()
+        is_uncounted = self.usage and not self.usage.prompt
         if usage := dialect.usage(event):
             self.usage = _merged(self.usage, usage)
         if (rebuilt := dialect.rebuild_event(event, ticket.heading)) and _is_wanted(ticket, rebuilt):
+            if is_uncounted and usage and rebuilt.get("type") == "message_delta":
+                # This engine counts the prompt only at the end, where the count is otherwise left out.
+                rebuilt["usage"] = {"input_tokens": usage.prompt} | rebuilt.get("usage", {})
             self._add(rebuilt)
             self.ended = self.ended or dialect.is_last(rebuilt)
             self._rebuilt_in_a_row += 1

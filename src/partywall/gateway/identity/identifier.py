@@ -9,6 +9,7 @@ from partywall.gateway.environment import secret_from
 from partywall.gateway.identity.jwt import JwtVerifier, UnknownKeyId
 from partywall.gateway.refusal import Refusal
 from partywall.policy.plan import Plan
+from partywall.policy.schema import Secret
 
 PROOF_HEADER = "x-partywall-proof"
 _CHALLENGE = {"www-authenticate": "Bearer"}
@@ -55,7 +56,7 @@ class Identifier:
             self.jwt = JwtVerifier(identity.jwt, plan.folder)
         self._trusted = identity.trusted_header
         self._proof = b""
-        if self._trusted and (proof := self._secret(self._trusted.proof.env, "the trusted header's proof", 32)):
+        if self._trusted and (proof := self._secret(plan, self._trusted.proof, "the trusted header's proof", 32)):
             self._proof = _digest(proof)
 
     def _read_keys(self, plan: Plan) -> None:
@@ -65,7 +66,7 @@ class Identifier:
                 purpose = f"a key of {tenant.name}"
                 if key.sha256:
                     digest = bytes.fromhex(key.sha256)
-                elif key.env and (secret := self._secret(key.env, purpose)):
+                elif secret := self._secret(plan, key, purpose):
                     digest = _digest(secret)
                 else:
                     continue
@@ -77,9 +78,9 @@ class Identifier:
         for digest in shared:
             self._keys.pop(digest, None)
 
-    def _secret(self, variable: str, purpose: str, shortest: int = 1) -> str | None:
+    def _secret(self, plan: Plan, source: Secret, purpose: str, shortest: int = 1) -> str | None:
         try:
-            return secret_from(variable, purpose, shortest)
+            return secret_from(source, purpose, shortest, plan.folder)
         except UserError as error:
             self.problems.append(str(error))
             return None
@@ -116,10 +117,17 @@ class Identifier:
         if self.jwt:
             try:
                 if claims := self.jwt.verify(credential):
-                    return _named(*claims)
+                    return _named(self._tenant_in(claims[0], self.jwt.config.groups), claims[1])
             except UnknownKeyId as unknown:
                 raise KeyNotFetched(self.jwt, unknown.key_id) from None
         raise _refused(_NOT_VALID)
+
+    def _tenant_in(self, claim: object, groups: dict[str, str]) -> object:
+        """A list of groups must name exactly one tenant."""
+        names = {
+            groups.get(name, name) for name in (claim if isinstance(claim, list) else [claim]) if type(name) is str
+        }
+        return known[0] if len(known := [name for name in names if name in self.tenants]) == 1 else None
 
 
 def _named(tenant: object, user: object) -> Caller:

@@ -13,7 +13,6 @@ from partywall.gateway.refusal import Refusal, invalid
 from partywall.gateway.release.direct import Direct
 from partywall.gateway.release.interface import Schedule
 from partywall.gateway.replica import Replica
-from partywall.gateway.request.balancing import conversation_of
 from partywall.gateway.request.context import Context
 from partywall.gateway.request.parsing import Parsed
 from partywall.gateway.request.routing import balanced, usable
@@ -46,6 +45,7 @@ class Arrival(NamedTuple):
     bulk: bytes
     time: float
     rng: random.Random
+    conversation: bytes
 
 
 def issue_ticket(
@@ -55,7 +55,7 @@ def issue_ticket(
 
     `earlier` are the request's tickets for replicas that it could not be sent to.
     """
-    plan, (user, flagged, dialect, parsed, bulk, _, _) = tenant.plan, arrival
+    plan, (user, flagged, dialect, parsed, _, _, _, conversation) = tenant.plan, arrival
     if parsed.size > plan.max_bytes:
         message = f"the request is larger than max_prompt_kb ({plan.max_bytes / 1024:g} kB)"
         raise Refusal(413, "request_too_large", message)
@@ -66,9 +66,7 @@ def issue_ticket(
     if len(offers) > 1 and not plan.keeps_its_route:
         # With the secret, so that the replica which gets busy says nothing of a prompt.
         owner = context.secret + repr(plan.scope(user, flagged)).encode()
-        replicas = balanced(
-            offers, owner + conversation_of(dialect, parsed.request, bulk), plan, context.loads_of(tenant)
-        )
+        replicas = balanced(offers, owner + conversation, plan, context.loads_of(tenant))
     for replica in replicas:
         try:
             return _ticket_for(
@@ -82,7 +80,7 @@ def issue_ticket(
 def _ticket_for(
     replica: Replica, model: str, tenant: TenantPlan, secret: bytes, arrival: Arrival, earlier: Ticket | None
 ) -> tuple[Ticket, Schedule]:
-    engine, (user, flagged, dialect, parsed, bulk, time, rng) = replica.engine, arrival
+    engine, (user, flagged, dialect, parsed, bulk, time, rng, _) = replica.engine, arrival
     request: Json = parsed.request | {"model": model}
     field = dialect.limit_field
     demand = Demand(Costs(tenant.rules.timing, parsed.size), _most_tokens(request, dialect, tenant), tenant.turn)
@@ -90,7 +88,18 @@ def _ticket_for(
         request.pop(field, None)  # The cap is the gateway's own.
     is_public = not tenant.sensitive or engine.plan.dedicated
     admission = Admission(
-        tenant, user, flagged, dialect, request, parsed.features, bool(bulk), secret, demand, _DIRECT, is_public
+        tenant,
+        user,
+        flagged,
+        dialect,
+        request,
+        parsed.features,
+        parsed.media,
+        bool(bulk),
+        secret,
+        demand,
+        _DIRECT,
+        is_public,
     )
     _check_fields(admission, parsed, engine)
     for control in replica.controls:

@@ -7,19 +7,40 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Mapping
+from itertools import takewhile
 
 from partywall.wire.dialect import Dialect, objects
 from partywall.wire.shape import Json, encode
 
 MOST_OVER_THE_MEAN, _SLACK = 1.2, 2
 _OPENING_BYTES = 6000
+_ASKING = ("system", "developer", "user")
+_SESSION_HEADERS = (
+    "x-session-id",
+    "x-session-affinity",
+    "session_id",
+    "x-claude-code-session-id",
+    "x-litellm-session-id",
+)
 
 
-def conversation_of(dialect: Dialect, request: Json, bulk: bytes) -> bytes:
-    """What stays the same from turn to turn: the start of the first user's message, or of the prompt."""
+def conversation_of(dialect: Dialect, request: Json) -> bytes:
+    """A digest of the turns before the model's first, or of the start of a prompt that has no turns."""
     prompt = request.get(dialect.prompt_field)
-    first = next((turn for turn in objects(prompt) if turn.get("role") == "user"), prompt)
-    return (bulk if prompt is None else encode(first))[:_OPENING_BYTES]
+    if opening := list(takewhile(lambda turn: turn.get("role") in _ASKING, objects(prompt))):
+        # An agent may rewrite its system message, and a client may turn an earlier text into parts.
+        return hashlib.sha256(encode([_text_of(turn) for turn in opening if turn["role"] == "user"])).digest()
+    return hashlib.sha256(encode(prompt)[:_OPENING_BYTES]).digest()
+
+
+def session_in(headers: Mapping[str, str]) -> bytes:
+    """The client's own name for its conversation, if it gives one."""
+    return next((headers[name].encode() for name in _SESSION_HEADERS if headers.get(name)), b"")
+
+
+def _text_of(turn: Json) -> object:
+    content = turn.get("content")
+    return [part.get("text") or part for part in objects(content)] or [content]
 
 
 def in_order(conversation: bytes, weights: Mapping[str, float], loads: Counter[str]) -> list[str]:

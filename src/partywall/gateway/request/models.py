@@ -6,7 +6,7 @@ from partywall.gateway.refusal import Refusal
 from partywall.gateway.request.tenant import Tenant
 from partywall.net.exchange import Exchange
 from partywall.wire.routes import bare_path
-from partywall.wire.shape import Json, encode
+from partywall.wire.shape import encode
 
 _ALIKE = {
     "object": "model",
@@ -23,13 +23,24 @@ def list_models(exchange: Exchange, tenant: Tenant) -> bytes:
     route, _, wanted = bare_path(exchange.path).partition("/")
     if route != "models" or exchange.method not in ("GET", "HEAD"):
         raise Refusal(404, "not_found", "the gateway has no such route")
-    models: dict[str, Json] = {}
-    for engine in (replica.engine for replica in reversed(tenant.replicas)):
-        for name, engines_name in engine.models.items():
+    limits: dict[str, list[int]] = {}
+    for replica in tenant.replicas:
+        own = [control.longest_request(tenant.plan) for control in replica.controls]
+        for name, engines_name in replica.engine.models.items():
             if name in (tenant.plan.config.models or (name,)):
-                tokens = engine.context_tokens.get(engines_name)
-                context = dict.fromkeys(_CONTEXT_FIELDS if tokens else (), tokens)
-                models[name] = {"id": name, "display_name": name, **_ALIKE, **context}
+                limits.setdefault(name, []).extend(
+                    filter(None, [replica.engine.context_tokens.get(engines_name), *own])
+                )
+    # The least, since any of its replicas may get the request.
+    models = {
+        name: {
+            "id": name,
+            "display_name": name,
+            **_ALIKE,
+            **{field: min(tokens) for field in _CONTEXT_FIELDS if tokens},
+        }
+        for name, tokens in limits.items()
+    }
     if not wanted:
         return encode({"object": "list", "data": list(models.values()), "has_more": False})
     if unquote(wanted) not in models:

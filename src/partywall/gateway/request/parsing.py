@@ -1,21 +1,25 @@
 """Rebuild a client's body from the allowlist, in a child process if that is heavy work."""
 
+import dataclasses
 import re
+from itertools import islice
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from partywall.gateway.offload import ALWAYS_LIGHT_BYTES, LIGHT_BYTES, Offloader, OffloadError, is_light
 from partywall.gateway.refusal import Refusal, invalid
+from partywall.gateway.request.balancing import conversation_of
 from partywall.gateway.request.compression import decompress
 from partywall.policy.plan import TenantPlan
 from partywall.wire.dialect import Dialect
+from partywall.wire.media import MOST_MEGAPIXELS, Medium, media_in
 from partywall.wire.overrides import FieldRules, request_shape
 from partywall.wire.shape import Json, Notes, ShapeError, decode_object, encode
 
 _LONGEST_MODEL_NAME = 512
 _BULKY_FIELD_BYTES = 4096
-_MOST_NAMED = 8
+_MOST_NAMED, _MOST_MEDIA = 8, 1000
 # JSON can spend six bytes on one, and clients add white space and labels.
 _ESCAPE_FACTOR, _LABEL_BYTES = 6, 8192
 _PLAIN_JSON = re.compile(rb"\s{0,1024}\{")
@@ -28,6 +32,9 @@ class Parsed(Struct, frozen=True):
     choices: int
     dropped: list[str]
     """The first few unknown fields, in characters that suit a header, a log and a metric."""
+    conversation: bytes
+    """A digest of what stays the same from turn to turn."""
+    media: list[Medium]
     bulky_fields: tuple[str, ...] = ()
     """Left out of `request`, and in the ticket's `bulk`."""
 
@@ -53,15 +60,21 @@ async def parse(
 
 
 def rebuilt(body: bytes, dialect: Dialect, rules: FieldRules) -> Parsed:
-    notes = Notes(rules.refuse_unknown)
+    notes = Notes(rules.unknown)
     try:
         request = dialect.rebuild_request(decode_object(body), request_shape(dialect, rules), notes)
     except ShapeError as error:
-        raise invalid(error.field, error.problem) from None
+        refusal = invalid(error.field, error.problem)
+        raise dataclasses.replace(refusal, details={"code": error.code} if error.code else None) from None
     if len(request.get("model", "")) > _LONGEST_MODEL_NAME:
         raise invalid("model", "is too long")
     dropped = [plain_name(path) for path in notes.dropped[:_MOST_NAMED]]
-    return Parsed(request, notes.features, dialect.size(request), dialect.choices(request), dropped)
+    media = list(islice(media_in(request), _MOST_MEDIA + 1)) if "media" in notes.features else []
+    if len(media) > _MOST_MEDIA or any((each.megapixels or 0) > MOST_MEGAPIXELS for each in media):
+        limits = f"{_MOST_MEDIA} images or other media, each of at most {MOST_MEGAPIXELS} megapixels"
+        raise Refusal(413, "request_too_large", f"a request may hold {limits}")
+    size, choices = dialect.size(request), dialect.choices(request)
+    return Parsed(request, notes.features, size, choices, dropped, conversation_of(dialect, request), media)
 
 
 def rebuilt_in_bulk(body: bytes, coding: str, limit: int, dialect: Dialect, rules: FieldRules) -> tuple[Parsed, bytes]:

@@ -14,6 +14,7 @@ from partywall.gateway.refusal import Refusal, abandoned, unreachable
 from partywall.gateway.release.interface import Ending, Recipient, Release, Schedule
 from partywall.gateway.release.pings import PingedOutlet
 from partywall.gateway.request.admission import Arrival, is_flagged, issue_ticket
+from partywall.gateway.request.balancing import session_in
 from partywall.gateway.request.context import Context
 from partywall.gateway.request.lifecycle import Lifecycle
 from partywall.gateway.request.memory import Claim
@@ -114,7 +115,10 @@ class Request(Progress):
             if self._is_stale:
                 self._identify_again()
             time = self._epoch + self._arrived
-            self._arrival = Arrival(self._user, self._flagged, self._dialect, parsed, bulk, time, self._rng)
+            conversation = session_in(exchange.headers) or parsed.conversation
+            self._arrival = Arrival(
+                self._user, self._flagged, self._dialect, parsed, bulk, time, self._rng, conversation
+            )
             ticket, schedule = issue_ticket(context, self._tenant, self._arrival, ())
             self._state.watch_for_probing(ticket)
             await self._reserve(ticket, schedule)

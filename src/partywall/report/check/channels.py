@@ -69,10 +69,12 @@ def _media_cache(on: Neighbours, tenant: TenantPlan) -> Openness:
     backend = on.backend
     if not backend.abilities.unsalted_caches:
         return "closed", "this engine has none"
-    if backend.hides_load:
+    if backend.hides_load and not backend.has_shares:
         return "closed", "images are refused"
     if on.cache_users[tenant.cache_owner] > 1:
         return "open", "tenants that share a prefix cache share this one too"
+    if backend.has_shares:
+        return "closed", "the scheduler salts every image, and the API server keeps none"
     if backend.refuses_unsalted(tenant):
         return "closed", "images are salted on vLLM's chat route, and refused elsewhere"
     return "open", "images are salted only on vLLM's chat route"

@@ -33,7 +33,7 @@ UPLOADED = Refused("names an uploaded file, which has no owner in the engine; se
 REPLACES_PROMPT = Refused("would replace the prompt that the gateway measured", owned=True)
 RUNS_CODE = Refused("would run the client's own code in the engine", owned=True)
 MULTIPLIES = Refused("multiplies the work beyond what the caps count", owned=True, harmless=(False, 1))
-ALTERS_MEDIA = Refused("alters entries of a media cache that all tenants share")
+ALTERS_MEDIA = Refused("alters entries of a media cache that all tenants share", if_shared=True)
 
 OWNED: Json = {
     **each("cache_salt extra_key id_slot cache_prompt n_cache_reuse n_keep n_discard", PARTITION),

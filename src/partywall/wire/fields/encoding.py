@@ -1,8 +1,8 @@
 """The routes that generate nothing: embeddings, reranking and tokenising."""
 
-from partywall.wire.fields.chat import CONVERSATION
+from partywall.wire.fields.chat import CONVERSATION, MESSAGE
 from partywall.wire.fields.common import COMMON, SET_BY_THE_GATEWAY, TEMPLATE_ARGUMENTS, TOKENISING, each
-from partywall.wire.shape import NUMBER, Json, Refused
+from partywall.wire.shape import NUMBER, Json, Refused, Using
 
 _POOLING: Json = {
     **COMMON,
@@ -12,6 +12,7 @@ _POOLING: Json = {
         "would lengthen each input beyond what the caps count", owned=True, harmless=(False, "do_not_pad")
     ),
 }
+_IN_PARTS: Json = {"content": MESSAGE["content"]}
 _USAGE: Json = each("prompt_tokens total_tokens", int)
 EMBEDDINGS_REQUEST: Json = {
     **_POOLING,
@@ -19,7 +20,8 @@ EMBEDDINGS_REQUEST: Json = {
     "encoding_format": {"float", "base64"},
     **each("dimensions embd_normalize", int),
     **each("embed_dtype endianness", str),
-    "messages": Refused("is not served on this route; send `input`", owned=True),
+    "messages": Using("moves_prefix", [MESSAGE]),
+    **each("add_generation_prompt continue_final_message", bool),
 }
 EMBEDDINGS_REPLY: Json = {
     "data": [{"object": str, "index": int, "embedding": (str, list)}],
@@ -28,8 +30,9 @@ EMBEDDINGS_REPLY: Json = {
 }
 RERANK_REQUEST: Json = {
     **_POOLING,
-    **each("query instruction", str),
-    "documents": [(str, {"text": str})],
+    "instruction": str,
+    "query": (str, Using("moves_prefix", _IN_PARTS)),
+    "documents": ([(str, {"text": str} | _IN_PARTS)], _IN_PARTS),
     **each("top_n max_tokens_per_query max_tokens_per_doc", int),
     **each("return_documents return_text", bool),
     "chat_template_kwargs": TEMPLATE_ARGUMENTS,

@@ -18,7 +18,7 @@ from partywall.wire.fields.common import (
     VENDOR_DEFINED,
     each,
 )
-from partywall.wire.shape import ANY, EMPTY_LIST, MEDIA_DATA, MEDIA_URL, NUMBER, Dropped, Json, Kinds, Using
+from partywall.wire.shape import ANY, EMPTY_LIST, MEDIA_DATA, MEDIA_URL, NUMBER, Dropped, Json, Kinds, Refused, Using
 
 _RUN_BY_THE_SERVER = "web_search* file_search* code_interpreter* image_generation* mcp* program* container* auto"
 _OF_THE_VENDOR = """computer* local_shell* shell* apply_patch* tool_search* clock* video_* configuration_update
@@ -101,7 +101,8 @@ REQUEST: Json = {
     **each("stream_options moderation image context_management", HINT),
     "access_programs": LABEL,
     "store": NOT_STORED,
-    **each("previous_response_id conversation prompt background background_options", STATEFUL),
+    "previous_response_id": Refused(STORED_STATE, owned=True, code="previous_response_not_found"),
+    **each("conversation prompt background background_options", STATEFUL),
 }
 
 _NOT_REPEATED = """instructions max_output_tokens max_tool_calls top_logprobs metadata user safety_identifier background

@@ -68,6 +68,8 @@ class Controller:
                 return "it has the shares of a policy that was loaded later; reload this gateway with the same one"
             if len(self._tables) >= _TABLES_KEPT:
                 return "too many tables have come since the engine's last request"
+            if table and table.on_engine(self._is_invariant).joined and self._dispatcher.engine.cannot_join:
+                return self._dispatcher.engine.cannot_join
             try:
                 if table:
                     divide(table, self._dispatcher.engine.whole)

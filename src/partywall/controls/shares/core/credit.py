@@ -30,6 +30,7 @@ Want = tuple[int, int, int]
 class Grant(NamedTuple):
     tokens: int
     sequences: int
+    images: int = 0
 
 
 NOTHING = Grant(0, 0)
@@ -43,6 +44,8 @@ class Wants(NamedTuple):
     """The fewest tokens that a request can be sure to move with."""
     longest_decode: int = 1
     """A reply's next token with its drafts. Anything longer is a chunk of a prompt."""
+    has_image: bool = False
+    """A request cannot read on until an image is encoded. A pass encodes one."""
 
 
 class Tariff(NamedTuple):
@@ -85,13 +88,13 @@ class Credit:
         balance, longest = self._at(income) + _ROUNDING_MS, self.phases.longest_pass
         if balance < min(longest, tariff.price(Work(1, 1))):
             return NOTHING
-        work, decodes = _plan(tariff, wants, most, max(balance, longest))
+        work, decodes = _plan(tariff, wants, most, max(balance, longest), wants.has_image)
         if balance < longest and tariff.price(work) > balance:
             spare = min(balance, self.phases.spare_ms(self.name, income.earned - self._earned))
             # Where its phases pay for whole passes, what it earns between them may buy a short chunk too.
             work = _plan(tariff, wants, most, spare)[0] if self.phases.are_in_use else decodes
             work = work if tariff.price(work) <= spare else Work()
-        return Grant(work.tokens, work.sequences)
+        return Grant(work.tokens, work.sequences, work.images)
 
     def spend(self, income: Income, price: float) -> None:
         self._balance, self._earned = self._at(income) - price, income.earned
@@ -103,14 +106,14 @@ class Credit:
         return min(saved, in_sight - owned(name, income.earned - income.span))
 
 
-def _plan(tariff: Tariff, wants: Wants, most: Grant, limit: float) -> tuple[Work, Work]:
+def _plan(tariff: Tariff, wants: Wants, most: Grant, limit: float, images: int = 0) -> tuple[Work, Work]:
     """The most work that costs no more than `limit`, and the part of it that comes before any chunk of a prompt."""
-    work = decodes = Work()
+    work, decodes = Work(images=images), Work()
     for want in wants.requests:
         if work.sequences == most.sequences or work.tokens == most.tokens:
             break
         work, is_whole = _serve(tariff, work, want, wants, most, limit)
-        decodes = decodes if work.chunks else work
+        decodes = decodes if work.chunks else work._replace(images=0)
         if not is_whole:
             break  # The scheduler would give this request whatever was meant for the next.
     return work, decodes

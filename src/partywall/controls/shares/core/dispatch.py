@@ -65,6 +65,9 @@ class Schedulers(Protocol[Taken]):
     is_invariant: bool
     """Whether its settings promise that a request's numbers do not follow the rest of its batch."""
 
+    cannot_join: str | None
+    """Why its shares' rows cannot be put into one forward pass."""
+
     def queue(self, share: str) -> Queue[Taken]: ...
 
     def prepare(self, table: Table | None) -> None:
@@ -273,7 +276,8 @@ class Dispatcher(Generic[R]):
     def _run_pool(self) -> Work:
         """As stock vLLM would, within the pool's own part of the engine."""
         part = self._parts[POOL]
-        return self.engine.queue(POOL).schedule(Grant(part.tokens, part.sequences)) if self.admitted[POOL] else Work()
+        grant = Grant(part.tokens, part.sequences, images=part.tokens)
+        return self.engine.queue(POOL).schedule(grant) if self.admitted[POOL] else Work()
 
     def _adopt_next(self) -> None:
         table, since, self._to_pool, level = self._next_tables.popleft()

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import Capacity, Table
 
-VERSION = 3
+VERSION = 4
 FIELD = "partywall"
 """Holds the stamp in a request's `vllm_xargs`, and a mark in a stream's event."""
 WITHHELD = "later"

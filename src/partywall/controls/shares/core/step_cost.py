@@ -15,6 +15,8 @@ class Work(NamedTuple):
     """Pairs of a new token and an earlier one."""
     chunks: int = 0
     """The sequences that read a part of a prompt."""
+    images: int = 0
+    """Runs of the vision encoder, each as long as the largest image's."""
 
     def plus(self, new: int, before: int, count: int, is_chunk: bool) -> "Work":
         """With `count` more sequences, which each have so many new tokens, and so many before those."""
@@ -24,6 +26,7 @@ class Work(NamedTuple):
             self.context + count * before,
             self.attention + count * new * (before + new // 2),
             self.chunks + count * is_chunk,
+            self.images,
         )
 
 
@@ -58,6 +61,8 @@ class StepCost(NamedTuple):
     """A chunk of a prompt takes a pass off its CUDA graph, which adds this."""
     chunk_floor: float = 0.0
     """The least that such a pass takes, since the host then starts each kernel."""
+    image: float = 0.0
+    """For encoding the largest image that is allowed. It cannot be cut into chunks."""
 
     @property
     def empty(self) -> float:
@@ -82,7 +87,8 @@ class StepCost(NamedTuple):
 
     def beside_weights(self, work: Work) -> float:
         """The part that the floor does not hide."""
-        return self.sequence * work.sequences + self.context * work.context + self.attention * work.attention
+        per_token = self.context * work.context + self.attention * work.attention
+        return self.sequence * work.sequences + per_token + self.image * work.images
 
     def scaled(self, factor: float) -> "StepCost":
         def scale(ms: float) -> float:

@@ -91,7 +91,7 @@ class Table(NamedTuple):
         """What a share's work may cost at once: enough for a chunk's fixed costs to leave room for its tokens."""
         cost = self.cost
         deepest = cost.empty + cost.chunk + 2 * cost.context * self.context
-        own = max(2 * cost.empty, 3 * cost.overhead, 1.1 * cost.of(Work(2, 1, chunks=1)), deepest)
+        own = max(2 * cost.empty, 3 * cost.overhead, 1.1 * cost.of(Work(2, 1, chunks=1, images=1)), deepest)
         return own - cost.empty * self.joined
 
     @property
