@@ -18,7 +18,7 @@ def cost(
         ),
     ] = None,
     columns: Annotated[
-        str | None, Option(help="The trace's own names, such as time=startTime,tenant=team_id. Also prompt and output.")
+        str | None, Option(help="The trace's own names, such as time=at,prompt=usage.in,conversation=thread.")
     ] = None,
     time_unit: Annotated[str | None, Option(metavar="s|ms|ns", help="Of the trace's times. [default: found]")] = None,
     write: Annotated[bool, Option("--write", help="Put the proposed shares and memory into the policy.")] = False,

@@ -1,90 +1,99 @@
-"""The rows of a trace file, whatever its form: a table, JSON lines, a JSON list, or a JSON object of columns."""
+"""The rows of a trace file, whatever its form: a table, JSON lines, or one JSON document."""
 
+import contextlib
 import csv
 import json
-import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, product
 from typing import Any
 
-Row = tuple[str, dict[str, Any]]
-"""Where it stands, and its cells by their columns' names."""
-_TOP_LINES = 20
+Cells = dict[str, Any]
+"""By their columns' names. A nested field has a dotted name."""
+Roles = Callable[[str], str | None]
+"""Says what a column of that name holds, if a request cannot do without it."""
+_TOP_LINES, _LONGEST_HEADER = 20, 20_000
+csv.field_size_limit(1 << 27)  # A cell may hold a whole prompt.
 
 
-def plain_name(cell: str) -> str:
-    return re.sub(r"[^a-z]", "", cell.lower())
+def rows_of(lines: Iterator[str], role_of: Roles) -> Iterator[tuple[str, Cells]]:
+    """Gives each row with its place in the file. Raises `ValueError`, which names the line."""
+    top = list(islice(lines, _TOP_LINES))
+    starts = [line[:_LONGEST_HEADER] for line in top]
+
+    def named(candidate: tuple[int, str]) -> int:
+        header = next(csv.reader(starts[candidate[0] :], delimiter=candidate[1]))
+        return len({role_of(name) for name in header} - {None})
+
+    # A table's header is the line near the top that names most columns. What is above it is a title.
+    title, delimiter = max(product(range(len(top)), ",;\t|"), key=named, default=(0, ","))
+    first = next((line.strip() for line in top if line.strip()), "")
+    if not any(line.strip().startswith(("{", "[{")) or line.strip() == "[" for line in (first, *top[: title + 1])):
+        return _table(chain(top[title:], lines), title, delimiter, role_of)
+    if not (first.startswith("{") and first.endswith("}")):
+        top += lines  # One document can only be read whole.
+        with contextlib.suppress(json.JSONDecodeError, RecursionError):
+            return ((f"entry {n}", row) for n, row in enumerate(_records(json.loads("\n".join(top)), role_of), 1))
+    return _json_lines(chain(top, lines), role_of)
 
 
-def rows_of(lines: Iterable[str], known: Collection[str]) -> Iterator[Row]:
-    """`known` are plain names by which a table's header is found. Raises `ValueError`, which names the line."""
-    rest = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    top = dict(islice(rest, _TOP_LINES))
-    if not any(line.lstrip().startswith(("{", "[{")) or line.strip() == "[" for line in top.values()):
-        return _table(top, rest, known)
-    first = next(iter(top.values())).strip()
-    if len(top) > 1 and first.startswith("{") and first.endswith("}"):
-        return _json_lines(chain(top.items(), rest))
-    # One document can only be read whole.
-    whole = top | dict(rest)
-    try:
-        return _document(json.loads("\n".join(whole.values())))
-    except (json.JSONDecodeError, RecursionError):
-        return _json_lines(whole.items())
-
-
-def _document(document: Any) -> Iterator[Row]:
-    if isinstance(document, dict):
-        columns = {name: cells for name, cells in document.items() if isinstance(cells, list) and name != "hash_ids"}
-        count = max(map(len, columns.values()), default=0)
-        columns = {name: cells for name, cells in columns.items() if len(cells) == count}
-        rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-        document = rows if len(columns) > 2 else [document]
-    for number, row in enumerate(document, 1):
-        yield _as_row(f"{'line' if len(document) == 1 else 'entry'} {number}", row)
-
-
-def _json_lines(lines: Iterable[tuple[int, str]]) -> Iterator[Row]:
-    for number, line in lines:
+def _json_lines(lines: Iterable[str], role_of: Roles) -> Iterator[tuple[str, Cells]]:
+    for number, line in enumerate(lines, 1):
         try:
-            row = json.loads(line)
+            rows = list(_records(json.loads(line), role_of)) if line.strip() else []
         except (json.JSONDecodeError, RecursionError) as error:
             cause = getattr(error, "msg", "it is too deep")
             raise ValueError(f"line {number}: not valid JSON ({cause}); mend it or delete it") from None
-        yield _as_row(f"line {number}", row)
+        yield from ((f"line {number}" + f", entry {n}" * (len(rows) > 1), row) for n, row in enumerate(rows, 1))
 
 
-def _as_row(place: str, row: Any) -> Row:
-    if not isinstance(row, dict):
-        raise ValueError(f"{place}: it is not a JSON object")
-    return place, row
+def _records(node: Any, role_of: Roles) -> Iterator[Cells]:
+    """An object with no time of its own is a wrapper. Its longest lists hold the rows, or are the columns."""
+    cells = _flat(node) if isinstance(node, dict) else {"": node}
+    lists = {name: value for name, value in cells.items() if isinstance(value, list)}
+    if not lists or any(role_of(name) == "time" for name in cells.keys() - lists.keys()):
+        yield cells
+        return
+    length = max(map(len, lists.values()))
+    columns = {name: value for name, value in lists.items() if len(value) == length}
+    shared = {name: value for name, value in cells.items() if name.startswith("resource.")}
+    for row in zip(*columns.values(), strict=True):
+        if len(columns) > 2:
+            yield dict(zip(columns, row, strict=True))
+        else:
+            yield from (shared | each for inner in row for each in _records(inner, role_of))
 
 
-def _table(lines: dict[int, str], rest: Iterable[tuple[int, str]], known: Collection[str]) -> Iterator[Row]:
-    def named(candidate: tuple[int, str]) -> int:
-        return sum(plain_name(cell) in known for cell in _cells(candidate[0], lines[candidate[0]], candidate[1]))
-
-    # The header is the line near the top that names most columns. What is above it is a title.
-    top, delimiter = max(product(lines, ",;\t|"), key=named, default=(1, ","))
-    header = _cells(top, lines.get(top, ""), delimiter)
-    if repeated := [name for name in header if plain_name(name) in known and header.count(name) > 1]:
-        raise ValueError(f"line {top}: two columns are named {repeated[0]}")
-    yield f"line {top}", dict.fromkeys(header)
-    needed = max((place for place, name in enumerate(header) if plain_name(name) in known), default=0)
-    for number, line in chain(lines.items(), rest):
-        # With the space, since a spreadsheet's errors start with # too.
-        if number <= top or line.lstrip().startswith(("# ", "```")):
-            continue
-        if (row := _cells(number, line, delimiter)) == header or not any(row):
-            continue
-        if len(row) <= needed or any(row[len(header) :]):
-            raise ValueError(f"line {number}: it has {len(row)} cells, and the header has {len(header)}")
-        yield f"line {number}", dict(zip(header, row, strict=False))
+def _flat(node: Cells, path: str = "") -> Cells:
+    cells = {}
+    for name, value in node.items():
+        if isinstance(value, str) and value.startswith('{"'):
+            with contextlib.suppress(json.JSONDecodeError, RecursionError):
+                value = json.loads(value)
+        match value:
+            case [{"key": _, "value": _}, *_]:  # OpenTelemetry's attributes.
+                value = {each.get("key"): each.get("value") for each in value if isinstance(each, dict)}
+            case {"stringValue": inner} | {"intValue": inner} | {"doubleValue": inner}:
+                value = inner
+        cells.update(_flat(value, f"{path}{name}.") if isinstance(value, dict) else {f"{path}{name}": value})
+    return cells
 
 
-def _cells(number: int, line: str, delimiter: str) -> list[str]:
+def _table(lines: Iterable[str], title: int, delimiter: str, role_of: Roles) -> Iterator[tuple[str, Cells]]:
+    # Strict, or a quote that is never closed would swallow the rest of the file.
+    reader = csv.reader(
+        (f"{line.strip(' ')}\n" for line in lines), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    rows, number = ([cell.strip().strip("\ufeff\u200b") for cell in row] for row in reader), title + 1
     try:
-        row = next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True), [])
+        header = next(rows, [])
+        if repeated := [name for name in header if role_of(name) and header.count(name) > 1]:
+            raise csv.Error(f"two columns are named {repeated[0]}")
+        needed = max((place for place, name in enumerate(header) if role_of(name)), default=0)
+        while (number := title + reader.line_num + 1) and (row := next(rows, None)) is not None:
+            # With the space, since a spreadsheet's errors start with # too.
+            if any(row) and row != header and not row[0].startswith(("# ", "```")):
+                if len(row) <= needed or any(row[len(header) :]):
+                    raise csv.Error(f"it has {len(row)} cells, and the header has {len(header)}")
+                yield f"line {number}", _flat(dict(zip(header, row, strict=False)))
     except csv.Error as error:
         raise ValueError(f"line {number}: {error}") from None
-    return [cell.strip().strip("\ufeff\u200b") for cell in row]

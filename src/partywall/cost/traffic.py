@@ -4,12 +4,12 @@ import math
 import random
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
-from partywall.cost.traces import AS_FOUND, Layout, Request, read_trace
+from partywall.cost.traces import AS_FOUND, PREFIX_TOKENS, Layout, Request, read_trace
 from partywall.errors import UserError
 
 PEAK_SECONDS = 600.0
@@ -36,10 +36,9 @@ class Traffic:
         span, scaled = self.requests[-1].time or 1.0, []
         for copy in range(math.ceil(max(loads.values()))):
             rng, draws, shift = random.Random(copy), dict[object, float](), span * (copy * _GOLDEN % 1)
-            for number, (time, tenant, prompt, output, prefix) in enumerate(self.requests):
-                if draws.setdefault(_conversation(prefix) or number, rng.random()) < loads[tenant] - copy:
-                    ids = tuple(hash((copy, each)) for each in prefix)
-                    scaled.append(Request((time + shift) % span if copy else time, tenant, prompt, output, ids))
+            for number, each in enumerate(self.requests):
+                if draws.setdefault(each.session or (number,), rng.random()) < loads[each.tenant] - copy:
+                    scaled.append(_copied(each, copy, (each.time + shift) % span if copy else each.time, each.tenant))
         return sorted(scaled)
 
     def peak(self, sensitive: list[str]) -> "Traffic":
@@ -70,16 +69,10 @@ def traffic_from(
         if name and tenant and tenant not in tenants:
             raise UserError(f"--trace {argument}: the backend that is priced has no tenant named {tenant}")
         tenant, path = (tenant, Path(name)) if name else ("", Path(argument))
-        trace = read_trace(path, layout, seconds)
-        traffic.notes.append(f"{path.name}: {_describe(trace.requests, tenant)}")
-        if trace.later:
-            traffic.notes.append(f"{path.name}: {trace.later:,} requests come after --seconds, and were left out.")
-        if trace.uncounted:
-            traffic.notes.append(f"{path.name}: {trace.uncounted:,} requests have no token counts, and were left out.")
-        requests += [
-            each._replace(tenant=tenant or each.tenant, prefix=tuple(hash((number, i)) for i in each.prefix))
-            for each in trace.requests
-        ]
+        trace = read_trace(path, layout, seconds, tenants)
+        own = [_copied(each, number, each.time, tenant or each.tenant) for each in trace.requests]
+        traffic.notes += [f"{path.name}: {note}" for note in (_describe(own), *trace.notes)]
+        requests += own
     known = set(tenants)
     if unknown := Counter(each.tenant for each in requests if each.tenant and each.tenant not in known):
         traffic.notes.append(f"Left out, as of no tenant of this backend: {_counts(unknown)}.")
@@ -92,12 +85,30 @@ def traffic_from(
     return traffic
 
 
-def _describe(requests: list[Request], tenant: str) -> str:
+def _copied(request: Request, copy: int, time: float, tenant: str) -> Request:
+    """It shares no text and no session with the requests of another copy."""
+    prefix, session = tuple(hash((copy, each)) for each in request.prefix), request.session
+    return Request(time, tenant, request.prompt, request.output, prefix, session and hash((copy, session)))
+
+
+def cached_tokens(requests: list[Request]) -> Iterator[int]:
+    """How much of each prompt a cache that never forgets would have."""
+    seen = defaultdict[str, set[int]](set)
+    for each in requests:
+        yield min(each.prompt - 1, PREFIX_TOKENS * len(seen[each.tenant].intersection(each.prefix)))
+        seen[each.tenant].update(each.prefix)
+
+
+def _describe(requests: list[Request]) -> str:
     """So that a wrong unit or a missed column is seen."""
-    span, named = requests[-1].time, Counter(tenant or each.tenant for each in requests if tenant or each.tenant)
-    size = f"{len(requests):,} requests in {span:,.0f} s, or {len(requests) / (span or 1):,.3g} a second"
+    span, named = requests[-1].time, Counter(each.tenant for each in requests if each.tenant)
+    prompts, outputs = sum(each.prompt for each in requests), sum(each.output for each in requests)
     unnamed = "It names no tenant, so its requests are dealt at random; --columns tenant=NAME reads one."
-    return f"{size}. {f'Tenants: {_counts(named)}.' if named else unnamed}"
+    return (
+        f"{len(requests):,} requests in {span:,.0f} s, or {len(requests) / (span or 1):,.3g} a second. "
+        f"{f'Tenants: {_counts(named)}.' if named else unnamed} On average {prompts / len(requests):,.0f} tokens go in "
+        f"and {outputs / len(requests):,.0f} come out; {sum(cached_tokens(requests)) / prompts:.0%} can be cached."
+    )
 
 
 def _deal(requests: list[Request], tenants: list[str]) -> list[Request]:
@@ -108,14 +119,9 @@ def _deal(requests: list[Request], tenants: list[str]) -> list[Request]:
     if not (free := [name for name in tenants if name not in named]):
         raise UserError("some requests name no tenant, and every tenant already has a trace; give it as TENANT=FILE")
     return [
-        each._replace(tenant=each.tenant or owners.setdefault(_conversation(each.prefix) or number, rng.choice(free)))
+        each._replace(tenant=each.tenant or owners.setdefault(each.session or (number,), rng.choice(free)))
         for number, each in enumerate(requests)
     ]
-
-
-def _conversation(prefix: tuple[int, ...]) -> tuple[int, ...] | None:
-    # The first block is often a system prompt that all have.
-    return prefix[:2] if len(prefix) > 1 else None
 
 
 def _counts(counts: Counter[str]) -> str:
