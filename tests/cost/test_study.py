@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import random
+import re
 from collections import Counter
 from statistics import median
 
@@ -11,8 +12,11 @@ import pytest
 from rich.console import Console
 
 from devtools.servers import PARTYWALL, free_port, running
+from partywall.calibrate.forecast import forecast, speed_of
 from partywall.controls.shares.core.step_cost import StepCost
 from partywall.cost.engine_model import EngineModel, engine_model
+from partywall.cost.layouts import Layouts
+from partywall.cost.pricing import Bench
 from partywall.cost.simulate_engine import simulate_partition, simulate_shares
 from partywall.cost.simulate_pacing import simulate_pacing
 from partywall.cost.simulate_windows import simulate_windows
@@ -21,14 +25,15 @@ from partywall.cost.timeliness import REFUSED, LatencyGoals, Replay, Served, sum
 from partywall.cost.trace_cost import Fleet, TraceSettings, study_traces
 from partywall.cost.trace_report import publish
 from partywall.cost.traces import AS_FOUND, Request
-from partywall.cost.traffic import Traffic
+from partywall.cost.traffic import Traffic, traffic_from
+from partywall.cost.variants import Variants
 from partywall.errors import UserError
 from partywall.net.clock import now, sleep_until
 from partywall.policy.loading import load_policy
 from partywall.sim.stepper import Stepper
 from partywall.wire.words import random_text
 from tests.support.processes import partywall
-from tests.support.shares import SECRET, TICKS, engine, shares_policy
+from tests.support.shares import FOLLOWING, SECRET, TICKS, engine, shares_policy
 from tests.support.world import PACED, WINDOWS, chat, merged, plan_of, policy, world
 
 MODEL = EngineModel("the simulated engine's", StepCost(2.16, 0, 0.05, 0.3, 0, 0), 65_536, 8192, 64, 2048)
@@ -133,6 +138,42 @@ def test_on_one_engine_cost_says_what_token_rate_each_share_gets(tmp_path):
     assert "With its proposed share, a gets a token every" in page.getvalue()
 
 
+def agent_trace(sessions, is_named):
+    """Each session has ten turns, which start at 20,000 tokens. The agent's rate is the same for any number of them."""
+    turns = ((*divmod(n % (10 * sessions), sessions), n // (10 * sessions)) for n in range(60))
+    agent = [
+        Request(3 * n, "agent", 20_000 + 500 * turn, 60, session=is_named * (1 + session + sessions * wave))
+        for n, (turn, session, wave) in enumerate(turns)
+    ]
+    return agent + [Request(n / 4, "pool", 3000, 20) for n in range(720)]
+
+
+def test_follow_ups_need_a_smaller_share_and_live_sessions_more_memory(tmp_path):
+    def proposed(*kind):
+        policy_path, _, path, *_ = files(tmp_path, shares_policy(["agent"], ["pool"], None), agent_trace(*kind))
+        layouts = Layouts(engine_model("h100-8b", None, None), Variants(policy_path, load_policy(policy_path)))
+        traffic = traffic_from([str(path)], ["agent", "pool"], None, None)
+        return layouts.sizing(Bench(traffic, traffic, ["agent"], LIMITS, (1.0,), print), None).sizes["agent"]
+
+    cold, few, many = proposed(2, False), proposed(2, True), proposed(6, True)
+    assert max(few.share, many.share) < 0.6 * cold.share
+    assert few.memory < 100 * 6 * 20_000 / 450_000 < many.memory < 50
+
+
+@pytest.mark.parametrize("pool", [(), ("prober",)], ids=["private", "beside a pool"])
+async def test_the_forecast_of_a_long_prompt_is_what_its_tenant_then_waits(pool, monkeypatch):
+    monkeypatch.setenv("PARTYWALL_SECRET", SECRET.decode())
+    ticks = FOLLOWING | {"kv_tokens": 65_536, "context_tokens": 8192, "sequences": 64}
+    document = shares_policy(["victim"], pool, ticks, timing={"pad_to_quantum": "none"})
+    said, text = speed_of(plan_of(document).backends[0], "victim", 6000), random_text(random.Random(0), 5990)
+    async with world(document, main=engine(cache_blocks=4096)) as w:
+        for expected in re.search(r"after (\S+) s cold and (\S+) s cached", said).groups():
+            reply = await w.send("victim", chat(text, max_tokens=1, stream=True))
+            assert reply.ended - reply.sent == pytest.approx(float(expected), rel=0.25)
+    assert ("while the pool is busy; stock" in said) == bool(pool)
+    assert "s cold and" in forecast(plan_of(document).backends[0]).speed
+
+
 def test_a_fleet_keeps_small_tenants_on_one_replica_and_names_the_layout_that_it_cannot_try(tmp_path):
     requests = trace(600, 0.05, ["a", "b", "c", *["pool"] * 60])
     requests = [each._replace(prompt=10 * each.prompt) for each in requests]
@@ -140,7 +181,7 @@ def test_a_fleet_keeps_small_tenants_on_one_replica_and_names_the_layout_that_it
     kept = study.capacity_kept
     assert study.fleet == Fleet("private replica", 1) and kept["dedicated"] < 0.4 < 0.7 < kept["private replica"]
     publish(Console(file=(page := io.StringIO()), width=300), study, tmp_path)
-    assert "Make 1 of the 4 replicas private" in page.getvalue()
+    assert "Make 1 of the 4 replicas private" in page.getvalue() and "s cold and" in page.getvalue()
     study, _ = studied(tmp_path, requests[:100], ["a", "b", "c"], replicas=2)
     assert "dedicated" not in study.capacity_kept and "too few" in study.notes[-1]
 
@@ -184,8 +225,8 @@ def test_a_proposal_is_written_into_the_policy_unless_it_would_not_load(tmp_path
 
 def files(tmp_path, document, requests):
     (tmp_path / "policy.yaml").write_text(json.dumps(document))
-    rows = "".join(",".join(map(str, request[:4])) + "\n" for request in requests)
-    (tmp_path / "trace.csv").write_text("time,tenant,prompt_tokens,output_tokens\n" + rows)
+    rows = "".join(",".join(map(str, [*request[:4], request.session or ""])) + "\n" for request in requests)
+    (tmp_path / "trace.csv").write_text("time,tenant,prompt_tokens,output_tokens,session\n" + rows)
     return tmp_path / "policy.yaml", "--trace", tmp_path / "trace.csv", "--out", tmp_path
 
 

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from partywall.controls.shares.core.messages import Stamp, microseconds
-from partywall.controls.shares.core.table import POOL, Capacity, divide
+from partywall.controls.shares.core.table import POOL, Capacity, Table, divide
 from partywall.policy.plan import BackendPlan
-from partywall.policy.speed import describe_speed, slowness
+from partywall.policy.schema import Ticks
+from partywall.policy.speed import CONTEXT, describe_speed, slowness
 from partywall.sim.batcher import Sequence
 from partywall.sim.stepper import Stepper
 
 _PROMPT, _REPLY, _BYTES_PER_TOKEN, _BLOCK = 1000, 128, 4, 16
+_LONG_PROMPT, _BUSY_STREAMS = 25_000, 16
 _LONGEST_ADDED_WAIT = 0.5
 
 
@@ -41,25 +43,12 @@ class Forecast:
 def forecast(plan: BackendPlan) -> Forecast:
     ticks, table = plan.config.ticks, plan.table
     assert ticks and table
-    whole = Capacity((ticks.kv_tokens or 0) // _BLOCK, ticks.sequences, ticks.step_tokens)
-    hold = sum(ticks.holds) + table.lead / 1e6
-    room = min(ticks.context_tokens or _PROMPT, *(part.blocks * _BLOCK for part in divide(table, whole).values()))
+    room = min(ticks.context_tokens or _PROMPT, *_room(ticks, table).values())
     reply = min(_REPLY, room // 4)
     prompt = min(_PROMPT, room - 2 * reply)
-    allowance = ticks.allowance_for(_BYTES_PER_TOKEN * prompt)
 
     def wait(share: str | None) -> Wait:
-        stepper, times = Stepper(table.cost.scaled(1 / ticks.margin).of, whole, _BLOCK), []
-        dispatcher, stamp = stepper.dispatcher, None
-        if share is not None:
-            dispatcher.set_table(table, 0)
-            stamp = Stamp("", share, microseconds(allowance))
-        dispatcher.add("", Sequence("", prompt, reply), stamp, 0)
-        while dispatcher.entries:
-            stepper.begin(stepper.next_time(stepper.end), stepper.end)
-            if any(stepper.settle()) or stepper.step.ended:
-                times.append(stepper.end / 1e6 if share is None else stepper.step.end / 1e6 + hold)
-        return Wait(times[0], times[-1])
+        return _wait(ticks, table, share, Sequence("", prompt, reply))
 
     stock, sensitive, speed, slow = wait(None), None, None, None
     if owner := min(
@@ -68,10 +57,11 @@ def forecast(plan: BackendPlan) -> Forecast:
         default=None,
     ):
         sensitive, timing = wait(owner.name), owner.rules.timing
-        speed, slow = (say(table, owner.name, not plan.is_private) for say in (describe_speed, slowness))
+        speed, slow = speed_of(plan, owner.name), slowness(table, owner.name, not plan.is_private)
         if owner.padded:
             # The frames begin at the earliest deadline, half a quantum late on average, even if no token is ready.
-            origin = allowance + 2 * table.shortest_step / 1e6 + sum(ticks.holds) + timing.quantum / 2
+            origin = ticks.allowance_for(_BYTES_PER_TOKEN * prompt) + 2 * table.shortest_step / 1e6
+            origin += sum(ticks.holds) + timing.quantum / 2
             frames = math.ceil((sensitive.whole - origin) / timing.quantum) + 1
             rounded = timing.round_frames * math.ceil(frames / timing.round_frames)
             sensitive = Wait(sensitive.first + timing.quantum / 2, origin + (rounded - 1) * timing.quantum)
@@ -80,5 +70,50 @@ def forecast(plan: BackendPlan) -> Forecast:
         problem = (
             f"every reply would wait {added:.1f} s more, so the engine or this machine was busy or paused meanwhile"
         )
-    ordinary = None if plan.is_private else wait(POOL)
+    ordinary, hold = None if plan.is_private else wait(POOL), sum(ticks.holds) + table.lead / 1e6
     return Forecast(prompt, reply, stock, ordinary, sensitive, problem, hold, table.joined, speed, slow)
+
+
+def speed_of(plan: BackendPlan, share: str, prompt: int | None = None) -> str:
+    """Says how fast a share runs, and when a long prompt gets its first token there. One too long is shortened."""
+    ticks, table = plan.config.ticks, plan.table
+    assert ticks and table
+    prompt = min(prompt or _LONG_PROMPT, min(ticks.context_tokens or _LONG_PROMPT, _room(ticks, table)[share]) - 1)
+
+    def first(name: str | None, streams: int = 0) -> str:
+        requests = (Sequence("", prompt, 1, known=known) for known in (0, max(0, prompt - _BLOCK)))
+        cold, cached = (_wait(ticks, table, name, each, streams).first for each in requests)
+        return f"{cold:.2f} s cold and {cached:.2f} s cached"
+
+    busy = "" if plan.is_private else f", or {first(share, _BUSY_STREAMS)} while the pool is busy"
+    return (
+        f"{describe_speed(table, share, not plan.is_private)}. A prompt of {prompt:,} tokens gets its first token "
+        f"after {first(share)}{busy}; stock vLLM takes {first(None)}"
+    )
+
+
+def _whole(ticks: Ticks) -> Capacity:
+    return Capacity((ticks.kv_tokens or 0) // _BLOCK, ticks.sequences, ticks.step_tokens)
+
+
+def _room(ticks: Ticks, table: Table) -> dict[str, int]:
+    return {name: part.blocks * _BLOCK for name, part in divide(table, _whole(ticks)).items()}
+
+
+def _wait(ticks: Ticks, table: Table, share: str | None, request: Sequence, streams: int = 0) -> Wait:
+    """With no share, the engine is stock vLLM. Meanwhile the pool has so many replies under way."""
+    stepper, times = Stepper(table.cost.scaled(1 / ticks.margin).of, _whole(ticks), _BLOCK), []
+    dispatcher, stamp = stepper.dispatcher, None
+    if share is not None:
+        dispatcher.set_table(table, 0)
+        stamp = Stamp("", share, microseconds(ticks.allowance_for(_BYTES_PER_TOKEN * request.prompt)))
+    dispatcher.add("", request, stamp, 0)
+    for name in map(str, range(streams)):
+        dispatcher.add(name, Sequence(name, CONTEXT, 10**9, known=CONTEXT), Stamp(name, POOL, 0), 0)
+    while "" in dispatcher.entries:
+        stepper.begin(stepper.next_time(stepper.end), stepper.end)
+        if any(request in each for each in stepper.settle()) or "" not in dispatcher.entries:
+            times.append(
+                stepper.end / 1e6 if share is None else (stepper.step.end + table.lead) / 1e6 + sum(ticks.holds)
+            )
+    return Wait(times[0], times[-1])

@@ -41,7 +41,8 @@ class EngineModel:
         """The calibrated ones, or else those that `calibrate` gives such an engine."""
         step = step_terms(self.cost.scaled(_SPARE))
         times = {"hold": "60ms", "allowance": "15ms", "allowance_per_kb": "0.5ms"}
-        return self.ticks or times | {"step": step, "kv_tokens": self.kv_tokens, "context_tokens": self.context}
+        sizes = {"kv_tokens": self.kv_tokens, "sequences": self.sequences, "step_tokens": self.step_tokens}
+        return self.ticks or times | sizes | {"step": step, "margin": _SPARE, "context_tokens": self.context}
 
 
 # Llama-3-8B in BF16 on one H100, summed from the vLLM kernel times in NVIDIA's aiconfigurator. No host time.

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-from partywall.controls.shares.core.table import Table
 from partywall.cost.engine_model import EngineModel
 from partywall.cost.pricing import Bench, Engines, Priced, Replayer
 from partywall.cost.simulate_engine import simulate_partition, simulate_shares
@@ -14,6 +13,7 @@ from partywall.cost.sizing import Size, Sizes, Sizing, least_sizes, propose
 from partywall.cost.timeliness import ENOUGH, POOL, Run
 from partywall.cost.variants import Variants
 from partywall.gateway.request.balancing import MOST_OVER_THE_MEAN
+from partywall.policy.plan import BackendPlan
 
 PRIVATE, EVERYWHERE, ON_A_FEW, DEDICATED = "private replica", "shares everywhere", "shares on a few", "dedicated"
 
@@ -52,16 +52,19 @@ class Layouts:
             label = ", ".join(f"{name} with {size.share}%" for name, size in sizes.items())
             return bench.run(label, self.with_shares(holders, sizes)[:1], load)
 
-        return propose(least, simulate, self.table(least).shortest_step / 1e6)
+        return propose(least, simulate, self._tick(least))
 
-    def table(self, sizes: Sizes | None) -> Table:
-        table = self.variants.plan("shares", self.model.ticks_to_try(), sizes).backends[0].table
+    def backend(self, sizes: Sizes) -> BackendPlan:
+        return self.variants.plan("shares", self.model.ticks_to_try(), sizes).backends[0]
+
+    def _tick(self, sizes: Sizes) -> float:
+        table = self.backend(sizes).table
         assert table
-        return table
+        return table.shortest_step / 1e6
 
     def private(self, holders: int, sizes: Sizes) -> list[Engines]:
         """So many replicas hold the shares and nothing else. The other replicas are stock vLLM."""
-        shares, others = self._without_the_pool.replayer("shares", sizes), self.replicas - holders
+        shares, others = self.without_the_pool.replayer("shares", sizes), self.replicas - holders
         own = Engines(shares, self._parts(1 / holders, 0), holders)
         return [own, Engines(self.replayer("partition"), self._parts(0, 1 / others), others)]
 
@@ -74,7 +77,7 @@ class Layouts:
             runs = [(bench.run(PRIVATE, self.private(holders, each)[:1], load), each) for each in (even, by_work)]
             run, sizes = max(runs, key=lambda each: min(each[0].timely, ENOUGH))
             if run.timely >= ENOUGH or 2 * holders >= self.replicas:
-                return holders, Sizing.of(sizes, self._without_the_pool.table(sizes).shortest_step / 1e6)
+                return holders, Sizing.of(sizes, self.without_the_pool._tick(sizes))
             holders *= 2
 
     def fewest_holders(self, bench: Bench, unprotected: float) -> tuple[int, Sizing]:
@@ -85,7 +88,7 @@ class Layouts:
         return holders, sizing
 
     @property
-    def _without_the_pool(self) -> "Layouts":
+    def without_the_pool(self) -> "Layouts":
         return replace(self, variants=self.variants.without_the_pool())
 
     def _least_sizes(self, bench: Bench, load: float, parts: dict[str, float]) -> Sizes:

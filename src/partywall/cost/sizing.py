@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,13 @@ from partywall.controls.shares.core.step_cost import StepCost, work_of
 from partywall.cost.engine_model import EngineModel
 from partywall.cost.timeliness import ENOUGH, POOL, Run, Served
 from partywall.cost.traces import Request
+from partywall.cost.traffic import cached_tokens
 from partywall.errors import UserError
 from partywall.policy.editing import editing, merge
 
 _HEADROOM, _GROWTH = 1.25, 1.4
 _LONGEST_FITTED, _BURSTS_FITTED = 0.99, 0.9
+_LONGEST_IDLE_SECONDS = 300
 # More than a party needs to count as timely, so that the proposal is not at its limit.
 _WANTED = 0.95
 _TOO_LARGE_PERCENT = 50
@@ -56,15 +59,26 @@ class Sizing:
 
 
 def least_sizes(model: EngineModel, requests: list[Request], unprotected: list[Served], sensitive: list[str]) -> Sizes:
-    """A share covers its tenant's part of the work with room to spare. Its memory holds its requests."""
-    seconds, sizes = [_seconds(model.cost, request) for request in requests], {}
-    for name in sensitive:
-        own = [number for number, request in enumerate(requests) if request.tenant == name]
-        share = math.ceil(100 * _HEADROOM * sum(seconds[number] for number in own) / (sum(seconds) or 1))
-        tokens = _tokens_held([(requests[number], unprotected[number]) for number in own])
-        share = max(_LEAST_PERCENT, math.ceil(100 * FEWEST_BLOCKS / model.whole.blocks), share)
-        sizes[name] = Size(share, max(share, math.ceil(100 * tokens / model.kv_tokens)))
-    return _fitted(sizes)
+    """A share covers its tenant's part of the work with room to spare. Its memory holds its requests.
+
+    Memory that nobody's running requests need then goes to keep each tenant's live sessions cached.
+    """
+    work, parties = Counter[str](), defaultdict[str, list[tuple[Request, Served]]](list)
+    for request, served, cached in zip(requests, unprotected, cached_tokens(requests), strict=True):
+        party = request.tenant if request.tenant in sensitive else POOL
+        work[party] += _microseconds(model.cost, request, cached)
+        parties[party].append((request, served))
+
+    def memory(party: str, idle: float = 0) -> int:
+        return math.ceil(100 * _tokens_held(parties[party], idle) / model.kv_tokens)
+
+    least = max(_LEAST_PERCENT, math.ceil(100 * FEWEST_BLOCKS / model.whole.blocks))
+    shares = {name: max(least, math.ceil(100 * _HEADROOM * work[name] / (work.total() or 1))) for name in sensitive}
+    sizes = _fitted({name: Size(share, max(share, memory(name))) for name, share in shares.items()})
+    more = {name: max(0, memory(name, _LONGEST_IDLE_SECONDS) - size.memory) for name, size in sizes.items()}
+    spare = max(0, _MOST_PERCENT - memory(POOL) - sum(size.memory for size in sizes.values()))
+    part = min(1, spare / (sum(more.values()) or 1))
+    return {name: Size(size.share, size.memory + int(part * more[name])) for name, size in sizes.items()}
 
 
 def propose(sizes: Sizes, simulate: Callable[[Sizes], Run], tick: float) -> Sizing:
@@ -123,21 +137,34 @@ def _fitted(sizes: Sizes) -> Sizes:
     return {name: Size(*(max(_LEAST_PERCENT, int(scale * part)) for part in size)) for name, size in sizes.items()}
 
 
-def _seconds(cost: StepCost, request: Request) -> float:
-    reading, a_token = work_of([(request.prompt, 0)]), work_of([(1, request.prompt + request.output // 2)])
-    in_steps = cost.beside_weights(reading) + request.output * cost.beside_weights(a_token)
-    return (in_steps + cost.token * (request.prompt + request.output)) / 1000
+def _microseconds(cost: StepCost, request: Request, cached: int) -> int:
+    new, a_token = request.prompt - cached, work_of([(1, request.prompt + request.output // 2)])
+    in_steps = cost.beside_weights(work_of([(new, cached)])) + request.output * cost.beside_weights(a_token)
+    return round(1000 * (in_steps + cost.token * (new + request.output)))
 
 
-def _tokens_held(own: list[tuple[Request, Served]]) -> int:
-    """Enough for nearly its longest request, and for all that it has in the engine when most of its requests come."""
+def _tokens_held(own: list[tuple[Request, Served]], idle: float) -> int:
+    """Enough for nearly its longest request, and for all that it has in the engine when most of its requests come.
+
+    A turn stays until the next of its session, if that comes within `idle` seconds. A cache cannot know that a session
+    has ended, so the last turn stays as long as the one before it.
+    """
+    stays, last = [_HEADROOM * (served.last - served.first) for _, served in own], dict[int, int]()
+    for number, (request, _) in enumerate(own):
+        if (
+            request.session
+            and request.session in last
+            and (gap := request.time - own[last[request.session]][0].time) < idle
+        ):
+            stays[last[request.session]], stays[number] = gap - 1e-6, max(stays[number], gap)
+        last[request.session] = number
     running, held, together = list[tuple[float, int]](), 0, [0]
-    for request, served in own:
+    for (request, served), stay in zip(own, stays, strict=True):
         while running and running[0][0] <= request.time:
             held -= heapq.heappop(running)[1]
         if served.last < math.inf:
             held += (tokens := request.prompt + request.output)
-            heapq.heappush(running, (request.time + _HEADROOM * (served.last - served.first), tokens))
+            heapq.heappush(running, (request.time + stay, tokens))
             together.append(held)
     lengths = [0, *(request.prompt + request.output for request, _ in own)]
     return max(_quantile(lengths, _LONGEST_FITTED), _quantile(together, _BURSTS_FITTED))

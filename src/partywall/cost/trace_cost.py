@@ -10,6 +10,7 @@ from pathlib import Path
 import uvloop
 
 from partywall.calibrate.driver import driving, require_permission
+from partywall.calibrate.forecast import speed_of
 from partywall.cost.engine_model import engine_model
 from partywall.cost.layouts import DEDICATED, EVERYWHERE, ON_A_FEW, PRIVATE, Layouts, apart, best_of
 from partywall.cost.pricing import Bench, Engines, Priced, Replayer
@@ -23,7 +24,7 @@ from partywall.errors import UserError
 from partywall.gateway.engine.engine import network
 from partywall.policy.loading import load_policy
 from partywall.policy.plan import BackendPlan, Plan
-from partywall.policy.speed import describe_speed, slowness
+from partywall.policy.speed import slowness
 
 CONTROLS = ("partition", "shares", "dedicated", "windows", "pacing")
 
@@ -108,16 +109,18 @@ def study_traces(
     parties = len({each.tenant if each.tenant in variants.sensitive else "" for each in traffic.requests})
     priced = [replace(each, engines=parties) if each.control == DEDICATED else each for each in study.controls]
     if layouts and study.sizing and "shares" in controls:
-        study = replace(study, tick=study.sizing.tick, speeds=_speeds(layouts, study.sizing))
+        study = replace(study, tick=study.sizing.tick, speeds=_speeds(layouts, study.sizing, traffic.requests))
     return replace(study, controls=priced)
 
 
-def _speeds(layouts: Layouts, sizing: Sizing) -> list[str]:
-    table, has_pool = layouts.table(sizing.sizes), layouts.variants.tenants != layouts.variants.sensitive
+def _speeds(layouts: Layouts, sizing: Sizing, requests: list[Request]) -> list[str]:
+    backend = layouts.backend(sizing.sizes)
+    longest = {each.tenant: each.prompt for each in sorted(requests, key=lambda each: each.prompt)}
+    assert backend.table
     return [
-        f"With its proposed share, {name} gets {describe_speed(table, name, has_pool)}. "
-        f"{slowness(table, name, has_pool) or ''}".rstrip()
-        for name in table.shares
+        f"With its proposed share, {name} gets {speed_of(backend, name, longest.get(name))}. "
+        f"{slowness(backend.table, name, not backend.is_private) or ''}".rstrip()
+        for name in sizing.shares
     ]
 
 
@@ -169,7 +172,10 @@ def _simulate_fleet(study: Study, bench: Bench, layouts: Layouts, threads: Threa
     priced = list(threads.map(lambda name: bench.search(name, tried[name], unprotected.capacity), tried))
     best = best_of(priced, bench.loads[0]).control
     fleet = Fleet(best, private_holders if best == PRIVATE else holders)
-    return replace(study, controls=[unprotected, *priced], sizing=sizings.get(best), fleet=fleet)
+    if best in sizings:
+        chosen = layouts.without_the_pool if best == PRIVATE else layouts
+        study = replace(study, sizing=sizings[best], speeds=_speeds(chosen, sizings[best], bench.traffic.requests))
+    return replace(study, controls=[unprotected, *priced], fleet=fleet)
 
 
 def _run_for_real(bench: Bench, variants: Variants, controls: list[str]) -> list[Priced]:

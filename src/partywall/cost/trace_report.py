@@ -126,7 +126,7 @@ def why_not_to_write(study: Study) -> str | None:
 def _advice(study: Study) -> list[str]:
     kept, advice = study.capacity_kept, list(study.speeds)
     if study.fleet:
-        return [_recommendation(study, study.fleet)]
+        return [_recommendation(study, study.fleet), *advice]
     if problem := why_not_to_write(study):
         advice.append(f"Do not use the proposed shares: {problem}.")
     elif study.sizing and (large := study.sizing.better_dedicated):
