@@ -21,8 +21,9 @@ def list_keys(policy: PolicyFile) -> None:
     from partywall.report.terminal import table
 
     rows = table("tenant", "sensitive", "digest", "user")
-    for name, each in load_policy(policy).tenants.items():
-        for digest, user in [(describe_key(key), key.user or "") for key in each.config.keys] or [("no key", "")]:
+    for name, each in (plan := load_policy(policy)).tenants.items():
+        described = [(describe_key(key, plan.folder), key.user or "") for key in each.config.keys]
+        for digest, user in described or [("no key", "")]:
             rows.add_row(*map(Text, (name, "yes" if each.sensitive else "no", digest, user)))
     Console().print(rows)
 

@@ -1,7 +1,6 @@
 """Give a tenant a key, or take one away. The policy holds only digests."""
 
 import hashlib
-import os
 import re
 import secrets
 from pathlib import Path
@@ -56,19 +55,20 @@ def revoke_key(path: Path, tenant: str, prefix: str) -> int:
         if tenant not in plan.tenants:
             raise UserError(f"the policy has no tenant named {tenant}")
         keys = plan.tenants[tenant].config.keys
-        found = {digest for digest in map(_digest, keys) if digest.startswith(prefix.lower())}
+        digests = [_digest(key, plan.folder) for key in keys]
+        found = {digest for digest in digests if digest.startswith(prefix.lower())}
         if len(found) != 1:
-            names = ", ".join(map(describe_key, keys))
+            names = ", ".join(describe_key(key, plan.folder) for key in keys)
             raise UserError(f"{len(found)} keys of {tenant} start with {prefix}; it has {names or 'none'}")
         own = document["tenants"][list(plan.tenants).index(tenant)]
-        own["keys"] = [entry for entry, key in zip(own["keys"], keys, strict=True) if _digest(key) not in found]
+        own["keys"] = [entry for entry, digest in zip(own["keys"], digests, strict=True) if digest not in found]
     return len(own["keys"])
 
 
-def describe_key(key: Key) -> str:
-    return _digest(key)[:_SHOWN] or f"one in {key.env}, which is not set here"
+def describe_key(key: Key, folder: Path) -> str:
+    return _digest(key, folder)[:_SHOWN] or f"one in {key.env or key.file}, which is not set here"
 
 
-def _digest(key: Key) -> str:
-    secret = os.environ.get(key.env or "", "").strip()
+def _digest(key: Key, folder: Path) -> str:
+    secret = key.read(folder)
     return key.sha256.lower() if key.sha256 else secret and digest_of(secret)

@@ -74,8 +74,3 @@ Count = Annotated[int, Field(gt=0, le=10**12), BeforeValidator(_not_boolean)]
 Amount = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_not_boolean)]
 FieldPath = Annotated[str, AfterValidator(_field_path)]
 Name = Annotated[str, Field(pattern=NAME_PATTERN, coerce_numbers_to_str=True)]
-
-
-class FromEnvironment(Section):
-    env: str
-    """The environment variable that holds the value."""

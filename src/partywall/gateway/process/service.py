@@ -64,6 +64,13 @@ def _version_of(path: Path) -> tuple[int, ...]:
     return ()
 
 
+def _secret_files(plan: Plan) -> list[Path]:
+    policy, header = plan.policy, plan.policy.identity.trusted_header
+    secrets = [header and header.proof, *(backend.api_key for backend in policy.backends)]
+    secrets += [key for tenant in policy.tenants for key in tenant.keys]
+    return [plan.folder / secret.file for secret in secrets if secret and secret.file]
+
+
 class _Service:
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -75,8 +82,10 @@ class _Service:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
         async with contextlib.AsyncExitStack() as stack:
-            version = _version_of(options.policy)
+            versions = [_version_of(options.policy)]
             plan = load_policy(options.policy)
+            self._secret_files = _secret_files(plan)
+            versions += map(_version_of, self._secret_files)
             tls = _load_certificate(self._tls, plan)
             self._runtime = runtime = Runtime(store_for(plan), options.controls)
             stack.push_async_callback(runtime.close)
@@ -94,7 +103,7 @@ class _Service:
             loop.add_signal_handler(signal.SIGHUP, self._start_reloading)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
             if options.watch:
-                stack.callback(spawn(self._watch(version)).cancel)
+                stack.callback(spawn(self._watch(versions)).cancel)
             note("listening", host=options.host, port=port, tls=bool(tls))
             await stop.wait()
             runtime.draining = True
@@ -102,12 +111,12 @@ class _Service:
             await server.drain(options.drain_seconds)
         note("stopped")
 
-    async def _watch(self, loaded: tuple[int, ...]) -> None:
+    async def _watch(self, loaded: list[tuple[int, ...]]) -> None:
         """A file is read only once it has stayed the same for a while, so never half written."""
         seen = loaded
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            earlier, seen = seen, _version_of(self._options.policy)
+            earlier, seen = seen, [_version_of(path) for path in (self._options.policy, *self._secret_files)]
             if seen == earlier != loaded:
                 loaded = seen
                 self._start_reloading()
@@ -122,6 +131,7 @@ class _Service:
             await asyncio.wait([earlier])
         try:
             plan = await asyncio.to_thread(load_policy, self._options.policy)
+            self._secret_files = _secret_files(plan)
             self._runtime.take_keys(plan)
             _load_certificate(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), plan)
             await self._runtime.reload(plan)

@@ -10,7 +10,7 @@ from partywall.policy.resolve import store_problem
 
 def location(plan: Plan) -> str:
     setting = plan.policy.store
-    where = setting if isinstance(setting, str) else secret_from(setting.env, "the store")
+    where = setting if isinstance(setting, str) else secret_from(setting, "the store", folder=plan.folder)
     if problem := store_problem(where):
         raise UserError(f"the store {problem}")
     return where
