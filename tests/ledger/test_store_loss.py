@@ -103,6 +103,19 @@ def test_without_info_no_tag_is_trusted(node, caplog):
     assert [record.message for record in caplog.records] == ["store_denies_info"]
 
 
+@pytest.mark.parametrize("eviction", ["allkeys-lru", "volatile-ttl"])
+def test_a_store_that_may_evict_is_refused_and_afterwards_its_accounts_are_put_back(node, eviction):
+    async def work(store):
+        assert not (await store.heartbeat("same")).data_lost
+        node.command("CONFIG", "SET", "maxmemory-policy", eviction)
+        with pytest.raises(StoreError, match=f"{eviction}, to noeviction"):
+            await store.heartbeat("same")
+        node.command("CONFIG", "SET", "maxmemory-policy", "noeviction")
+        assert (await store.heartbeat("same")).data_lost
+
+    on_replicas(node.url, work)
+
+
 @pytest.mark.parametrize("loss", [("FLUSHALL",), ("DEL", "partywall:{seats:slots}")])
 def test_a_lost_lease_is_not_held_keeps_others_out_and_leaves_its_slot_cold(node, loss):
     async def work(holder, other):

@@ -67,6 +67,8 @@ for i = 1, #all, 2 do
 end
 redis.call('HSET', KEYS[1], ARGV[1], string.format('%.0f|%s', now + {_LEASE}, ARGV[2]))
 return {{now, string.match(known, '%d+') - {_LEASE}}}"""
+_EVICTION = """local text = redis.pcall('INFO', 'memory')
+return type(text) == 'string' and string.match(text, 'maxmemory_policy:(%S+)')"""
 
 
 class ValkeyStore:
@@ -150,7 +152,8 @@ class ValkeyStore:
 
     async def heartbeat(self, fingerprint: str) -> Heartbeat:
         create = ScriptCall(_CREATE, "meta", (self._secret,))
-        _, answer = await self._epoch.check(create, ScriptCall(_BEAT, "replicas", (self._replica, fingerprint)))
+        beat = ScriptCall(_BEAT, "replicas", (self._replica, fingerprint))
+        _, answer, eviction = await self._epoch.check(create, beat, ScriptCall(_EVICTION, "meta"))
         if not answer:
             raise StoreError("a running replica has other windows or another secret; stop it before starting this one")
         time, recorded_beat = answer
@@ -159,6 +162,9 @@ class ValkeyStore:
             await self._epoch.restart()
         self._last_beat, self._epoch_at_last_beat = time, self._epoch.name
         await self._leases.renew()
+        if eviction not in (None, b"noeviction"):
+            self._restored_epoch = ""  # Accounts may be evicted meanwhile, so they are put back afterwards.
+            raise StoreError(f"the store may evict keys; set its maxmemory-policy, {eviction.decode()}, to noeviction")
         return Heartbeat(time / 1000, data_lost=self._epoch.name != self._restored_epoch)
 
     def leases(self) -> Leases:

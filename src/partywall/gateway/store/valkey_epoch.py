@@ -89,5 +89,5 @@ class Epoch:
         self.name, self.recovering = name.decode(), bool(recovering)
         if self.sees_restarts and not identified:
             self.sees_restarts = False
-            warn("store_denies_info", action="llama.cpp's slots are never reused; allow INFO and restart")
+            warn("store_denies_info", action="no slot is reused, and eviction is not checked; allow INFO and restart")
         return replies
