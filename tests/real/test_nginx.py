@@ -1,5 +1,6 @@
 """The gateway behind real nginx, with gzip on everywhere else."""
 
+import contextlib
 import json
 import urllib.error
 import urllib.request
@@ -8,11 +9,13 @@ from pathlib import Path
 import pytest
 
 from devtools.servers import free_port, gateway, nginx
+from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from tests.support.processes import partywall, serving, write_policy
 from tests.support.world import CHAT, FAST, chat, policy
 
 SHIPPED = (Path(__file__).parents[2] / "deploy/nginx.conf").read_text()
+EXISTING = (Path(__file__).parents[2] / "deploy/nginx-existing.conf").read_text()
 GZIP = "gzip on; gzip_types *; gzip_proxied any; gzip_min_length 0;"
 CARELESS = "server { listen 127.0.0.1:8080; location / { proxy_pass http://127.0.0.1:8400; } }"
 PROOF = "a proof of thirty-two characters or more"
@@ -72,3 +75,26 @@ def test_the_audit_sees_the_partition_through_the_whole_chain(behind, tmp_path):
 
     with behind(SHIPPED) as proxy:
         assert verdict("prober-key") == "leak" != verdict("victim-key")
+
+
+def test_an_existing_gateway_sends_only_the_sensitive_teams_to_partywall(behind, tmp_path):
+    def named(name):
+        async def app(exchange):
+            exchange.outlet.respond(200, JSON, name.encode())
+
+        return app
+
+    teams = {"victim-key": "legal", "revoked-key": "payroll", "clinic-key": "clinic", "prober-key": "blog"}
+    (keys := tmp_path / "keys.conf").write_text("".join(f'"Bearer {key}" {team};\n' for key, team in teams.items()))
+    with contextlib.ExitStack() as stack:
+        stock, own = (stack.enter_context(serving(named(name))) for name in ("stock", "own"))
+        directives = EXISTING.replace("/etc/nginx/team-keys.conf", str(keys)).replace("8080", "127.0.0.1:8080")
+        for name, url in (("vllm-router-service:80", stock), ("partywall-clinic:8400", own)):
+            directives = directives.replace(name, url.removeprefix("http://"))
+        proxy = stack.enter_context(behind(directives.replace("partywall:8400", "127.0.0.1:8400")))
+        replies = {key: post(proxy.url, chat(), authorization=f"Bearer {key}") for key in (*teams, "unknown")}
+        claim = {"x-partywall-proof": PROOF, "x-partywall-tenant": "victim", "authorization": "Bearer revoked-key"}
+        assert post(proxy.url, chat(), **claim)[0] == 401
+    assert [status for status, _, _ in replies.values()] == [200, 401, 200, 200, 401]
+    assert (replies["prober-key"][2], replies["clinic-key"][2]) == (b"stock", b"own")
+    assert b"choices" in (padded := replies["victim-key"][2]) and len(padded) % 1024 == 0

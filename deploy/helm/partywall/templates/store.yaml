@@ -1,36 +1,53 @@
+{{- $store := .Values.store }}
+{{- range include "partywall.gateways" . | fromJsonArray }}
+{{- if not .existingStore }}
+{{- $labels := dict "partywall/store" .name | toJson }}
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
-  name: {{ .Release.Name }}-store
+  name: {{ .name }}-store
 spec:
-  serviceName: {{ .Release.Name }}-store
+  serviceName: {{ .name }}-store
   selector:
-    matchLabels: {partywall/store: {{ .Release.Name | quote }}}
+    matchLabels: {{ $labels }}
   template:
     metadata:
-      labels: {partywall/store: {{ .Release.Name | quote }}}
+      labels: {{ $labels }}
     spec:
-      automountServiceAccountToken: false
+      {{- include "partywall.pod" (list $ $store 999 999) | nindent 6 }}
       containers:
         - name: valkey
-          image: {{ .Values.store.image | quote }}
-          args: [valkey-server, --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction]
+          {{- include "partywall.container" (list $ $store.image true) | nindent 10 }}
+          args: [valkey-server, --bind, 0.0.0.0, --dir, /data, --appendonly, "yes", --appendfsync, always,
+                 --maxmemory-policy, noeviction, --requirepass, $(PARTYWALL_STORE_PASSWORD)]
+          env:
+            - {{ include "partywall.fromSecret" (list $.Values.secret "PARTYWALL_STORE_PASSWORD") }}
+          ports:
+            - {name: valkey, containerPort: 6379}
           readinessProbe:
-            tcpSocket: {port: 6379}
+            tcpSocket: {port: valkey}
+            periodSeconds: 2
+          resources: {{ toJson $store.resources }}
           volumeMounts:
             - {name: data, mountPath: /data}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:
         accessModes: [ReadWriteOnce]
+        {{- with $store.storageClassName }}
+        storageClassName: {{ quote . }}
+        {{- end }}
         resources:
-          requests: {storage: {{ .Values.store.storage }}}
+          requests: {storage: {{ $store.storage }}}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ .Release.Name }}-store
+  name: {{ .name }}-store
 spec:
-  selector: {partywall/store: {{ .Release.Name | quote }}}
+  selector: {{ $labels }}
   ports:
     - {name: valkey, port: 6379}
+{{- end }}
+{{- end }}
