@@ -63,12 +63,14 @@ def stock(names, *flags, layers=3, **backend):
 
 
 @contextlib.contextmanager
-def with_shares(shares, pool, *flags, layers=3, rules=None, calibration=(), ticks=None, model=None, **backend):
+def with_shares(
+    shares, pool, *flags, layers=3, rules=None, calibration=(), ticks=None, model=None, env=None, **backend
+):
     """`ticks` take the place of what `partywall calibrate` proposes."""
     control, rules = f"127.0.0.1:{free_port()}", SHARES | (rules or {})
     options = {"tenants": tenants(shares, pool), "control": control, **QUICK | backend}
     flags = (*FLAGS, *flags, "--scheduler-cls", "partywall.vllm.Scheduler")
-    with vllm(*flags, layers=layers, model=model, env={"PARTYWALL_CONTROL": control}) as engine:
+    with vllm(*flags, layers=layers, model=model, env={"PARTYWALL_CONTROL": control} | (env or {})) as engine:
         with policy_file(engine, "vllm", rules, **options) as path:
             command = [*PARTYWALL, "calibrate", path, "--prose", "--force", *calibration]
             proposal = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True).stdout

@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 
@@ -24,13 +25,16 @@ from partywall.audit.shapes.content import Content
 
 _BUILD = """
 import json, sys, torch, transformers as t
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 torch.manual_seed(0)
 folder, text = sys.argv[1], t.LlamaConfig(**json.loads(sys.argv[2]))
 widths = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
 vision = t.CLIPVisionConfig(**widths, num_hidden_layers=3, image_size=224, patch_size=16)
 config = t.LlavaConfig(vision_config=vision, text_config=text, image_token_index=3, image_seq_length=196)
 t.LlavaForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
+weights = load_file(folder + "/model.safetensors")
+older = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights.items()}
+save_file({name: each.clone() for name, each in older.items()}, folder + "/model.safetensors")
 tokenizer = t.AutoTokenizer.from_pretrained(sys.argv[3])
 template = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\\n{% if m.content is string %}{{ m.content }}{% else %}"
@@ -85,11 +89,12 @@ def changed_beside(server, observer, neighbour):
 
 
 def main():
+    path = f"{Path(__file__).parent / 'without_torchvision'}:{vllm_wheels.environment('cpu')['PYTHONPATH']}"
     model, adapter = seeing_checkpoint()
     flags = "--enable-lora", "--lora-modules", f"adapter={adapter}", "--dtype", "bfloat16", "--max-model-len", 2048
     rules = {"requests": {"logprobs": True}, "timing": {"pad_to_quantum": "none"}}
-    shares, options = {"victim": "30%", "other": "30%"}, {"rules": rules, "calibration": ("--seconds", 15)}
-    with with_shares(shares, ["prober", "mate"], *flags, model=model, **options) as server:
+    shares, options = {"victim": "30%", "other": "30%"}, {"rules": rules, "calibration": ("--max-seconds", 15)}
+    with with_shares(shares, ["prober", "mate"], *flags, model=model, env={"PYTHONPATH": path}, **options) as server:
         base, adapted, other = (
             ask(server, "victim", *each)[0] for each in (("smollm2", 0), ("adapter", 0), ("smollm2", 1))
         )

@@ -60,7 +60,7 @@ def running(command, port, ready_path, core=None, env=None, patience=60, kind=Ru
             deadline = time.monotonic() + patience
             while not answers(port, ready_path):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"{command[0]} did not start:\n{server.output()[-3000:]}")
+                    raise RuntimeError(f"{command[0]} did not start:\n{server.output()[-30_000:]}")
                 time.sleep(0.05)
             yield server
         finally:

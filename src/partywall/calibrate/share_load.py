@@ -48,7 +48,7 @@ class Load:
 
     async def send(
         self,
-        text: str,
+        text: str | list[Json],
         tokens: int,
         share: str = POOL,
         streamed: bool = False,
@@ -56,7 +56,7 @@ class Load:
         looks_up: bool = False,
     ) -> MarkedReply:
         """Plain replies leave the API server nearly idle, so that it is the engine that is measured."""
-        body = CHAT.simple_request(text, tokens) | (
+        body: Json = {"messages": [{"role": "user", "content": text}], "max_tokens": tokens} | (
             {"response_format": self._schema()} if has_schema else {"ignore_eos": True}
         )
         ticket = own_ticket(

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from partywall.calibrate.api_server import ApiServerTimes
 from partywall.calibrate.driver import TEMPLATE_TOKENS, Driver
 from partywall.calibrate.forecast import Forecast, forecast
+from partywall.calibrate.images import time_images
 from partywall.calibrate.numerics import Numerics, NumericsCheck
 from partywall.calibrate.share_load import Load, MarkedReply, keep_busy
 from partywall.calibrate.step_fit import Timed, fit, margin_for
@@ -74,11 +75,16 @@ class ShareCalibration:
         cost = fit(timed, may_bend=not is_fixed)
         # A fixed tick leaves no room when every share is busy, so its cost must cover nearly every run of steps.
         margin = margin_for(cost, timed, _SLOW_RUN if is_fixed else _TYPICAL_RUN)
-        cost = cost.scaled(margin)
+        megapixels, for_an_image, encoding = await time_images(self._driver, self._load, cost, self._steps_of)
+        cost = cost.scaled(margin)._replace(image=round(encoding, 1))
+        keys |= {"image_allowance": whole_ms(for_an_image)} if megapixels else {}
         if tick and 1000 * tick <= 1.1 * cost.empty:
             raise UserError(f"an empty step takes {cost.empty:.1f} ms, which leaves nothing of that tick")
         numerics = await self._check_numerics(status)
-        fitted = {"step": step_terms(cost)} | ({"probe_digest": numerics.digest} if numerics.digest else {})
+        fitted: dict[str, Any] = {"step": step_terms(cost)} | (
+            {"probe_digest": numerics.digest} if numerics.digest else {}
+        )
+        fitted |= {"image_megapixels": megapixels} if megapixels else {}
         trial = Ticks.model_validate(fitted | {"hold": "1s", "allowance": "0s"}).model_copy(
             update=keys | {"tick": tick}
         )

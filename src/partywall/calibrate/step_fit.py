@@ -49,12 +49,12 @@ def _error(cost: StepCost, steps: Sequence[Timed]) -> float:
 
 
 def _fit_terms(steps: Sequence[Timed], may_bend: bool) -> StepCost:
-    """The floor is tried at each of a few token counts, and a curve if none of them fits."""
+    """The floor is tried at each of a few token counts, and a curve if none of them fits. No step has an image."""
     work = np.array([each._replace(chunks=bool(each.chunks)) for each, _ in steps], dtype=float)
     times, weights, tokens = np.array([ms for _, ms in steps]), _weights(steps), work[:, 0]
 
     def attempt(*columns: Array) -> tuple[float, list[float]]:
-        return _fit(np.column_stack([np.ones(len(work)), *columns, work[:, 1:]]) / times[:, None], weights)
+        return _fit(np.column_stack([np.ones(len(work)), *columns, work[:, 1:-1]]) / times[:, None], weights)
 
     (error, (base, token, *rest)), knee = min((attempt(np.maximum(knee, tokens)), knee) for knee in _KNEES)
     if may_bend and error > _WORTH_BENDING:

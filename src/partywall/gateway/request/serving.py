@@ -1,6 +1,7 @@
 """One request, from its body to its settlement: admit it, queue it, route it, run it, and settle."""
 
 import asyncio
+import hmac
 import contextlib
 from collections import Counter
 from dataclasses import replace
@@ -116,6 +117,9 @@ class Request(Progress):
                 self._identify_again()
             time = self._epoch + self._arrived
             conversation = session_in(exchange.headers) or parsed.conversation
+            # With a secret, so that the log cannot confirm a guess of a prompt, or show two tenants' to be the same.
+            key = context.secret + self._tenant.plan.name.encode()
+            self._conversation = hmac.digest(key, conversation, "sha256").hex()[:12]
             self._arrival = Arrival(
                 self._user, self._flagged, self._dialect, parsed, bulk, time, self._rng, conversation
             )
@@ -317,6 +321,7 @@ class Request(Progress):
         if self.usage:
             line |= {"arrived": round(self._epoch + self._arrived, 3), "seconds": round(now() - self._arrived, 3)}
             line |= {"prompt_tokens": self.usage.prompt, "output_tokens": self.usage.output}
+            line |= {"conversation": self._conversation, "cached_tokens": self.usage.cached}
         return line
 
     def _reconsider(self) -> None:
