@@ -12,24 +12,24 @@ demo-llama: tools
 # More workers than cores, since the tests on real servers mostly wait.
 # The tests start hundreds of processes, which would each compile the source where Python may not keep bytecode.
 test: tools
-	$(BIN)/python -m compileall -q src devtools
+	$(BIN)/python -m compileall -q src tools
 	$(BIN)/pytest -n 4 --dist worksteal
 
 test-deploy: tools
-	$(BIN)/python -m devtools.fetch --deploy
+	$(BIN)/python -m tools.fetch --deploy
 	$(BIN)/pytest -n 3 tests/deploy
 
 test-vllm: tools
-	$(BIN)/python -m devtools.vllm_wheels
+	$(BIN)/python -m tools.vllm_wheels
 	$(BIN)/pytest tests/whole_vllm
 
 # Not part of CI, so that a release of vLLM cannot break it.
 test-vllm-newest: tools
-	$(BIN)/python -m devtools.vllm_wheels --newest
+	$(BIN)/python -m tools.vllm_wheels --newest
 	STANDIN_WHEEL=newest $(BIN)/pytest tests/whole_vllm
 
 clients: .venv/installed
-	$(BIN)/python -m clients
+	$(BIN)/python -m tests.clients
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -38,7 +38,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 
 tools: .venv/installed-dev
-	$(BIN)/python -m devtools.fetch
+	$(BIN)/python -m tools.fetch
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -6,10 +6,10 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from devtools.fetch import FAST_MODEL, HELM, LLAMA_SERVER, NGINX, VALKEY_SERVER, WHOLE_MODEL
 from partywall.sim.app import SimApp
 from tests.support.processes import serving
 from tests.support.virtual import run
+from tools.fetch import FAST_MODEL, HELM, LLAMA_SERVER, NGINX, VALKEY_SERVER, WHOLE_MODEL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -11,12 +11,12 @@ import typer.main
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 
-from devtools import channel_table, field_table
 from partywall.cli import app
 from partywall.gateway.request.lifecycle import NEXT, STOPPED_BY
 from partywall.policy import rules, schema
 from partywall.policy.loading import load_policy
 from partywall.report.files import report_schema
+from tools import channel_table, field_table
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]

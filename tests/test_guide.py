@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from devtools.servers import PARTYWALL, free_port, running
 from partywall.controls.core.prices import ON_TIME_BITS, millibits
 from partywall.controls.shares.core.prices import LATE_REQUEST_BITS, share_slip_bits
 from tests.support.processes import partywall
 from tests.support.shares import replace_measured_ticks
+from tools.servers import PARTYWALL, free_port, running
 
 GUIDE, FLEET_GUIDE = ((Path(__file__).parents[1] / f"docs/{name}.md").read_text() for name in ("guide", "fleet-guide"))
 SHORTER = {

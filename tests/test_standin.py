@@ -6,9 +6,9 @@ from statistics import mean, stdev
 import numpy
 import pytest
 
-from devtools.standin.cost import step_ms
-from devtools.standin.device import Options, OptionsReader, Timeline
-from devtools.standin.sampler import Sampler, Sequence
+from tools.standin.cost import step_ms
+from tools.standin.device import Options, OptionsReader, Timeline
+from tools.standin.sampler import Sampler, Sequence
 
 END = 0
 TEXTS = ["<end>", *(f" wo{first}{second}" for first in "abcdefgh" for second in "abcdefgh")][:64]

@@ -16,7 +16,6 @@ import pytest
 from ruamel.yaml import YAML
 from valkey import Valkey
 
-from devtools.servers import valkey
 from partywall.audit.record.recordings import open_recording
 from partywall.audit.verdict.judging import judge
 from partywall.controls.shares.core.step_cost import StepCost
@@ -26,6 +25,7 @@ from partywall.report.files import read_report
 from tests.support.processes import partywall, write_policy
 from tests.support.shares import SECRET, engine, shares_policy
 from tests.support.world import chat, merged, plan_of, policy, world
+from tools.servers import valkey
 
 FOLDER = Path(__file__).parent / "data/format-1"
 POLICY = YAML(typ="safe").load(FOLDER / "policy.yaml")

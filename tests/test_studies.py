@@ -18,6 +18,7 @@ def test_the_demo_tells_the_whole_story(tmp_path):
     assert bare["channels"][0]["verdict"] == "leak"
     assert partitioned["channels"][0]["bits"]["lower"] < bare["channels"][0]["bits"]["lower"]
     assert shares["channels"][0]["trials"] >= 40
+    assert "partition" in done.stdout.partition("bare engine")[2] and "not tested" not in done.stdout
 
 
 def test_calibrate_prints_times_that_a_policy_takes(sim_url, tmp_path):

@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
-from devtools.servers import PARTYWALL, free_port
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from tests.support.processes import KEYS, eventually, partywall, serving
+from tools.servers import PARTYWALL, free_port
 
 
 def test_audit_analyze_and_compare(sim_url, tmp_path):

@@ -11,7 +11,6 @@ from statistics import median
 import pytest
 from rich.console import Console
 
-from devtools.servers import PARTYWALL, free_port, running
 from partywall.calibrate.forecast import forecast, speed_of
 from partywall.controls.shares.core.step_cost import StepCost
 from partywall.cost.engine_model import EngineModel, engine_model
@@ -35,6 +34,7 @@ from partywall.wire.words import random_text
 from tests.support.processes import partywall
 from tests.support.shares import FOLLOWING, SECRET, TICKS, engine, shares_policy
 from tests.support.world import PACED, WINDOWS, chat, merged, plan_of, policy, world
+from tools.servers import PARTYWALL, free_port, running
 
 MODEL = EngineModel("the simulated engine's", StepCost(2.16, 0, 0.05, 0.3, 0, 0), 65_536, 8192, 64, 2048)
 LIMITS = LatencyGoals(2, 0.00025, 0.05)

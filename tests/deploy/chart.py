@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from devtools.fetch import HELM
 from tests.support.shares import FOLLOWING
+from tools.fetch import HELM
 
 DEPLOY = Path(__file__).parents[2] / "deploy/helm"
 CHART = DEPLOY / "partywall"

@@ -15,12 +15,12 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
-from devtools.fetch import VALKEY_SERVER
 from partywall.policy.loading import load_policy
 from tests.deploy.chart import DEPLOY, SECRET, TEAMS, render, templates, values_for
 from tests.support.processes import eventually, post
 from tests.support.shares import FOLLOWING
 from tests.support.world import chat
+from tools.fetch import VALKEY_SERVER
 
 PATH = os.pathsep.join([str(Path(sys.executable).parent), str(VALKEY_SERVER.parent), os.defpath])
 ENTRYPOINT = json.loads(re.search(r"^ENTRYPOINT (.*)", (DEPLOY.parents[1] / "Dockerfile").read_text(), re.M)[1])

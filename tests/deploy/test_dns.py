@@ -14,12 +14,12 @@ import urllib.request
 
 import pytest
 
-from clients.__main__ import raise_loopback
-from devtools.fetch import COREDNS
-from devtools.servers import gateway, running
 from partywall.net.address import Address
 from partywall.net.client import Client
+from tests.clients.__main__ import raise_loopback
 from tests.support.world import backend, chat, policy, send
+from tools.fetch import COREDNS
+from tools.servers import gateway, running
 
 UNSHARE = ["unshare", "--map-root-user", "--mount", "--net"]
 INSIDE = "PARTYWALL_TEST_NAMESPACE"

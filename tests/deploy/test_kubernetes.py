@@ -9,9 +9,9 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from devtools.fetch import API_SERVER, ETCD, KUBECTL
-from devtools.servers import free_port, running
 from tests.deploy.chart import CHART, DEPLOY, SECRET, calibrated, helm, read, render, templates, values_for
+from tools.fetch import API_SERVER, ETCD, KUBECTL
+from tools.servers import free_port, running
 
 RESTRICTED = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
 STOCK = {"model": "stock", "helm-release-name": "vllm"}

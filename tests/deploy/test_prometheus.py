@@ -9,10 +9,10 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-from devtools.fetch import PROMETHEUS
-from devtools.servers import free_port, gateway, running
 from tests.support.shares import SECRET, TICKS, shares_policy
 from tests.support.world import chat
+from tools.fetch import PROMETHEUS
+from tools.servers import free_port, gateway, running
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 QUOTA = 50

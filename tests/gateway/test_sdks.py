@@ -6,10 +6,10 @@ import anthropic
 import openai
 import pytest
 
-from devtools.servers import gateway
 from tests.support.processes import serving, write_policy
 from tests.support.scripted import CALLS, SAID, THOUGHT, Scripted, use_tools
 from tests.support.world import FAST, policy
+from tools.servers import gateway
 
 RULES = {"caching": {"unsalted_caches": "allowed"}, "scheduling": {"sensitive_tenants": "shared"}, "timing": FAST}
 ASK = {"model": "simulated", "messages": [{"role": "user", "content": "scripted"}], "max_tokens": 64}

@@ -16,11 +16,11 @@ import pytest
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
-from devtools.servers import PARTYWALL, free_port, gateway, valkey
 from partywall.net.exchange import EVENT_STREAM
 from tests.support.processes import eventually, partywall, post, serving, write_policy
 from tests.support.scripted import Scripted, frame
 from tests.support.world import WINDOWS, chat, merged, policy, tenant
+from tools.servers import PARTYWALL, free_port, gateway, valkey
 
 
 def test_init_check_serve_and_budget(sim_url, tmp_path):

@@ -2,9 +2,9 @@
 
 import shutil
 
-from devtools.servers import gateway
 from tests.support.processes import partywall, post, write_policy
 from tests.support.world import chat, policy, tenant
+from tools.servers import gateway
 
 
 def limited(store):

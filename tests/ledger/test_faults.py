@@ -3,10 +3,10 @@
 import contextlib
 import json
 
-from devtools.faults import Node, fault_run, problems
-from devtools.servers import ISOLATING, gateway, llama
 from tests.support.processes import eventually, post, write_policy
 from tests.support.world import backend, chat, policy
+from tools.faults import Node, fault_run, problems
+from tools.servers import ISOLATING, gateway, llama
 
 
 def test_a_short_fault_run(needs_llama, needs_valkey):

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from devtools.servers import gateway, valkey
 from partywall.sim.app import SimApp
 from tests.support.processes import eventually, post, serving, write_policy
 from tests.support.scripted import Scripted, use_tools
 from tests.support.world import chat, policy, tenant
+from tools.servers import gateway, valkey
 
 QUOTA = 200
 ONE_TENANT = [tenant("victim")]

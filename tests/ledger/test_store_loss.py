@@ -7,7 +7,6 @@ import time
 
 import pytest
 
-from devtools.faults import Endpoint, Node, Pair
 from partywall.gateway.quota.account import Exhausted
 from partywall.gateway.quota.ledger import Ledger
 from partywall.gateway.quota.store_health import StoreHealth
@@ -16,6 +15,7 @@ from partywall.gateway.store import valkey_epoch, valkey_leases
 from partywall.gateway.store.interface import Balance, Draw, StoreError
 from partywall.gateway.store.leases import LocalLeases
 from partywall.gateway.store.valkey import ValkeyStore
+from tools.faults import Endpoint, Node, Pair
 
 DAY = 86400
 

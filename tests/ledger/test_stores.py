@@ -8,12 +8,12 @@ import pytest
 import trustme
 from valkey import Valkey
 
-from devtools.servers import free_port, valkey
 from partywall.gateway.store import valkey_epoch
 from partywall.gateway.store.interface import Balance, Draw, StoreError
 from partywall.gateway.store.sqlite import SqliteStore
 from partywall.gateway.store.valkey import ValkeyStore
 from tests.support.processes import eventually
+from tools.servers import free_port, valkey
 
 NOW = 1_800_000_000.123456
 

@@ -1,4 +1,4 @@
-"""Real llama.cpp. Only what does not hang on a quiet machine is asserted; the rest is in benchmarks/."""
+"""Real llama.cpp. Only what does not hang on a quiet machine is asserted; the rest is in tools/benchmarks/."""
 
 import json
 
@@ -6,10 +6,10 @@ import anthropic
 import openai
 import pytest
 
-from devtools.fetch import FAST_MODEL, LLAMA_SERVER, WHOLE_MODEL
-from devtools.servers import ISOLATING, free_port, gateway, llama, llama_replicas, running
 from tests.support.processes import eventually, partywall, post, write_policy
 from tests.support.world import backend, chat, policy, tenant
+from tools.fetch import FAST_MODEL, LLAMA_SERVER, WHOLE_MODEL
+from tools.servers import ISOLATING, free_port, gateway, llama, llama_replicas, running
 
 pytestmark = pytest.mark.usefixtures("needs_llama")
 COARSE = ("--alpha", 1e-6, "--resolution", 0.35)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from devtools.servers import free_port, gateway, nginx
 from partywall.net.exchange import JSON
 from partywall.sim.app import SimApp
 from tests.support.processes import partywall, serving, write_policy
 from tests.support.world import CHAT, FAST, chat, policy
+from tools.servers import free_port, gateway, nginx
 
 SHIPPED = (Path(__file__).parents[2] / "deploy/nginx.conf").read_text()
 EXISTING = (Path(__file__).parents[2] / "deploy/nginx-existing.conf").read_text()

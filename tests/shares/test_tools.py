@@ -9,8 +9,6 @@ import subprocess
 
 import pytest
 
-from devtools.servers import PARTYWALL, free_port, gateway, running
-from devtools.standin.cost import step_ms
 from partywall.calibrate.driver import driving
 from partywall.calibrate.proposals import write_into
 from partywall.calibrate.shares import ShareCalibration
@@ -27,6 +25,8 @@ from partywall.wire.words import random_text
 from tests.support.shares import FOLLOWING, SECRET, TICKS, engine, replace_measured_ticks, shares_policy
 from tests.support.virtual import MemoryTransport
 from tests.support.world import EPOCH, chat, plan_of, world
+from tools.servers import PARTYWALL, free_port, gateway, running
+from tools.standin.cost import step_ms
 
 POLICY = """\
 # Ours, with a café.

@@ -11,9 +11,9 @@ import time
 import urllib.error
 import urllib.request
 
-from devtools.servers import PARTYWALL
 from partywall.net.server import Server
 from tests.support.world import CHAT
+from tools.servers import PARTYWALL
 
 KEYS = {"PARTYWALL_VICTIM_KEY": "victim-key", "PARTYWALL_PROBER_KEY": "prober-key", "COLUMNS": "200"}
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from devtools.servers import free_port, gateway
-from devtools.standin.device import Options
-from devtools.standin.launch import MODEL, standin
 from tests.whole_vllm.tap import tapped
+from tools.servers import free_port, gateway
+from tools.standin.device import Options
+from tools.standin.launch import MODEL, standin
 
 POOL_TENANT, SENSITIVE, SPECULATING = "blog", "clinic", "lab"
 TENANTS = [POOL_TENANT, SENSITIVE]

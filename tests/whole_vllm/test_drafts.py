@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from devtools.standin.launch import DRAFTS
 from tests.whole_vllm.stack import POOL_TENANT, SENSITIVE, SPECULATING, metric
+from tools.standin.launch import DRAFTS
 
 ENGINE = {"flags": DRAFTS, "speculation": "private"}
 # The first test also waits for the engines and the canaries.

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from devtools.servers import PARTYWALL, free_port
-from devtools.standin.launch import INVARIANT, standin
 from tests.support.shares import shares_policy
+from tools.servers import PARTYWALL, free_port
+from tools.standin.launch import INVARIANT, standin
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from partywall.cli.options import PolicyFile
 
@@ -12,6 +12,10 @@ def check(
     running: Annotated[
         Path | None, Option(help="The policy in force now: say whether a reload can replace it.")
     ] = None,
+    audit: Annotated[
+        Path | None, Option(metavar="DIR", help="An audit's folder. Exits with 1 if its report contradicts the policy.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Also write one HTML page for a security review.")] = None,
 ) -> None:
     """Validate a policy, and say for each tenant what is closed, bounded or open. Contacts no engine."""
     from rich.console import Console
@@ -22,3 +26,20 @@ def check(
     console, plan = Console(), load_policy(policy)
     print_assessment(console, plan, tenant)
     print_restart_advice(console, plan, load_policy(running) if running else None)
+    if not (audit or out):
+        return
+    import uvloop
+
+    from partywall.gateway.quota.statement import statement_or_reason
+    from partywall.report.files import read_report
+    from partywall.report.review import contradictions, write_review
+    from partywall.report.terminal import say
+
+    report = read_report(audit) if audit else None
+    if report:
+        say(console, f"The audit: {report.summary}")
+    if out:
+        say(console, f"Review: {write_review(out, plan, report, uvloop.run(statement_or_reason(plan)))}")
+    if leaks := contradictions(plan, report):
+        say(console, f"The audit contradicts the policy. It found a leak in: {'; '.join(leaks)}.", "bold red")
+        raise Exit(1)

@@ -4,33 +4,38 @@ import asyncio
 import contextlib
 import os
 import secrets
+import statistics
 import sys
 from pathlib import Path
 
 import msgspec
 from rich.console import Console
+from rich.text import Text
 
 from partywall import throwaway
 from partywall.audit.settings import Settings
+from partywall.audit.verdict import phrases
 from partywall.audit.verdict.findings import Report
 from partywall.calibrate.proposals import as_policy, calibrate_plan
 from partywall.controls.core.plugin import SECRET_VARIABLE
 from partywall.cost.generated import run_workload
 from partywall.errors import UserError
+from partywall.net.clock import now
 from partywall.policy.keys import digest_of
 from partywall.policy.resolve import resolve
 from partywall.policy.schema import Policy
-from partywall.report.compare import print_comparison
-from partywall.report.terminal import say
-from partywall.sim.app import MODEL
+from partywall.report.terminal import say, table, verdict_text
 from partywall.wire.shape import Json
 
 _ISOLATING = ["-np", "2", "--cache-ram", "0", "--no-kv-unified", "--no-cache-idle-slots"]
+_PROMPT_TOKENS, _REPLY_TOKENS, _PACED_TOKENS = 96, 128, 4
 # Coarser than the default, to keep the demo short.
-_RESOLUTION = 0.5
-_CAPS = {"lanes": 1, "max_prompt_kb": 1, "max_tokens": 4, "sensitive_tenants": "shared"}
+_LOAD = Settings(
+    ("batching",), resolution=0.5, prompt_tokens=_PROMPT_TOKENS, output_tokens=2, max_replicas=1, surface=False
+)
+_TIMER_SAMPLES, _TIMER_SECONDS, _STEADY = 40, 0.005, 1.1
+_CAPS = {"lanes": 1, "max_prompt_kb": 1, "max_tokens": _PACED_TOKENS, "sensitive_tenants": "shared"}
 _TENANTS, _SENSITIVE = 30, 3
-_PROMPT_TOKENS, _REPLY_TOKENS = 96, 128
 _SHARES = {"scheduling": {"sensitive_tenants": "shares", "share": "5%"}, "timing": {"pad_to_quantum": "none"}}
 _SIMULATED_TICKS = {
     "hold": "40ms",
@@ -56,29 +61,52 @@ async def _measured_times(rules: Json, backend: Json) -> Json:
     return dict(as_policy(proposals)["serving_isolation_policy"]["timing"])
 
 
-async def _with_shares(engine: list[str], settings: Settings, folder: Path) -> tuple[Report, str]:
-    """An audit of an engine of its own, and what the shares cost an ordinary tenant there."""
-
-    async def reply_seconds(url: str) -> float:
-        prober = throwaway.identities(url, ["prober"])
-        return (await run_workload(prober, 1, 1.0, _PROMPT_TOKENS, _REPLY_TOKENS, {"model": MODEL})).end
-
+async def _shares_audited(stack: contextlib.AsyncExitStack, engine: list[str], folder: Path) -> tuple[str, Report]:
+    """On an engine of its own. Gives the gateway's URL too."""
     os.environ[SECRET_VARIABLE] = secrets.token_hex(16)
-    async with throwaway.server([*engine, "--shares"], "/health") as url:
-        stock = await reply_seconds(url)
-        backend = {"name": "engine", "url": url, "engine": "vllm", "canary_kb": 1, "ticks": _SIMULATED_TICKS}
-        policy = _policy(_SHARES, backend | {"control": url.removeprefix("http://")}, _TENANTS, _SENSITIVE)
-        async with throwaway.gateway(policy) as (front, _):
-            # On shared cores it may find a faint leak, which takes many minutes to size.
-            capped = msgspec.structs.replace(settings, max_replicas=1, max_seconds=90, surface=False)
-            report = await throwaway.audit(Console(quiet=True), front, capped, folder, simulated=True)
-            shared = await reply_seconds(front)
-    cost = f"An ordinary tenant's reply of {_REPLY_TOKENS} tokens took {stock:.2f} s without shares, and {shared:.2f} s"
-    return report, f"{cost} with them: {shared / stock:.2f} times as long."
+    url = await stack.enter_async_context(throwaway.server([*engine, "--shares"], "/health"))
+    backend = {"name": "engine", "url": url, "engine": "vllm", "canary_kb": 1, "ticks": _SIMULATED_TICKS}
+    policy = _policy(_SHARES, backend | {"control": url.removeprefix("http://")}, _TENANTS, _SENSITIVE)
+    front, _ = await stack.enter_async_context(throwaway.gateway(policy))
+    # On shared cores it may find a faint leak, which takes many minutes to size.
+    capped = msgspec.structs.replace(_LOAD, max_seconds=90)
+    return front, await throwaway.audit(Console(quiet=True), front, capped, folder, simulated=True)
+
+
+async def _price(url: str, bare: str, model: str, tokens: int) -> str:
+    """Of a control, for an ordinary tenant's reply. A machine whose timers run late cannot tell."""
+
+    async def seconds(of: str) -> float:
+        prober = throwaway.identities(of, ["prober"])
+        return (await run_workload(prober, 1, 0.5, _PROMPT_TOKENS, tokens, {"model": model})).end
+
+    before, controlled, after = [await seconds(each) for each in (bare, url, bare)]
+    late = []
+    for _ in range(_TIMER_SAMPLES):
+        began = now()
+        await asyncio.sleep(_TIMER_SECONDS)
+        late.append(now() - began - _TIMER_SECONDS)
+    if max(before, after) > _STEADY * min(before, after) or statistics.fmean(late) > _TIMER_SECONDS / 4:
+        return "the machine is too busy to measure it"
+    return f"{controlled / min(before, after):.2f} times"
+
+
+def _print_outcome(console: Console, bare: Report, rows: list[tuple[str, str, Report, str]]) -> None:
+    """Each row has a channel, its control, the audit with that control, and its price."""
+    outcome = table("leak", "bare engine", "control", "with the control", "a reply's time")
+    for channel, control, report, price in rows:
+        before, after = (next(each for each in one.channels if each.name == channel) for one in (bare, report))
+        found = Text.assemble(verdict_text(before.verdict), f", {before.bits.estimate:.2f} bit")
+        closed = Text.assemble(verdict_text(after.verdict), f", < {phrases.rounded_up(after.bits.upper)} bit")
+        outcome.add_row(channel, found, control, closed, price)
+    for channel, *_ in rows:
+        say(console, f"The leak `{channel}` tells a co-tenant {phrases.TOPICS[channel]}.")
+    console.print()
+    console.print(outcome)
 
 
 async def run_demo(out: Path, model: Path | None, llama_server: str) -> None:
-    console, reports = Console(), {}
+    console = Console()
     if model and not model.is_file():
         raise UserError(f"there is no model at {model}")
     engine = (
@@ -86,50 +114,43 @@ async def run_demo(out: Path, model: Path | None, llama_server: str) -> None:
         if model
         else [sys.executable, "-P", "-m", "partywall.sim"]
     )
-    settings = Settings(("cache", "batching"), resolution=_RESOLUTION, prompt_tokens=_PROMPT_TOKENS, output_tokens=2)
 
-    batching, cost = msgspec.structs.replace(settings, channels=("batching",)), ""
-
-    def show(label: str, report: Report) -> None:
-        reports[label] = report
-        for finding in report.channels:
-            say(console, f"{finding.name}: {finding.summary}", indent=3)
-
-    async def audit(label: str, story: str, url: str, settings: Settings) -> None:
+    async def audit(label: str, story: str, url: str, settings: Settings) -> Report:
         say(console, story, "bold")
-        show(label, await throwaway.audit(console, url, settings, out / label, simulated=not model))
+        return await throwaway.audit(console, url, settings, out / label, simulated=not model)
 
     say(console, "Engine: llama.cpp." if model else "Engine: SIMULATED. For a real one, pass --llama-cpp MODEL.gguf.")
     async with contextlib.AsyncExitStack() as stack:
         # The last audit is the longest, and mostly waits. So it starts first.
-        if shares := None if model else asyncio.create_task(_with_shares(engine, batching, out / "shares")):
+        if shares := None if model else asyncio.create_task(_shares_audited(stack, engine, out / "shares")):
             stack.callback(shares.cancel)
         url = await stack.enter_async_context(throwaway.server(engine, "/health"))
-        await audit("bare", "1. The engine by itself.", url, settings)
+        both = msgspec.structs.replace(_LOAD, channels=("cache", "batching"))
+        bare = await audit("bare", "1. Auditing the engine by itself.", url, both)
         if model:
             await stack.aclose()
             url = await stack.enter_async_context(throwaway.server([*engine, *_ISOLATING], "/health"))
         backend: Json = {"name": "engine", "url": url, "engine": "llama.cpp" if model else "vllm", "canary_kb": 2}
-        async with throwaway.gateway(_policy({}, backend, 2 if model else _TENANTS)) as (front, _):
-            await audit("partitioned", "2. Behind the gateway, with a cache partition per tenant.", front, settings)
-
+        front, _ = await stack.enter_async_context(throwaway.gateway(_policy({}, backend, 2 if model else _TENANTS)))
+        story, cache = (
+            "2. Auditing it with a cache for each tenant.",
+            msgspec.structs.replace(_LOAD, channels=("cache",)),
+        )
+        partitioned = await audit("partitioned", story, front, cache)
         if shares:
-            say(
-                console,
-                f"3. With 5% of the engine for each of {_SENSITIVE} sensitive tenants among {_TENANTS}.",
-                "bold",
-            )
-            report, cost = await shares
-            show("shares", report)
+            story = f"3. Auditing it with 5% of the engine for each of {_SENSITIVE} sensitive tenants among {_TENANTS}."
+            say(console, story, "bold")
+            control, tokens, (hiding, hidden) = "shares", _REPLY_TOKENS, await shares
         else:
             timing: Json = {"pad_to_quantum": "all_requests", "quantum": "4ms", "round_frames": 1, "bytes_per_token": 5}
             rules = {"scheduling": _CAPS, "timing": timing}
             timing |= await _measured_times(rules, backend)
-            async with throwaway.gateway(_policy(rules, backend, sensitive=1)) as (paced, _):
-                await audit("paced", "3. With every tenant paced as well.", paced, batching)
-    console.print()
-    print_comparison(console, reports)
-    say(console, "An audit cannot see behind a URL. In this demo each URL leads to one engine, which both keys use.")
-    say(console, f"Reports: {out}/{{{','.join(reports)}}}/report.html")
-    if cost:
-        say(console, cost, "bold")
+            hiding, _ = await stack.enter_async_context(throwaway.gateway(_policy(rules, backend, sensitive=1)))
+            control, tokens = "pacing", _PACED_TOKENS
+            hidden = await audit("paced", "3. Auditing it with every tenant paced as well.", hiding, _LOAD)
+        # Only now, when nothing else runs.
+        prices = [await _price(each, url, bare.run.model or "", tokens) for each in (front, hiding)]
+    say(console, f"The reports are in {out}. The demo is coarse: a real audit rules out more, and takes longer.")
+    _print_outcome(
+        console, bare, [("cache", "partition", partitioned, prices[0]), ("batching", control, hidden, prices[1])]
+    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from partywall.errors import UserError
 from partywall.gateway.quota.terms import leakage_basis, overrun_account, tenant_accounts
 from partywall.gateway.store.choice import store_for
+from partywall.gateway.store.interface import StoreError
 from partywall.policy.plan import Plan
 
 
@@ -51,3 +52,10 @@ async def statement(plan: Plan, holder: str | None, reset: bool) -> list[Stateme
             StatementLine(name, kind, (drawn - ahead) / scale, ahead / scale, terms.limit / scale, basis, left)
         )
     return sorted(entries, key=lambda entry: -entry.used / max(entry.limit, 1e-9))
+
+
+async def statement_or_reason(plan: Plan) -> list[StatementLine] | str:
+    try:
+        return await statement(plan, None, reset=False)
+    except (UserError, StoreError) as error:
+        return str(error)

@@ -1,8 +1,8 @@
 """One request, from its body to its settlement: admit it, queue it, route it, run it, and settle."""
 
 import asyncio
-import hmac
 import contextlib
+import hmac
 from collections import Counter
 from dataclasses import replace
 

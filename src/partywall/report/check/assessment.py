@@ -17,6 +17,10 @@ class Assessment:
     terms: dict[str, str]
     warnings: list[str]
 
+    @property
+    def states(self) -> tuple[Openness, ...]:
+        return tuple(self.channels.values())
+
 
 def assess(plan: Plan) -> list[Assessment]:
     neighbours = {backend: Neighbours(backend, len(plan.tenants) > 1) for backend in plan.backends}

@@ -1,0 +1,51 @@
+"""The default audit, as a user runs it: `python -m tools.benchmarks.audit [CASE...]`."""
+
+import json
+import os
+import secrets
+import subprocess
+
+from partywall.net.clock import now
+from tools.benchmarks.fleet import calibrated, engine
+from tools.benchmarks.harness import OUT, audit, key_of, main, vllm
+from tools.benchmarks.headline import POOL, SENSITIVE, served
+from tools.benchmarks.shares import with_shares
+from tools.servers import PARTYWALL, free_port
+
+
+def by_default(label, url, *flags):
+    keys = {"PARTYWALL_VICTIM_KEY": key_of(SENSITIVE[0]), "PARTYWALL_PROBER_KEY": key_of(POOL[0])}
+    folder, began = OUT / label.replace(" ", "-"), now()
+    command = [*PARTYWALL, "audit", url, "--out", folder, *flags]
+    printed = subprocess.run(command, env=os.environ | keys, stdout=subprocess.PIPE, text=True).stdout
+    verdict = json.loads((folder / "report.json").read_text())["verdict"]
+    print(f"{printed}\n| {label} | {verdict} | {now() - began:.0f} s | {len(printed.splitlines())} lines |", flush=True)
+
+
+def bare():
+    with engine() as server:
+        by_default("bare stand-in", server.url)
+
+
+def shares():
+    control = f"127.0.0.1:{free_port()}"
+    with engine(control) as server, calibrated(server, control) as path, served(path) as front:
+        by_default("stand-in with shares", front.url)
+
+
+def bare_vllm():
+    with vllm(layers=1) as server:
+        by_default("bare vLLM", server.url)
+
+
+def numerics():
+    """On real vLLM, with the victim in a share and the prober in the pool."""
+    for batches in ("together", "auto"):
+        rules = {"scheduling": {"batches": batches}}
+        with with_shares({"victim": "25%"}, ["prober"], layers=1, rules=rules) as front:
+            audit(f"vLLM with shares, batches {batches}", front.url, "numerics", "--max-replicas", 1, "--no-surface")
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("PARTYWALL_SECRET", secrets.token_hex(16))
+    main([bare, shares, bare_vllm, numerics])
