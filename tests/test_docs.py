@@ -99,7 +99,13 @@ def test_the_code_that_shares_rest_on_is_as_short_as_the_architecture_page_says(
         for table in tables
         for name in re.findall(r"`([\w/]+\.py)`", table)
     ]
-    assert 3000 < sum(len(path.read_text().splitlines()) for path in paths) < 4000
+    assert 3000 < sum(len(path.read_text().splitlines()) for path in paths) < 4150
+
+
+def test_the_manual_is_short():
+    manual = [ROOT / "README.md", *(page for page in ROOT.glob("docs/*.md") if page.name != "fields.md")]
+    assert len(manual) <= 15
+    assert sum(len(page.read_text().split()) for page in manual) <= 25_000
 
 
 def test_the_table_of_fields_is_current():

@@ -3,7 +3,7 @@
     python -m tools.faults --seed 1 --faults 25
 
 The seed fixes the faults, their order and the pauses; the processes' own timing still varies.
-It exits with 1 if a token is reused across tenants, or if more is admitted than docs/stores.md allows.
+It exits with 1 if a token is reused across tenants, or if more is admitted than docs/operations.md allows.
 """
 
 import argparse

@@ -8,8 +8,8 @@ HEAD = """# Fields
 
 The gateway rebuilds every request and reply, and each field has a decision. This page is drawn from the code by
 `python -m tools.field_table`. The fields come from the types of the `openai` and `anthropic` SDKs and from the
-request models of vLLM, SGLang and llama.cpp. [The gateway](requests.md#fields) says what becomes of any other, what a
-*feature* needs, and how a policy changes a decision. No policy can pass a field marked *owned*.
+request models of vLLM, SGLang and llama.cpp. [The gateway](gateway.md#requests) says what becomes of any other, and
+what a *feature* needs. A [policy](policy.md) can change a decision, but cannot pass a field marked *owned*.
 
 A dotted path reaches into objects and through lists. `type=x` is an object of that type, and `*` is any text. A refused
 field is dropped if its value asks for nothing, such as `false` or `[]`.
@@ -26,6 +26,8 @@ def decisions(shape, passed):
     for path, decision in fields_of(shape):
         if isinstance(decision, (Dropped, Refused)):
             verb = type(decision).__name__ + (", owned" if decision.owned and passed == OWN_REPLY else "")
+            if isinstance(decision, Refused) and decision.if_shared:
+                verb += ", unless the engine is the tenant's own"
             yield path, verb, decision.reason.partition(";")[0]
         elif isinstance(decision, Kinds):
             for kind, feature in decision.passed.items():

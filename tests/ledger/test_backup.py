@@ -1,4 +1,4 @@
-"""Backing up and restoring the SQLite store, as docs/stores.md describes it."""
+"""Backing up and restoring the SQLite store, as docs/operations.md describes it."""
 
 import shutil
 
