@@ -45,12 +45,22 @@ def secret(monkeypatch):
     monkeypatch.setenv("PARTYWALL_SECRET", SECRET.decode())
 
 
+def measured(parts):
+    return list(media_in(chat(parts)))
+
+
 def test_an_image_is_measured_wherever_an_engine_would_find_it():
     url, source = f"data:image/png;base64,{png(2000, 1500)}", {"type": "base64", "data": png(2000, 1500)}
     parts = [{"image_url": url}, {"type": "text", "image_url": {"url": url}}, {"content": [{"source": source}]}]
-    assert [each.megapixels for each in media_in(parts)] == [3] * 3
+    assert [each.megapixels for each in measured(parts)] == [3] * 3
     others = [{"image_url": "data:image/png;base64,AAAA"}, {"image_url": "https://a.test/b"}, {"video_url": url}]
-    assert [each.megapixels for each in media_in(others)] == [None] * 3
+    assert [each.megapixels for each in measured(others)] == [None] * 3
+    tiny = f"data:;base64,{png(1, 1)}"
+    assert [each.megapixels for each in measured([{"source": source | {"type": None, "url": tiny}}])] == [1e-6, 3]
+    assert measured([{"image_url": f"data:;base64,{png(3000, 1)}"}])[0].megapixels == 3
+    assert measured([{"type": "tool_use", "input": {"image_url": url}}]) == []
+    gif = base64.b64encode(b"GIF89a\xff\xff\xff\xff\0\0\0!\xf9\4\x08\0\0\0\0,\0\0\0\0\xff\xff\xff\xff\0\2\0;").decode()
+    assert measured([{"image_url": f"data:;base64,{gif}"}])[0].megapixels is None
 
 
 @pytest.mark.parametrize("who", ["victim", "prober"])
@@ -58,6 +68,8 @@ async def test_images_are_served_under_shares_up_to_the_size_that_was_timed(who)
     sound = with_part({"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}})
     async with world(shares_policy(ticks=SEES), main=engine()) as w:
         replies = [await w.send(who, body) for body in (picture(1000, 1000), picture(1100, 1000), sound)]
+        untyped = with_part({"source": {"data": png(1100, 1000)}})
+        assert (await w.send(who, untyped, MESSAGES)).status == 413
     assert [reply.status for reply in replies] == [200, 413, 400]
     assert "1.1 megapixels" in replies[1].json["error"]["message"] and len(w.received()) == 1
     async with world(shares_policy(), main=engine()) as w:
@@ -104,7 +116,7 @@ def test_a_mistake_that_llama_cpp_reports_with_a_500_is_told_to_its_sender():
 
     told = refusal("Failed to parse tool call arguments as JSON: [json.exception.parse_error.101] parse error")
     assert (told.status, "tool call arguments" in told.message) == (400, True)
-    assert refusal("failed to decode, ret = -3").status == 502
+    assert refusal("Invalid input batch.").status == 502
 
 
 async def test_one_tenants_failing_requests_move_nobody_else():
@@ -122,6 +134,9 @@ async def test_new_fields_and_types_reach_an_engine_that_is_the_tenants_own(is_d
         assert (await w.send(who, with_part({"type": "hologram", "frames": 2}))).status == (
             200 if is_dedicated else 400
         )
+        assert (await w.send(who, chat(tools=5))).status == 400
+        assert (await w.send(who, chat(n="x", n_probs=5), MESSAGES)).status == 200
+        assert not {"n", "n_probs"} & w.received(name)[-1].keys()
         assert (await w.send(who, chat(Max_Tokens=9999, cache_salt="mine"))).status == 200
         for unsafe in (chat(max_tokens="9999"), with_part({"type": "hologram", "from": "http://a.test/b"})):
             assert (await w.send(who, unsafe)).status == 400

@@ -193,7 +193,8 @@ async def test_a_token_need_not_name_the_only_key(issuer):
         ("org.id", {"org": {"id": ["staff", "victim", {}]}}, 200),
         ("groups", {"groups": ["staff", "/teams/clinic"]}, 200),
         ("groups", {"groups": ["victim", "/teams/clinic"]}, 200),
-        ("groups", {"groups": ["victim", "prober"]}, 403),
+        ("groups", {"groups": ["victim"]}, 403),
+        ("org.id", {"org": {"id": ["victim", "prober"]}}, 403),
         ("groups", {"groups": ["staff"]}, 403),
         ("org.id", {"org": [{"id": "victim"}]}, 403),
         ("org.id", {"org": "victim"}, 403),
@@ -204,7 +205,9 @@ async def test_a_token_need_not_name_the_only_key(issuer):
     ],
 )
 async def test_nested_claims(issuer, path, claims, status):
-    async with world(identity(tenant_claim=path, user_claim="who.id", groups={"/teams/clinic": "victim"})) as w:
+    async with world(
+        identity(tenant_claim=path, user_claim="who.id", groups={"/teams/clinic": "victim"} if path == "groups" else {})
+    ) as w:
         credential = token(who={"id": "ann"}, **claims)
         assert (await ask(w, credential))[0] == status
         assert w.runtime.context.identifier.identify({"x-api-key": credential}).user == "user:ann"

@@ -49,6 +49,9 @@ async def driving(plan: BackendPlan, transport: Transport, rng: random.Random, d
     try:
         engine.models = await list_models(engine)
         await inspect(engine, engine.models)
+        if plan.has_shares:
+            # vLLM lists its adapters last, and a pass with an adapter is the slower one.
+            engine.first_model = [*engine.models.values()][-1]
         yield Driver(plan, engine, rng, dense)
     except (ControlError, Refusal, NetworkError, Misfit) as error:
         raise UserError(f"the backend {plan.name}: {error}") from None

@@ -13,11 +13,12 @@ from partywall.calibrate.share_load import Load, MarkedReply
 from partywall.calibrate.step_fit import Timed
 from partywall.controls.shares.core.step_cost import StepCost
 from partywall.gateway.refusal import Refusal
+from partywall.wire.media import WIDEST_ASPECT
 from partywall.wire.shape import Json
 
 _USUAL_MEGAPIXELS, _FEWEST_MEGAPIXELS = 2.1, 0.1
 # A model that cuts an image into tiles makes more of them for some shapes.
-_ASPECTS, _TRIES, _MARGIN = (1, 3), 3, 1.25
+_ASPECTS, _TRIES, _MARGIN = (1, WIDEST_ASPECT), 3, 1.25
 StepsOf = Callable[[Awaitable[object]], Awaitable[list[Timed]]]
 
 

@@ -190,7 +190,7 @@ class Jwt(Section):
     """A claim's name, or a dotted path into nested claims. So is `user_claim`."""
     user_claim: str = "sub"
     groups: dict[str, str] = {}
-    """The tenant for each value of `tenant_claim` that is not a tenant's own name."""
+    """The tenant for each group. If it is set, only these groups count in a claim that is a list."""
     ca_file: str | None = None
 
     @property

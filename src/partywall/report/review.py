@@ -40,11 +40,11 @@ def measured(report: Report | None) -> dict[str, Measured]:
 
 
 def contradictions(plan: Plan, report: Report | None) -> list[str]:
-    """The channels in which the audit found a leak, although the policy leaves them open for no sensitive tenant."""
+    """The channels in which the audit found a leak, although the policy claims them for a sensitive tenant."""
     tenants = [each for each in assess(plan) if each.tenant.sensitive] or assess(plan)
     found = measured(report)
     return [
-        name for name in CHANNELS if found[name].leaks and all(each.channels[name][0] != "open" for each in tenants)
+        name for name in CHANNELS if found[name].leaks and any(each.channels[name][0] != "open" for each in tenants)
     ]
 
 

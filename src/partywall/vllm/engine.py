@@ -92,7 +92,7 @@ class StockEngine:
                 self.retired.append(self.shares.pop(name))
         for name, part in parts.items():
             share = self.shares.get(name) or self.shares.setdefault(name, added[name])
-            missing = part.blocks - share.blocks
+            missing, share.most_tokens = part.blocks - share.blocks, part.tokens
             share.take_blocks(spare[:missing])
             del spare[:missing]
             speculates = name == POOL or bool(table and table.shares[name].speculates)

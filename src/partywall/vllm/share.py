@@ -20,7 +20,7 @@ class StockShare:
         self._context, self._drafts = stock.max_model_len, stock.num_spec_tokens
         self._least_chunk = internals.least_chunk(stock)
         self.blocks: int = self._pool.get_num_free_blocks()
-        self.largest, self._least = 0, 1
+        self.largest, self.most_tokens, self._least = 0, 0, 1
         is_asynchronous = stock.vllm_config.scheduler_config.async_scheduling
         self._drafts_for_grammars = internals.KEEPS_DRAFTS_BY_REQUEST or not is_asynchronous
         self._encoder_budget = stock.max_num_encoder_input_tokens
@@ -66,7 +66,10 @@ class StockShare:
         return not request.structured_output_request or bool(request.structured_output_request.is_grammar_ready)
 
     def size(self, request: Any) -> int:
-        return int(request.num_tokens)
+        """A model that reads each image in one chunk could never read one that is longer than a pass."""
+        lengths = (image.mm_position.length + self._least for image in request.mm_features)
+        is_stuck = self.stock.scheduler_config.disable_chunked_mm_input and max(lengths, default=0) > self.most_tokens
+        return self.largest if is_stuck else int(request.num_tokens)
 
     def add(self, request: Any) -> None:
         self.stock.add_request(request)

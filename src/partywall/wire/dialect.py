@@ -41,6 +41,7 @@ class Dialect:
     path: ClassVar[str]
     id_prefix: ClassVar[str] = ""
     prompt_field: ClassVar[str]
+    other_prompt_field: ClassVar[str] = ""
     limit_field: ClassVar[str | None] = None
     """The cap on output tokens; None where nothing is generated."""
     request_shape: ClassVar[Json]
@@ -57,7 +58,7 @@ class Dialect:
         if None in body.values():
             body = {name: value for name, value in body.items() if value is not None}
         request = rebuild(body, shape, notes)
-        if self.prompt_field and request.get(self.prompt_field, request.get("messages")) in (None, []):
+        if self.prompt_field and request.get(self.prompt_field, request.get(self.other_prompt_field)) in (None, []):
             raise ShapeError("is required", self.prompt_field)
         return request
 

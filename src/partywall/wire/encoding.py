@@ -10,7 +10,7 @@ from partywall.wire.shape import Json, ShapeError, encode
 class Embeddings(Dialect):
     name = "embeddings"
     path = "/v1/embeddings"
-    prompt_field = "input"
+    prompt_field, other_prompt_field = "input", "messages"
     request_shape, reply_shape = fields.EMBEDDINGS_REQUEST, fields.EMBEDDINGS_REPLY
 
     def size(self, request: Json) -> int:

@@ -14,6 +14,7 @@ from partywall.wire.shape import ANY, Dropped, Json, Refused, Shape, Unknown, Us
 
 _PASSED = Using("custom", ANY)
 _DROPPED = Dropped("is dropped by the gateway's policy", named=True)
+_OF_ANOTHER_ROUTE = Dropped("belongs to another route", named=True)
 _REFUSED = Refused("is refused by the gateway's policy", harmless=())
 
 
@@ -53,6 +54,9 @@ def reason_not_to_pass(path: str) -> str | None:
 @lru_cache(maxsize=1024)
 def request_shape(dialect: Dialect, rules: FieldRules) -> Json:
     shape = dialect.request_shape
+    if rules.unknown == "pass":
+        # A name that another route knows is not new, and an engine may give it that meaning on any route.
+        shape = {name: _OF_ANOTHER_ROUTE for name in _decisions() if "." not in name} | shape
     for path in rules.passed:
         # One that some route passes has a meaning there, and an engine may give it that meaning on any route.
         if not reason_not_to_pass(path) and not any(map(_is_passed, _decisions().get(path.casefold(), []))):

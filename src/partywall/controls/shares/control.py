@@ -161,7 +161,7 @@ def _count_images(admission: Admission, ticks: Ticks) -> float:
             ("media",), "is refused under shares until `partywall calibrate` has timed this model's images"
         )
     if any(each.megapixels is None for each in admission.media):
-        admission.refuse(("media",), "must be an inline PNG, JPEG, WebP or GIF under shares, which price only those")
+        admission.refuse(("media",), "must be an inline PNG, JPEG or WebP under shares, which price only those")
     if largest := max((each.megapixels or 0 for each in admission.media if (each.megapixels or 0) > most), default=0):
         message = f"an image has {largest:.1f} megapixels, and this engine takes at most {most:g}; scale it down"
         raise Refusal(413, "request_too_large", message)

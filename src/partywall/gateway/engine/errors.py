@@ -12,8 +12,8 @@ _SALT_LIKE = re.compile(r"[0-9a-f]{12,}")
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|prompt is too long", re.IGNORECASE)
 # llama.cpp reports with a 500 whatever fails while it reads a request or fills in its template.
 _IN_THE_REQUEST = re.compile(
-    r"input is not supported|Failed to parse (tool|messages|grammar)|json\.exception|Jinja|raise_exception|"
-    r"requires --jinja|JSON schema (conversion|error)|^(Missing|Unsupported|Invalid|Expected|Cannot (have|use)) "
+    r"^(image|audio|video) input is not supported|^Failed to parse (tool|messages)|^\[json\.exception\.|"
+    r"Jinja Exception|requires --jinja flag|^JSON schema conversion failed|^Cannot have 2 or more assistant messages"
 )
 _WORD = re.compile(r"[A-Za-z_]{1,64}")
 

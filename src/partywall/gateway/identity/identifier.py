@@ -123,10 +123,10 @@ class Identifier:
         raise _refused(_NOT_VALID)
 
     def _tenant_in(self, claim: object, groups: dict[str, str]) -> object:
-        """A list of groups must name exactly one tenant."""
-        names = {
-            groups.get(name, name) for name in (claim if isinstance(claim, list) else [claim]) if type(name) is str
-        }
+        """A list must name exactly one tenant. With `groups`, a group that is only named like a tenant names none."""
+        names = {groups.get(claim, claim)} if type(claim) is str else set()
+        if isinstance(claim, list):
+            names = {groups.get(name, "") if groups else name for name in claim if type(name) is str}
         return known[0] if len(known := [name for name in names if name in self.tenants]) == 1 else None
 
 

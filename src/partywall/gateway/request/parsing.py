@@ -34,7 +34,8 @@ class Parsed(Struct, frozen=True):
     """The first few unknown fields, in characters that suit a header, a log and a metric."""
     conversation: bytes
     """A digest of what stays the same from turn to turn."""
-    media: list[Medium]
+    media: list[Medium] = []
+    """Measured in the child process, since a small file can be slow to open."""
     bulky_fields: tuple[str, ...] = ()
     """Left out of `request`, and in the ticket's `bulk`."""
 
@@ -52,7 +53,9 @@ async def parse(
     if coding and len(body) <= ALWAYS_LIGHT_BYTES and (plain := decompress(body, coding, min(limit, LIGHT_BYTES))):
         body, coding = plain, ""
     if not coding and is_light(body):
-        return rebuilt(body, dialect, tenant.field_rules), b""
+        parsed = rebuilt(body, dialect, tenant.field_rules)
+        if not parsed.features.keys() & {"media", "inline_data"}:
+            return parsed, b""
     try:
         return await offloader.run(tenant.name, rebuilt_in_bulk, body, coding, limit, dialect, tenant.field_rules)
     except OffloadError:
@@ -69,12 +72,8 @@ def rebuilt(body: bytes, dialect: Dialect, rules: FieldRules) -> Parsed:
     if len(request.get("model", "")) > _LONGEST_MODEL_NAME:
         raise invalid("model", "is too long")
     dropped = [plain_name(path) for path in notes.dropped[:_MOST_NAMED]]
-    media = list(islice(media_in(request), _MOST_MEDIA + 1)) if "media" in notes.features else []
-    if len(media) > _MOST_MEDIA or any((each.megapixels or 0) > MOST_MEGAPIXELS for each in media):
-        limits = f"{_MOST_MEDIA} images or other media, each of at most {MOST_MEGAPIXELS} megapixels"
-        raise Refusal(413, "request_too_large", f"a request may hold {limits}")
     size, choices = dialect.size(request), dialect.choices(request)
-    return Parsed(request, notes.features, size, choices, dropped, conversation_of(dialect, request), media)
+    return Parsed(request, notes.features, size, choices, dropped, conversation_of(dialect, request))
 
 
 def rebuilt_in_bulk(body: bytes, coding: str, limit: int, dialect: Dialect, rules: FieldRules) -> tuple[Parsed, bytes]:
@@ -82,6 +81,12 @@ def rebuilt_in_bulk(body: bytes, coding: str, limit: int, dialect: Dialect, rule
     if plain is None:
         raise Refusal(413, "request_too_large", f"the decoded body is larger than {limit} bytes; see max_prompt_kb")
     parsed = rebuilt(plain, dialect, rules)
+    parsed = replace(parsed, media=list(islice(media_in(parsed.request), _MOST_MEDIA + 1)))
+    if parsed.media:
+        parsed.features.setdefault("media", "source")
+    if len(parsed.media) > _MOST_MEDIA or any((each.megapixels or 0) > MOST_MEGAPIXELS for each in parsed.media):
+        limits = f"{_MOST_MEDIA} images or other media, each of at most {MOST_MEGAPIXELS} megapixels"
+        raise Refusal(413, "request_too_large", f"a request may hold {limits}")
     # The gateway reads and writes only numbers and short values, which therefore stay in the request.
     names = [name for name, value in parsed.request.items() if type(value) not in (int, float, bool)]
     bulky = {name: parsed.request[name] for name in names if len(encode(parsed.request[name])) > _BULKY_FIELD_BYTES}

@@ -29,7 +29,8 @@ _REFUSALS = each(_RUN_BY_THE_SERVER, SERVER_SIDE) | each(
 _TEXT: Json = {"text": str, "citations": HINT, "cache_control": PARTITION, "parsed_output": ECHOED}
 _SOURCE: Json = {
     "type": Kinds({"base64": "media", "url": "remote_media", "text": None, "content": None}, {"file": UPLOADED.reason}),
-    **each("media_type data", str),
+    "media_type": str,
+    "data": Using("inline_data", str),
     "url": MEDIA_URL,
     "file_id": UPLOADED,
 }
