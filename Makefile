@@ -13,7 +13,7 @@ demo-llama: tools
 # The tests start hundreds of processes, which would each compile the source where Python may not keep bytecode.
 test: tools
 	$(BIN)/python -m compileall -q src tools
-	$(BIN)/pytest -n 4 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist worksteal
 
 test-deploy: tools
 	$(BIN)/python -m tools.fetch --deploy

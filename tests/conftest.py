@@ -1,3 +1,4 @@
+import gc
 import inspect
 import logging
 import os
@@ -11,6 +12,8 @@ from tests.support.processes import serving
 from tests.support.virtual import run
 from tools.fetch import FAST_MODEL, HELM, LLAMA_SERVER, NGINX, VALKEY_SERVER, WHOLE_MODEL
 
+# Virtual time makes many short-lived objects, and looking for cycles among them took a tenth of the run.
+gc.set_threshold(50_000, 20, 20)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -49,7 +49,7 @@ def bearer(key=KEY, algorithm="ES256", kid="1", **changes):
         (bearer(aud="other"), 401),
         (bearer(iss="other"), 401),
         (bearer(tenant="nobody"), 403),
-        (bearer(tenant=["victim"]), 403),
+        (bearer(tenant=["victim", "prober"]), 403),
         ({"x-partywall-tenant": "victim", "x-partywall-proof": PROOF}, 200),
         ({"x-partywall-tenant": "victim"}, 401),
         ({"x-partywall-tenant": "victim", "x-partywall-proof": "guess", "x-api-key": "prober-key"}, 401),

@@ -18,7 +18,7 @@ LLAMA = {"engine": "llama.cpp"}
 
 def audit_cache(url, folder, *flags, **bodies):
     env = {f"PARTYWALL_{role.upper()}_BODY": json.dumps(body) for role, body in bodies.items()}
-    flags = ("--no-screens", "--no-sizing", *flags)
+    flags = ("--no-screens", "--no-sizing", "--max-replicas", 4, *flags)
     done = partywall("audit", url, "--channels", "cache", "--prompt-tokens", 96, "--out", folder, *flags, env=env)
     assert done.returncode != 2, done.stderr
     return done.returncode, json.loads((folder / "report.json").read_text())["channels"][0]

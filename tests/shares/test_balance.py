@@ -164,9 +164,13 @@ def failing_on_a_word(app):
     return server
 
 
-@pytest.mark.parametrize("sensitive", [True, False], ids=["sealed", "leaky twin"])
-async def test_a_sensitive_tenants_failure_moves_nobody_elses_conversation(sensitive):
-    tenants = [tenant("victim", sensitive=sensitive, backends=["a"]), tenant("prober")]
+@pytest.mark.parametrize("sealed", [True, False], ids=["sealed", "leaky twin"])
+async def test_a_tenants_failure_moves_nobody_elses_conversation(sealed, monkeypatch):
+    if not sealed:
+        monkeypatch.setattr(
+            "partywall.gateway.engine.engine.Engine.is_suspect_for", lambda self, _: bool(self.failed_for)
+        )
+    tenants = [tenant("victim", backends=["a"]), tenant("prober")]
     rules = {"scheduling": {"sensitive_tenants": "shared"}}
     document = fleet(["a", "b"]) | {"serving_isolation_policy": rules, "tenants": tenants}
     async with world(document, a=failing_on_a_word(SimApp())) as w:
@@ -175,7 +179,7 @@ async def test_a_sensitive_tenants_failure_moves_nobody_elses_conversation(sensi
         text, before = w.received("a")[0]["messages"][0]["content"], counts(w)["b"]
         await w.send("victim", chat("BOOM"))
         await w.send("prober", chat(text))
-        assert (counts(w)["b"] == before) == sensitive
+        assert (counts(w)["b"] == before) == sealed
 
 
 async def test_an_engine_is_tried_in_the_slot_of_the_tenant_whose_request_failed():

@@ -28,7 +28,9 @@ def with_openai(url, turns):
     """Gives the reply's first token in seconds, its text, and the part of the prompt that was cached."""
     with openai.OpenAI(base_url=f"{url}/v1", api_key=key_of("agent"), max_retries=0) as client:
         began, first, text, options = time.monotonic(), None, "", {"stream_options": {"include_usage": True}}
-        for chunk in client.chat.completions.create(model=MODEL, messages=turns, max_tokens=REPLY_TOKENS, stream=True, **options):
+        for chunk in client.chat.completions.create(
+            model=MODEL, messages=turns, max_tokens=REPLY_TOKENS, stream=True, **options
+        ):
             if chunk.choices and (piece := chunk.choices[0].delta.content):
                 first, text = first or time.monotonic() - began, text + piece
     return first, text, chunk.usage.prompt_tokens_details.cached_tokens / chunk.usage.prompt_tokens
@@ -42,7 +44,11 @@ def with_anthropic(url, turns):
                 first = first or time.monotonic() - began
             reply = stream.get_final_message()
     cached = reply.usage.cache_read_input_tokens or 0
-    return first, reply.content[0].text, cached / (cached + reply.usage.input_tokens + (reply.usage.cache_creation_input_tokens or 0))
+    return (
+        first,
+        reply.content[0].text,
+        cached / (cached + reply.usage.input_tokens + (reply.usage.cache_creation_input_tokens or 0)),
+    )
 
 
 def session(ask, _):
@@ -60,14 +66,20 @@ def main():
     with engine(control) as server:
         with calibrated(server, control) as path:
             options = {"control": control, "canary_kb": 2, "ticks": ticks_in(path), "tenants": tenants}
-        with policy_file(server, "vllm", SHARES | COUNTERS | {"metering": {}}, **options) as path, served(path) as front:
+        with (
+            policy_file(server, "vllm", SHARES | COUNTERS | {"metering": {}}, **options) as path,
+            served(path) as front,
+        ):
             print("| SDK | First turn | Follow-ups: median | Slowest | Least cached |")
             for ask in (with_openai, with_anthropic):
                 with ThreadPoolExecutor(SESSIONS) as threads:
                     runs = list(threads.map(partial(session, partial(ask, front.url)), range(SESSIONS)))
                 firsts, cached = zip(*(turn for run in runs for turn in run[1:]), strict=True)
                 times = statistics.median(run[0][0] for run in runs), statistics.median(firsts), max(firsts)
-                print(f"| {ask.__name__} | {' | '.join(f'{each:.2f} s' for each in times)} | {min(cached):.0%} |", flush=True)
+                print(
+                    f"| {ask.__name__} | {' | '.join(f'{each:.2f} s' for each in times)} | {min(cached):.0%} |",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

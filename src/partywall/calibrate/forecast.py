@@ -62,9 +62,10 @@ def forecast(plan: BackendPlan) -> Forecast:
             # The frames begin at the earliest deadline, half a quantum late on average, even if no token is ready.
             origin = ticks.allowance_for(_BYTES_PER_TOKEN * prompt) + 2 * table.shortest_step / 1e6
             origin += sum(ticks.holds) + timing.quantum / 2
-            frames = math.ceil((sensitive.whole - origin) / timing.quantum) + 1
+            origin += plan.verdict_seconds(_BYTES_PER_TOKEN * prompt, room)
+            frames = max(0, math.ceil((sensitive.whole - origin) / timing.quantum)) + 1
             rounded = timing.round_frames * math.ceil(frames / timing.round_frames)
-            sensitive = Wait(sensitive.first + timing.quantum / 2, origin + (rounded - 1) * timing.quantum)
+            sensitive = Wait(max(origin, sensitive.first + timing.quantum / 2), origin + (rounded - 1) * timing.quantum)
     added, problem = sum(ticks.holds) + ticks.allowance, None
     if added > max(_LONGEST_ADDED_WAIT, stock.whole / 2):
         problem = (

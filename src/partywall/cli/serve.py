@@ -18,7 +18,7 @@ def serve(
     workers: Annotated[int, Option(min=1, max=256, help="Each has the next admin port.")] = 1,
     drain_seconds: Annotated[float, Option(min=0, help="How long replies may go on after SIGTERM.")] = 60,
     access_log: Annotated[bool, Option("--access-log", help="Log each request's tenant, outcome and size.")] = False,
-    watch: Annotated[bool, Option("--watch", help="Reload the policy when its file changes.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Reload the policy when its file or a key file changes.")] = False,
 ) -> None:
     """Run the gateway. SIGHUP reloads the policy, and SIGTERM drains."""
     # Until the gateway is up, a SIGHUP waits. Workers inherit this.

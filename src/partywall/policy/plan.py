@@ -12,7 +12,7 @@ from partywall.controls.shares.core.backoff import Backoff, backoff_within, leas
 from partywall.controls.shares.core.constants import SHORTEST_OUTAGE
 from partywall.controls.shares.core.messages import microseconds
 from partywall.controls.shares.core.prices import delay_choices, outage_choices
-from partywall.controls.shares.core.step_cost import StepCost
+from partywall.controls.shares.core.step_cost import StepCost, Work
 from partywall.controls.shares.core.table import POOL, Share, Table, usual_tick
 from partywall.net.address import Address
 from partywall.policy.engines import ABILITIES, STAMPED_ROUTES, Abilities
@@ -26,6 +26,7 @@ SHARED_TURN = ""
 MASKED_MAX_TOKENS = 1024
 # On a private replica only canaries use the pool. While the clock follows the pool, the shares get its idle time too.
 _PRIVATE_TIME, _PRIVATE_TIME_WITH_A_TICK, _PRIVATE_MEMORY = 0.5, 0.9, 0.95
+_TEMPLATE_TOKENS = 512
 
 
 def step_cost(step: StepTimes) -> StepCost:
@@ -284,6 +285,14 @@ class BackendPlan:
         }
         time = _PRIVATE_TIME_WITH_A_TICK if self.has_a_tick else _PRIVATE_TIME
         return _scaled(shares, time, _PRIVATE_MEMORY) if self.is_private else shares
+
+    def verdict_seconds(self, size: int, most_tokens: int) -> float:
+        """How much later than its hold a request of so many bytes can learn that it has too many tokens."""
+        # A token takes at least a byte, and a chat template adds some of its own.
+        if size + _TEMPLATE_TOKENS < most_tokens or not (self.table and self.config.ticks):
+            return 0.0
+        pool = Work() if self.is_private else Work(self.config.ticks.step_tokens, 1, chunks=1)
+        return (self.table.lead + 2 * self.table.length(pool)) / 1e6
 
     @cached_property
     def pool_size(self) -> float:

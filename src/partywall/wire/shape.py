@@ -35,8 +35,8 @@ _BOM = b"\xef\xbb\xbf"
 _ADDRESS = re.compile(rb'"\s*(https?|file|ftp|s3|gs):/', re.IGNORECASE)
 # Its caps, its routing and its own reading of a request rest on the types of these.
 _READ_BY_THE_GATEWAY = frozenset(
-    """model stream stream_options include_usage n n_predict seed tools messages prompt input documents content role type
-    max_tokens max_completion_tokens max_output_tokens image_url audio_url video_url file_url url data""".split()
+    """model stream stream_options include_usage n n_predict seed tools messages prompt input documents content role
+    type max_tokens max_completion_tokens max_output_tokens image_url audio_url video_url file_url url data""".split()
 )
 _EMPTY: tuple[object, ...] = (False, "", [], {})
 _KINDS = {

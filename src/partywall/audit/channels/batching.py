@@ -35,6 +35,8 @@ class Batching(Contention):
         serve = self.target.must_serve
         self.long_seconds = await self.survey.working_seconds(self.route, self.prompt_tokens)
         self.probe_seconds = min([(await serve("prober", self.probe(0))).seconds for _ in range(3)])
+        if self.victim_copies < self.copies:
+            await self.waive_a_meeting_that_cannot_show()
 
     def long_call(self, offset: float) -> TimedCall:
         return self.target.call(self.route, self.target.text(self.prompt_tokens), offset=offset)

@@ -12,6 +12,7 @@ _MET = Control(
     "the victim's requests slowed the probe when sent with the prober's own key",
     "They may reach other replicas than the probe. Raise --prompt-tokens or --max-replicas.",
 )
+_FEW_COPIES, _ROUNDS = 8, 8
 
 
 class Contention(Experiment):
@@ -21,6 +22,14 @@ class Contention(Experiment):
         self.copies = await self.copies_by_either(self.prompt_tokens)
         if await self.survey.by_load(self.route, self.prompt_tokens):
             self.controls = self.controls | {"met": _MET}
+
+    async def waive_a_meeting_that_cannot_show(self) -> None:
+        """A few copies can have met only in the key's own queue, which one request of the victim's does not fill."""
+        if "met" in self.controls and 1 < self.copies <= _FEW_COPIES:
+            rounds = [await self.target.patiently(self.control_round) for _ in range(_ROUNDS)]
+            if not all(each["met"] for each in rounds):
+                self.controls = {name: control for name, control in self.controls.items() if name != "met"}
+                self.notes.append("One request did not always slow the same key's probes, so nothing shows that the two met.")
 
     async def control_round(self) -> Checks:
         if "met" not in self.controls:

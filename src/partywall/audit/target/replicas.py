@@ -206,9 +206,7 @@ class Survey:
         offset = target.rng.uniform(0.1, 0.3) * working
         tokens_out = target.settings.output_tokens
         probe, other = (target.call(route, target.text(SHORT_WORDS), tokens_out, offset) for _ in range(2))
-        # As many short requests stand beside the other probe. So their load on the audit's own machine is no meeting.
-        long, short = ([self._fresh(route, size) for _ in range(copies)] for size in (tokens, SHORT_WORDS))
-        return await own.slows([*long, probe], [*short * (copies > 1), other], 1)
+        return await own.slows([*(self._fresh(route, tokens) for _ in range(copies)), probe], [other], 1)
 
     def _fresh(self, route: str, tokens: int) -> TimedCall:
         return self.target.call(route, self.target.text(tokens))

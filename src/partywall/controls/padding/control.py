@@ -1,7 +1,6 @@
 """Pad the replies of a sensitive tenant, and those that are flagged. Pacing is padding with deadlines."""
 
 import math
-import sys
 
 from partywall.controls.pacing.core.pacer import Pacer, Unpaced
 from partywall.controls.pacing.core.prices import slip_bits
@@ -39,8 +38,8 @@ class Padded(Schedule):
         pacer = Pacer(timetable, buffer, timing.quantum, streamed=ticket.streamed, strict=self.has_deadlines)
         return PaddedRelease(to, timing, timetable.first, buffer, pacer, hides_errors=self.has_deadlines)
 
-    def start_behind_a_hold(self, to: Recipient, first: float, may_be_refused: bool) -> Release:
-        return self._unpaced(to, first, sys.maxsize * may_be_refused)
+    def start_behind_a_hold(self, to: Recipient, first: float) -> Release:
+        return self._unpaced(to, first, 0)
 
     def _unpaced(self, to: Recipient, first: float, patience: int) -> Release:
         """Each frame carries whatever has been added by then."""

@@ -33,8 +33,6 @@ from partywall.policy.plan import BackendPlan, TenantPlan
 from partywall.policy.schema import Ticks
 from partywall.wire.fields.common import COMPILED
 
-# A token takes at least a byte, and a chat template adds some of its own.
-_TEMPLATE_TOKENS = 2048
 _BYTES_PER_MEGAPIXEL = 4e6
 
 
@@ -81,9 +79,9 @@ class Shares(Control):
         lateness = self._lateness[tenant.share, tenant.name if has_grammar else ""]
         sender = salt_of(admission.secret, ("sender", tenant.name))[:12] if has_grammar else ""
         longest = min(filter(None, (context, self.longest_request(tenant))), default=0)
-        may_not_fit = bool(images) or size + _TEMPLATE_TOKENS >= longest
+        verdict = engine.plan.verdict_seconds(longest if images else size, longest)
         most_tokens = min(tokens, context or tokens)
-        place = Placement(self.link, playout, tenant, ticks, most_tokens, sender, spacer, lateness, may_not_fit)
+        place = Placement(self.link, playout, tenant, ticks, most_tokens, sender, spacer, lateness, verdict)
         admission.schedule = InShare(self, place, size, images * ticks.image_allowance, admission.schedule)
 
     def longest_request(self, tenant: TenantPlan) -> int | None:

@@ -62,8 +62,8 @@ class Placement:
     """Empty unless it may have a grammar."""
     spacer: Spacer
     lateness: Lateness
-    may_not_fit: bool
-    """The engine may find it too long, so its stream must not begin before its first token."""
+    verdict_seconds: float
+    """A padded stream begins so much later, so that a request which is too long for its share still gets a 400."""
 
 
 class HeldRelease(Stamped, Release):
@@ -97,7 +97,7 @@ class HeldRelease(Stamped, Release):
         step = link.shortest_step
         self._kept = not_before + 2 * step + sum(place.ticks.holds)
         """The last deadline that it kept, or the earliest that it can have."""
-        self._inner = inner.start_behind_a_hold(replace(to, on_end=self._end), self._kept, place.may_not_fit)
+        self._inner = inner.start_behind_a_hold(replace(to, on_end=self._end), self._kept + place.verdict_seconds)
         self.takes_frames = self._inner.takes_frames
         self.more_silence = 0.0 if ticket.streamed else _STEPS_FOR_A_TOKEN * step * place.most_tokens
         playout.join(self)

@@ -70,6 +70,6 @@ class Schedule(ABC):
     def start(self, to: Recipient, time: float) -> Release:
         """May raise a `Refusal`."""
 
-    def start_behind_a_hold(self, to: Recipient, first: float, may_be_refused: bool) -> Release:
+    def start_behind_a_hold(self, to: Recipient, first: float) -> Release:
         """For events that another release has held to their deadlines, of which none is before `first`."""
         return self.start(to, first)

@@ -27,7 +27,8 @@ def added_wait(backend: BackendPlan, share: str, size: int) -> float:
     if not ((ticks := backend.config.ticks) and (table := backend.table)):
         return 0.0
     fixed = ticks.allowance_for(size) + (2 * table.shortest_step + table.lead) / 1e6 + sum(ticks.holds)
-    return fixed + added_reading_seconds(table, share, not backend.is_private, max(1, size // BYTES_PER_TOKEN))
+    reading = added_reading_seconds(table, share, not backend.is_private, max(1, size // BYTES_PER_TOKEN))
+    return fixed + max(reading, backend.verdict_seconds(size, table.context) * (share != POOL))
 
 
 def longest_request(backend: BackendPlan, tenant: TenantPlan) -> int | None:
