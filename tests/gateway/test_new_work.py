@@ -1,5 +1,6 @@
 """Images, agents and clients that are newer than the gateway."""
 
+import asyncio
 import base64
 import io
 import json
@@ -172,3 +173,13 @@ async def test_a_response_that_is_not_stored_has_the_code_that_clients_recover_b
     async with world(policy()) as w:
         error = (await w.send("prober", body, "/v1/responses")).json["error"]
     assert (error["code"], error["param"]) == ("previous_response_not_found", "previous_response_id")
+
+
+async def test_new_fields_do_not_follow_a_queued_request_to_an_engine_that_has_become_shared():
+    rules = {"scheduling": {"lanes": 1}}
+    async with world(policy(rules, tenants=TENANTS[:1])) as w:
+        replies = asyncio.gather(w.send("victim", chat(max_tokens=200)), w.send("victim", chat(future=1)))
+        await asyncio.sleep(0.05)
+        await w.reload(policy(rules, tenants=TENANTS))
+        assert (await replies)[1].json["error"]["code"] == "policy_changed"
+    assert not any("future" in request for request in w.received())

@@ -74,6 +74,7 @@ def test_a_share_pays_for_each_image_and_its_own_cache_spares_it_one(seeing):
 def test_adapters_must_all_have_a_slot_and_the_processors_cache_is_off(monkeypatch):
     for owner, name in ((EngineArgs, "from_cli_args"), (arguments.BaseRenderer, "__init__")):
         monkeypatch.setattr(owner, name, vars(owner)[name])
+    monkeypatch.setenv("VLLM_PLUGINS", "")  # Or the arguments would load the whole plug-in, for the later tests too.
     arguments.install()
 
     def fitted(slots):

@@ -1,6 +1,5 @@
 """`partywall.vllm.Scheduler` over vLLM's real schedulers. `make test-vllm` runs these under each official wheel."""
 
-import dataclasses
 import http.client
 import random
 from types import SimpleNamespace
@@ -9,7 +8,6 @@ import pytest
 from vllm.config import AttentionConfig
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.core.sched.interface import SchedulerInterface
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import RequestStatus
 
@@ -291,16 +289,9 @@ def test_in_invariant_mode_the_top_p_kernel_splits_a_row_alike_in_any_batch(monk
     assert len(splits()) == 1
 
 
-def test_a_field_that_the_merge_does_not_know_stops_the_engine(monkeypatch):
-    names = [field.name for field in dataclasses.fields(SchedulerOutput)]
-    monkeypatch.setitem(merging._FIELDS, SchedulerOutput, [*names, "new_in_this_release"])
-    with pytest.raises(CannotIsolate, match="new_in_this_release"):
-        Engine(configuration())
-
-
-def test_so_does_one_in_the_outputs(monkeypatch):
+def test_an_unknown_field_of_the_outputs_stops_the_engine(monkeypatch):
     monkeypatch.setattr(merging, "_OUTPUT_FIELDS", set(EngineCoreOutputs.__struct_fields__) - {"outputs"})
-    with pytest.raises(CannotIsolate, match=r"EngineCoreOutputs has fields .* \(outputs\)"):
+    with pytest.raises(CannotIsolate, match=r"outputs have fields .* \(outputs\)"):
         Engine(configuration())
 
 

@@ -9,7 +9,7 @@ from partywall.net.clock import now
 from tools.benchmarks.fleet import calibrated, engine
 from tools.benchmarks.harness import OUT, audit, key_of, main, vllm
 from tools.benchmarks.headline import POOL, SENSITIVE, served
-from tools.benchmarks.shares import with_shares
+from tools.benchmarks.shares import SHARES, with_shares
 from tools.servers import PARTYWALL, free_port
 
 
@@ -35,14 +35,15 @@ def shares():
 
 def bare_vllm():
     with vllm(layers=1) as server:
-        by_default("bare vLLM", server.url)
+        by_default("bare vLLM", server.url, "--total-seconds", "200")
 
 
 def numerics():
-    """On real vLLM, with the victim in a share and the prober in the pool."""
+    """On real vLLM, with the victim in a share and the prober in the pool. The prober may ask for logprobs."""
     for batches in ("together", "auto"):
-        rules = {"scheduling": {"batches": batches}}
-        with with_shares({"victim": "25%"}, ["prober"], layers=1, rules=rules) as front:
+        rules = {"scheduling": SHARES["scheduling"] | {"batches": batches}, "requests": {"logprobs": True}}
+        options = {"layers": 1, "rules": rules, "calibration": ("--max-seconds", 10), "canary_kb": 1}
+        with with_shares({"victim": "25%"}, ["prober"], **options) as front:
             audit(f"vLLM with shares, batches {batches}", front.url, "numerics", "--max-replicas", 1, "--no-surface")
 
 

@@ -168,7 +168,7 @@ class TenantPlan:
     def protection(self) -> tuple[object, ...]:
         """A request that was admitted under one protection is not sent under another."""
         rules = self.rules
-        isolation = self.sensitive, self.config.share_group, self.masked, self.share, self.field_rules.unknown == "pass"
+        isolation = self.sensitive, self.config.share_group, self.masked, self.share
         return *isolation, rules.caching, rules.timing, rules.requests
 
     @cached_property

@@ -254,6 +254,8 @@ class Request(Progress):
         """Its tenant as it is now, if that would admit it in the same way, on one backend or another."""
         with contextlib.suppress(Refusal):
             (tenant, user), admitted = self._context.identify(self._exchange.headers), self._tenant.plan
+            if admitted.field_rules.unknown == "pass" != tenant.plan.field_rules.unknown:
+                return None  # It may hold fields that are safe only on an engine that nobody shares.
             if (tenant.plan.name, user, tenant.plan.protection) == (admitted.name, self._user, admitted.protection):
                 return tenant if ticket.heading.model in (tenant.plan.config.models or [ticket.heading.model]) else None
         return None
