@@ -29,9 +29,7 @@ class Contention(Experiment):
             rounds = [await self.target.patiently(self.control_round) for _ in range(_ROUNDS)]
             if not all(each["met"] for each in rounds):
                 self.controls = {name: control for name, control in self.controls.items() if name != "met"}
-                self.notes.append(
-                    "One request did not always slow the same key's probes, so nothing shows that the two met."
-                )
+                self.notes.append("One request did not always slow the same key's probes. The two may not have met.")
 
     async def control_round(self) -> Checks:
         if "met" not in self.controls:
