@@ -6,10 +6,12 @@ import secrets
 import subprocess
 
 from partywall.net.clock import now
+from tools.benchmarks import torch_linear
 from tools.benchmarks.fleet import calibrated, engine
 from tools.benchmarks.harness import OUT, audit, key_of, main, vllm
 from tools.benchmarks.headline import POOL, SENSITIVE, served
 from tools.benchmarks.shares import SHARES, with_shares
+from tools.benchmarks.text import UNPADDED
 from tools.servers import PARTYWALL, free_port
 
 
@@ -34,17 +36,21 @@ def shares():
 
 
 def bare_vllm():
-    with vllm(layers=1) as server:
-        by_default("bare vLLM", server.url, "--total-seconds", "200")
+    with torch_linear.environment() as env, vllm(layers=3, env=env) as server:
+        by_default("bare vLLM", server.url, "--total-seconds", "300")
 
 
 def numerics():
     """On real vLLM, with the victim in a share and the prober in the pool. The prober may ask for logprobs."""
-    for batches in ("together", "auto"):
-        rules = {"scheduling": SHARES["scheduling"] | {"batches": batches}, "requests": {"logprobs": True}}
-        options = {"layers": 1, "rules": rules, "calibration": ("--max-seconds", 10), "canary_kb": 1}
-        with with_shares({"victim": "25%"}, ["prober"], **options) as front:
-            audit(f"vLLM with shares, batches {batches}", front.url, "numerics", "--max-replicas", 1, "--no-surface")
+    flags = ("--max-replicas", 1, "--no-surface")
+    with torch_linear.environment() as env:
+        with vllm(layers=3, env=env) as server:
+            audit("bare vLLM", server.url, "numerics", *flags)
+        for batches in ("together", "auto"):
+            rules = {"scheduling": SHARES["scheduling"] | {"batches": batches}} | UNPADDED
+            options = {"rules": rules, "calibration": ("--max-seconds", 10), "canary_kb": 1, "env": env}
+            with with_shares({"victim": "25%"}, ["prober"], **options) as front:
+                audit(f"vLLM with shares, batches {batches}", front.url, "numerics", *flags)
 
 
 if __name__ == "__main__":
