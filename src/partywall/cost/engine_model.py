@@ -14,7 +14,7 @@ from partywall.wire.shape import Json
 
 BYTES_PER_TOKEN = 4
 PATIENCE_SECONDS = 300.0
-"""A request that has not finished so long after the trace's end never does."""
+"""A request that is still running this long after the trace's end counts as unfinished."""
 _ENVELOPE_BYTES = 100
 _SPARE = 1.02
 
@@ -28,7 +28,7 @@ class EngineModel:
     sequences: int
     step_tokens: int
     ticks: Json | None = None
-    """As calibrated, in the policy's own form."""
+    """These are the calibrated `ticks` as the policy writes them. A preset has None."""
 
     @property
     def whole(self) -> Capacity:
@@ -38,15 +38,15 @@ class EngineModel:
         return Stepper(self.cost.of, self.whole, PREFIX_TOKENS)
 
     def ticks_to_try(self) -> Json:
-        """The calibrated ones, or else those that `calibrate` gives such an engine."""
+        """Returns the calibrated ticks, or else those that `calibrate` gives such an engine."""
         step = step_terms(self.cost.scaled(_SPARE))
         times = {"hold": "60ms", "allowance": "15ms", "allowance_per_kb": "0.5ms"}
         sizes = {"kv_tokens": self.kv_tokens, "sequences": self.sequences, "step_tokens": self.step_tokens}
         return self.ticks or times | sizes | {"step": step, "margin": _SPARE, "context_tokens": self.context}
 
 
-# Llama-3-8B in BF16 on one H100, summed from the vLLM kernel times in NVIDIA's aiconfigurator. No host time.
-# The 15 ms for a pass that leaves its CUDA graph is an assumption.
+# Llama-3-8B in BF16 on one H100, summed from the vLLM kernel times in NVIDIA's aiconfigurator.
+# Host time is left out. The 15 ms for a pass that leaves its CUDA graph is an assumption.
 _H100_8B = StepCost(1.1, 5.8, 0.0175, 0, 4.15e-5, 8e-7, chunk_floor=15.0)
 _PRESETS = {"h100-8b": EngineModel("h100-8b", _H100_8B, 450_000, 131_072, 1024, 8192)}
 
@@ -69,6 +69,6 @@ def size_of(request: Request) -> int:
 
 
 def sequence_of(number: int, request: Request, owner: Hashable) -> Sequence:
-    """`owner` is its cache partition; None has none."""
+    """`owner` is the request's cache partition. With None, nothing of it is cached."""
     whole = request.prefix[: request.prompt // PREFIX_TOKENS] if owner else ()
     return Sequence(str(number), request.prompt, request.output, [(owner, block) for block in whole])

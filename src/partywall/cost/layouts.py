@@ -35,7 +35,7 @@ class Layouts:
         return [Engines(self.replayer("partition"), self._parts(1 / self.replicas, 1 / self.replicas), self.replicas)]
 
     def with_shares(self, holders: int, sizes: Sizes) -> list[Engines]:
-        """So many replicas hold the shares. The pool is spread as the gateway spreads it."""
+        """Put the shares on `holders` replicas, and spread the pool over all replicas as the gateway does."""
         pool, others = 1 - sum(size.share for size in sizes.values()) / 100, self.replicas - holders
         # The gateway bounds a replica's running requests, and a smaller pool takes longer over each.
         pool *= min(1.0, MOST_OVER_THE_MEAN * pool)
@@ -44,7 +44,7 @@ class Layouts:
         return engines + [Engines(self.replayer("partition"), self._parts(0, 1 / whole), others)] * bool(others)
 
     def sizing(self, bench: Bench, unprotected: float | None, holders: int = 1) -> Sizing:
-        """At the first load, or at what the engines can carry: under overload, no share is enough."""
+        """Size the shares at the first load, or lower if it overloads the engines, when no share would be enough."""
         load = _ROOM_FOR_SHARES * unprotected if unprotected and unprotected < bench.loads[0] else bench.loads[0]
         least = self._least_sizes(bench, load, self._parts(1 / holders, self._ordinary_part(bench, holders)))
 
@@ -63,13 +63,13 @@ class Layouts:
         return table.shortest_step / 1e6
 
     def private(self, holders: int, sizes: Sizes) -> list[Engines]:
-        """So many replicas hold the shares and nothing else. The other replicas are stock vLLM."""
+        """Put the shares, and nothing else, on `holders` replicas. The other replicas are stock vLLM."""
         shares, others = self.without_the_pool.replayer("shares", sizes), self.replicas - holders
         own = Engines(shares, self._parts(1 / holders, 0), holders)
         return [own, Engines(self.replayer("partition"), self._parts(0, 1 / others), others)]
 
     def fewest_private(self, bench: Bench) -> tuple[int, Sizing]:
-        """Equal shares give every tenant the same token rate. Shares that follow the work are tried if they fail."""
+        """Equal shares give every tenant the same token rate. Shares sized by the work are used if equal ones fail."""
         load, holders = bench.loads[0], 1
         while True:
             by_work = self._least_sizes(bench, load, self._parts(1 / holders, 0))
@@ -81,7 +81,7 @@ class Layouts:
             holders *= 2
 
     def fewest_holders(self, bench: Bench, unprotected: float) -> tuple[int, Sizing]:
-        """The fewest replicas, short of all, on which no tenant needs half an engine."""
+        """Returns the fewest replicas, short of all, on which no tenant needs half an engine, and the sizes there."""
         holders = 1
         while (sizing := self.sizing(bench, unprotected, holders)).better_dedicated and holders < self.replicas - 1:
             holders = min(self.replicas - 1, 2 * holders)
@@ -97,7 +97,7 @@ class Layouts:
         return least_sizes(self.model, requests, served, bench.sensitive)
 
     def _ordinary_part(self, bench: Bench, holders: int) -> float:
-        """That which would give a replica with shares as many tokens as any other."""
+        """Returns the part of ordinary traffic that gives a replica with shares as many tokens as any other."""
         tokens = [(each.prompt + each.output, each.tenant in bench.sensitive) for each in bench.peak.requests]
         everyone, sensitive = sum(count for count, _ in tokens), sum(count for count, is_own in tokens if is_own)
         return max(0.0, everyone / self.replicas - sensitive / holders) / max(1, everyone - sensitive)
@@ -107,14 +107,14 @@ class Layouts:
 
 
 def apart(replayer: Replayer, variants: Variants, for_the_pool: int = 1) -> list[Engines]:
-    """Each sensitive tenant on an engine of its own."""
+    """Give each sensitive tenant an engine of its own, and the pool `for_the_pool` engines."""
     pool = {name: 1 / for_the_pool for name in variants.tenants if name not in variants.sensitive}
     own = [Engines(replayer, {name: 1.0}) for name in variants.sensitive]
     return own + [Engines(replayer, pool, for_the_pool)] * bool(pool)
 
 
 def best_of(layouts: list[Priced], load: float) -> Priced:
-    """Of those that carry the load and have nearly the most capacity, the one that ordinary tenants notice least.
+    """Of the timely layouts with nearly the most capacity, return the one that ordinary tenants notice least.
 
     A private replica that carries the load rules out the layouts in which sensitive tenants share an engine with them.
     """

@@ -12,7 +12,7 @@ from partywall.cost.traffic import Traffic
 Replayer = Callable[[list[Request]], Replay]
 
 USUAL_LOADS = (0.3, 0.6)
-"""Of the unprotected engine's capacity."""
+"""These loads are fractions of the unprotected engine's capacity."""
 _PRECISION = 0.025
 _LEAST_LOAD = 1 / 32
 # A short trace would otherwise be copied without end, in the search for a load that the engine cannot take.
@@ -20,11 +20,11 @@ _MOST_REQUESTS = 500_000
 
 
 class Engines(NamedTuple):
-    """Engines that are alike, and get alike traffic. One of them is run."""
+    """These engines are alike and get alike traffic, so only one of them is run."""
 
     replayer: Replayer
     parts: dict[str, float] | None = None
-    """By tenant, the part of its traffic that each of them gets. None: all of everyone's."""
+    """Each engine gets this fraction of each tenant's traffic. With None, it gets all the traffic."""
     number: int = 1
 
 
@@ -32,9 +32,9 @@ class Engines(NamedTuple):
 class Priced:
     control: str
     capacity: float
-    """The highest load that was tried and was timely, in times the trace."""
+    """The capacity is the highest load that was tried and was timely, as a multiple of the trace."""
     is_limit: bool
-    """Whether a higher load was tried."""
+    """This is true if a load above `capacity` was tried."""
     engines: int
     runs: list[Run]
 
@@ -43,7 +43,7 @@ class Priced:
 class Bench:
     traffic: Traffic
     peak: Traffic
-    """The part of it in which a capacity is searched for."""
+    """Capacity is searched for in this part of `traffic`."""
     sensitive: list[str]
     limits: LatencyGoals
     loads: tuple[float, ...]
@@ -57,11 +57,11 @@ class Bench:
         return run
 
     def replay(self, control: str, engines: list[Engines]) -> Priced:
-        """Only at the loads that were asked for."""
+        """Run only the loads that were asked for, with no search for the capacity."""
         return _priced(control, {load: self.run(control, engines, load, at_peak=False) for load in self.loads}, {})
 
     def search(self, control: str, engines: list[Engines], unprotected: float | None = None) -> Priced:
-        """`unprotected` is the capacity with no control, once that is known."""
+        """Search for the capacity. `unprotected` is the capacity with no control, or None if that is not yet known."""
         runs: dict[float, Run] = {}
 
         def is_timely(load: float) -> bool:

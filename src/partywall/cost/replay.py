@@ -31,7 +31,7 @@ from partywall.wire.words import random_text
 
 TEMPLATE_TOKENS = 30
 Lane = Iterable[Request]
-"""Requests that are sent one after another, each no earlier than its time."""
+"""A lane's requests are sent one after another, each no earlier than its time."""
 _PAUSE_AFTER_REFUSAL = 0.5
 _SAMPLE = re.compile(
     r'^partywall_(slips_total|budget_remaining_bits|budget_bits|overruns_total){.*"([^"]*)"} (\S+)$', re.MULTILINE
@@ -41,9 +41,9 @@ _SAMPLE = re.compile(
 async def play(
     tenants: dict[str, Identity], lanes: list[Lane], fields: Json, seconds: float = math.inf
 ) -> list[list[Transcript]]:
-    """What each lane saw. A lane starts no further request after `seconds`."""
+    """Returns each lane's transcripts. A lane starts no further request after `seconds`."""
     callers = {name: Caller(who, connect(who), PATIENCE_SECONDS) for name, who in tenants.items()}
-    # New text, so that no run finds an earlier one's prompts.
+    # Each run has new text, so that it finds no earlier run's prompts in the cache.
     seed, start = secrets.token_hex(8), now()
 
     async def send(lane: Lane) -> list[Transcript]:
@@ -61,7 +61,7 @@ async def play(
 
 
 def fields_for(backend: BackendPlan) -> Json:
-    """What a request needs to name its model, and to run to its cap."""
+    """Returns the fields that name a request's model, and make its reply run to the cap on tokens."""
     return {"model": next(iter(backend.config.models or ()), None), **to_the_cap(backend)}
 
 
@@ -77,7 +77,7 @@ async def replay_for_real(variants: Variants, backend: BackendPlan, control: str
 
 
 async def run_freely(backend: BackendPlan) -> None:
-    """With no table, the scheduler is one stock scheduler."""
+    """Take away the engine's table of shares, so that it schedules as stock vLLM does."""
     epoch = time.time() - now()
     for rank in range(backend.config.ranks or 1):
         transport = network(backend, backend.control_address(rank))

@@ -17,7 +17,7 @@ def simulate_partition(model: EngineModel, plan: Plan, requests: list[Request]) 
 
 
 def simulate_shares(model: EngineModel, plan: Plan, requests: list[Request]) -> Replay:
-    """Requests are taken to reach the scheduler in time, and tokens the gateway. A slow step is a stall."""
+    """This assumes that requests reach the scheduler, and tokens the gateway, in time. A slow step is a stall."""
     table = plan.backends[0].table
     assert table
     try:
@@ -28,7 +28,7 @@ def simulate_shares(model: EngineModel, plan: Plan, requests: list[Request]) -> 
     for number, (request, each) in enumerate(zip(requests, served, strict=True)):
         if each is not REFUSED:
             tenant = plan.tenants[request.tenant]
-            frame = tenant.padded * tenant.rules.timing.quantum / 2  # On average.
+            frame = tenant.padded * tenant.rules.timing.quantum / 2  # The mean wait for a frame.
             served[number] = Served(each.first + frame, each.last + frame, bits=ON_TIME_BITS)
     return Replay(served)
 

@@ -45,7 +45,7 @@ class _Windows:
         self._lanes_taken = Counter[str]()
         self._queued = defaultdict[str, deque[_Job]](deque)
         self._waiting = defaultdict[str, deque[_Job]](deque)
-        """For a slot, by turn."""
+        """These jobs have a lane and wait for a slot in the engine. The key is their turn."""
         self._running: dict[Sequence, _Job] = {}
 
     def run(self) -> Replay:

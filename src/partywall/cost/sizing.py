@@ -20,14 +20,14 @@ from partywall.policy.editing import editing, merge
 _HEADROOM, _GROWTH = 1.25, 1.4
 _LONGEST_FITTED, _BURSTS_FITTED = 0.99, 0.9
 _LONGEST_IDLE_SECONDS = 300
-# More than a party needs to count as timely, so that the proposal is not at its limit.
+# A proposal aims above the fraction that counts as timely, so that it is not at its limit.
 _WANTED = 0.95
 _TOO_LARGE_PERCENT = 50
 _MOST_PERCENT, _LEAST_PERCENT = 90, 1
 
 
 class Size(NamedTuple):
-    """In percent."""
+    """Both sizes are percentages of the engine."""
 
     share: int
     memory: int
@@ -42,10 +42,10 @@ Sizes = dict[str, Size]
 @dataclass(frozen=True)
 class Sizing:
     tick: float
-    """The shortest step."""
+    """The tick is the shortest step, in seconds."""
     shares: dict[str, float]
     better_dedicated: list[str]
-    """Tenants that need so much that an engine of their own costs little more."""
+    """These tenants need so much that an engine of their own costs little more."""
     memory: dict[str, float]
 
     @classmethod
@@ -86,7 +86,7 @@ def propose(sizes: Sizes, simulate: Callable[[Sizes], Run], tick: float) -> Sizi
     tried = [(sizes, simulate(sizes))]
     while (grown := _grown(*tried[-1])) != tried[-1][0]:
         tried.append((grown, simulate(grown)))
-    # The last may have taken so much that the pool is late.
+    # The last sizes may have taken so much that the pool is late.
     if len(tried) > 1 and tried[-1][1].timely < ENOUGH:
         (small, _), (large, _) = tried[-2:]
         between = {name: Size(*((a + b) // 2 for a, b in zip(small[name], large[name], strict=True))) for name in small}
@@ -114,7 +114,7 @@ def _grown(sizes: Sizes, run: Run) -> Sizes:
     for name, size in sizes.items():
         if name in run.parties and (timely := run.parties[name].timely) < _WANTED:
             room = _MOST_PERCENT - sum(each.memory for other, each in grown.items() if other != name)
-            # One that is late for most of its requests is far from enough.
+            # A tenant that is late for most of its requests needs far more, so its share grows by two steps.
             share = min(room, math.ceil(size.share * _GROWTH ** (1 + (timely < 0.5))))
             grown[name] = Size(share, max(share, size.memory))
     return grown
@@ -132,7 +132,7 @@ def _traded(sizes: Sizes, run: Run) -> Sizes:
 
 
 def _fitted(sizes: Sizes) -> Sizes:
-    """Scaled down, if they would leave the pool too little."""
+    """Scale the sizes down if they would leave the pool too little."""
     scale = min(1.0, (_MOST_PERCENT - len(sizes)) / max(1, sum(size.memory for size in sizes.values())))
     return {name: Size(*(max(_LEAST_PERCENT, int(scale * part)) for part in size)) for name, size in sizes.items()}
 
@@ -144,7 +144,7 @@ def _microseconds(cost: StepCost, request: Request, cached: int) -> int:
 
 
 def _tokens_held(own: list[tuple[Request, Served]], idle: float) -> int:
-    """Enough for nearly its longest request, and for all that it has in the engine when most of its requests come.
+    """Returns the KV tokens that hold nearly any one request of a party, and all of its requests in most bursts.
 
     A turn stays until the next of its session, if that comes within `idle` seconds. A cache cannot know that a session
     has ended, so the last turn stays as long as the one before it.

@@ -9,12 +9,12 @@ from partywall.cost.traces import Request
 
 POOL = "the pool"
 ENOUGH = 0.9
-"""The part of each party's requests that must be timely."""
+"""This fraction of each party's requests must be timely."""
 
 
 @dataclass(frozen=True)
 class LatencyGoals:
-    """Seconds."""
+    """All three goals are in seconds."""
 
     first_token: float
     per_prompt_token: float
@@ -22,7 +22,7 @@ class LatencyGoals:
 
 
 class Served(NamedTuple):
-    """Times from the request's arrival. One that was refused, cut short or never finished has none."""
+    """Times are seconds from the request's arrival, and infinite if it was refused, cut short or never finished."""
 
     first: float = math.inf
     last: float = math.inf
@@ -52,19 +52,19 @@ class Figures:
 @dataclass(frozen=True)
 class Run:
     load: float
-    """Times the trace."""
+    """The load is a multiple of the trace."""
     timely: float
-    """Of the party that fares worst."""
+    """This is the fraction of timely requests in the party that fares worst."""
     tokens_per_second: float
     overruns: int
     parties: dict[str, Figures]
-    """Each sensitive tenant, and all the others as one."""
+    """Each sensitive tenant is a party, and all the others together are one."""
     tenants: dict[str, Figures]
 
 
 class Replay(NamedTuple):
     served: list[Served]
-    """In the order of the requests."""
+    """The outcomes are in the order of the requests."""
     overruns: int = 0
 
 

@@ -33,7 +33,7 @@ _SPELLINGS = {
     "type": "type",
     "requests": "requestcount|(num|nummodel|api)?requests",
 }
-"""For each role, patterns of the letters in a column's name. Of two columns, the one with the earlier pattern wins."""
+"""Each role has patterns for the letters of a column's name. Of two columns, the one with the earlier pattern wins."""
 _NEEDED = ("time", "prompt", "output")
 _WRAPPERS = "(attributes|tags|genai|llm|metadata|usageobject|usage(details|metadata)?|response|body|message|fields)*"
 _LEFT_OUT = {
@@ -47,15 +47,13 @@ _LEFT_OUT = {
         "are not calls of a model",
     ),
 }
-"""For a role, the values that leave a row out, and the reason. OpenTelemetry's status 2 is an error."""
+"""Each entry has a pattern of the values that leave a row out, and the reason. OpenTelemetry's status 2 is an error."""
 _BLANK = (None, "", "-", "null", "NULL", "None", "NaN", "\\N")
 _COUNT = re.compile(r"(\d{1,3}(?:[, '\u00a0\u202f]\d{3})+|\d+)(?:\.0+)?")
 _MOST_TOKENS = 10**9
 
 
 class Logged(NamedTuple):
-    """A request as its file has it."""
-
     time: float
     tenant: str
     prompt: int
@@ -65,18 +63,18 @@ class Logged(NamedTuple):
     cached: int
     id: str
     unplaced: int
-    """Tokens of the cache columns, if this row does not show whether `prompt` includes them."""
+    """This counts the cache columns' tokens, if the row does not show whether `prompt` includes them."""
 
 
 class Columns:
-    """Reads the rows of one file, and keeps what they show of the whole."""
+    """This reads the rows of one file, and records what they show about the file as a whole."""
 
     def __init__(self, asked: Mapping[str, str], tenants: Collection[str]) -> None:
         self._asked, self._tenants = asked, tenants
         self._rank, self._names = lru_cache(10_000)(self._rank_of), lru_cache(100)(self._names_in)
         self.missing = {*_NEEDED, *filter(asked.get, asked)}
         self.cache_is_apart = False
-        """Whether the prompt's column leaves out the cache columns' tokens, as Anthropic's does."""
+        """If true, the prompt's column leaves out the cache columns' tokens, as Anthropic's does."""
         self.parents: dict[str, str] = {}
         self.unread = set[str]()
 
@@ -84,7 +82,7 @@ class Columns:
         return next((role for role in (*_NEEDED, "tenant") if role in self._rank(name)), None)
 
     def read(self, row: Cells) -> Logged | str:
-        """Gives the request, or the reason why the row is none."""
+        """Returns the row's request, or the reason why the row is left out."""
         names, cells = self._names(tuple(row)), {}
         for role, found in names.items():
             if given := [row[name] for name in found if row[name] not in _BLANK]:
@@ -126,7 +124,7 @@ class Columns:
         return Logged(time, tenant, max(1, whole[0]), whole[1], prefix, conversation, cached, id_, unplaced)
 
     def _rank_of(self, name: str) -> dict[str, tuple[int, int]]:
-        """For each role that a column can have, how well its name fits. The least is best."""
+        """Returns how well the name fits each role that the column can have. The lowest rank is best."""
         ranks = {}
         for role, spellings in _SPELLINGS.items():
             if role in self._asked:

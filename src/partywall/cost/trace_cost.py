@@ -36,7 +36,7 @@ class TraceSettings:
     simulate: str | None
     limits: LatencyGoals
     loads: tuple[float, ...]
-    """Besides those that a simulation chooses."""
+    """These loads are run in addition to those that a simulation chooses."""
     seconds: float | None
     replicas: int = 1
 
@@ -45,7 +45,7 @@ class TraceSettings:
 class Fleet:
     recommended: str
     holders: int
-    """How many replicas have the shares, where only a few do."""
+    """This many replicas have the shares, in a layout where only a few do."""
 
 
 @dataclass(frozen=True)
@@ -54,21 +54,21 @@ class Study:
     requests: int
     notes: list[str]
     controls: list[Priced]
-    """For a fleet, its layouts."""
+    """For a fleet, each entry is a layout instead of a control."""
     tick: float | None = None
     sizing: Sizing | None = None
     proposal: Priced | None = None
-    """Shares of the sizes that are proposed."""
+    """This is the result for shares of the proposed sizes."""
     fleet: Fleet | None = None
     speeds: list[str] = field(default_factory=list)
-    """What each proposed share will get on one engine, in sentences."""
+    """These sentences say how fast each proposed share will run on one engine."""
 
     @property
     def capacity_kept(self) -> dict[str, float]:
         return {each.control: self.kept_by(each) for each in self.controls}
 
     def kept_by(self, priced: Priced) -> float:
-        """For each engine, against a partition alone."""
+        """Returns the capacity per engine, as a fraction of the capacity with a partition alone."""
         unprotected = self.controls[0].capacity
         return round(priced.capacity / priced.engines / unprotected, 3) if unprotected else 0.0
 
@@ -105,7 +105,7 @@ def study_traces(
     else:
         sizing = layouts.sizing(bench, None) if layouts and variants.sensitive else None
         study = replace(study, controls=_run_for_real(bench, variants, controls), sizing=sizing)
-    # An engine for each party that has traffic.
+    # The dedicated layout has an engine for each party that has traffic.
     parties = len({each.tenant if each.tenant in variants.sensitive else "" for each in traffic.requests})
     priced = [replace(each, engines=parties) if each.control == DEDICATED else each for each in study.controls]
     if layouts and study.sizing and "shares" in controls:

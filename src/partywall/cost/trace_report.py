@@ -68,7 +68,7 @@ def _method(study: Study) -> str:
 
 
 def _shown(study: Study, priced: Priced) -> list[Run]:
-    """The loads that were asked for, and then the usual ones."""
+    """Returns the runs at the loads that were asked for, and then those at the usual loads."""
     usual = usual_loads(study.controls[0].capacity)
     by_load = {run.load: run for run in priced.runs}
     return [by_load[load] for load in dict.fromkeys([*study.settings.loads, *usual]) if load in by_load]
@@ -170,7 +170,7 @@ def _policy_lines(study: Study) -> list[str]:
 
 
 def _curves(study: Study) -> tuple[float, dict[str, list[tuple[float, float]]]]:
-    """The highest load, and each control's points. A dedicated engine's load is for each engine."""
+    """Returns the highest load, and each control's points in the plot. Loads are per engine."""
     top = max(run.load / each.engines for each in study.controls for run in each.runs)
     return top, {
         each.control: [(_WIDTH * run.load / each.engines / top, _HEIGHT * (1 - run.timely)) for run in each.runs]

@@ -8,9 +8,9 @@ from itertools import chain, islice, product
 from typing import Any
 
 Cells = dict[str, Any]
-"""By their columns' names. A nested field has a dotted name."""
+"""A row's cells are keyed by their columns' names. A nested field has a dotted name."""
 Roles = Callable[[str], str | None]
-"""Says what a column of that name holds, if a request cannot do without it."""
+"""This function returns the role of a column's name, or None unless a request needs that role."""
 _TOP_LINES, _LONGEST_HEADER = 20, 20_000
 csv.field_size_limit(1 << 27)  # A cell may hold a whole prompt.
 
@@ -79,7 +79,7 @@ def _flat(node: Cells, path: str = "") -> Cells:
 
 
 def _table(lines: Iterable[str], title: int, delimiter: str, role_of: Roles) -> Iterator[tuple[str, Cells]]:
-    # Strict, or a quote that is never closed would swallow the rest of the file.
+    # The reader is strict, or a quote that is never closed would swallow the rest of the file.
     reader = csv.reader(
         (f"{line.strip(' ')}\n" for line in lines), delimiter=delimiter, skipinitialspace=True, strict=True
     )
@@ -90,7 +90,7 @@ def _table(lines: Iterable[str], title: int, delimiter: str, role_of: Roles) -> 
             raise csv.Error(f"two columns are named {repeated[0]}")
         needed = max((place for place, name in enumerate(header) if role_of(name)), default=0)
         while (number := title + reader.line_num + 1) and (row := next(rows, None)) is not None:
-            # With the space, since a spreadsheet's errors start with # too.
+            # A comment needs the space after its #, since a spreadsheet's errors start with # too.
             if any(row) and row != header and not row[0].startswith(("# ", "```")):
                 if len(row) <= needed or any(row[len(header) :]):
                     raise csv.Error(f"it has {len(row)} cells, and the header has {len(header)}")

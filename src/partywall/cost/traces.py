@@ -15,7 +15,7 @@ from partywall.errors import UserError
 from partywall.textfile import read_lines
 
 PREFIX_TOKENS = 512
-"""A request has an id for each so many tokens of its prompt."""
+"""Each id in a request's `prefix` stands for this many tokens of its prompt."""
 _TIME_UNITS = {"s": 1.0, "ms": 1e-3, "ns": 1e-9}
 _BATCH, _MOST_REQUESTS = 5000, 1_000_000
 _LONGEST_SECONDS = 400 * 86400
@@ -24,25 +24,24 @@ _OPEN_SESSIONS, _CACHE_ROUNDING = 200, 128
 
 class Request(NamedTuple):
     time: float
-    """Seconds from the trace's first request."""
+    """The time is in seconds from the trace's first request."""
     tenant: str
-    """Empty if the trace names none."""
+    """The tenant is empty if the trace names none."""
     prompt: int
     output: int
     prefix: tuple[int, ...] = ()
-    """Equal ids are the same text, with the same text before it."""
+    """Equal ids stand for the same text, with the same text before it."""
     session: int = 0
-    """The turns of one conversation have the same. 0: it has none."""
+    """The turns of one conversation have the same number. 0 means that the request is in no conversation."""
 
 
 class Trace(NamedTuple):
     requests: list[Request]
     notes: list[str]
-    """What was left out, and what was assumed."""
 
 
 class Layout(NamedTuple):
-    """What the user has said of the file."""
+    """This holds `--columns`, and `--time-unit` in seconds. What is not given is inferred from the file."""
 
     columns: Mapping[str, str] = {}
     time_unit: float | None = None
@@ -60,7 +59,7 @@ def parse_layout(columns: str | None, time_unit: str | None) -> Layout:
 def read_trace(
     path: Path, layout: Layout = AS_FOUND, seconds: float | None = None, tenants: Collection[str] = ()
 ) -> Trace:
-    """It keeps only the first `seconds`, wherever in the file they stand. A user among `tenants` counts as one."""
+    """Only the earliest `seconds` are kept. With no tenant column, a user named in `tenants` is the tenant."""
     if path.is_char_device():
         raise UserError(f"{path} is a device, and not a file")
     columns, kept, left_out, unit = Columns(layout.columns, tenants), list[Logged](), Counter[str](), layout.time_unit
@@ -105,7 +104,7 @@ def _read(path: Path, columns: Columns) -> Iterator[Logged | str]:
 
 
 def _once_each(rows: list[Logged], parents: dict[str, str]) -> list[Logged]:
-    """Exports overlap, and a span repeats the tokens of the spans inside it."""
+    """Drop repeated rows, since exports overlap, and outer spans, which repeat the tokens of the spans inside."""
     outer = set()
     for name in (each.id for each in rows):
         while (name := parents.get(name, "")) and name not in outer:
@@ -116,15 +115,15 @@ def _once_each(rows: list[Logged], parents: dict[str, str]) -> list[Logged]:
 def _with_prefixes(rows: list[Logged]) -> Iterator[Request]:
     """Gives a follow-up the prefix of the turn that it continues, so that it finds what a cache has kept of that.
 
-    The turn is the latest of its conversation that is no longer, or else the latest whose length was cached. Cached
-    tokens that continue no turn are taken for an opening that the tenant's requests share.
+    That turn is the conversation's latest whose prompt is not longer, or with no conversation the latest whose length
+    matches the cached count. Cached tokens that continue no turn are taken for the tenant's common system prompt.
     """
     ids, has_counts = PREFIX_TOKENS // (_block_of(rows) or PREFIX_TOKENS), any(each.cached for each in rows)
     latest = defaultdict[tuple[str, str], list[Request]](list)
     for number, (time, tenant, prompt, output, prefix, conversation, cached, *_) in enumerate(rows, 1):
         if prefix or not (conversation or has_counts):
             prefix = prefix if ids == 1 else tuple(accumulate(prefix, lambda a, b: hash((a, b))))[ids - 1 :: ids]
-            # The first block is often a system prompt that all have.
+            # Two blocks identify a session, since the first is often a system prompt that all requests have.
             yield Request(time, tenant, prompt, output, prefix, hash(prefix[:2]) if len(prefix) > 1 else 0)
             continue
         turns, blocks, session = latest[tenant, conversation], range(prompt // PREFIX_TOKENS), number
@@ -141,7 +140,7 @@ def _with_prefixes(rows: list[Logged]) -> Iterator[Request]:
 
 
 def _unit_of(requests: list[Logged]) -> float:
-    """A time of day shows its unit by its size. Mooncake counts whole milliseconds, and has large blocks."""
+    """Infer the unit, in seconds: from a Unix time's size, or from Mooncake's whole milliseconds and large blocks."""
     if requests[0].time > 1e11:
         return float(1000 ** -round(math.log(requests[0].time / 1e9, 1000)))
     is_mooncake = _block_of(requests) == PREFIX_TOKENS and all(each.time.is_integer() for each in requests)
@@ -149,7 +148,7 @@ def _unit_of(requests: list[Logged]) -> float:
 
 
 def _block_of(requests: list[Logged]) -> int | None:
-    """How many tokens each of the file's ids stands for: the least power of two with which the ids cover a prompt."""
+    """Returns the tokens that each prefix id stands for: the least power of two with which the ids cover a prompt."""
     sizes = [each.prompt / len(each.prefix) for each in requests if each.prefix]
     return min(PREFIX_TOKENS, 1 << max(0, math.ceil(math.log2(median(sizes)) - 0.1))) if sizes else None
 

@@ -1,4 +1,4 @@
-"""From traces to the requests of a policy's own tenants, at any load."""
+"""Turn traces into the requests of a policy's own tenants, at any load."""
 
 import math
 import random
@@ -23,10 +23,9 @@ _MOST_REQUESTS = 5_000_000
 class Traffic:
     requests: list[Request] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """What was read, and what was left out."""
 
     def at(self, load: float, parts: Mapping[str, float] | None = None) -> list[Request]:
-        """Shifted copies make more, which keeps the bursts' length. A part of a copy is a sample of conversations.
+        """Scale the traffic with shifted copies, which keep the bursts' length. A partial copy samples conversations.
 
         `parts` gives, by tenant, the part of its traffic that is wanted.
         """
@@ -42,7 +41,7 @@ class Traffic:
         return sorted(scaled)
 
     def peak(self, sensitive: list[str]) -> "Traffic":
-        """Each party's busiest ten minutes, laid over one another, so that no party's bursts are missed."""
+        """Returns each party's busiest ten minutes, laid over one another, so that no party's bursts are missed."""
         if self.requests[-1].time <= 1.5 * PEAK_SECONDS:
             return self
         by_party = defaultdict[str, list[Request]](list)
@@ -86,13 +85,13 @@ def traffic_from(
 
 
 def _copied(request: Request, copy: int, time: float, tenant: str) -> Request:
-    """It shares no text and no session with the requests of another copy."""
+    """Returns a copy that shares no text and no session with the requests of another copy."""
     prefix, session = tuple(hash((copy, each)) for each in request.prefix), request.session
     return Request(time, tenant, request.prompt, request.output, prefix, session and hash((copy, session)))
 
 
 def cached_tokens(requests: list[Request]) -> Iterator[int]:
-    """How much of each prompt a cache that never forgets would have."""
+    """Yield how many tokens of each prompt a cache that never evicts would have."""
     seen = defaultdict[str, set[int]](set)
     for each in requests:
         yield min(each.prompt - 1, PREFIX_TOKENS * len(seen[each.tenant].intersection(each.prefix)))
@@ -100,7 +99,7 @@ def cached_tokens(requests: list[Request]) -> Iterator[int]:
 
 
 def _describe(requests: list[Request]) -> str:
-    """So that a wrong unit or a missed column is seen."""
+    """Summarise a trace, so that the user notices a wrong unit or a missed column."""
     span, named = requests[-1].time, Counter(each.tenant for each in requests if each.tenant)
     prompts, outputs = sum(each.prompt for each in requests), sum(each.output for each in requests)
     unnamed = "It names no tenant, so its requests are dealt at random; --columns tenant=NAME reads one."

@@ -109,6 +109,6 @@ class Variants:
         if control != "shares":
             timing["speculative_decoding"] = "allowed"
         if control not in ("windows", "pacing") and not self._stand_ins:
-            # These are what masks need, and an engine without them would not have.
+            # Only windows and pacing need these caps, so the other controls are priced without them.
             for cap in ("lanes", "max_prompt_kb", "max_tokens"):
                 scheduling.pop(cap, None)

@@ -7,7 +7,7 @@ from partywall.policy.plan import BackendPlan, Plan
 
 
 def masking_terms(plan: Plan) -> list[object]:
-    """What every replica must agree on. With no pacing it is what release 0.1.0 compares, so the two can mix."""
+    """Returns what all gateway replicas must agree on. With no pacing it is as in 0.1.0, so the releases can mix."""
     pacing = {backend.engine_id: _paced(backend) for backend in plan.backends if _paced(backend)}
     return [*sorted(_windows(plan).items()), *sorted(pacing.items())]
 
@@ -27,7 +27,7 @@ def restart_reasons(running: Plan, new: Plan, store_is_shared: bool) -> Iterator
 
 
 def keeps_health(running: BackendPlan, new: BackendPlan) -> bool:
-    """Whether what the canaries showed of an engine under the running plan still holds under the new one."""
+    """Returns whether what the canaries showed of an engine under the running plan holds under the new one."""
 
     def shown(backend: BackendPlan) -> tuple[object, ...]:
         config = backend.config
@@ -41,7 +41,7 @@ def keeps_health(running: BackendPlan, new: BackendPlan) -> bool:
 
 
 def check_terms(backend: BackendPlan) -> object:
-    """When these change, each route has a thorough check again, and stays open unless that finds a leak."""
+    """When these settings change, each route has a thorough check again, and stays open unless that finds a leak."""
     config = backend.config
     sizes = config.canary_kb, config.replicas
     return *sizes, config.speculation, config.control, backend.routes, backend.declared_models, backend.partitioned

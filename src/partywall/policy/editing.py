@@ -21,7 +21,7 @@ from partywall.textfile import saved_like
 
 @contextlib.contextmanager
 def editing(path: Path) -> Iterator[tuple[Any, Plan]]:
-    """Gives the document to change, and its plan as it was. One editor at a time."""
+    """Yield the document to change and its current plan, and then save it. A lock keeps other editors waiting."""
     target, yaml = path.resolve(), YAML(typ="safe", pure=True)
     try:
         with _locked(target.parent):
@@ -47,7 +47,7 @@ def merge(section: Any, values: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    # The folder, since the file itself is replaced.
+    # The lock is on the folder, since the file itself is replaced.
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)

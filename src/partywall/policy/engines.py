@@ -8,7 +8,7 @@ from partywall.wire.routes import DIALECTS, TOKENISING_ROUTES
 _ALL = tuple(DIALECTS)
 _TEXT_ROUTES = ("chat", "completions", "responses", *TOKENISING_ROUTES)
 STAMPED_ROUTES = ("chat", "completions", "responses", "messages")
-"""On which a stamp reaches vLLM's scheduler."""
+"""These are the routes on which a request's stamp reaches vLLM's scheduler."""
 PREFIXED_ROUTES = ("chat", "completions")
 
 
@@ -16,11 +16,11 @@ PREFIXED_ROUTES = ("chat", "completions")
 class Abilities:
     partition: Literal["salt", "slot"] | None
     partitioned_routes: tuple[str, ...]
-    """Tokenising uses no cache, so it is here wherever the engine has it."""
+    """The tokenising routes use no cache, so they count as partitioned wherever the engine has them."""
     unsalted_caches: bool = True
     routes: tuple[str, ...] = _ALL
     one_random_stream: bool = True
-    """Whether all requests without a seed may draw from one."""
+    """If true, all requests without a seed may draw from the same random stream."""
 
 
 ABILITIES = {

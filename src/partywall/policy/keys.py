@@ -23,7 +23,7 @@ def digest_of(key: str) -> str:
 
 
 def add_key(path: Path, tenant: str, user: str | None, sensitive: bool, may_be_new: bool = False) -> tuple[str, bool]:
-    """The key, which is stored nowhere, and whether the tenant is new."""
+    """Returns the new key, which is stored nowhere, and whether the tenant is new."""
     if not all(re.fullmatch(NAME_PATTERN, name) for name in filter(None, (tenant or " ", user))):
         raise UserError("a name may hold only letters, digits and . _ @ -")
     key = new_key()
@@ -37,7 +37,7 @@ def add_key(path: Path, tenant: str, user: str | None, sensitive: bool, may_be_n
             raise UserError(f"{tenant} is already a tenant; set `sensitive: true` on it in the policy")
         if known:
             own = document["tenants"][list(plan.tenants).index(tenant)]
-            # A new list, since other tenants may have the old one by an alias.
+            # The list is replaced, since other tenants may share the old one through a YAML alias.
             own["keys"] = [*own.get("keys", ()), entry]
         else:
             document["tenants"].append({"name": tenant, **({"sensitive": True} if sensitive else {}), "keys": [entry]})
@@ -45,9 +45,9 @@ def add_key(path: Path, tenant: str, user: str | None, sensitive: bool, may_be_n
 
 
 def revoke_key(path: Path, tenant: str, prefix: str) -> int:
-    """Takes out every entry with that digest, and returns how many keys the tenant has left."""
+    """Remove every entry whose digest starts with `prefix`, and return how many keys the tenant has left."""
     if not re.fullmatch(rf"[0-9a-fA-F]{{{_SHORTEST_PREFIX},64}}", prefix):
-        # It is not repeated, since it may be the key itself.
+        # The message does not quote the argument, since it may be the key itself.
         raise UserError(
             f"give the first {_SHORTEST_PREFIX} or more hex digits of the key's SHA-256 digest, not the key"
         )

@@ -73,7 +73,7 @@ def _parse(path: Path, text: str) -> tuple[Node, dict[Any, Any]]:
 
 
 def _count_values(node: Node, known: dict[int, float]) -> float:
-    """Each alias counts as all that it stands for. One inside its own anchor has no end."""
+    """Count the values with every alias expanded. An alias inside its own anchor makes the count infinite."""
     if id(node) not in known:
         known[id(node)] = math.inf
         inner = chain(*node.value) if isinstance(node, MappingNode) else ()
@@ -96,7 +96,7 @@ def _explain(errors: list[ErrorDetails], document: Any) -> list[Problem]:
 
 
 def _in_document(error: ErrorDetails, value: Any) -> Where:
-    """The error's location, less the names that pydantic gives a union's alternatives."""
+    """Returns the error's location, without the names that pydantic gives a union's alternatives."""
     where: list[str | int] = []
     for step in error["loc"]:
         if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):

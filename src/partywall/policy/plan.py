@@ -35,13 +35,13 @@ def step_cost(step: StepTimes) -> StepCost:
 
 
 def step_terms(cost: StepCost) -> dict[str, object]:
-    """The inverse of `step_cost`, as a policy has it."""
+    """Returns the cost under a policy's keys. This is the inverse of `step_cost`."""
     terms: dict[str, object] = {f"{name}_ms": value for name, value in cost._asdict().items() if name != "curve"}
     return terms | {"curve": [[int(tokens), ms] for tokens, ms in cost.curve]} if cost.curve else terms
 
 
 def _scaled(shares: dict[str, Share], time: float, memory: float) -> dict[str, Share]:
-    """Take the shares' sizes as weights, and divide so much of the time and of the memory by them."""
+    """Divide the fractions `time` and `memory` of the engine among the shares, with their sizes as weights."""
     all_time = sum(share.fraction for share in shares.values())
     all_memory = sum(share.memory or share.fraction for share in shares.values())
     return {
@@ -88,12 +88,12 @@ class TenantPlan:
 
     @cached_property
     def share(self) -> str:
-        """On a backend with shares."""
+        """Returns the name of the share that the tenant runs in on a backend with shares: its own, or the pool."""
         return self.name if self.sensitive and self.rules.scheduling.sensitive_tenants == "shares" else POOL
 
     @cached_property
     def may_get_drafts(self) -> bool:
-        """In its share. Padding follows the ticks there, so it would not hide how many drafts were accepted."""
+        """Returns whether its share may speculate. Padding follows the ticks there, so it hides no accepted drafts."""
         return self.share == POOL or self.rules.timing.speculative_decoding == "allowed"
 
     @cached_property
@@ -102,7 +102,7 @@ class TenantPlan:
 
     @cached_property
     def sees_numerics(self) -> bool:
-        """Whether its own text can show it the work of a share."""
+        """Returns whether the text of this tenant's replies can show it the work of a share."""
         return any(backend.joins_unchecked for backend in self.backends)
 
     @cached_property
@@ -115,16 +115,16 @@ class TenantPlan:
 
     @cached_property
     def party(self) -> str:
-        """Whose load and failures may move its requests: its own if it is sensitive, or else all ordinary tenants'."""
+        """Only this party's load and failures may move the tenant's requests. "" is all the ordinary tenants."""
         return self.name if self.sensitive else ""
 
     @cached_property
     def keeps_its_route(self) -> bool:
-        """Under windows or pacing, a change of replica would show the load that they hide."""
+        """Under windows or pacing a tenant stays on one replica, since a move would show the load that they hide."""
         return self.masked
 
     def bytes_in_flight(self, even_share: int) -> tuple[int, int]:
-        """Its own part of the gateway's memory, and its limit. A masked or sensitive tenant never borrows."""
+        """Returns the tenant's reserved bytes and its limit. A masked or sensitive tenant never borrows memory."""
         limit = int(self.rules.limits.in_flight_mb * (1 << 20))
         if self.masked:
             limit = min(limit, max(even_share, 2 * self.lanes * self.max_bytes))
@@ -143,7 +143,7 @@ class TenantPlan:
         return self.rules.scheduling.max_tokens or (MASKED_MAX_TOKENS if self.masked else None)
 
     def scope(self, user: str = "", flagged: bool = False) -> Scope | None:
-        """Whose cache a request uses. None: nobody's, not even its own next time."""
+        """Returns the cache partition that a request uses, or None if no later request may reuse its prompt."""
         kind = self.rules.caching.kv_cache_scope
         if kind == "none":
             return None
@@ -173,7 +173,7 @@ class TenantPlan:
 
     @cached_property
     def cache_owner(self) -> Scope:
-        """The widest scope that this tenant's requests can have."""
+        """Returns the widest scope that this tenant's requests can have."""
         scope = self.scope()
         return scope if scope and scope[0] in ("group", "shared") else ("tenant", self.name)
 
@@ -185,7 +185,7 @@ class BackendPlan:
     folder: Path = field(default_factory=Path)
     members: list[TenantPlan] = field(default_factory=list)
     group: str = ""
-    """For a replica that was discovered: the name of its backend in the policy."""
+    """A discovered replica keeps the name of its backend in the policy here."""
     declared_url: str = ""
     _allotments: dict[int, dict[str, range]] = field(default_factory=dict)
 
@@ -215,7 +215,7 @@ class BackendPlan:
 
     @cached_property
     def engine_id(self) -> str:
-        """Names the engine itself, so that renaming a backend changes nothing about its slots."""
+        """The id comes from the engine's address, so that renaming a backend changes nothing about its slots."""
         return hashlib.sha256(str(self.address).encode()).hexdigest()[:16]
 
     @cached_property
@@ -245,7 +245,7 @@ class BackendPlan:
 
     @cached_property
     def partitioned(self) -> bool:
-        """Whether anything depends on the partition, flagged requests included."""
+        """Returns whether any request depends on the cache partition, flagged requests included."""
         return self.needs_partition or (self.can_partition and not self.dedicated)
 
     @cached_property
@@ -258,7 +258,7 @@ class BackendPlan:
 
     @cached_property
     def is_private(self) -> bool:
-        """Whether every tenant here has a share, so that there is no pool to leave room for."""
+        """Returns whether every tenant here has a share, so that there is no pool to leave room for."""
         return self.has_shares and all(member.share != POOL for member in self.members)
 
     @cached_property
@@ -272,7 +272,7 @@ class BackendPlan:
 
     @cached_property
     def joins_unchecked(self) -> bool:
-        """Whether a share's rows can change other tenants' text, which no budget pays for."""
+        """Returns whether a share's rows can change other tenants' text, which no budget pays for."""
         is_checked = bool(self.config.ticks and self.config.ticks.probe_digest)
         return self.joins_passes and not is_checked and bool(self.shares) and not self.dedicated
 
@@ -287,7 +287,7 @@ class BackendPlan:
         return _scaled(shares, time, _PRIVATE_MEMORY) if self.is_private else shares
 
     def verdict_seconds(self, size: int, most_tokens: int) -> float:
-        """How much later than its hold a request of so many bytes can learn that it has too many tokens."""
+        """Returns how long after its hold a request of `size` bytes may learn that it has too many tokens."""
         # A token takes at least a byte, and a chat template adds some of its own.
         if size + _TEMPLATE_TOKENS < most_tokens or not (self.table and self.config.ticks):
             return 0.0
@@ -296,12 +296,12 @@ class BackendPlan:
 
     @cached_property
     def pool_size(self) -> float:
-        """The part of the engine that no sensitive tenant has reserved."""
+        """Returns the fraction of the engine that no sensitive tenant has reserved."""
         return 1 - sum(share.fraction for share in self.shares.values())
 
     @cached_property
     def table(self) -> Table | None:
-        """None before it is calibrated."""
+        """Returns the scheduler's table of shares, or None if the backend is not calibrated."""
         if not (ticks := self.config.ticks):
             return None
         cost = step_cost(ticks.step)
@@ -325,7 +325,7 @@ class BackendPlan:
 
     @property
     def _sources(self) -> list[tuple[float, int, int]]:
-        """For stalls and pauses, and then for outages: the choices of one event, the period, and the least delay."""
+        """Returns (an event's choices, period, least delay) for stalls and pauses, then outages, in microseconds."""
         ticks = self.config.ticks
         assert ticks
         period, step = microseconds(self.rules.metering.leakage_period), max(1.0, 1000 * step_cost(ticks.step).empty)
@@ -339,7 +339,7 @@ class BackendPlan:
 
     @property
     def level_terms(self) -> object:
-        """Under other terms, the back-off levels start again."""
+        """When these settings change, the back-off levels start again."""
         return self.table and self.table.cost, tuple(self.backoffs)
 
     @property
@@ -363,20 +363,21 @@ class BackendPlan:
         return not (self.masked or self.has_shares)
 
     def shows_lost_contact(self, is_public: bool, was_refused: bool) -> bool:
-        """A refusal means that the process is gone, whoever asked. Under shares no other failure may show its time."""
+        """Returns whether a failed connection counts as lost contact. A refusal means that the engine is gone."""
+        # Under shares only a public request's refusal counts, since no other failure may show its time.
         return (is_public and was_refused) if self.has_shares else (is_public or was_refused)
 
     def places(self, tenant: TenantPlan) -> range | None:
-        """Where deadlines suit a certain load, the places in the engine that this tenant's turn has."""
+        """Returns the places in the engine that the tenant's turn has, or None if there are no windows."""
         return range(self.concurrency[tenant.turn]) if self.turns else None
 
     def usable_seconds(self, tenant: TenantPlan) -> float:
-        """The time that one request of this tenant's can have the engine for."""
+        """Returns how long one request of this tenant's can have the engine for."""
         return dict(self.turns)[tenant.turn] - self.guard if self.turns else math.inf
 
     @cached_property
     def turns(self) -> tuple[tuple[str, float], ...]:
-        """The cycle of windows, as (whose turn, seconds). Empty if there are none."""
+        """Returns the cycle of windows as (whose turn, seconds), which is empty if there are no windows."""
         lengths = {
             member.turn: member.rules.scheduling.window if member.turn else self.rules.scheduling.shared_window
             for member in self.members
@@ -397,7 +398,7 @@ class BackendPlan:
 
     @cached_property
     def hides_load(self) -> bool:
-        """Whether any tenant is promised that the others cannot tell how much it does."""
+        """Returns whether any tenant is promised that the others cannot tell how much it does."""
         return (self.masked or self.has_shares) and not self.dedicated
 
     @cached_property
@@ -411,7 +412,7 @@ class BackendPlan:
 
     @cached_property
     def batch_mates(self) -> dict[str, list[TenantPlan]]:
-        """The members by turn: those in one list can be in the engine together."""
+        """Returns the members by turn. Those in one list can be in the engine together."""
         mates: dict[str, list[TenantPlan]] = {}
         for member in self.members:
             mates.setdefault(member.turn, []).append(member)
@@ -422,7 +423,7 @@ class BackendPlan:
         return {turn: sum(member.sensitive for member in mates) for turn, mates in self.batch_mates.items()}
 
     def lets_finish(self, tenant: str, earlier: "BackendPlan") -> bool:
-        """Whether a request that reached this engine under the `earlier` plan may go on under this one."""
+        """Returns whether a request that reached this engine under the `earlier` plan may go on under this one."""
         if tenant not in self.member_names:
             return not (self.dedicated or self.masked or self.has_shares)
         return earlier.has_shares or not self.has_shares
@@ -436,7 +437,7 @@ class BackendPlan:
 
     @cached_property
     def concurrency(self) -> dict[str, int]:
-        """By turn, the most requests that are in the engine at once: the load that deadlines must suit."""
+        """Returns the most requests in the engine at once, by turn. Deadlines must suit that load."""
         return {
             turn: sum(lanes) if self.all_paced else min(sum(lanes), self.config.slots or max(lanes))
             for turn, mates in self.batch_mates.items()
@@ -444,19 +445,19 @@ class BackendPlan:
         }
 
     def refuses_unsalted(self, tenant: TenantPlan, flagged: bool = False) -> bool:
-        """Whether this request must stay out of the engine's caches that no salt covers."""
+        """Returns whether this request must stay out of the engine's caches that no salt covers."""
         rule = tenant.rules.caching.unsalted_caches
         protected = rule == "refused" or (rule == "refused_for_sensitive" and (tenant.sensitive or flagged))
         has_its_own = self.dedicated or tenant.name in self.shares
         return protected and self.abilities.unsalted_caches and not has_its_own
 
     def has_slots_apart(self, turn: str, slots: range | None, total: int) -> bool:
-        """Whether no tenant of another turn can overwrite these slots."""
+        """Returns whether no tenant of another turn can overwrite these slots."""
         allotted = self.allot_slots(total)
         return all(allotted[member.name] != slots for member in self.members if member.turn != turn)
 
     def allot_slots(self, total: int) -> dict[str, range]:
-        """Each member's slots. Those that stay with one cache owner also close eviction."""
+        """Returns each member's slots. Slots that stay with one cache owner also close the eviction channel."""
         if total not in self._allotments:
             self._allotments[total] = self._allot_slots(total)
         return self._allotments[total]
@@ -482,7 +483,7 @@ class BackendPlan:
         return slots
 
     def shortage(self, total: int) -> str | None:
-        """Under pacing, nobody may have to queue behind another tenant."""
+        """Returns the problem if `total` slots are too few. Under pacing, no tenant may queue behind another."""
         lanes = max(self.concurrency.values())
         if self.all_paced and lanes > total and not self.dedicated:
             return f"its tenants have {lanes} lanes but it has {total} slots; lower `lanes` or give the engine more"

@@ -10,11 +10,11 @@ from partywall.policy.resolve import PolicyProblems, resolve
 from partywall.policy.schema import Backend
 
 Addresses = Mapping[str, frozenset[str]]
-"""By host name."""
+"""This maps a host name to its IP addresses."""
 
 
 def hosts_to_discover(plan: Plan) -> set[str]:
-    """Also those of the other backends, since one of them may lead to an address that is discovered."""
+    """If any backend uses discovery, all hosts are resolved, since another may lead to a discovered address."""
     backends = plan.policy.backends
     return {Address.parse(each.url).host for each in backends} if any(each.discover for each in backends) else set()
 
@@ -49,7 +49,7 @@ def with_replicas(plan: Plan, addresses: Addresses) -> Plan:
 
 
 def is_one_engine(one: Address, other: Address, addresses: Addresses) -> bool:
-    """Two names with one address are not, since they may be a proxy before two engines."""
+    """Two names that share an IP address do not count as one engine, since a proxy there may serve two engines."""
     is_alias = one.host in addresses.get(other.host, ()) or other.host in addresses.get(one.host, ())
     return (is_alias or one.host == other.host) and (one.port, one.prefix) == (other.port, other.prefix)
 

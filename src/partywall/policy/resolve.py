@@ -1,4 +1,4 @@
-"""From a valid policy to its plan. A setting that cannot be enforced is refused here, never ignored."""
+"""Turn a valid policy into its plan. A setting that cannot be enforced is refused here, never ignored."""
 
 import json
 from collections import Counter
@@ -78,7 +78,7 @@ def _where(tenant: Tenant, index: int, section: str, key: str) -> Where:
 
 
 def _bits_in(findings: list[dict[str, Any]]) -> float:
-    """A secret of many levels measures its channel's plain experiment again, so the larger figure counts."""
+    """Sum the findings' bits. Where a channel was measured again with more than two levels, the larger counts."""
     sized = {each["channel"]: float(each["bits"]["estimate"]) for each in findings if each.get("levels", 2) > 2}
     plain = [each for each in findings if each.get("levels", 2) == 2]
     return sum(

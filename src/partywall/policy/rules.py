@@ -125,7 +125,7 @@ class Metering(Section):
 
     @property
     def bound(self) -> float | None:
-        """The budget, if it is enforced."""
+        """Returns the budget in bits if it is enforced, and otherwise None."""
         return self.budget if self.when_spent == "refuse" else None
 
     @property
@@ -142,7 +142,7 @@ class Metering(Section):
 
     @property
     def requests_a_period(self) -> float:
-        """As many as the quota allows in one `leakage_period`, or 0 if there is no quota."""
+        """Returns how many requests the quota allows in one `leakage_period`, or 0 if there is no quota."""
         return self.quota.requests * max(1.0, self.leakage_period / self.quota.per) if self.quota else 0.0
 
 

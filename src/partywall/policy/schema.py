@@ -109,7 +109,7 @@ class Ticks(Section):
 
     @property
     def holds(self) -> tuple[float, float]:
-        """From a step's end: the time in which it may still finish, and then the time for its way to the gateway."""
+        """Returns the hold's two parts in seconds: the time for a step to finish late, and to reach the gateway."""
         whole = max(self.hold - (self.tick or 0), self.hold / 3)
         relay = min(self.relay or whole / 2, 0.9 * whole)
         return whole - relay, relay
@@ -118,7 +118,7 @@ class Ticks(Section):
         return self.spacing and self.spacing + self.allowance_per_kb * size / 1024 / DENSE_OVER_PROSE
 
     def allowance_for(self, size: int, has_grammar: bool = False, streams: int = 0) -> float:
-        """From a request's sending to its stamp. In the API server it takes turns with the chunks of `streams`."""
+        """Returns the seconds from sending to the stamp's time. In the API server it waits for chunks of `streams`."""
         own = self.allowance + self.allowance_per_kb * size / 1024 + self.grammar_allowance * has_grammar
         return own + CHUNKS_WAITED_FOR * self.chunk_spacing * min(streams, _MOST_STREAMS)
 

@@ -8,13 +8,13 @@ from partywall.controls.shares.core.table import POOL, Table
 
 CONTEXT = 2000
 TOO_SLOW_MS = 50.0
-"""For each token of a reply. It is also the default of `cost --timely-token-ms`."""
+"""A share is too slow if each token of a reply takes longer. `cost --timely-token-ms` has the same default."""
 _BUSY_POOL = work_of([(1, CONTEXT)] * 16)
 _LONGEST_CHUNK, _PASSES, _MOST_STEPS = 2048, 40, 20_000
 
 
 def token_ms(table: Table, name: str, pool: Work) -> float:
-    """Between two tokens of a lone reply, while the pool has that work in every step."""
+    """Returns the time between two tokens of a lone reply, while the pool has that work in every step."""
     return _ms_a_token(table, name, pool, 1, CONTEXT)
 
 
@@ -23,7 +23,7 @@ def prompt_tokens_a_second(table: Table, name: str, pool: Work) -> float:
 
 
 def added_reading_seconds(table: Table, name: str, has_pool: bool, tokens: int) -> float:
-    """How much longer than stock vLLM this share takes to read a prompt of so many tokens."""
+    """Returns how much longer than stock vLLM this share takes to read a prompt of so many tokens."""
     pool = _BUSY_POOL if has_pool and name != POOL else Work()
     own = tokens * _ms_a_token(table, name, pool, min(tokens, _LONGEST_CHUNK), tokens // 2)
     return max(0.0, own - table.cost.of(work_of([(tokens, 0)]))) / 1000
@@ -39,7 +39,7 @@ def describe_speed(table: Table, name: str, has_pool: bool) -> str:
 
 
 def slowness(table: Table, name: str, has_pool: bool) -> str | None:
-    """Says what to do, if this share is too slow to use and its engine is not."""
+    """Returns advice if this share is too slow to use and its engine is not, and otherwise None."""
     pool = _BUSY_POOL if has_pool else Work()
     ms, stock = token_ms(table, name, pool), table.cost.of(work_of([(1, CONTEXT)]))
     if ms <= max(TOO_SLOW_MS, 2 * stock):
@@ -65,6 +65,6 @@ def _ms_a_token(table: Table, name: str, pool: Work, wanted: int, before: int) -
             tokens.append(granted)
         if len(steps) > 2 * _PASSES:
             break
-    # Its first passes spend what it had saved.
+    # Only the second half is timed, since the first passes spend the share's saved credit.
     half = len(steps) // 2
     return table.length(pool) / 1000 * (step - steps[half]) / max(1, sum(tokens[half + 1 :]))

@@ -13,7 +13,7 @@ from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEv
 
 _DASH = re.compile(r"^ *-", re.MULTILINE)
 _COMMA = re.compile(r"(?:\s|#.*+)*+(,(?: *+(?!#))?)")
-# What opens a block: its key's colon, or its anchor.
+# This matches what opens a block: its key's colon, or its anchor.
 _HEAD = re.compile(r"^[^#\n]*?(&\S+|:)(?:\s|#.*+)*+\Z", re.MULTILINE)
 _NEEDS_NO_QUOTES = re.compile(r'"(\w+(?=":)|[\d.]+m?s)"')
 
@@ -22,9 +22,9 @@ class _Node(NamedTuple):
     event: Any
     start: int
     end: int
-    """Just after its last character, and so before the comments that follow it."""
+    """A node ends just after its last character, and so before the comments that follow it."""
     children: list["_Node"]
-    """Of a mapping, its keys and values in turn."""
+    """A mapping's children are its keys and values, alternating."""
 
 
 class _Edit(NamedTuple):
@@ -37,7 +37,7 @@ def splice(text: str, old: Any, new: Any) -> str:
     """`old` is what `text` says. Values may change, and mappings and lists may gain or lose entries."""
     events = YAML(typ="safe", pure=True).parse(text)
     root = _read(text, next(event for event in events if isinstance(event, CollectionStartEvent)), events)
-    # From the end, so that no edit moves the place of the next.
+    # The edits are made last to first, so that none moves the place of the next.
     for edit in sorted(_edits(text, root, old, new), key=lambda edit: edit.start)[::-1]:
         text = text[: edit.start] + edit.text + text[edit.end :]
     return text
@@ -64,7 +64,7 @@ def _edits(text: str, node: _Node, old: Any, new: Any) -> Iterator[_Edit]:
     if not isinstance(old, dict | list):
         yield _Edit(node.start, node.end, " " * (node.start == node.end) + _inline(text, new))
     elif isinstance(node.event, AliasEvent):
-        return  # It changes where its anchor is, if at all.
+        return  # An alias's value changes only at its anchor.
     elif isinstance(old, dict):
         keys = [getattr(key.event, "value", None) for key in node.children[::2]]
         own = dict(zip(keys, node.children[1::2], strict=True))

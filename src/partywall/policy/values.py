@@ -46,7 +46,7 @@ def _not_boolean(value: Any) -> Any:
 
 
 def _field_path(value: str) -> str:
-    # As a refusal spells it, with places in lists.
+    # List indices are stripped, so that a path can be copied from a refusal's message.
     path = re.sub(r"\[\d*\]", "", value.strip())
     if not re.fullmatch(r"[\w$-]+(\.[\w$-]+){0,9}", path, re.ASCII):
         raise ValueError("must be a field's dotted path, such as messages.content.name")

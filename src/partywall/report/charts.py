@@ -17,7 +17,7 @@ class EvidenceChart:
 
 
 def outlines(histogram: Histogram) -> list[str]:
-    """For each arm, the points of a stepped polygon. Each arm is scaled to its own number of trials."""
+    """Returns the points of a stepped polygon for each arm, which is scaled to its own number of trials."""
     shares = [[count / max(1, sum(counts)) for count in counts] for counts in histogram.counts]
     tallest, step = max(map(max, shares)) or 1, WIDTH / len(shares[0])
     return [

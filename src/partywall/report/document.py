@@ -13,7 +13,7 @@ def render_json(report: Report) -> bytes:
 
 
 def regions(document: bytes, field: str, key: str | None = None) -> list[Json]:
-    """SARIF regions: the line of a top-level field or, given `key`, that key's line in each item of its list.
+    """Returns SARIF regions: the line of a top-level field or, given `key`, that key's line in each of its items.
 
     JSON escapes line breaks and quotes, so no text within the report can pass for one of these lines.
     """

@@ -43,7 +43,7 @@ def open_trials(folder: Path) -> BinaryIO:
             aside.mkdir()
             for path in earlier:
                 path.rename(aside / path.name)
-            # A collector reads this one at any time, so it stays until the next result replaces it.
+            # A collector may read the metrics file at any time, so it stays until the next result replaces it.
             if (folder / _METRICS).exists():
                 shutil.copy2(folder / _METRICS, aside)
         return (folder / _TRIALS).open("xb")

@@ -31,7 +31,7 @@ _BASES = {
     "": "",
 }
 _NAMES_SHOWN = 8
-# Enough to reserve a slip for fifty requests at once.
+# This budget is enough to reserve a slip for fifty requests at once.
 _LEAST_PROPOSED_BITS = 2000
 _ASSESSMENT_LEGEND = (
     "A bounded leak is limited to a budget of bits, or to what its row says. The pool is the tenants that have no "
@@ -117,7 +117,7 @@ def print_statement(console: Console, entries: list["StatementLine"]) -> None:
 def print_proposals(
     console: Console, proposals: dict[str, "Proposal | ShareProposal"], keys: dict[str, Any], miss_rate: float
 ) -> None:
-    """YAML, to merge into the policy."""
+    """Print the proposals as YAML that can be merged into the policy."""
     yaml = YAML()
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.dump(keys, console.file)
@@ -129,7 +129,7 @@ def print_proposals(
             lines += [f"The shares {passes}: {each.numerics.finding}.", *_forecast_lines(each.forecast)]
         elif each.samples * miss_rate < 3:
             lines.append(f"So few can show a miss rate of only about {3 / each.samples:.1%}; send more to be surer.")
-        # Never wrapped, or the output would not be YAML.
+        # The comments bypass the console's line wrapping, or the output would not be YAML.
         console.file.write("".join(f"# {line}\n" for line in lines))
 
 

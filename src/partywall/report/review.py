@@ -14,7 +14,7 @@ from partywall.report.check.assessment import assess
 from partywall.report.check.channels import CHANNELS
 from partywall.report.html import TEMPLATES
 
-# The features by which a screen tries a channel that has no test in the default audit.
+# A screen tries these channels, which have no test in the default audit, by sending these features.
 _SCREENED_BY = {"grammar cache": {"schema", "forced-tool"}, "media cache": {"image", "audio", "file"}}
 
 
@@ -28,7 +28,7 @@ class Measured(NamedTuple):
 
 
 def measured(report: Report | None) -> dict[str, Measured]:
-    """What the audit says of each of the policy's channels. A sham run says nothing."""
+    """Returns the audit's findings for each of the policy's channels. A sham run has none."""
     findings = report.channels if report and not report.run.settings.sham else []
     sent = {name for each in (report.shapes if report else ()) if each.state == "screened" for name in each.sent}
     return {
@@ -40,7 +40,7 @@ def measured(report: Report | None) -> dict[str, Measured]:
 
 
 def contradictions(plan: Plan, report: Report | None) -> list[str]:
-    """The channels in which the audit found a leak, although the policy claims them for a sensitive tenant."""
+    """Returns the channels where the audit found a leak, although the policy protects a sensitive tenant there."""
     tenants = [each for each in assess(plan) if each.tenant.sensitive] or assess(plan)
     found = measured(report)
     return [
@@ -49,7 +49,7 @@ def contradictions(plan: Plan, report: Report | None) -> list[str]:
 
 
 def write_review(folder: Path, plan: Plan, report: Report | None, accounts: list[StatementLine] | str) -> Path:
-    """`accounts` is the reason, if the store could not be read."""
+    """If the store could not be read, `accounts` is a string that says why."""
     page = TEMPLATES.get_template("review.html").render(
         plan=plan,
         assessments=[each for each in assess(plan) if each.tenant.sensitive],

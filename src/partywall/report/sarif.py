@@ -14,7 +14,7 @@ from partywall.report.document import regions, render_json
 from partywall.wire.shape import Json
 
 _OPEN_ROUTE = "open-route"
-# Each lies within GitHub's band of the same name. A test with no answer ranks below every real finding.
+# Each score lies within GitHub's band of the same name. A test with no answer ranks below every real finding.
 _SCORES: dict[Severity, str] = {"critical": "9.5", "high": "7.5", "medium": "5.0", "low": "3.0", "unknown": "1.0"}
 _DISCLOSURE_TAGS = ["security", "external/cwe/cwe-200"]
 _CHANNEL_TAGS = ["security", "external/cwe/cwe-208", "external/cwe/cwe-385"]
@@ -98,7 +98,7 @@ def _result(report: Report, alert: _Alert) -> Json:
     if report.simulated:
         message = f"{wording.SIMULATED} {message}"
     identity = f"{report.run.target} {alert.subject}"
-    # Of what was found and where, not of the line: an alert stays the same one when figures and lines move.
+    # The fingerprint covers only the rule, target and subject, so an alert stays the same when figures and lines move.
     digest = hashlib.sha256(f"{alert.rule} {identity}".encode()).hexdigest()
     location = {
         "physicalLocation": {"artifactLocation": {"uri": "report.json"}, "region": alert.region},

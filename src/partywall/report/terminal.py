@@ -28,7 +28,7 @@ def table(*headings: str) -> Table:
 
 
 def print_report(console: Console, report: Report, has_a_page: bool = False) -> None:
-    """Where a page has the rest, this keeps to a screenful."""
+    """With `has_a_page`, the output keeps to a screenful, since report.html has the rest."""
     console.print()
     rows = table("test", "verdict", "bits a query", "trials", "seen in")
     rows.columns[0].no_wrap = rows.columns[2].no_wrap = True
@@ -58,5 +58,5 @@ def print_report(console: Console, report: Report, has_a_page: bool = False) -> 
 
 
 def _say_unwrapped(console: Console, text: str, style: str = "") -> None:
-    """A log keeps a paragraph on one line, where it can be searched for."""
+    """Outside a terminal a paragraph stays on one line, so that it can be searched for in a log."""
     console.print(Text(wording.printable(text), style), soft_wrap=not console.is_terminal)

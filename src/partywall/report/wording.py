@@ -65,7 +65,7 @@ def value(observable: str, number: float | None) -> str:
 
 
 def details(finding: ChannelFinding) -> list[str]:
-    """The sentences that follow a finding's summary."""
+    """Returns the sentences that follow a finding's summary."""
     sentences = [phrases.KEYS_ONLY] if finding.these_keys_only else []
     if finding.copies > 1:
         sentences.append(f"Requests were sent {finding.copies} times, so that the two keys met on a replica.")
@@ -77,7 +77,7 @@ def route(found: RouteFinding) -> str:
 
 
 def exposure(finding: ChannelFinding, report: Report) -> str | None:
-    """None where any figure would mislead."""
+    """Describe what a finding would reveal at the query rate. Returns None where any figure would mislead."""
     if finding.verdict == "inconclusive" or report.run.settings.sham:
         return None
     figures = finding.exposure
@@ -103,7 +103,6 @@ def exposure(finding: ChannelFinding, report: Report) -> str | None:
 
 
 def cautions(report: Report) -> list[str]:
-    """What a reader must know beside the summary."""
     waived = {c.claim for finding in report.channels for c in finding.controls if c.state == "waived"}
     return [
         *([SIMULATED] if report.simulated else []),

@@ -15,7 +15,7 @@ class ChoicesDialect(Dialect):
 
     def rebuild_request(self, body: Json, shape: Json, notes: Notes) -> Json:
         request = super().rebuild_request(body, shape, notes)
-        # The one name for the cap that every engine takes. To llama.cpp, a negative `n_predict` is none.
+        # Only `max_tokens` names the cap on every engine. To llama.cpp, a negative `n_predict` means no cap.
         if (limit := request.pop("n_predict", -1)) >= 0:
             request["max_tokens"] = limit
         if "max_completion_tokens" in request:
@@ -51,7 +51,7 @@ class ChoicesDialect(Dialect):
         return self.headed({"choices": [{"finish_reason": None, **choice}]}, heading, self.event_object)
 
     def bare(self, event: Json, choices: list[Json]) -> Piece:
-        """`event` with only these choices."""
+        """Returns `event` as a piece with no text, with only these choices and no usage."""
         return Piece(
             None,
             event={name: value for name, value in event.items() if name != "usage"} | {"choices": choices},
@@ -82,11 +82,11 @@ class ChoicesDialect(Dialect):
         return self.headed({"choices": choices, "usage": usage}, heading, self.reply_object)
 
     def join(self, chunks: list[Json]) -> Json:
-        """The body of one choice, from its chunks."""
+        """Build the body of one choice from its chunks."""
         raise NotImplementedError
 
     def continued(self, request: Json, text: str) -> Json:
-        """The request that makes the engine go on from `text`."""
+        """Returns the request that makes the engine go on from `text`."""
         raise NotImplementedError
 
 

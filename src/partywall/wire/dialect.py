@@ -14,13 +14,13 @@ CONTEXT_EXCEEDED = "context_length_exceeded"
 
 class Usage(Struct, frozen=True):
     prompt: int
-    """All prompt tokens, cached or not."""
+    """This counts all prompt tokens, cached or not."""
     output: int
     cached: int | None
 
 
 class Piece(Struct, frozen=True, gc=False):
-    """Text for the stream named by `channel`, or with no channel a whole event that carries none."""
+    """A piece is text for the stream that `channel` names or, if that is None, a whole event that has no text."""
 
     channel: Hashable
     text: str = ""
@@ -28,7 +28,7 @@ class Piece(Struct, frozen=True, gc=False):
 
 
 class Heading(Struct, frozen=True):
-    """What the gateway, and not the engine, says about a reply."""
+    """The gateway, and not the engine, sets these fields of a reply."""
 
     id: str
     created: int
@@ -43,13 +43,13 @@ class Dialect:
     prompt_field: ClassVar[str]
     other_prompt_field: ClassVar[str] = ""
     limit_field: ClassVar[str | None] = None
-    """The cap on output tokens; None where nothing is generated."""
+    """This field caps the output tokens. It is None on a route that generates nothing."""
     request_shape: ClassVar[Json]
     reply_shape: ClassVar[Json]
     event_shape: ClassVar[Json]
     terminator: ClassVar[bytes] = b""
     runs_model: ClassVar[bool] = True
-    """False for a route that uses no cache, and so needs no partition."""
+    """This is false for a route that uses no cache, and so needs no partition."""
     aliases: ClassVar[tuple[str, ...]] = ()
     fewest_tokens: ClassVar[int] = 1
 
@@ -63,11 +63,11 @@ class Dialect:
         return request
 
     def size(self, request: Json) -> int:
-        """What it counts towards `max_prompt_kb`, in bytes."""
+        """Returns the bytes that the request counts towards `max_prompt_kb`."""
         return len(encode(request))
 
     def choices(self, request: Json) -> int:
-        """How many texts the engine would generate."""
+        """Returns how many texts the engine would generate."""
         return 1
 
     def prefix_prompt(self, request: Json, prefix: str) -> None:
@@ -84,7 +84,7 @@ class Dialect:
         raise NotImplementedError
 
     def usage(self, document: Json) -> Usage | None:
-        """The counts in a reply or an event, as the engine sent it."""
+        """Returns the token counts in a reply or an event as the engine sent it, or None if it has none."""
         usage = document.get("usage")
         if type(usage) is not dict:
             return None
@@ -99,15 +99,15 @@ class Dialect:
         raise NotImplementedError
 
     def text_event(self, channel: Any, text: str, heading: Heading) -> Json:
-        """The inverse of `split`."""
+        """Build the event that carries `text` on `channel`. This is the inverse of `split`."""
         raise NotImplementedError
 
     def assemble(self, events: list[Json], heading: Heading) -> Json:
-        """The plain reply that says what these rebuilt events say."""
+        """Build the unstreamed reply from a stream's rebuilt events."""
         raise NotImplementedError
 
     def is_last(self, event: Json) -> bool:
-        """Whether this event ends a stream, in dialects that have no `[DONE]`."""
+        """Returns whether this event ends a stream, in dialects that have no `[DONE]`."""
         return False
 
     def frame(self, event: Json, position: int) -> bytes:
@@ -116,7 +116,7 @@ class Dialect:
     def error(
         self, status: int, code: str, message: str, field: str | None = None, details: Json | None = None
     ) -> Json:
-        """`details` are the engine's own, and take the place of ours."""
+        """`details` are fields of the engine's own error, and replace the gateway's."""
         kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
         kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": field, "code": code, **(details or {})}}
@@ -131,7 +131,7 @@ def is_error(document: Json) -> bool:
 
 
 def error_text(body: bytes) -> str:
-    """The server's own words in an error reply. They may quote the request."""
+    """Returns the server's own message from an error reply. It may quote the request."""
     document = object_or_empty(body)
     document = dig(document, "response") if dig(document, "response", "error") else document
     message = dig(document, "error", "message") or document.get("error") or document.get("message")
@@ -149,7 +149,6 @@ def dig(value: Any, *path: str) -> Any:
 
 
 def objects(value: Any) -> list[Json]:
-    """The objects in `value`, if it is an array."""
     return [item for item in value if type(item) is dict] if type(value) is list else []
 
 

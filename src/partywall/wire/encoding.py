@@ -53,7 +53,7 @@ def _documents(value: Json | list[object]) -> Sized:
 class Tokenize(Dialect):
     name = "tokenize"
     path = "/tokenize"
-    prompt_field = ""  # Each engine has its own name for it.
+    prompt_field = ""  # Each engine has its own name for the prompt.
     runs_model = False
     request_shape, reply_shape = fields.TOKENIZE_REQUEST, fields.TOKENIZE_REPLY
 

@@ -23,9 +23,9 @@ Image.MAX_IMAGE_PIXELS = None  # The callers refuse by their own limits, and no 
 
 class Medium(NamedTuple):
     size: int
-    """In the request, in bytes."""
+    """The size is the bytes that an image takes in the request. It is 0 for other media."""
     megapixels: float | None
-    """None unless it is an inline PNG, JPEG or WebP. A thin one counts as wider, since a model may pad it."""
+    """This is None except for an inline PNG, JPEG or WebP. A thin image counts as wider, since a model may pad it."""
 
 
 def media_in(request: Json) -> Iterator[Medium]:
@@ -34,7 +34,7 @@ def media_in(request: Json) -> Iterator[Medium]:
 
 
 def _media_in(value: Any) -> Iterator[Medium]:
-    """By the names of its fields, since engines also take a part whose `type` says something else."""
+    """Find media by the names of a part's fields, since engines also take a part whose `type` says something else."""
     if type(value) is list:
         for inner in value:
             yield from _media_in(inner)

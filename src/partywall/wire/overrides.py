@@ -27,7 +27,7 @@ class FieldRules(NamedTuple):
 
 @cache
 def _decisions() -> dict[str, list[Shape]]:
-    """By path, over all routes. Some engines ignore the case of a name."""
+    """Returns every route's decisions by path. Paths are casefolded, since some engines ignore the case of a name."""
     found: dict[str, list[Shape]] = {}
     for dialect in DIALECTS.values():
         for path, decision in fields_of(dialect.request_shape):
@@ -58,7 +58,7 @@ def request_shape(dialect: Dialect, rules: FieldRules) -> Json:
         # A name that another route knows is not new, and an engine may give it that meaning on any route.
         shape = {name: _OF_ANOTHER_ROUTE for name in _decisions() if "." not in name} | shape
     for path in rules.passed:
-        # One that some route passes has a meaning there, and an engine may give it that meaning on any route.
+        # A field that some route passes has a meaning there, and an engine may give it that meaning on any route.
         if not reason_not_to_pass(path) and not any(map(_is_passed, _decisions().get(path.casefold(), []))):
             shape = _decided(shape, path.split("."), _PASSED)
     for paths, decision in ((rules.dropped, _DROPPED), (rules.refused, _REFUSED)):
@@ -80,7 +80,7 @@ def _decided(shape: Shape, steps: list[str], decision: Shape) -> Shape:
     inner = shape.get(name)
     if any(True for _ in objects_in(inner)):
         return shape | {name: _decided(inner, rest, decision)}
-    # A part of a field that is otherwise left out. What is passed whole, or is refused, stays so.
+    # A policy may pass a part of a field that is otherwise left out. A field that is passed whole or refused stays so.
     is_unknown = inner is None and name.casefold() not in _decisions()
     if decision is _PASSED and (is_unknown or type(inner) is Dropped):
         return shape | {name: _decided({}, rest, decision)}

@@ -19,11 +19,11 @@ class Repeat:
     __slots__ = ("_after", "_before", "_frame_after", "_frame_before")
 
     def __init__(self, event: list[bytes], frame: list[bytes]) -> None:
-        """Each is what stands before the text's string, and what stands after it."""
+        """`event` and `frame` each hold the bytes before the text's JSON string, and the bytes after it."""
         (self._before, self._after), (self._frame_before, self._frame_after) = event, frame
 
     def frame(self, data: bytes) -> bytes | None:
-        """None if this event is no repeat."""
+        """Returns the frame for this event, or None if it differs from the earlier one in more than its text."""
         if not (data.startswith(self._before) and data.endswith(self._after)):
             return None
         try:
@@ -34,7 +34,7 @@ class Repeat:
 
 
 def repeat_of(data: bytes, rebuilt: Json, dialect: Dialect, heading: Heading) -> Repeat | None:
-    """For an event that holds one piece of text and no counts. `rebuilt` is what `data` became."""
+    """Returns None unless the event holds one piece of text and no counts. `rebuilt` is what `data` became."""
     pieces = list(dialect.split(rebuilt))
     if len(pieces) != 1 or not pieces[0].text or len(around := data.split(encode(pieces[0].text))) != 2:
         return None

@@ -34,7 +34,7 @@ class Responses(Dialect):
         if "status" not in reply:
             raise ShapeError("is required", "status")
         body = rebuild(reply, REPLY)
-        # The SDKs' types require all that is filled in here.
+        # The SDKs' types require every field that is filled in here.
         if usage := body.get("usage"):
             counters = usage.get("input_tokens_details") if heading.show_cache_counters else None
             usage["input_tokens_details"] = {"cached_tokens": 0, "cache_write_tokens": 0} | (counters or {})
@@ -91,5 +91,5 @@ class Responses(Dialect):
 
 
 def _is_empty_reasoning(item: Json) -> bool:
-    """All that is left of another vendor's encrypted reasoning. Engines reject it."""
+    """An empty item is all that is left of another vendor's encrypted reasoning, and engines reject it."""
     return item.get("type") == "reasoning" and not (item.get("content") or item.get("summary"))

@@ -19,7 +19,7 @@ _BEFORE_THE_ROUTE = re.compile(r"^(https?://[^/]*)?/*(v1/+)*", re.IGNORECASE)
 
 
 def bare_path(target: str) -> str:
-    """A request's target without a host, `/v1`, or slashes at its ends. Base URLs are written in all these ways."""
+    """Strip the host, `/v1` and outer slashes from a request's target. Base URLs are written in all these ways."""
     return _BEFORE_THE_ROUTE.sub("", target).rstrip("/")
 
 

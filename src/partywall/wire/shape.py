@@ -16,16 +16,16 @@ from partywall.wire.sse import WireError
 Json = dict[str, Any]
 Shape = Any
 Unknown = Literal["pass", "drop", "refuse"]
-"""What becomes of a field, or a type of value, that a shape does not have."""
+"""This says what becomes of a field, or a type of value, that a shape does not have."""
 
 ANY = object()
-"""Data that belongs to the caller, such as a JSON Schema. Only its depth is checked."""
+"""ANY marks data that belongs to the caller, such as a JSON Schema. Only its depth is checked."""
 MEDIA_URL = object()
-"""Inline data, or an address that the engine would fetch."""
+"""MEDIA_URL marks inline data, or an address that the engine would fetch."""
 MEDIA_DATA = object()
-"""Base64, in whose place llama.cpp also takes an address."""
+"""MEDIA_DATA marks base64, in whose place llama.cpp also takes an address."""
 EMPTY_LIST = object()
-"""A list that must be there, and whose items are dropped."""
+"""EMPTY_LIST marks a list that must be there, and whose items are dropped."""
 NUMBER = (int, float)
 MAX_DEPTH = 64
 
@@ -33,7 +33,7 @@ encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _BOM = b"\xef\xbb\xbf"
 _ADDRESS = re.compile(rb'"\s*(https?|file|ftp|s3|gs):/', re.IGNORECASE)
-# Its caps, its routing and its own reading of a request rest on the types of these.
+# The gateway's caps, routing and own reading of a request depend on the types of these fields.
 _READ_BY_THE_GATEWAY = frozenset(
     """model stream stream_options include_usage n n_predict seed tools messages prompt input documents content role
     type max_tokens max_completion_tokens max_output_tokens image_url audio_url video_url file_url url data""".split()
@@ -53,9 +53,9 @@ _KINDS = {
 class Dropped:
     reason: str
     owned: bool = False
-    """No policy may pass it."""
+    """If true, no policy may pass the field."""
     named: bool = False
-    """The client is told, as for an unknown field."""
+    """If true, the client is told that the field was dropped, as for an unknown field."""
 
 
 @dataclass(frozen=True)
@@ -63,16 +63,16 @@ class Refused:
     reason: str
     owned: bool = False
     harmless: tuple[object, ...] = _EMPTY
-    """Values that ask for nothing, and are dropped."""
+    """These values ask for nothing, so they are dropped instead of refused."""
     if_shared: bool = False
-    """It is passed to an engine that is the tenant's own."""
+    """If true, the field is still passed to an engine that is the tenant's own."""
     code: str | None = None
-    """The vendor's own, by which clients recover."""
+    """This is the vendor's own error code, by which clients recover."""
 
 
 @dataclass(frozen=True)
 class Using:
-    """Passed, if the tenant's policy and backend allow the feature."""
+    """The field is passed if the tenant's policy and backend allow the feature."""
 
     feature: str
     shape: Shape
@@ -88,26 +88,26 @@ class Using:
 
 @dataclass(frozen=True)
 class Kinds:
-    """The values of a `type` field. An unknown one is never dropped, since that would change the prompt."""
+    """This lists the values of a `type` field. An unknown one is never dropped, since that would change the prompt."""
 
     passed: dict[str, str | None]
-    """With the feature that each uses, if any."""
+    """Each value that is passed maps to the feature that it uses, or to None."""
     refused: dict[str, str] = field(default_factory=dict)
-    """Reasons, by shell pattern."""
+    """Each shell pattern of refused values maps to the reason."""
 
     def reason_against(self, kind: str) -> str | None:
         return next((reason for pattern, reason in self.refused.items() if fnmatchcase(kind, pattern)), None)
 
 
 class Notes:
-    """What rebuilding a request came across."""
+    """The notes record the features that a request uses and the fields that were dropped from it."""
 
     __slots__ = ("dropped", "features", "unknown")
 
     def __init__(self, unknown: Unknown = "drop") -> None:
         self.unknown = unknown
         self.features: dict[str, str] = {}
-        """With a field that uses each."""
+        """Each feature maps to one field, or value of `type`, that uses it."""
         self.dropped: list[str] = []
 
 

@@ -13,7 +13,7 @@ _SEVERITY = ["closed", "bounded", "open"]
 class Assessment:
     tenant: TenantPlan
     channels: dict[str, Openness]
-    """What others can learn about this tenant, on the worst of its backends."""
+    """Each channel has its state on the worst of this tenant's backends."""
     terms: dict[str, str]
     warnings: list[str]
 

@@ -1,6 +1,6 @@
 """Every channel, and its state for one tenant on one backend. `check` and the threat model both print this table.
 
-Invariant: `closed` and `bounded` have no exception. What would be one is a channel of its own.
+Invariant: `closed` and `bounded` have no exception. A would-be exception is listed as a channel of its own.
 """
 
 from collections import Counter
@@ -11,14 +11,14 @@ from partywall.controls.shares.core.table import POOL
 from partywall.policy.plan import BackendPlan, TenantPlan
 
 Openness = tuple[Literal["closed", "bounded", "open"], str]
-"""What others can learn of a tenant through one channel, and why."""
+"""The pair is a channel's state for one tenant, and the reason for that state."""
 
 
 class Neighbours:
-    """Who shares what on one backend. It is counted once for all the backend's tenants."""
+    """This counts who shares what on one backend, once for all the backend's tenants."""
 
     def __init__(self, backend: BackendPlan, has_other_tenants: bool) -> None:
-        """`has_other_tenants` is about the whole policy."""
+        """`has_other_tenants` says whether the whole policy has several tenants, on any backends."""
         self.backend, self.has_other_tenants = backend, has_other_tenants
         self.cache_users = Counter(member.cache_owner for member in backend.members)
         self.slots = backend.allot_slots(backend.config.slots) if backend.config.slots else {}
@@ -198,9 +198,9 @@ class Channel(NamedTuple):
     shows: str
     judge: Callable[[Neighbours, TenantPlan], Openness]
     audits: tuple[str, ...] = ()
-    """The audit's experiments that measure it."""
+    """These experiments of the audit measure the channel."""
     is_in_the_engine: bool = True
-    """If so, an engine of the tenant's own closes it."""
+    """If true, an engine of the tenant's own closes the channel."""
 
     def state(self, on: Neighbours, tenant: TenantPlan) -> Openness:
         if self.is_in_the_engine and on.backend.dedicated:

@@ -23,7 +23,7 @@ def describe_share(backend: BackendPlan, tenant: TenantPlan) -> str:
 
 @lru_cache(maxsize=256)
 def added_wait(backend: BackendPlan, share: str, size: int) -> float:
-    """Before the reply to a request of that size, with nothing cached. It waits up to two steps to join its share."""
+    """Returns the seconds added before an uncached reply to `size` bytes, with up to two steps to join the share."""
     if not ((ticks := backend.config.ticks) and (table := backend.table)):
         return 0.0
     fixed = ticks.allowance_for(size) + (2 * table.shortest_step + table.lead) / 1e6 + sum(ticks.holds)
@@ -32,7 +32,7 @@ def added_wait(backend: BackendPlan, share: str, size: int) -> float:
 
 
 def longest_request(backend: BackendPlan, tenant: TenantPlan) -> int | None:
-    """In tokens, of a prompt and its reply together."""
+    """Returns the most tokens of a prompt and its reply together, or None if the KV cache's size is not known."""
     ticks, table = backend.config.ticks, backend.table
     if not (table and ticks and ticks.kv_tokens):
         return None
@@ -84,7 +84,7 @@ def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
 
 @lru_cache(maxsize=64)
 def _speed(backend: BackendPlan, share: str) -> str:
-    """The pool's is asked for once for each of its tenants."""
+    """The result is cached, since each tenant of the pool asks for the same one."""
     assert backend.table
     return describe_speed(backend.table, share, has_pool=not backend.is_private)
 

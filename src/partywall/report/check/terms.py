@@ -62,7 +62,7 @@ def warnings_for(tenant: TenantPlan) -> list[str]:
 
 
 def _size_limit(tenant: TenantPlan) -> tuple[int, str]:
-    """Whichever limit a request meets first, in bytes and in words."""
+    """Returns the size limit that a request meets first, in bytes and in words."""
     size = largest_request(tenant)
     limits = [(size, f"{size / 1024:,.1f} kB")]
     for backend in tenant.backends:
@@ -102,7 +102,7 @@ def _wait(backend: BackendPlan, tenant: TenantPlan, size: int) -> float:
         return wait + added_wait(backend, tenant.share, size)
     deadline = Costs(timing, size).first_token()
     if backend.turns:
-        # It may come just too late for its first token to fit the turn.
+        # A request may come just too late for its first token to fit the turn.
         wait += sum(length for _, length in backend.turns) - backend.usable_seconds(tenant) + deadline
     return wait + deadline * (tenant.padded and tenant.pads_to_deadline)
 
@@ -133,7 +133,7 @@ def _slip_price(tenant: TenantPlan) -> float:
 
 
 def _queries_paid_for(tenant: TenantPlan, budget: float) -> float:
-    """If none of them slips."""
+    """Returns how many queries the budget pays for, if none of them slips."""
     charges = {backend.charge(tenant) for backend in tenant.backends}
     if "declared" in charges:
         return int(budget * 1000) // millibits(tenant.bits_per_query)

@@ -4,12 +4,12 @@ from partywall.controls.core.demand import Costs
 from partywall.policy.plan import MASKED_MAX_TOKENS, BackendPlan, TenantPlan
 from partywall.policy.values import format_duration, whole_ms
 
-# The requests at once that fill a GPU engine, if its backend does not declare `slots`.
+# This many concurrent requests are taken to fill a GPU engine, if its backend does not declare `slots`.
 _USUAL_BATCH = 64
 
 
 def lost_capacity(backend: BackendPlan) -> str | None:
-    """Says so, if windows leave the ordinary tenants under half of this engine. A sensitive turn may be idle."""
+    """Returns a warning if windows leave ordinary tenants under half of the engine. A sensitive turn may be idle."""
     if not backend.turns:
         return None
     tenant, cycle = backend.batch_mates[min(backend.batch_mates)][0], sum(length for _, length in backend.turns)

@@ -1,4 +1,4 @@
-"""Chat completions and text completions."""
+"""The fields of chat completions and text completions."""
 
 from partywall.wire.fields.common import (
     DISCLOSURE,

@@ -1,4 +1,4 @@
-"""The reasons, and the fields that several routes have."""
+"""The reasons to drop or refuse a field, and the fields that several routes have."""
 
 from partywall.wire.shape import ANY, NUMBER, Dropped, Json, Refused, Shape, Using
 
@@ -75,7 +75,7 @@ SAMPLING: Json = {
 _LLAMA_SAMPLERS = """repeat_penalty typical_p top_n_sigma xtc_probability xtc_threshold dynatemp_range dynatemp_exponent
     mirostat_tau mirostat_eta adaptive_target adaptive_decay dry_multiplier dry_base"""
 COMPILED = ("structured_output", "grammar", "tools")
-"""The features for which an engine may compile a grammar."""
+"""An engine may compile a grammar for these features."""
 _STRUCTURED_OUTPUTS: Json = {
     "json": Using("structured_output", ANY),
     "choice": Using("structured_output", [str]),

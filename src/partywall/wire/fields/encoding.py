@@ -1,4 +1,4 @@
-"""The routes that generate nothing: embeddings, reranking and tokenising."""
+"""The fields of the routes that generate nothing: embeddings, reranking and tokenising."""
 
 from partywall.wire.fields.chat import CONVERSATION, MESSAGE
 from partywall.wire.fields.common import COMMON, SET_BY_THE_GATEWAY, TEMPLATE_ARGUMENTS, TOKENISING, each

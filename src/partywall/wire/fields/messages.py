@@ -1,4 +1,4 @@
-"""Anthropic Messages."""
+"""The fields of Anthropic's Messages API."""
 
 from partywall.wire.fields.common import (
     COMMON,

@@ -1,4 +1,4 @@
-"""Responses."""
+"""The fields of OpenAI's Responses API."""
 
 from partywall.wire.fields.common import (
     DISCLOSURE,

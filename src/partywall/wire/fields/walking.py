@@ -6,7 +6,7 @@ from partywall.wire.shape import Json, Shape, Using
 
 
 def objects_in(shape: Shape) -> Iterator[Json]:
-    """The shapes of the objects that a value of this shape can be, or be a list of."""
+    """Yield the shapes of the objects that a value of this shape can be, or be a list of."""
     if type(shape) is dict:
         yield shape
     elif type(shape) is Using:
@@ -17,7 +17,7 @@ def objects_in(shape: Shape) -> Iterator[Json]:
 
 
 def fields_of(shape: Shape, parent: str = "") -> Iterator[tuple[str, Shape]]:
-    """Every field at any depth, by its dotted path."""
+    """Yield every field at any depth, as its dotted path and its decision."""
     for fields in objects_in(shape):
         for name, decision in fields.items():
             yield parent + name, decision
