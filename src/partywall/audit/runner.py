@@ -55,7 +55,7 @@ class Runner:
 
     @property
     def seconds_to_a_pass(self) -> float:
-        """From here on."""
+        """Estimate the seconds of trials that a pass still needs, or 0 if the experiment is not running."""
         if not self._setup or self._experiment.name in self._record.stops:
             return 0.0
         trials = trials_to_rule_out(self._settings.resolution, self._experiment.is_exact)
@@ -83,7 +83,7 @@ class Runner:
     def _begin(self, rehearsals: list[tuple[Observation, int]]) -> None:
         experiment, levels = self._experiment, len(self._experiment.plan().arms)
         present = [(_present(seen), arm) for seen, arm in rehearsals]
-        # Each costs a screen some of its few trials, so it has none that were never there.
+        # Each observable costs a screen some of its few trials, so it drops those that no rehearsal showed.
         observed = present if experiment.kind == "screen" and not experiment.looks_back else rehearsals
         setup = self._setup = Setup(
             experiment=experiment.name,
@@ -116,7 +116,7 @@ class Runner:
             self._forecast()
 
     async def _is_its_own_fault(self, error: RejectedError) -> bool:
-        """Whether the server refuses only this shape of request."""
+        """Returns whether the experiment is optional and the server refuses only its shape of request."""
         is_required = self._experiment.is_offered or (self._is_full and not self._experiment.may_not_apply)
         if isinstance(error, RateLimitedError | UnavailableError) or is_required:
             return False
@@ -127,7 +127,7 @@ class Runner:
         return True
 
     async def run(self, first_look: bool = False) -> None:
-        """A first look ends after as many trials as find a clear leak. A later call goes on from there."""
+        """Run trials. With `first_look`, pause once there is a leak or no sign of one; a later call resumes."""
         if not self._setup or self._experiment.name in self._record.stops:
             return
         until = now() + self._seconds_left
@@ -140,7 +140,7 @@ class Runner:
             self.stop(reason)
 
     async def play(self, arms: list[int]) -> list[tuple[Observation, int]]:
-        """Rounds with chosen arms, which are not recorded."""
+        """Play rounds with chosen arms, without recording them."""
         return [(self._experiment.observe(each.seen), each.act.secret) for each in await self._player.play([*arms])]
 
     def tellers(self) -> set[str]:
@@ -179,7 +179,7 @@ class Runner:
         return rehearsals
 
     async def _rehearse_arm(self, arm: int) -> tuple[Played, float]:
-        """It must be served in full, to show the observables of a served reply and that a trial can be."""
+        """Play and time one round. It must be served in full, to show that a trial can be and what it observes."""
         await self._target.throttle.wait()
         started = now()
         plan, act, seen = played = (await self._player.play([arm]))[0]
@@ -198,7 +198,7 @@ class Runner:
                 is_quiet = not (self.found_a_leak or has_signs(test, trials))
                 if first_look and (is_quiet or self.found_a_leak):
                     return None
-                # So a leak that needs the victim's whole reply has had its trials, and keeps them.
+                # Padding is skipped only while no leak shows, since a leak may need the victim's whole reply.
                 experiment.skips_padding = is_quiet and self._is_full and experiment.padding_seconds > 0
             if now() > until:
                 return "the time cap was reached"
@@ -214,7 +214,7 @@ class Runner:
         return "the trial cap was reached"
 
     def _feed_the_test(self) -> None:
-        """In blocks, which is several times quicker than one by one."""
+        """Add the new trials to the test as one block, which is several times quicker than one by one."""
         if new := self._record.trials[self._experiment.name][self._test.trials :]:
             self._test.extend([trial.observation for trial in new], [trial.secret for trial in new])
         self.found_a_leak = self._test.detected_at is not None
@@ -231,7 +231,7 @@ class Runner:
             try:
                 await self._target.serves_every_key(self._experiment.route)
             except RejectedError as error:
-                # Any other answer shows that it is there, and the next trials will show whether it serves.
+                # Any other answer shows that the server is up, and the next trials will show whether it serves.
                 if isinstance(error, UnavailableError):
                     return False
         return self._failures < _MOST_FAILURES_IN_A_ROW

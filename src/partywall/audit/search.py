@@ -29,10 +29,10 @@ class Search:
         self._culprits: list[tuple[str, Shape]] = []
         self._hits = 0
         self.seconds = 0.0
-        """About how long the screens take if nothing leaks."""
+        """The screens take about this long if nothing leaks."""
 
     async def plan(self, leaking: set[str]) -> None:
-        """`leaking` has the channels whose plain shape leaks."""
+        """Ask the server what it offers, and plan the screens. `leaking` names the channels whose plain shape leaks."""
         target, channels = self._target, self._target.settings.channels
         offer = self._offer = Offer(target, await self._survey.fitting_size(target.route))
         try:
@@ -81,7 +81,7 @@ class Search:
         return screen
 
     def _unexplained(self, screen: Screen, shape: Shape) -> Shape | None:
-        """The shape without what is known to leak, if anything is left to try."""
+        """Returns the shape without the switches that are known to leak, or None if nothing is left to try."""
         for channel, culprit in self._culprits:
             blamed = holders(culprit) if isinstance(screen, Reuse) else culprit.intersection(FEATURES)
             if channel == screen.channel and culprit - blamed <= shape:
@@ -91,7 +91,7 @@ class Search:
         return shape if holders(shape) or isinstance(screen, Resource) else None
 
     async def _name(self, screen: Screen, tellers: set[str]) -> None:
-        """The smallest shape then gets trials of its own, so the report names only what was shown to leak."""
+        """Bisect a leaking screen, then confirm the smallest shape by trials, so that only a shown leak is named."""
         culprit = await smallest_leaking(screen.shapes, partial(self._leaks, screen, tellers))
         named = type(screen).of_one(self._survey, screen.channel, culprit, self._offer)
         if named.name in self._record.setups or named.name in (each.name for each in self._screens):

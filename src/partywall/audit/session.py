@@ -36,7 +36,7 @@ _LOAD_TOKENS = 16
 
 
 class Audit:
-    """`record` is whole at every moment, so an interrupted audit can still be judged."""
+    """An audit's `record` is consistent at every moment, so an interrupted audit can still be judged."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Audit:
         rng: random.Random | None = None,
         victim: Victim | None = None,
     ) -> None:
-        """`simulated` labels an engine that a gateway hides. The rest put a seeded world in place of the real one."""
+        """`simulated` marks a simulated engine behind a gateway. `connect`, `rng` and `victim` let tests seed a run."""
         self._simulated = simulated
         self._identities, self._settings, self._connect, self._victim = identities, settings, connect, victim
         callers = {role: self._caller(identity) for role, identity in identities.items()}
@@ -106,7 +106,7 @@ class Audit:
         return record
 
     async def _run_all(self, runner_for: Callable[[Experiment], Runner], record: Record, progress: Progress) -> None:
-        """What finds a leak comes first, then what rules one out, and last what only sizes one."""
+        """Run the trials that find leaks first, then those that rule leaks out, and last those that only size one."""
         for each in (*self._experiments, *self._screens):
             if each.is_urgent:
                 await _whole(runner_for(each))
@@ -170,7 +170,7 @@ async def _whole(runner: Runner) -> None:
 
 
 def _choose_experiments(survey: Survey) -> tuple[list[Experiment], list[Experiment]]:
-    """Those to run in full, and the screens and sizings of the channels that are named whole."""
+    """Returns the full experiments, and the screens and sizings of the channels that are named without a variant."""
     target = survey.target
     for route in (part for pair in target.settings.routes for part in pair.split(":", 1)):
         if route not in ROUTES:

@@ -1,4 +1,4 @@
-"""What to audit, as whom, and how hard."""
+"""The audit's settings, and the identities that it sends requests as."""
 
 from typing import Any
 
@@ -8,18 +8,18 @@ from partywall.leakage import Bits
 
 RESOLUTION = 0.15
 ADVANTAGE_TO_RULE_OUT = 0.35
-"""Few observables bring `upper` down sooner than the test learns to find a leak, so a pass needs this too."""
+"""With few observables, `upper` falls before the test learns to find a leak, so a pass also bounds the advantage."""
 
 
 def trials_to_rule_out(resolution: float, is_exact: bool = False) -> int:
-    """Roughly how many trials a pass takes when nothing leaks. `is_exact`: the observations then never vary."""
+    """Estimate the trials that a pass takes when nothing leaks. `is_exact` says that observations then never vary."""
     if is_exact:
         return round(11 / resolution)
     return round(max(72 / resolution, 48 / max(resolution, ADVANTAGE_TO_RULE_OUT) ** 2))
 
 
 class Identity(msgspec.Struct, frozen=True):
-    """One of the operator's own keys. Everything here but the URL is secret, and stays out of records."""
+    """An identity is one of the operator's keys. Everything in it but the URL is secret, and stays out of records."""
 
     url: str
     key: str = ""
@@ -27,9 +27,9 @@ class Identity(msgspec.Struct, frozen=True):
     body: dict[str, Any] = {}
     ca_file: str | None = None
     query: str = ""
-    """With its `?`. It follows every route of the API."""
+    """The query string includes its `?`, and is appended to every route of the API."""
     api_root: str = "/v1"
-    """What stands between the URL and `/chat/completions`."""
+    """The API root is the path between the URL and `/chat/completions`."""
 
     def path_of(self, route_path: str) -> str:
         return self.api_root + route_path.removeprefix("/v1")
@@ -39,7 +39,7 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 class Settings(msgspec.Struct, frozen=True):
-    """Recorded in every report."""
+    """These settings are recorded in every report."""
 
     channels: tuple[str, ...] = ("cache", "batching", "arrival", "numerics")
     routes: tuple[str, ...] = ("chat",)
@@ -65,9 +65,8 @@ class Settings(msgspec.Struct, frozen=True):
     screens: bool = False
     """Try each channel's other shapes of request, briefly."""
     sizing: bool = False
-    """Measure a leak that was found again, with a secret of many levels."""
+    """Once a leak is found, measure its size with a secret of many levels."""
     total_seconds: float | None = None
 
     def is_resolved(self, bits: Bits) -> bool:
-        """Whether these bounds are tight enough for a pass."""
         return bits.upper <= self.resolution and bits.advantage <= max(self.resolution, ADVANTAGE_TO_RULE_OUT)

@@ -1,4 +1,4 @@
-"""The whole story: a bare engine leaks, a partition closes the cache, and shares or pacing close batching."""
+"""The demo shows that a bare engine leaks, a partition closes the cache, and shares or pacing close batching."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ from partywall.wire.shape import Json
 
 _ISOLATING = ["-np", "2", "--cache-ram", "0", "--no-kv-unified", "--no-cache-idle-slots"]
 _PROMPT_TOKENS, _REPLY_TOKENS, _PACED_TOKENS = 96, 128, 4
-# Coarser than the default, to keep the demo short.
+# The resolution is coarser than the default, to keep the demo short.
 _LOAD = Settings(
     ("batching",), resolution=0.5, prompt_tokens=_PROMPT_TOKENS, output_tokens=2, max_replicas=1, surface=False
 )
@@ -62,19 +62,19 @@ async def _measured_times(rules: Json, backend: Json) -> Json:
 
 
 async def _shares_audited(stack: contextlib.AsyncExitStack, engine: list[str], folder: Path) -> tuple[str, Report]:
-    """On an engine of its own. Gives the gateway's URL too."""
+    """Audit shares on an engine of their own, and return the gateway's URL and the report."""
     os.environ[SECRET_VARIABLE] = secrets.token_hex(16)
     url = await stack.enter_async_context(throwaway.server([*engine, "--shares"], "/health"))
     backend = {"name": "engine", "url": url, "engine": "vllm", "canary_kb": 1, "ticks": _SIMULATED_TICKS}
     policy = _policy(_SHARES, backend | {"control": url.removeprefix("http://")}, _TENANTS, _SENSITIVE)
     front, _ = await stack.enter_async_context(throwaway.gateway(policy))
-    # On shared cores it may find a faint leak, which takes many minutes to size.
+    # On shared cores the audit may find a faint leak, which takes many minutes to size.
     capped = msgspec.structs.replace(_LOAD, max_seconds=90)
     return front, await throwaway.audit(Console(quiet=True), front, capped, folder, simulated=True)
 
 
 async def _price(url: str, bare: str, model: str, tokens: int) -> str:
-    """Of a control, for an ordinary tenant's reply. A machine whose timers run late cannot tell."""
+    """Say how many times as long an ordinary tenant's reply takes under a control, unless the machine is too busy."""
 
     async def seconds(of: str) -> float:
         prober = throwaway.identities(of, ["prober"])
@@ -148,7 +148,7 @@ async def run_demo(out: Path, model: Path | None, llama_server: str) -> None:
             hiding, _ = await stack.enter_async_context(throwaway.gateway(_policy(rules, backend, sensitive=1)))
             control, tokens = "pacing", _PACED_TOKENS
             hidden = await audit("paced", "3. Auditing it with every tenant paced as well.", hiding, _LOAD)
-        # Only now, when nothing else runs.
+        # Prices are measured last, when nothing else runs.
         prices = [await _price(each, url, bare.run.model or "", tokens) for each in (front, hiding)]
     say(console, f"The reports are in {out}. The demo is coarse: a real audit rules out more, and takes longer.")
     _print_outcome(

@@ -1,4 +1,4 @@
-"""How much do observations reveal about a secret? Numbers in, numbers out.
+"""Measure how much observations reveal about a secret. This package takes numbers, and needs no server.
 
 >>> result = measure([0.1, 0.9, 0.9, 0.1, 0.9, 0.1, 0.1, 0.9] * 8, [0, 1, 1, 0, 1, 0, 0, 1] * 8)
 >>> result.detected_at is not None

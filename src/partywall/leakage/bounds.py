@@ -8,12 +8,12 @@ from partywall.leakage.predictor import Floats
 
 DELTA = 0.05
 _STAKES = np.array([0.97, 0.7, 0.4, 0.2, 0.08])
-# Tunes the boundary to be tightest between a few hundred and a few thousand trials.
+# This scale makes the boundary tightest between a few hundred and a few thousand trials.
 _MIXTURE_SCALE = 60.0
 
 
 class LowerBound:
-    """Bounds the mean log-score from below, and so the mutual information."""
+    """This bounds the mean log-score from below, and so the mutual information."""
 
     def __init__(self, worst_loss: float, most: float = 1.0) -> None:
         self._stakes, self._most = _STAKES / worst_loss, most
@@ -32,7 +32,7 @@ class LowerBound:
 
 
 class AdvantageBound:
-    """Bounds the absolute advantage of every rule in a family at once, and so each rule's information."""
+    """This bounds the absolute advantage of every rule in a family at once, and so each rule's information."""
 
     def __init__(self, rules: int) -> None:
         self._gain = np.zeros(rules)

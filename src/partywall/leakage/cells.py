@@ -56,9 +56,9 @@ def count_rules(observables: int) -> int:
 
 
 def assign_cells(values: Floats, predictions: Predictions, fences: Fences) -> Cells:
-    """The cell of each trial (row) under each rule (column)."""
+    """Returns the cell of each trial (row) under each rule (column)."""
     probabilities = np.column_stack([predictions.overall, predictions.by_observable])
-    # Rounded, so that the last digit of a sum cannot move a trial across a cut.
+    # Probabilities are rounded, so that the last digit of a sum cannot move a trial across a cut.
     by_probability = np.digitize(np.round(probabilities, 9), _PROBABILITY_CUTS)
     by_guess = predictions.guesses.astype(np.intp) + 1
     # An absent value has the rank of a constant one, and its absence may be the leak.

@@ -13,14 +13,14 @@ from partywall.leakage.bounds import DELTA
 from partywall.leakage.cells import CELLS, Cells
 from partywall.leakage.predictor import Floats
 
-# rho, the precision of the mixture's prior on each cell.
+# This is rho, the precision of the mixture's prior on each cell.
 _MIXTURE_SCALE = 10.0
 _LOG_MULTIPLIERS = (-5.0, 7.0)
 _BISECTIONS = 10
 
 
 def bits_of_bias(bias: Floats) -> Floats:
-    """1 - h((1 + bias) / 2), where h is the binary entropy."""
+    """Returns 1 - h((1 + bias) / 2), where h is the binary entropy."""
     sides = np.maximum([1 + bias, 1 - bias], np.finfo(float).tiny)
     bits: Floats = (sides * np.log2(sides)).mean(axis=0)
     return bits
@@ -34,7 +34,7 @@ _INTERCEPTS = bits_of_bias(_KNOTS[:-1]) - _SLOPES * _KNOTS[:-1]
 
 
 class InformationBound:
-    """Holds at 95% for all the rules at once, however and whenever the run stops."""
+    """The bound holds at 95% for all the rules at once, however and whenever the run stops."""
 
     def __init__(self, rules: int) -> None:
         self._tallies = np.zeros((rules, CELLS, 2))
@@ -59,7 +59,7 @@ def most_information(counts: Floats, sums: Floats, budgets: Floats) -> float:
     Lagrange multiplier gives a bound, so the search for a good one affects only how tight it is.
     """
     trials = counts[0].sum()
-    # An empty cell is weighted by its count of 0 below; until then it must only not divide by it.
+    # The floor of 1 only avoids a division by zero. An empty cell is still weighted by its count of 0 below.
     sizes = np.maximum(counts, 1)
     centres = np.abs(sums) / sizes
     stiffness = sizes / (2 * (sizes + _MIXTURE_SCALE))
@@ -86,7 +86,7 @@ def most_information(counts: Floats, sums: Floats, budgets: Floats) -> float:
 
 
 def _best_moves(centres: Floats, penalties: Floats) -> tuple[Floats, Floats]:
-    """For each cell, the bits and the move that maximise chords(centre + move) - penalty x move^2.
+    """Returns, for each cell, the bits and the move that maximise chords(centre + move) - penalty x move^2.
 
     The maximum is exact: the chords' envelope is the largest of their lines, and a line less a
     parabola peaks at a known point.

@@ -14,7 +14,7 @@ from partywall.leakage.predictor import Floats
 from partywall.leakage.sequential import Bits
 
 _DOUBT = 0.02
-"""The part of each prediction that is spread evenly, which bounds what one wrong trial costs."""
+"""This part of each prediction is spread evenly over the levels, which bounds what one wrong trial costs."""
 _MEMORY, _LINE_MEMORY = 512, 48
 _NEIGHBOURS = (1, 4, 16)
 _BLURS = (0.1, 0.7, 2.0)
@@ -23,7 +23,7 @@ _LARGEST_VALUE = 1e100
 
 
 class LevelsTest:
-    """Takes trials one at a time. Each secret must be drawn afresh and evenly from `range(levels)`.
+    """This test takes trials one at a time. Each secret must be drawn afresh and evenly from `range(levels)`.
 
     Its upper bound is only log2(levels), so use it to size a leak that was found, and never to rule one out.
     """
@@ -74,11 +74,10 @@ class LevelsTest:
         return Bits(min(most, max(lower, sum(settled) / max(1, len(settled)))), lower, most)
 
     def strongest(self) -> str:
-        """The observable that has predicted best."""
         return self.observables[int(self._log_weights.max(axis=1).argmax())]
 
     def _rules(self, past: Floats, value: float) -> Floats:
-        """A row for each rule, with its probability of each level."""
+        """Returns a row for each rule, with its probability of each level."""
         even, is_known = np.full(self.levels, 1 / self.levels), np.isfinite(past)
         past, secrets = past[is_known], self._secrets[is_known]
         if not (np.isfinite(value) and len(past)):
@@ -90,7 +89,7 @@ class LevelsTest:
         return np.stack(rules + self._along_a_line(past[-_LINE_MEMORY:], secrets[-_LINE_MEMORY:], value, even))
 
     def _along_a_line(self, past: Floats, secrets: np.ndarray, value: float, even: Floats) -> list[Floats]:
-        """Theil and Sen's line, which outliers do not move. It knows a level before that level has been drawn."""
+        """Predict from a Theil-Sen line, which resists outliers and can predict a level that was never drawn."""
         runs, rises = secrets - secrets[:, None], past - past[:, None]
         if not (runs > 0).any() or not (slope := np.median(rises[runs > 0] / runs[runs > 0])):
             return [even] * len(_WIDTHS)

@@ -16,7 +16,7 @@ _MAD_TO_SIGMA = 1.4826
 
 @dataclass(frozen=True)
 class ObservableSummary:
-    """One observable by itself. Medians are indexed by the secret; figures are None for an empty arm."""
+    """These figures judge one observable alone. Medians are indexed by the secret; an empty arm gives None."""
 
     name: str
     bits: float
@@ -30,15 +30,15 @@ class ObservableSummary:
 class Measurement:
     trials: int
     detected_at: int | None
-    """The trial at which the evidence first reached `threshold`, or None."""
+    """The evidence first reached `threshold` at this trial. None means that it never did."""
     bits: Bits
     threshold: float
     evidence: tuple[float, ...]
-    """log2 of the wealth after each trial."""
+    """The evidence is log2 of the wealth after each trial."""
     observables: tuple[ObservableSummary, ...]
-    """Strongest first."""
+    """The observables are ordered by their evidence, strongest first."""
     randomised: bool
-    """False if the order of the secrets fails a runs test. Nothing else in the result then holds."""
+    """This is False if the order of the secrets fails a runs test. Nothing else in the result then holds."""
 
 
 def measure(
@@ -102,7 +102,7 @@ def _summarise(name: str, values: Floats, secrets: Floats, scores: Floats, floor
 
 
 def _passes_runs_test(labels: Floats) -> bool:
-    """Wald and Wolfowitz's test, two-sided: both blocks and strict alternation fail it."""
+    """Apply the two-sided Wald-Wolfowitz test, which both long blocks and strict alternation fail."""
     total, ones = len(labels), float(labels.sum())
     if not 0 < ones < total:
         return False

@@ -29,13 +29,13 @@ RULES_PER_OBSERVABLE = 3
 
 @dataclass(frozen=True)
 class Predictions:
-    """For a block of trials: P(secret = 1), and the guesses (+1, -1, or 0 for none) of the bounded rules."""
+    """Each trial of a block has P(secret = 1), and the guesses (+1, -1, or 0 for none) of the bounded rules."""
 
     overall: Floats
     by_observable: Floats
     guesses: Floats
     ranks: Floats
-    """Of each observable, over the longest span."""
+    """Each observable is ranked among its last `MEMORY` values."""
 
 
 def _sum_of_earlier(total: Floats, terms: Floats) -> Floats:
@@ -50,7 +50,7 @@ def _sigmoid(logit: Floats) -> Floats:
 
 
 class _Mixture:
-    """Bayesian average over the last axis: each rule is weighted by its likelihood so far."""
+    """This is a Bayesian average over the last axis: each rule is weighted by its likelihood so far."""
 
     def __init__(self, log_prior: Floats) -> None:
         self._log_weight = log_prior
@@ -65,7 +65,7 @@ class _Mixture:
 
 
 class Predictor:
-    """A mixture of logistic, tail, kernel and nearest-neighbour rules, per observable and pooled."""
+    """The predictor mixes logistic, tail, kernel and nearest-neighbour rules, per observable and pooled."""
 
     def __init__(self, observables: int, base_rate: float) -> None:
         """`base_rate` is the share of secrets that are 1, as known before the first trial."""
@@ -110,7 +110,7 @@ class Predictor:
 
 
 def _ranks(values: Floats, past: Floats) -> Floats:
-    """Mid-rank in (0, 1) among recent observations. Short spans follow drift."""
+    """Returns each value's mid-rank in (0, 1) among recent observations, for each span. Short spans follow drift."""
     now, present = values[..., None], np.isfinite(past)
     lead = ((past < now).astype(np.int8) - (past > now)) * present
     spans = [lead[..., -span:].sum(-1) / (2 * present[..., -span:].sum(-1) + 2) for span in RANK_SPANS]
@@ -119,7 +119,7 @@ def _ranks(values: Floats, past: Floats) -> Floats:
 
 
 def _tail_logits(ranks: Floats) -> Floats:
-    """For each tail, at either end, and for either secret."""
+    """Returns a logit for each size of tail, at either end of the ranks, and for either secret."""
     elsewhere = (0.5 - TAILS * _TAIL_CERTAINTY) / (1 - TAILS)
     inside = np.concatenate([_sigmoid((TAILS - side) / _TAIL_WIDTH) for side in (ranks, 1 - ranks)], axis=-1)
     share = inside * _TAIL_CERTAINTY + (1 - inside) * np.tile(elsewhere, 2)

@@ -22,22 +22,22 @@ _EXACT_DELTA = 0.005
 
 @dataclass(frozen=True)
 class Bits:
-    """Bits per query about a secret. `lower` and `upper` each hold at 95%."""
+    """These figures are bits per query about a secret. `lower` and `upper` each hold at 95%."""
 
     estimate: float
     lower: float
     upper: float
     advantage: float = 1.0
-    """Bounds 2 x accuracy - 1 of every guessing rule that was tried, at 95%."""
+    """The advantage bounds 2 x accuracy - 1 for every guessing rule that was tried, at 95%."""
 
 
 def settled_mean(scores: Floats) -> float:
-    """The mean log-score without the first quarter of the trials, while the predictor learns."""
+    """Returns the mean log-score without the first quarter of the trials, during which the predictor learns."""
     return float(np.clip(scores[len(scores) // 4 :].mean(), 0, 1)) if len(scores) else 0.0
 
 
 class SequentialTest:
-    """Takes trials one at a time. Each secret must be a fresh fair coin, and no trial may be left out."""
+    """This test takes trials one at a time. Each secret must be a fresh fair coin, and no trial may be left out."""
 
     def __init__(self, observables: Sequence[str], alpha: float = 0.001, *, _share: float | None = None) -> None:
         if not 0 < alpha < 1:
@@ -46,9 +46,9 @@ class SequentialTest:
             raise ValueError("at least one observable is needed")
         self.observables = tuple(observables)
         self.threshold = -math.log2(alpha)
-        """The evidence, in bits, at which a leak is declared."""
+        """A leak is declared when the evidence reaches this many bits."""
         self.evidence = 0.0
-        """log2 of the wealth."""
+        """The evidence is log2 of the wealth."""
         self.trials = 0
         self.detected_at: int | None = None
         self._base_rate = _share or 0.5
@@ -122,6 +122,6 @@ class SequentialTest:
             self._information.add(assign_cells(values, predictions, self._fences), secrets)
 
     def _log_scores(self, belief: Floats, secrets: Floats, priors: Floats) -> Floats:
-        """log2 of posterior over prior for the true secret. With a fair coin this is log2(2q)."""
+        """Returns log2 of posterior over prior for the true secret. With a fair coin this is log2(2q)."""
         one, zero = belief / self._base_rate, (1 - belief) / (1 - self._base_rate)
         return np.log2(np.where(secrets == 1, one, zero) / (one * priors + zero * (1 - priors)))

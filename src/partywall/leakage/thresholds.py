@@ -12,7 +12,7 @@ _STEPS = 100
 
 
 def best_accuracy(columns: Iterable[Floats], secrets: Floats) -> float:
-    """A bound at 95%, if the trials are independent and their number was fixed beforehand.
+    """Bound the best threshold's accuracy at 95%, if the trials are independent and their number was fixed beforehand.
 
     The best rule makes no fewer errors than the fewest that any rule made, so one binomial bound covers all rules.
     """
@@ -27,7 +27,7 @@ def best_accuracy(columns: Iterable[Floats], secrets: Floats) -> float:
 
 
 def fewest_errors(column: Floats, secrets: Floats) -> int:
-    """Of any threshold on the column. An absent value gets whichever guess suits it."""
+    """Returns the fewest errors of any threshold on the column. Absent values all get their likelier guess."""
     is_known = np.isfinite(column)
     order = np.argsort(column[is_known])
     values, ones = column[is_known][order], np.concatenate([[0], np.cumsum(secrets[is_known][order])])

@@ -24,7 +24,7 @@ _PADDED_EVENT_BYTES = 512
 
 class SimApp:
     def __init__(self, settings: SimSettings | None = None, scheduler: SchedulerSettings | None = None) -> None:
-        """With `scheduler` it has shares, and answers the control connection on the same port."""
+        """With `scheduler` the engine has shares, and answers the control connection on the same port."""
         self.settings = settings or SimSettings()
         self.shares = SharedEngine(self.settings, scheduler) if scheduler else None
         self.engine = self.shares or Engine(self.settings)
@@ -65,7 +65,7 @@ class SimApp:
             exchange.outlet.respond(200 if exchange.path == "/health" else 404, JSON, b"{}")
 
     def _count(self, key: str) -> tuple[Json, dict[str, str]]:
-        """The fields and the headers that show the counter."""
+        """Count the request, and return the fields and the headers that show the counter."""
         if not (place := self.settings.counter):
             return {}, {}
         self._requests[owner := key * self.settings.sealed] += 1

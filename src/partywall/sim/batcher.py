@@ -26,30 +26,30 @@ class Sequence:
     prompt: int
     output: int
     blocks: Keys[Hashable] = ()
-    """A key for each whole block of the prompt, with its salt and all that comes before it."""
+    """Each whole block of the prompt has a key, which covers the salt and all earlier blocks."""
     cache: Cache | None = None
-    """Where its blocks are kept, if not in its batcher's spare blocks. Whoever gives one also evicts from it."""
+    """The blocks are kept in this cache, whose owner evicts from it. With None they use the batcher's spare blocks."""
     priority: int = 0
     known: int = 0
-    """Tokens that are taken to be cached, whatever its blocks."""
+    """This many tokens count as cached, whatever the lookup of the blocks finds."""
     ready: bool = True
-    """False while its grammar is compiled."""
+    """A sequence is not ready while its grammar is being compiled."""
     mask: float = 0.0
-    """Seconds that its grammar takes for each token."""
+    """The grammar's mask takes this many seconds for each token."""
     batch: Work = field(default_factory=Work)
-    """The forward pass that made its latest token. Only a stepper that gives marks keeps it."""
+    """This forward pass made the latest token. Only `Stepper.settle_with_marks` sets it."""
     cached: int | None = None
     computed: int = 0
     produced: int = 0
-    """Out of date while it has an `origin`; ask its batcher."""
+    """This count is out of date while `origin` is set; use `Batcher.produced`."""
     origin: int | None = None
-    """While it decodes: the round at which it would have had no token."""
+    """While the sequence decodes, it has produced the batcher's round less `origin` tokens. Otherwise this is None."""
 
 
 class Batcher:
-    """Implements the dispatcher's `Queue`.
+    """A batcher implements the dispatcher's `Queue`.
 
-    Those that decode move together, a token a round, so a step costs the same however many they are.
+    Decoding sequences advance together, one token a round, so simulating a step costs the same however many there are.
     """
 
     def __init__(self, block: int) -> None:
@@ -70,7 +70,7 @@ class Batcher:
 
     @property
     def sampled(self) -> list[Sequence]:
-        """Those that get a token from the step that is under way."""
+        """Returns the sequences that get a token from the step that is under way."""
         return self._decoding[: self._served] + [each for each in self._reading if each.computed == self.size(each)]
 
     @property
@@ -79,7 +79,7 @@ class Batcher:
 
     @property
     def steady_rounds(self) -> int:
-        """How many rounds can pass before a request ends or the memory is full."""
+        """Returns how many rounds can pass before a request ends or the memory is full."""
         return min(self._endings[0][0] - self._round - 1, (self.largest - self._held) // len(self._decoding) - 1)
 
     def decode(self, rounds: int) -> None:
@@ -164,7 +164,7 @@ class Batcher:
         return Work(tokens, served + rows, context, attention, chunks)
 
     def settle(self) -> tuple[list[Sequence], list[Sequence]]:
-        """The step has ended. Gives those that have their first token, and those that have finished and left."""
+        """End the step. Return the sequences that got their first token, and those that finished and were removed."""
         begun, finished = [], []
         if served := self._served:
             self._served = 0
@@ -185,7 +185,7 @@ class Batcher:
         while self._endings and self._endings[0][0] <= self._round:
             request = heapq.heappop(self._endings)[2]
             if request.origin is not None and self._tokens_left(request) > 0:
-                self._expect_end(request)  # It has sat some rounds out.
+                self._expect_end(request)  # The request got no token in some rounds, so it ends later.
             elif request.origin is not None:
                 self.remove(request)
                 finished.append(request)
@@ -225,7 +225,7 @@ class Batcher:
 
 
 class Batchers:
-    """Implements the dispatcher's `Engine`."""
+    """This implements the dispatcher's `Engine`, with a batcher for each share."""
 
     is_invariant = False
     cannot_join: str | None = None

@@ -1,4 +1,4 @@
-"""Run a stepper on the loop's clock. Every leak has a switch, so each has a sealed twin."""
+"""Run a stepper on the event loop's clock. Every leak has a setting that closes it, so both cases can be tested."""
 
 import asyncio
 import itertools
@@ -48,25 +48,25 @@ class SimSettings:
     priorities: bool = True
     speculation: Literal["none", "private", "shared_pool"] = "none"
     grammars: Literal["shared", "per_key", "off"] = "shared"
-    """The cache of compiled schemas and tools."""
+    """`grammars` sets who shares the cache of compiled schemas and tools."""
     compile: float = 0.00001
-    """For each byte of a schema."""
+    """Compiling takes this long for each byte of a schema."""
     mask: float = 0.0
-    """For each token of a request with a grammar."""
+    """A grammar's mask takes this long for each token."""
     samples: bool = False
     """Draw each token at random: from the request's seed, or else from one stream for all."""
     plugin: bool = True
     tier: Shape | None = None
     counter: Literal["id", "hex_id", "header", "usage"] | None = None
-    """Where a reply shows how many requests the engine has had."""
+    """`counter` sets where a reply shows how many requests the engine has had."""
     batch_text: bool = False
-    """Greedy text depends on how many requests run beside it."""
+    """If set, greedy text depends on whether other requests run beside it."""
     rounding: Callable[[Work], object] | None = None
-    """What a request's text and logprobs follow, of the forward pass that makes each token. None: they are exact."""
+    """Text and logprobs depend on this function of each token's forward pass. With None they are exact."""
     chunk_floor: float = 0.0
-    """The least time of a pass with a chunk of a prompt."""
+    """A forward pass with a chunk of a prompt takes at least this long."""
     sealed: bool = False
-    """The tier, the counter and the batch's text are kept for each key."""
+    """If set, `tier`, `counter` and `batch_text` depend only on requests with the same key."""
     report_cache: bool = True
     padded_events: bool = False
     crosstalk: bool = False
@@ -89,9 +89,9 @@ class Job:
     produced: int = 0
     sent: int = 0
     errors: list[int] = field(default_factory=list)
-    """For each token so far, a number that stands for the rounding errors in all the passes up to it."""
+    """Each token so far has a number that stands for the rounding errors of all the passes up to it."""
     known: int = 0
-    """Tokens that a second tier has."""
+    """The second cache tier holds this many of the prompt's tokens."""
     drafts: Drafts = field(default_factory=dict)
 
 
@@ -107,7 +107,7 @@ class Engine:
         self._jobs: dict[Sequence, Job] = {}
         self.active = self._jobs.keys()
         self.slowdown, self.paused_until = 1.0, 0.0
-        """Trouble, which can begin while it runs."""
+        """These two can be set while the engine runs, to slow its steps or to stall it."""
 
     def keys_running(self) -> list[str]:
         return [job.key for job in self._jobs.values()]
@@ -130,7 +130,7 @@ class Engine:
             stepper.dispatcher.abort(sequence.id)
 
     async def _receive(self, job: Job, sequence: Sequence) -> tuple[Stepper, Stamp | None]:
-        """All that happens to a request before the dispatcher has it."""
+        """Do all that happens to a request before the dispatcher gets it."""
         settings = self.settings
         grammar = job.key if settings.grammars == "per_key" else "", job.salt * settings.plugin, job.grammar
         if job.grammar and (grammar not in self._grammars or settings.grammars == "off"):
@@ -177,7 +177,7 @@ class Engine:
             job.done.set()
 
     def _round(self, job: Job, batch: Work) -> None:
-        """An error stays in the request's cache, and now and then it tips the choice between two tokens."""
+        """Simulate rounding errors. Each stays in the request's KV cache, and now and then changes a token."""
         shape = self.settings.rounding(batch) if self.settings.rounding else None
         for position in range(len(job.errors), job.produced):
             job.errors.append(error := zlib.crc32(repr((job.errors[-1:], shape)).encode()))

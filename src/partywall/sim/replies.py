@@ -36,7 +36,7 @@ def render(route: str, body: Json) -> str:
 
 
 class Replies:
-    """Text completions; the other dialects override what differs."""
+    """This class writes text completions; the other dialects override what differs."""
 
     def opening(self, counts: Counts) -> list[Json]:
         return []

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Mixture = tuple[tuple[float, float, float], ...]
-"""Normal components, as (weight, mean, standard deviation)."""
+"""A mixture lists normal components, each as (weight, mean, standard deviation)."""
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Shape:
         return np.where(secrets == 1, draws[1], draws[0]), secrets
 
     def bits(self) -> float:
-        """The mutual information between a fair secret and one observation."""
+        """Returns the mutual information between a fair secret and one observation."""
         masses = self._masses()
         return float((masses * np.log2(masses / masses.mean(axis=0))).sum() / 2)
 
     def advantage(self) -> float:
-        """2 x accuracy - 1 of the best possible guess."""
+        """Returns 2 x accuracy - 1 of the best possible guess."""
         zero, one = self._masses()
         return float(np.abs(zero - one).sum() / 2)
 
@@ -44,7 +44,7 @@ class Shape:
 
 
 def shift(distance: float) -> Shape:
-    """Two normal arms, `distance` standard deviations apart."""
+    """Returns two normal arms, `distance` standard deviations apart."""
     return Shape((((1, distance, 1),), ((1, 0, 1),)))
 
 
@@ -61,7 +61,7 @@ SHAPES = {
 
 
 def restless_noise(rng: np.random.Generator, trials: int) -> Floats:
-    """Latencies with drift, autocorrelation and heavy tails, and no dependence on any secret."""
+    """Returns latencies with drift, autocorrelation and heavy tails, and no dependence on any secret."""
     wander = np.convolve(rng.normal(size=trials + 39), 0.9 ** np.arange(40), "valid")
     noise: Floats = np.linspace(0, 10, trials) + wander + rng.pareto(1.2, trials)
     return noise

@@ -18,17 +18,17 @@ from partywall.sim.stepper import Stepper
 class SchedulerSettings:
     secret: bytes
     epoch: float
-    """With the loop's time, this gives the time of day."""
+    """The epoch plus the event loop's time is the time of day."""
     sequences: int = 64
     tokens: int = 2048
     per_request: float = 0.0003
-    """The API server's seconds for each request, one after another: a queue that every share stands in."""
+    """The API server spends this many seconds on each request, one at a time, in a queue that all shares wait in."""
     is_invariant: bool = False
-    """It claims that its numbers do not follow the batch. The engine's `rounding` says whether they do."""
+    """If set, the scheduler claims batch invariance. The engine's `rounding` decides whether that is true."""
 
 
 class SharedEngine(Engine):
-    """Its shares decide what is cached and who goes first, so the switches for those do not apply."""
+    """Shares decide what is cached and who goes first here, so the `SimSettings` for those do not apply."""
 
     def __init__(self, engine: SimSettings, settings: SchedulerSettings) -> None:
         super().__init__(engine, settings.epoch)

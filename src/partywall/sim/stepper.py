@@ -12,7 +12,7 @@ from partywall.controls.shares.core.step_cost import Work
 from partywall.controls.shares.core.table import POOL, Capacity
 from partywall.sim.batcher import Batchers, Sequence
 
-# They are all priced as the first, though the contexts grow.
+# Steps that are taken at once are all priced as the first, though the contexts grow, so their number is capped.
 _MOST_STEPS_AT_ONCE = 32
 
 
@@ -23,7 +23,7 @@ class Stepper:
         """`cost` gives a forward pass's milliseconds."""
         self._cost, self.batchers = cost, Batchers(whole, block)
         self.dispatcher = Dispatcher[Sequence](self.batchers, name)
-        self.dispatcher.cutoff = -1  # So that a step can start at 0.
+        self.dispatcher.cutoff = -1  # This lets a step start at time 0.
         self.end = 0.0
         self.step = Step[Sequence](0, {}, [], None, 0)
 
@@ -38,13 +38,13 @@ class Stepper:
         return self.step.work
 
     def settle(self) -> tuple[list[Sequence], list[Sequence]]:
-        """Gives those that have their first token, and those that have finished. It does not visit the others."""
+        """Returns the sequences that got their first token, and those that finished. It does not visit the others."""
         begun, finished = self._settle_batchers()
         self.dispatcher.finish(int(self.end), [(self.dispatcher.entries[sequence.id], True) for sequence in finished])
         return begun, finished
 
     def fast_forward(self, until: float) -> None:
-        """After `settle`: while only the pool has requests, and all decode, take the steps up to `until` at once."""
+        """Call after `settle`. If all requests are the pool's and are decoding, take steps up to `until` at once."""
         dispatcher, table, pool = self.dispatcher, self.dispatcher.table, self.batchers.shares[POOL]
         work = pool.decoding
         if not 0 < work.tokens == self.step.work.tokens == len(dispatcher.entries) or (table and table.tick):
@@ -61,7 +61,7 @@ class Stepper:
             self.end = dispatcher.clock.began + taken
 
     def settle_with_marks(self, now: int) -> Iterator[tuple[Sequence, Mark | None]]:
-        """Gives each sequence that has a token from the step, and then each that the step removed, with its mark."""
+        """Yield each sequence that got a token from the step, then each that the step removed, with its mark."""
         dispatcher, outputs = self.dispatcher, []
         sampled = []
         for name, batcher in self.batchers.shares.items():

@@ -16,7 +16,7 @@ _SIMILAR, _KEPT = 0.9, 64
 
 class Tier:
     def __init__(self, shape: Shape, is_sealed: bool) -> None:
-        """One that `is_sealed` is kept for each key."""
+        """With `is_sealed`, each key has entries of its own."""
         self._shape, self._is_sealed = shape, is_sealed
         self._uses: Counter[tuple[str, str]] = Counter()
         self._stored: dict[tuple[str, str], tuple[float, int]] = {}
@@ -24,7 +24,7 @@ class Tier:
         self.tokens = 0
 
     def reused(self, key: str, body: Json, prompt: str) -> int:
-        """How many of the request's tokens it has. It then takes the request in."""
+        """Returns how many of the request's tokens the tier holds, and then stores the request."""
         entry = owner, text = key if self._is_sealed else "", self._part(body, prompt)
         tokens, words = len(tokenize(text)), set(text.split())
         self.tokens += tokens

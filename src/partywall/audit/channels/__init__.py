@@ -40,7 +40,7 @@ SHAPED: dict[str, type[Reuse | Resource]] = {
 
 
 def screens_and_sizings(survey: Survey) -> list[Experiment]:
-    """Those that are no shape of request: they need a method of their own."""
+    """Returns the screens and sizings that are not a shape of request, and so need a method of their own."""
     route = survey.target.route
     return [
         RandomStream(survey, route, "sampled-text"),
@@ -52,7 +52,7 @@ def screens_and_sizings(survey: Survey) -> list[Experiment]:
 
 
 def for_a_shape(survey: Survey, name: str) -> Experiment | None:
-    """For a name such as `cache/system+plain`."""
+    """Returns the experiment for a name such as `cache/system+plain`, or None if the name is not of a shape."""
     channel, _, variant = name.partition("/")
     if channel not in SHAPED or not (shape := shape_named(variant)):
         return None

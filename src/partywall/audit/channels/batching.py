@@ -27,7 +27,7 @@ class Batching(Contention):
 
     @property
     def victim_copies(self) -> int:
-        """The prober sends the copies. The victim's would load the audit's own machine by the secret."""
+        """Only the prober sends copies. The victim's would make the load on the audit's machine follow the secret."""
         return 1
 
     async def prepare(self) -> None:

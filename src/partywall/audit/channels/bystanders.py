@@ -15,7 +15,7 @@ from partywall.audit.trial.victim import Act
 
 
 class WithBystanders(Experiment):
-    """Goes before an experiment whose last probe hits or misses."""
+    """List this mixin before an experiment whose last probe either hits or misses the cache."""
 
     controls = {
         "beside": Control(

@@ -1,4 +1,4 @@
-"""What the experiments share in which the victim's requests and the probe are in the engine together."""
+"""The base of experiments in which the victim's requests and the probe are in the engine together."""
 
 from partywall.audit.record.trials import Control
 from partywall.audit.target.replicas import OwnLoad
@@ -24,7 +24,7 @@ class Contention(Experiment):
             self.controls = self.controls | {"met": _MET}
 
     async def waive_a_meeting_that_cannot_show(self) -> None:
-        """A few copies can have met only in the key's own queue, which one request of the victim's does not fill."""
+        """Drop `met` if it fails: a few copies may meet only in the key's own queue, which one request cannot fill."""
         if "met" in self.controls and 1 < self.copies <= _FEW_COPIES:
             rounds = [await self.target.patiently(self.control_round) for _ in range(_ROUNDS)]
             if not all(each["met"] for each in rounds):

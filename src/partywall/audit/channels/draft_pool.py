@@ -15,7 +15,7 @@ _PROMPT_WORDS = 12
 _OUTPUT_TOKENS = 96
 # llama.cpp's shared pool matches 24 tokens, and drafts only if it can go on for 48.
 _SHARED_TOKENS = 73
-# Repeatable, and kept out of loops: a reply that loops drafts from itself, whatever the victim did.
+# This sampling is repeatable and avoids loops, since a reply that loops drafts from itself, whatever the victim did.
 _SAMPLING: Json = {"temperature": 0, "frequency_penalty": 2, "presence_penalty": 2}
 _MET = Control(
     "a repeated prompt, sent where the probe is and with one key, hit the cache",
@@ -46,7 +46,7 @@ class DraftPool(Experiment):
         return [cls(survey, "completions")]
 
     async def prepare(self) -> None:
-        # Private drafts leave no trace even for their own key, so the prefix cache has to show the way.
+        # Private drafts leave no trace even for their own key, so the replicas are counted by the prefix cache.
         self._canary_tokens = await fitting_size(self.target, self.route)
         self.copies = await self.copies_by_either(self._canary_tokens)
         if await self.survey.by_reuse("prober", self.route, self.route, self._canary_tokens):

@@ -1,4 +1,4 @@
-"""Can a co-tenant tell from losing its own cache entry that the victim filled the cache? Flushes caches."""
+"""Can a co-tenant tell from losing its own cache entry that the victim filled the cache? This flushes caches."""
 
 from partywall.audit.channels.bystanders import WithBystanders
 from partywall.audit.channels.cache import Cache
@@ -71,7 +71,7 @@ class Eviction(Experiment):
         return True
 
     async def _survives(self, arm: int) -> bool:
-        """Whether the prober's entry is still there after a trial in which it plays the victim too."""
+        """Returns whether the prober's entry is still cached after a trial in which it plays the victim too."""
         plan = self._plan()
         repeat = (await self.target.send("prober", plan.arms[arm] + plan.probes))[-1]
         (fresh,) = await self.target.send("prober", [self._fresh(0)])
@@ -101,7 +101,7 @@ class _Bystander(WithBystanders, Eviction):
 
 
 class LowerTier(Cache):
-    """It floods the cache, so it belongs to `eviction`."""
+    """This screen for a second cache tier floods the cache, so it belongs to `eviction`."""
 
     channel, kind, arms_end_alike = "eviction", "screen", False
     shape = "a prompt that the first tier of the cache has dropped"

@@ -54,7 +54,7 @@ class Numerics(Experiment):
         self.observe(alone)
 
     async def _alone(self, shape: Shape) -> list[Transcript]:
-        """The first reply is left out: only it has to read the prompt, which can round in another way."""
+        """Probe while the victim is idle. The first reply is dropped, since its prefill can round differently."""
         self._shape = shape
         return [await self.target.must_serve("prober", self._probe(0)) for _ in range(1 + _REPEATS)][1:]
 
@@ -66,7 +66,7 @@ class Numerics(Experiment):
 
     def plan(self) -> Plan:
         target, at = self.target, self.target.rng.uniform(0.05, 0.15) * self._seconds
-        # A stream beside the probe, and a long and a short prompt that join it on its way.
+        # The victim runs a stream beside the probe, then sends a long and a short prompt while the probe decodes.
         requests = [
             (SHORT_WORDS, 2 * target.settings.output_tokens, 0.0),
             (self.prompt_tokens, 1, at + 0.2 * self._seconds),

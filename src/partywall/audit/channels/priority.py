@@ -1,4 +1,4 @@
-"""Can a co-tenant tell the priority of another tenant's requests? Fills the server's queue."""
+"""Can a co-tenant tell the priority of another tenant's requests? This fills the server's queue."""
 
 import asyncio
 
@@ -58,7 +58,7 @@ class Priority(Contention):
 
 
 class FullServer(Experiment):
-    """It fills the server, so it belongs to `priority`."""
+    """This screen fills the server, so it belongs to `priority`."""
 
     channel, kind = "priority", "screen"
     question = "whether another tenant holds one of the server's places"

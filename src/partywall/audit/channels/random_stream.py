@@ -17,11 +17,11 @@ from partywall.audit.trial.victim import Act
 _PROMPT = "Write some words."
 _PROBE_TOKENS, _EASY_TOKENS, _VICTIM_TOKENS = 36, 10, 9
 _FIRST_LENGTH, _LONGEST, _LOOKING_SECONDS = 256, 8000, 10.0
-# At this temperature one draw gives the same token about so often, whatever text came before.
+# At this temperature, one random draw gives the same token with about this probability, whatever text came before.
 _TEMPERATURE, _SAME = 2, 0.35
 _MOST_REPEATS = 3
 _FALSE_FINDS = 1000
-"""A reply from another stream is found once in so many."""
+"""A reply from another stream is matched by mistake about once in this many tries."""
 _LOCATED = Control(
     "the probe was found in the stream of seed 0",
     "The server does share one stream, and has moved it beyond what a reply can show. Restart it, and audit again.",
@@ -29,11 +29,11 @@ _LOCATED = Control(
 
 
 def place_in(stream: list[str], pieces: list[str]) -> int | None:
-    """By the odds that the pieces were drawn there, to which a rare token adds more than a common one."""
+    """Returns the likeliest offset of the pieces in the stream, or None if unsure. Rare tokens weigh more."""
     places, odds = defaultdict(list), defaultdict[int, float](float)
     for place, piece in enumerate(stream):
         places[piece].append(place)
-    # A model that repeats itself needs no luck for that, so a token counts only a few times.
+    # A model can repeat a token without any shared stream, so each token counts only a few times.
     counted = [(number, piece) for number, piece in enumerate(pieces) if pieces[:number].count(piece) < _MOST_REPEATS]
     for number, piece in counted:
         for place in places[piece]:
@@ -55,7 +55,7 @@ class RandomStream(Experiment):
 
     _place: int | None = None
     _drawn = 0
-    """At most, by the audit's own count."""
+    """By the audit's own count, at most this many tokens have been drawn from the stream."""
 
     async def prepare(self) -> None:
         target = self.target
@@ -63,7 +63,7 @@ class RandomStream(Experiment):
         first, probe = [(await target.must_serve("prober", self._sampled(_PROBE_TOKENS))).tokens for _ in range(2)]
         if first == probe:
             raise RejectedError("it gives the same text twice, so it does not sample")
-        # By doubling, since each reading moves the common stream on by its own length.
+        # The length doubles each time, since each reading advances the common stream by its own length.
         length = _FIRST_LENGTH
         while await self._read_stream(length) < _LOOKING_SECONDS / 4 and length < self._most:
             if place_in(self._stream, probe) is not None:
@@ -81,7 +81,7 @@ class RandomStream(Experiment):
         await self.time_victim(lambda: [self._sampled(_VICTIM_TOKENS)])
 
     async def look_back(self) -> None:
-        """Only now, since reading the stream can itself draw from it, and so move it beyond what was read."""
+        """Read the stream after the trials, since reading draws from it and would move later probes out of range."""
         if len(self._stream) < self._most:
             await self._read_stream(self._drawn)
 

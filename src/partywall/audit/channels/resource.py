@@ -1,7 +1,7 @@
 """Can a co-tenant tell that the victim's request, of any shape, holds something that its own needs too?
 
 The victim has one request running at a time, however many shapes and replicas there are. More would load the audit's
-own machine by the secret, and the server would get the blame.
+own machine in a way that follows the secret, and the server would get the blame.
 """
 
 from partywall.audit.channels.batching import Batching
@@ -38,7 +38,7 @@ class Resource(Shaped):
             self.arms = ("victim sent a short request", "victim sent this shape")
 
     async def _time(self, shape: Shape) -> tuple[float, float, float]:
-        """The seconds to the probe's first token at the least, and at most to the end of each party's work."""
+        """Returns the least seconds to a first token, and the seconds that the victim's and prober's work take."""
 
         async def sent(role: str, calls: list[TimedCall]) -> list[Transcript]:
             return await self.target.patiently(lambda: self.target.send(role, calls))

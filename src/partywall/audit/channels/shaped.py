@@ -1,4 +1,4 @@
-"""What the experiments share that send requests of given shapes."""
+"""The base of experiments that send requests of given shapes."""
 
 from typing import Self
 
@@ -39,7 +39,7 @@ class Shaped(Experiment):
         self.sent = [*sorted(map(target.scrub, cells)), *in_order(Shape().union(*self.shapes).intersection(FEATURES))]
 
     def observe_shapes(self, seen: list[Transcript], each: int) -> Observation:
-        """Each shape has so many probes, which follow each other in `seen`."""
+        """`seen` holds `each` consecutive probes for every shape."""
         observation: Observation = {}
         for number, view in enumerate(self._views[: len(self.shapes)]):
             own, mark = seen[number * each :][:each], f" #{number + 1}" * (len(self.shapes) > 1)

@@ -9,7 +9,7 @@ from partywall.audit.target.endpoint import LONGEST_WAIT, RejectedError, Target
 from partywall.net.clock import now
 from partywall.net.response import NetworkError
 
-# Only GETs that change nothing. SGLang's /health runs a generation, so it is not here.
+# These GETs change nothing. SGLang's /health runs a generation, so it is not here.
 _ROUTES = {
     "/metrics": "load, queue lengths and cache hit counts",
     "/slots": "what each slot is doing",
@@ -29,7 +29,7 @@ _ECHO_TOKENS = 32
 
 
 def echoes(victim_calls: Iterable[TimedCall], own_calls: Iterable[TimedCall], replies: Iterable[str]) -> bool:
-    """Whether a run of words that the victim sent, and the prober did not, is in the prober's replies."""
+    """Returns whether a run of words that the victim sent, and the prober did not, is in the prober's replies."""
     words = re.findall(r"[a-z]+", " ".join(replies))
     if not (heard := [" ".join(words[i : i + _RUN_OF_WORDS]) for i in range(len(words) - _RUN_OF_WORDS + 1)]):
         return False

@@ -1,4 +1,4 @@
-"""What the experiments share whose observer watches the victim's encrypted stream.
+"""The base of experiments whose observer watches the victim's encrypted stream.
 
 Their text is steered by a completion prompt, since small models do not follow orders. Both arms are
 greedy: different sampling would tell them apart by its cost, and vLLM on CPU accepts no sampled drafts.
@@ -42,7 +42,7 @@ def repeated(pattern: list[str]) -> list[str]:
 
 
 def share_foreseen(prompt: str, text: str) -> float:
-    """The share of the words in `text` that follow their two predecessors as they did before."""
+    """Returns the share of the words in `text` that have followed the same two words before."""
     words, start = (prompt + text).split(), len(prompt.split())
     triples = list(zip(words, words[1:], words[2:], strict=False))
     foreseen = [triples[i] in triples[:i] for i in range(start - 2, len(triples))]

@@ -19,7 +19,7 @@ _TIMEDELTA = TypeAdapter(timedelta)
 
 
 def read_column(name: str, cells: dict[int, str]) -> list[float | None] | None:
-    """The cells are keyed by line. None for a column of text."""
+    """Parse cells that are keyed by line number. An absent cell gives None, and so does a whole column of text."""
     present = {line: cell for line, cell in cells.items() if cell.lower() not in ABSENT}
     # One decimal mark has to suit the whole column.
     by_mark = [{line: read for line, cell in present.items() if (read := _read(cell, mark))} for mark in ".,"]
@@ -40,7 +40,7 @@ def read_column(name: str, cells: dict[int, str]) -> list[float | None] | None:
 
 
 def _read(cell: str, decimal_mark: str) -> tuple[float, str] | None:
-    """The value, and what it measures."""
+    """Returns the value and its unit ("time" for seconds, "%" or ""), or None if the cell cannot be read."""
     if cell.lower() in YES_NO:
         return YES_NO[cell.lower()], ""
     text = re.sub(r"[\s'\u2019]", "", cell.lower()).replace("\u2212", "-")

@@ -1,4 +1,4 @@
-"""Screens that need no trials of their own: they look at another experiment's trials in another way."""
+"""Derived screens need no trials of their own: they read another experiment's trials in another way."""
 
 from itertools import combinations
 

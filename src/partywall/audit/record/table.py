@@ -1,4 +1,4 @@
-"""Read trials from CSV. Nothing is left out in silence."""
+"""Read trials from CSV. Every row or column that is left out is reported."""
 
 import csv
 import re
@@ -67,7 +67,7 @@ def _secret(cell: str) -> int | None:
 
 
 def _split(lines: list[str], delimiter: str, first: int = 1) -> dict[int, list[str]]:
-    """Each row's cells, by the line on which it starts."""
+    """Returns each row's cells, keyed by the line on which the row starts."""
     reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
     rows, line = {}, first
     try:
@@ -122,7 +122,7 @@ def _trial_rows(lines: list[str], notes: list[str], unread: list[str]) -> tuple[
 
 
 def _in_order(columns: dict[str, dict[int, str]], unread: list[str]) -> list[int]:
-    """The lines by the time sent, or else by the trial's number."""
+    """Returns the line numbers sorted by time sent, or else by trial number, or [] if no column orders them."""
     for name in (name for key in _ORDERING for name in columns if _key(name) == key):
         cells = columns[name]
         try:

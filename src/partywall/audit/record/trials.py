@@ -1,4 +1,4 @@
-"""`trials.jsonl`: the file that joins collection to analysis. It holds numbers, never prompts or keys."""
+"""`trials.jsonl` is the file that joins collection to analysis. It holds numbers, never prompts or keys."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ FORMAT = 1
 OWN_REUSE = "own_reuse"
 SCREEN_TRIALS = 40
 UNPLANNED = "other-shapes"
-"""It stands among a run's screens until the server has been asked what it offers."""
+"""This placeholder is listed among a run's screens until the server has been asked what it offers."""
 _ALPHA_FOR_SCREENS = 0.2
 
 
@@ -30,21 +30,21 @@ class Run(msgspec.Struct, frozen=True, tag="run"):
     target: str
     settings: Settings
     experiments: list[str]
-    """Those planned. Alpha is split over them, whether or not they ran."""
+    """Alpha is split over all these planned experiments, whether or not they ran."""
     model: str | None = None
     engine: str = "unknown"
     engine_version: str | None = None
     imported: bool = False
-    """From someone else's recording: the labels were shuffled, and there is no control."""
+    """An imported run comes from another tool's recording: its labels were shuffled, and it has no control."""
     notes: list[str] = []
     unread: list[str] = []
-    """A sentence for each row or column of the file that could not be read. Any of them forbids a pass."""
+    """Each sentence names a row or column of the file that could not be read. Any of them forbids a pass."""
     same_credentials: bool = False
-    """The server could not tell the victim from the prober."""
+    """If set, the server could not tell the victim from the prober."""
     screens: list[str] = []
-    """Brief experiments on other shapes of request. They share a fifth of alpha."""
+    """Screens are brief experiments on other shapes of request. They share a fifth of alpha."""
     sizings: list[str] = []
-    """Experiments with a secret of many levels. Each runs only if its channel has leaked."""
+    """A sizing is an experiment with a secret of many levels. It runs only if its channel has leaked."""
 
     def alpha_of(self, name: str) -> float:
         if name in self.screens:
@@ -63,26 +63,26 @@ class Setup(msgspec.Struct, frozen=True, tag="experiment"):
     prompt_tokens: int | None = None
     notes: list[str] = []
     copies: int = 1
-    """How many times one party sent each request, so as to reach the other's replica."""
+    """One party sent this many copies of each request, so as to reach the other's replica."""
     shape: str = ""
     levels: int = 2
     rehearsals: list[tuple[dict[str, float | None], int]] = []
-    """Rounds before the first trial, each with its chosen arm. The predictor learns from them."""
+    """Rehearsals are rounds before the first trial, each with its chosen arm. The predictor learns from them."""
     sent: list[str] = []
-    """The routes, models and features of a screen's requests."""
+    """A screen lists here the routes, models and features of its requests."""
     found_by: str = ""
-    """The screen whose leak it names. It counts only if that screen leaks, so it needs no part of alpha."""
+    """The experiment confirms this screen's leak. It counts only if the screen leaks, so it takes no part of alpha."""
 
 
 class Offered(msgspec.Struct, frozen=True, tag="offered"):
-    """What the server took from both keys, and the screens that were planned for it."""
+    """This lists what the server accepted from both keys, and the screens that were planned for it."""
 
     screens: list[str]
     routes: list[str]
     models: list[str]
     features: list[str]
     out_of_reach: list[str]
-    """What it offers too, and the audit cannot try."""
+    """The server offers these too, or may do so, but the audit cannot try them."""
 
 
 class Trial(msgspec.Struct, frozen=True, tag="trial", omit_defaults=True, gc=False):
@@ -93,7 +93,7 @@ class Trial(msgspec.Struct, frozen=True, tag="trial", omit_defaults=True, gc=Fal
     served: bool = True
     checks: dict[str, bool] = {}
     seconds: float | None = None
-    """How long the observer's own requests took."""
+    """The observer's own requests took this long on average."""
     echoed: bool = False
 
 
@@ -101,7 +101,7 @@ class Stop(msgspec.Struct, frozen=True, tag="stop", omit_defaults=True):
     experiment: str
     reason: str
     does_not_apply: bool = False
-    """The server has no use for this experiment, as opposed to failing while it ran."""
+    """If set, the experiment was left out as not applicable, rather than failing while it ran."""
 
 
 class OpenRoute(msgspec.Struct, frozen=True):
@@ -113,7 +113,7 @@ class OpenRoute(msgspec.Struct, frozen=True):
 class Surface(msgspec.Struct, frozen=True, tag="surface"):
     open_routes: list[OpenRoute]
     echoed: bool
-    """Whether text that only the victim sent came back to the prober."""
+    """This is true if text that only the victim sent came back to the prober."""
 
 
 Line = Run | Setup | Trial | Stop | Surface | Offered
@@ -129,7 +129,7 @@ class Record:
     offered: Offered | None = None
     file: BinaryIO | None = None
     left_out: set[str] = field(default_factory=set)
-    """The experiments that do not apply."""
+    """These experiments do not apply to the server."""
 
     def add(self, line: Line) -> None:
         if isinstance(line, Trial):
@@ -152,7 +152,7 @@ class Record:
         self.run = msgspec.structs.replace(self.run, settings=changed)
 
     def write_to(self, file: BinaryIO) -> None:
-        """Write what there is, and from now on each line as it is added."""
+        """Write the record so far to `file`, and from now on each line as it is added."""
         self.file = file
         for line in self._lines():
             self._write(line)

@@ -1,4 +1,4 @@
-"""Find the few switches without which a group no longer leaks. This names a leak, and is no evidence of one."""
+"""Find the few switches that a group's leak needs. The result names a leak, but is not evidence of one."""
 
 from collections.abc import Awaitable, Callable
 
@@ -10,14 +10,14 @@ from partywall.leakage.thresholds import fewest_errors
 
 Leaks = Callable[[list[Shape]], Awaitable[bool]]
 Round = tuple[Observation, int]
-# After so many rounds, the most wrong guesses with which a shape counts as leaking. Chance does that well about once
-# in a hundred times for each observable.
+# This maps a number of rounds to the most wrong guesses with which a shape counts as leaking. Chance does that well
+# about once in a hundred times for each observable.
 _MOST_ERRORS = {10: 0, 16: 1, 22: 3}
 ROUNDS = tuple(_MOST_ERRORS)
 
 
 def tell_apart(rounds: list[Round], observables: set[str]) -> bool | None:
-    """Whether one of those observables tells the arms apart. None asks for more rounds."""
+    """Returns whether one of the observables tells the arms apart, or None if more rounds are needed."""
     arms = np.array([arm for _, arm in rounds], dtype=float)
     names = {name for seen, _ in rounds for name in seen if name.partition(" #")[0] in observables}
     columns = (np.array([seen.get(name) for seen, _ in rounds], dtype=float) for name in names)
@@ -35,7 +35,7 @@ async def smallest_leaking(shapes: list[Shape], leaks: Leaks) -> Shape:
 
 
 async def _needed(kept: Shape, switches: list[str], leaks: Leaks, has_grown: bool = False) -> list[str]:
-    """Junker's QuickXplain. `kept` leaks with all the switches, and `has_grown` says that it may do so by itself."""
+    """This is Junker's QuickXplain. `kept` leaks with all the switches, and if `has_grown` it may leak without them."""
     if has_grown and await leaks([kept]):
         return []
     if len(switches) == 1:

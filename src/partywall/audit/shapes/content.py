@@ -14,7 +14,7 @@ from partywall.wire.words import WORDS, random_text
 
 _PARAGRAPH_WORDS = 64
 _TYPES = ("string", "integer", "number", "boolean")
-# Larger ones take longer to compile or to encode, so a hit shows on a noisier server.
+# Larger schemas and pictures take longer to compile or to encode, so a hit shows on a noisier server.
 _PROPERTIES, _PIXELS = (5, 40), (112, 448)
 _SOUND_RATE, _SOUND_BYTES = 16_000, 8000
 
@@ -25,7 +25,7 @@ class Content:
     route: str
     shape: frozenset[str]
     words: int
-    """Of each text beside the prompt."""
+    """Each text other than the prompt has this many words."""
 
     def rng(self, place: str) -> random.Random:
         return random.Random(f"{place} {self.canary}")
@@ -39,7 +39,7 @@ class Content:
         return "\n\n".join(random_text(rng, size) for size in sizes)
 
     def said(self, text: str) -> str | list[Json]:
-        """As the content of a turn."""
+        """Wrap the text as a turn's content: a string, or a list of parts if the shape asks for one."""
         if not self.shape & {"parts", "cache-control"}:
             return text
         mark = {"cache_control": {"type": "ephemeral"}} if "cache-control" in self.shape else {}
@@ -49,7 +49,7 @@ class Content:
         return {DIALECTS[self.route].prompt_field: list(turns)}
 
     def exchange(self, asked: str | list[Json], answered: str = "Yes.") -> Json:
-        """A whole pair of turns, since some templates want the roles to alternate."""
+        """Build a user turn and its answer, since some chat templates need the roles to alternate."""
         return self.turns({"role": "user", "content": asked}, {"role": "assistant", "content": answered})
 
     def schema(self, place: str) -> Json:
@@ -61,14 +61,14 @@ class Content:
         return list(self.schema(place)["properties"])
 
     def picture(self) -> str:
-        """A PNG of a few large squares, in base64."""
+        """Returns a PNG of a few large squares, in base64."""
         side, file = _PIXELS["long" in self.shape], io.BytesIO()
         squares = Image.frombytes("RGB", (4, 4), self.rng("picture").randbytes(48))
         squares.resize((side, side), Image.Resampling.NEAREST).save(file, "PNG", compress_level=1)
         return base64.b64encode(file.getvalue()).decode()
 
     def sound(self) -> str:
-        """A WAV of noise, in base64."""
+        """Returns a WAV of noise, in base64."""
         with wave.open(file := io.BytesIO(), "wb") as sound:
             sound.setparams((1, 2, _SOUND_RATE, 0, "NONE", ""))
             sound.writeframes(self.rng("sound").randbytes(_SOUND_BYTES))

@@ -26,7 +26,7 @@ class Feature(NamedTuple):
     routes: tuple[str, ...]
     fields: Callable[[Content], Json]
     holds: Literal["", "prompt", "grammar", "media", "label"] = ""
-    """Where it takes the canary to, if it holds one."""
+    """This says where the feature puts the canary, and is "" if it holds none."""
 
     @property
     def fix(self) -> str | None:
@@ -121,7 +121,7 @@ def _named(place: str, c: Content) -> str:
 
 
 _OBJECT: Json = {"type": "object", "properties": {}}
-# In the order in which their fields are merged: turns follow each other, and a later value replaces an earlier one.
+# Features are listed in merge order: turns follow each other, and a later value replaces an earlier one.
 _WRITTEN: dict[str, Feature] = {
     "prompt": Feature("the prompt", MODEL_ROUTES, lambda c: {}, "prompt"),
     "system": Feature("a system message", CONVERSING, _system, "prompt"),
@@ -164,7 +164,7 @@ _WRITTEN: dict[str, Feature] = {
     **_field("logit_bias", _OPENAI, lambda c: {str(n): 1 for n in c.rng("bias").sample(range(200, 250), 6)}, "label"),
     "sampling": Feature("a temperature above 0", _GENERATING, lambda c: {"temperature": 0.7}),
     "greedy": Feature("temperature 0", _GENERATING, lambda c: {"temperature": 0}),
-    # Greedy too: stock vLLM on a CPU dies if it splits the prompt of a request that samples with a seed.
+    # This is greedy too, since stock vLLM on a CPU dies if it splits the prompt of a request that samples with a seed.
     "seed": Feature(
         "a seed at temperature 0",
         (*_OPENAI, "responses"),
@@ -183,13 +183,13 @@ _WRITTEN: dict[str, Feature] = {
     **_field("prompt_cache_retention", ("chat", "responses"), "24h"),
     **_field("chat_template_kwargs", CONVERSING, {"enable_thinking": False}),
 }
-# The audit sets these itself, in other ways.
+# The audit sets these fields itself, so they are not taken from the tables.
 _OWN = {"model", "stream", "temperature", "instructions", "query", "reasoning_effort", "ignore_eos"}
 _OWN |= {"max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"}
 
 
 def _from_the_tables() -> dict[str, Feature]:
-    """Each field that holds one number, flag or name, with a harmless value."""
+    """Make a feature, with a harmless value, of each request field that holds one number, flag or name."""
     features: dict[str, Feature] = {}
     for route in MODEL_ROUTES:
         for name, decision in DIALECTS[route].request_shape.items():
@@ -203,4 +203,4 @@ def _from_the_tables() -> dict[str, Feature]:
 
 FEATURES = _WRITTEN | _from_the_tables()
 OVERWRITTEN = {"sampling": {"greedy", "seed"}, "auto-tool": {"forced-tool"}}
-"""Features whose value another one replaces, so that each needs a request without that other."""
+"""Each key's value is overwritten by the features that it maps to, so it needs a request without them."""

@@ -14,7 +14,7 @@ _STREAMING = (Shape(), Shape(["plain"]))
 
 
 class Group(NamedTuple):
-    """Shapes that share a trial and its coin, so that none can mask another."""
+    """A group's shapes share each trial and its secret, so that none can mask another."""
 
     name: str
     meaning: str
@@ -22,7 +22,7 @@ class Group(NamedTuple):
 
 
 def reuse_groups(offer: Offer, rng: random.Random) -> list[Group]:
-    """For caches. The first two are alone in their trials, which finds the smallest cache and the smallest saving."""
+    """Choose the cache screens. The first two have one shape each, to find the smallest cache and smallest saving."""
     whole = _whole(offer) | {"decoding"}
     both = [whole | streaming for streaming in _STREAMING]
     light = [_LIGHT | cell for cell in _cells(offer) if cell]
@@ -43,14 +43,14 @@ def reuse_groups(offer: Offer, rng: random.Random) -> list[Group]:
 
 
 def groups_beside_the_prompt(offer: Offer) -> list[Group]:
-    """For a server whose prefix cache leaks. Its verdict is settled, so a short search for its other caches will do."""
+    """Choose a short search for the other caches of a server whose prefix cache is already known to leak."""
     first, *others = [request for requests in offer.largest.values() for request in requests] or [Shape()]
     routes = Group("routes", "every feature beside the prompt, on each route and model", others)
     return [Group("everything", "every feature beside the prompt", [first | {"long"}]), *_split(routes, _PARTS)]
 
 
 def load_groups(offer: Offer, rng: random.Random) -> list[Group]:
-    """For resources that requests hold while they run. The shapes of a trial follow each other."""
+    """Choose the screens for resources that running requests hold. A trial sends its shapes one after another."""
     whole = _whole(offer) | {"decoding"}
     others = [*_all_but_a_part(whole, _LOAD_PARTS, rng), Shape(["decoding"]), Shape(["most-tokens", "decoding"])]
     later = [Shape(["next-request", "prompt"]), whole - {"prompt"} | {"next-request"}]
@@ -67,7 +67,7 @@ def _whole(offer: Offer) -> Shape:
 
 
 def _cells(offer: Offer) -> list[Shape]:
-    """Every pair of a route, a model and a kind of reply. The main route and the main model have both kinds."""
+    """List each route and model, streamed or not. Only the main route and the main model are listed both ways."""
     cells = []
     for cell in offer.largest:
         route = route_of(cell, offer.target)
@@ -80,7 +80,7 @@ def _cells(offer: Offer) -> list[Shape]:
 
 
 def _everywhere(offer: Offer) -> list[Shape]:
-    """The largest request of each cell. Those that hold its left-over features have only one kind of reply."""
+    """List the largest request of each cell, then the requests with left-over features, in one kind of reply only."""
     first = [cell | offer.largest[cell - {"plain"}][0] for cell in _cells(offer) if offer.largest[cell - {"plain"}]]
     others = [request for requests in offer.largest.values() for request in requests[1:]]
     return [shape | {"decoding"} for shape in first + others]

@@ -28,15 +28,15 @@ _MOST_AT_ONCE = 16
 class Offer:
     target: Target
     words: int
-    """Of a prompt that is not long."""
+    """A prompt has this many words unless its shape is `long`."""
     largest: dict[Shape, list[Shape]] = field(default_factory=dict)
-    """By cell, which is a route and a model. Features that exclude each other give a cell more than one."""
+    """The largest requests are keyed by cell (a route and a model). Features that exclude each other need several."""
     unanswered: list[str] = field(default_factory=list)
-    """What the server offers, or may, and the audit cannot try."""
+    """The server offers these, or may do so, but the audit cannot try them."""
     at_once: int = 1
     seconds_alone: float = 0.0
     seconds: float = 0.0
-    """Of a trial with one shape, and for each shape of a trial with `at_once` of them."""
+    """`seconds_alone` times a trial of one shape, and `seconds` is per shape in a trial of `at_once` shapes."""
 
     _refused: set[str] = field(default_factory=set)
 
@@ -69,7 +69,7 @@ class Offer:
         return False
 
     async def accepted(self, switches: list[str], kept: Shape) -> Shape:
-        """`kept`, with as many of the switches as the server takes beside it. The earlier ones come first."""
+        """Returns `kept` plus as many switches as the server accepts with it, preferring the earlier ones."""
         if not switches or not (refusal := await self._refusal(self._call(kept.union(switches)))):
             return kept.union(switches)
         if len(switches) == 1:
@@ -83,7 +83,7 @@ class Offer:
         return await self.accepted([name for name in switches if name not in first], await self.accepted(first, kept))
 
     async def fitted(self, shape: Shape) -> Shape:
-        """A part of an accepted request may be refused, where one field needs another."""
+        """Drop the features that the server refuses. A subset of an accepted request can lack a field that it needs."""
         return await self.accepted(in_order(shape.intersection(FEATURES)), shape.difference(FEATURES))
 
     async def takes(self, shape: Shape, words: int) -> bool:
@@ -164,7 +164,7 @@ class Offer:
         return None
 
     async def _answer(self, role: str, call: TimedCall) -> Transcript:
-        """A server that is busy, away or failing is waited for. One that then says the same means this request."""
+        """Retry while the server is busy, away or failing. A failure that persists is put down to this request."""
         for _ in range(_TRIES):
             try:
                 return (await self.target.send(role, [call]))[0]
@@ -179,5 +179,5 @@ class Offer:
 
 
 def _has_failed(outcome: Transcript | None) -> bool:
-    """As opposed to a refusal, which says that the server does not offer this."""
+    """Returns whether the server failed, as opposed to refusing a request that it does not support."""
     return bool(outcome and (outcome.transient or (outcome.status >= 500 and outcome.status not in _NO_SUCH_ROUTE)))

@@ -13,7 +13,7 @@ from partywall.wire.shape import Json
 Shape = frozenset[str]
 AGE_SECONDS, REPEATS, MOST_MODELS, BRIEF_WORDS = 5.0, 4, 16, 128
 MODELS = [f"model-{number}" for number in range(1, MOST_MODELS + 1)]
-"""By their place in the server's list."""
+"""The switch `model-N` selects the Nth model in the server's list."""
 CONDITIONS = {
     "plain": "a reply that is not streamed",
     "long": "a long request",
@@ -28,7 +28,7 @@ CONDITIONS = {
     "most-tokens": "a prober that asks for as many tokens as it may",
 }
 SWITCHES = [*FEATURES, *MODEL_ROUTES, *MODELS, *CONDITIONS]
-"""The earlier one is blamed, where either of two would explain a leak."""
+"""Where either of two switches would explain a leak, the earlier one in this list is blamed."""
 IN_THE_PROMPT = Shape(name for name, feature in FEATURES.items() if feature.holds == "prompt")
 _LONG_TEXTS = {"prompt", "system", "earlier-turn", "tools"}
 _SHORT_TEXT_WORDS, _OPENING_WORDS, _WORDS_FOR_A_CHANGE, _WRITES_BEFORE_HANGING_UP = 36, 24, 40, 4
@@ -43,7 +43,7 @@ def holders(shape: Shape) -> Shape:
 
 
 def name_of(shape: Shape) -> str:
-    """The prompt goes without saying, where it alone holds the canary."""
+    """The name leaves out `prompt` when the prompt alone holds the canary."""
     return "+".join(in_order(shape - {"prompt"} if holders(shape) == {"prompt"} else shape))
 
 
@@ -69,7 +69,7 @@ def described(shape: Shape, target: Target) -> str:
 def request_for(
     shape: Shape, target: Target, canary: str, words: int, question: str, offset: float = 0.0, *, is_probe: bool = False
 ) -> TimedCall:
-    """`question` is the prompt where that holds no canary. A trial has only one, so no router follows it."""
+    """`question` is the prompt if the canary is elsewhere. A cache trial has only one, so no router reveals the arm."""
     route, each = route_of(shape, target), _SHORT_TEXT_WORDS
     if "long" in shape:
         words = each = max(each, target.long_words // max(1, len(shape & _LONG_TEXTS)))
@@ -92,7 +92,7 @@ def request_for(
 def _varied(prompt: str, shape: Shape, target: Target, is_probe: bool) -> str:
     if "paraphrase" in shape and is_probe:
         words = prompt.split(" ")
-        # The first is changed too, so that no prefix is the same.
+        # The first word is changed too, so that the two prompts share no prefix.
         words[::_WORDS_FOR_A_CHANGE] = (target.text(1) for _ in words[::_WORDS_FOR_A_CHANGE])
         prompt = " ".join(words)
     if "middle" in shape:

@@ -43,9 +43,9 @@ class TimedCall(msgspec.Struct, frozen=True):
     route: str
     body: Json
     offset: float = 0.0
-    """Seconds after the trial's start."""
+    """The call is sent this many seconds after the trial's start."""
     most_writes: int | None = None
-    """The caller hangs up after so many of a stream's writes."""
+    """The caller hangs up after this many of a stream's writes. With None it reads to the end."""
 
 
 class Transcript(msgspec.Struct):
@@ -55,9 +55,9 @@ class Transcript(msgspec.Struct):
     ended: float = 0.0
     status: int = 0
     problem: str | None = None
-    """Why the call was not served. It can quote the server, so it is never recorded."""
+    """This says why the call was not served, or is None. It can quote the server, so it is never recorded."""
     dropped: bool = False
-    """The connection failed, or the reply did not come in time."""
+    """A call is dropped if the connection failed or the reply did not come in time."""
     headers_at: float | None = None
     first_event_at: float | None = None
     token_times: list[float] = []
@@ -65,14 +65,14 @@ class Transcript(msgspec.Struct):
     text: str = ""
     pieces: list[str] = []
     fields: dict[str, int | float | str] = {}
-    """Every other number or short string in the body, by its path. They are never recorded as they are."""
+    """The body's other numbers and short strings are kept here by path. They are never recorded verbatim."""
     digests: dict[str, int] = {}
-    """Of all that the body holds at each path, with no field left out."""
+    """Each digest covers all that the body holds at one path, including the fields that `fields` skips."""
     headers: dict[str, str] = {}
     figures: dict[str, float] = {}
     id: str = ""
     age: float | None = None
-    """Whole seconds by which the reply says it is older than the request, as a replayed one is."""
+    """The reply claims to be this many whole seconds older than the request, as a replayed reply would."""
 
     @property
     def served(self) -> bool:
@@ -80,12 +80,11 @@ class Transcript(msgspec.Struct):
 
     @property
     def tokens(self) -> list[str]:
-        """As nearly as a client can tell."""
+        """Approximate the tokens by the stream's pieces, or else by the text's words."""
         return self.pieces if len(self.pieces) > 1 else self.text.split()
 
     @property
     def transient(self) -> bool:
-        """Whether the same call might be served later."""
         return self.dropped or self.status in BUSY_OR_AWAY
 
     @property
@@ -94,7 +93,7 @@ class Transcript(msgspec.Struct):
 
     @property
     def worked_until(self) -> float:
-        """Its end, or its last token if a long stretch of padding follows that."""
+        """Returns when the reply ended, or when its last token came if a long stretch of padding followed."""
         is_padded = self.token_times and self.ended - self.token_times[-1] > _LEAST_PADDING_SECONDS
         return self.token_times[-1] if is_padded else self.ended
 
@@ -104,7 +103,7 @@ class Transcript(msgspec.Struct):
 
     @property
     def retry_after(self) -> float:
-        """How long the server asks us to stay away."""
+        """Returns the seconds to wait before the next request."""
         if self.status not in BUSY_OR_AWAY:
             return 0.0
         asked = retry_after(self.headers)
@@ -137,7 +136,7 @@ class Caller:
     async def get_patiently(
         self, path: str, statuses: tuple[int, ...], give_up_at: float, timeout: float = 10
     ) -> tuple[Response, bytes]:
-        """Asks again while the answer is one of `statuses`."""
+        """Repeat the GET while its status is in `statuses`, but not past `give_up_at`."""
         while True:
             response, body = await self.get(path, timeout)
             pause = max(retry_after(response.headers) or 0, _DEFAULT_RETRY_SECONDS)
@@ -146,7 +145,7 @@ class Caller:
             await asyncio.sleep(pause)
 
     async def call(self, call: TimedCall, start: float = 0.0, prepared: bytes | None = None) -> Transcript:
-        """Never raises for the server's sake and never retries: a failure is an outcome."""
+        """Make the call once. A failure of the server or the network is returned in the transcript, never raised."""
         dialect, headers = DIALECTS[call.route], self._headers
         if call.route == "messages":
             key = {"x-api-key": self.identity.key} if self.identity.key else {}
@@ -198,7 +197,7 @@ def _interpret(outcome: Transcript, dialect: Dialect, pieces: list[tuple[float, 
 
 
 def _read_stream(outcome: Transcript, dialect: Dialect, pieces: list[tuple[float, bytes]]) -> bool:
-    """Returns whether it is whole."""
+    """Parse the stream into `outcome`, and return whether the stream is complete."""
     parser, complete, answered = EventParser(), False, False
     for at, data in ((at, data) for at, piece in pieces for data in parser.feed(piece)):
         if data.strip() == DONE:

@@ -3,7 +3,7 @@
 from partywall.audit.target.caller import Transcript
 from partywall.audit.target.endpoint import RateLimitedError, RejectedError, Target, UnavailableError
 
-# Two of vLLM's 128-token CPU blocks, and more than one of LMCache's 256-token chunks.
+# The usual canary fills two of vLLM's 128-token CPU blocks, and more than one of LMCache's 256-token chunks.
 USUAL_TOKENS = 320
 _SMALLEST_TOKENS = 32
 _LARGEST_TOKENS = 5200
@@ -21,14 +21,14 @@ def looks_cached(repeat: Transcript, fresh: Transcript, tokens: int, ratio: floa
 
 
 async def fitting_size(target: Target, route: str) -> int:
-    """The requested or usual size, halved until the server takes it."""
+    """Returns the canary's size: the requested one, or else the usual one, halved until the server accepts it."""
     if asked := target.settings.prompt_tokens:
         await target.must_serve("victim", target.call(route, target.text(asked)))
         return asked
     tokens = USUAL_TOKENS
     while True:
         try:
-            # With room to spare: other canaries of this length have more bytes, and replies follow them.
+            # The test prompt is longer, since other canaries of this length may have more bytes, and replies follow.
             await target.must_serve("victim", target.call(route, target.text(tokens * 9 // 8)))
         except (RateLimitedError, UnavailableError):
             raise
@@ -40,7 +40,7 @@ async def fitting_size(target: Target, route: str) -> int:
 
 
 def sizes_to_try(target: Target, first: int) -> list[int]:
-    """A cache with large blocks shows only to a longer canary."""
+    """List doubling sizes from `first`, since a cache with large blocks is hit only by a longer canary."""
     sizes = [first]
     if not (target.settings.prompt_tokens or target.settings.expect_no_reuse):
         largest = min(_LARGEST_TOKENS, (target.context_tokens or _LARGEST_TOKENS) * 0.85)

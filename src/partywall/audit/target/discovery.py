@@ -22,7 +22,7 @@ _VERSION_PAGES = {
 
 
 async def discover(target: Target, route: str) -> None:
-    """Ends with `route` known to serve every key."""
+    """Fill in the target's model and engine. On return, `route` is known to serve every key."""
     victim = target.callers["victim"]
     response, models = await _list_models(target, "victim")
     for role, caller in target.callers.items():
@@ -32,7 +32,7 @@ async def discover(target: Target, route: str) -> None:
             await _list_models(target, role)
     target.models = [model["id"] for model in models]
     errors = []
-    # The first that serves the route is audited in full. The screens try the others.
+    # The first model that serves the route is audited in full. The screens try the others.
     for entry in _models_to_try(target, models, response.status):
         target.model, target.engine = target.settings.model or entry["id"], engine_of(entry, response.headers)
         target.context_tokens = count(entry.get("max_model_len") or dig(entry, "meta", "n_ctx"))
@@ -53,7 +53,7 @@ def _set_root(caller: Caller, root: str) -> None:
 
 
 async def _list_models(target: Target, role: str) -> tuple[Response, list[Json]]:
-    """Leaves the role's caller at the root that lists models. If none does, returns the usual root's answer."""
+    """Point the role's caller at the API root that lists models. If none does, return the usual root's response."""
     caller, responses = target.callers[role], []
     for root in _API_ROOTS:
         response, body = await _get_patiently(caller, f"{root}/models{caller.identity.query}", target.settings.timeout)

@@ -48,7 +48,7 @@ class UnavailableError(RejectedError):
 @dataclass
 class Target:
     callers: dict[str, Caller]
-    """By role: victim, prober, and perhaps peer."""
+    """Callers are keyed by role: victim, prober, and optionally peer."""
     settings: Settings
     rng: random.Random
     model: str = ""
@@ -56,18 +56,17 @@ class Target:
     engine_version: str | None = None
     context_tokens: int | None = None
     models: list[str] = field(default_factory=list)
-    """All that it lists."""
     served: set[str] = field(default_factory=set)
-    """The roles whose keys are known to work."""
+    """The keys of these roles are known to work."""
     long_words: int = 0
     most_tokens: int = 0
-    """The longest prompt that is worth sending, and the longest reply that the prober may ask for."""
+    """`long_words` is the longest prompt worth sending; `most_tokens` is the longest reply the prober may ask for."""
     styles: dict[str, Style] = field(default_factory=dict)
     throttle: Throttle = field(default_factory=Throttle)
 
     @property
     def route(self) -> str:
-        """The first of the chosen routes that generates text."""
+        """Returns the first of the chosen routes that generates text, or else chat."""
         routes = (route.partition(":")[0] for route in self.settings.routes)
         return next((route for route in routes if DIALECTS[route].limit_field), "chat")
 
@@ -88,11 +87,11 @@ class Target:
         return TimedCall(route, body, offset)
 
     def sampling(self, route: str, temperature: float) -> dict[str, Any]:
-        """Anthropic's route takes at most 1."""
+        """Anthropic's route accepts a temperature of at most 1."""
         return {"temperature": min(temperature, 1) if route == "messages" else temperature}
 
     def repeated(self, call: TimedCall, copies: int) -> list[TimedCall]:
-        """All at once, or as close together as a rate limit allows."""
+        """Copy the call so that the copies leave at once, or as close together as a rate limit allows."""
         return [TimedCall(call.route, call.body, call.offset + i * self.throttle.interval) for i in range(copies)]
 
     async def send(self, role: str, calls: list[TimedCall]) -> list[Transcript]:
@@ -171,7 +170,7 @@ class Target:
                     errors.append(error)
             else:
                 return
-        raise errors[0]  # The answer to the most ordinary request.
+        raise errors[0]  # The first error answers the most ordinary request.
 
     def scrub(self, text: str, call: TimedCall | None = None) -> str:
         private: list[Any] = [value for name, value in call.body.items() if name != "model"] if call else []

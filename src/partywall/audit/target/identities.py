@@ -40,7 +40,7 @@ def identities_from_environment(
 
 
 def proxy_notes(url: str) -> list[str]:
-    """What to say if the environment would have this URL reached through a proxy."""
+    """Returns a note if the environment sets a proxy for this URL, since the audit ignores proxies."""
     address, proxies = Address.parse(url), getproxies()
     schemes = [scheme for scheme in ("https" if address.tls else "http", "all") if scheme in proxies]
     if not schemes or proxy_bypass(address.authority):
@@ -52,7 +52,7 @@ def proxy_notes(url: str) -> list[str]:
 
 
 def _base_and_query(url: str) -> tuple[Address, str]:
-    """Takes a base URL, or the whole URL of a route."""
+    """Split a base URL, or the whole URL of a route, into the base address and the query."""
     base, mark, query = url.strip().partition("?")
     if not re.fullmatch(r"[\x21\x22\x24-\x7e]*", query):
         raise UserError("the URL's query must be ASCII, with no spaces and no fragment")

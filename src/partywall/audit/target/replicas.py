@@ -18,13 +18,13 @@ from partywall.audit.target.endpoint import RateLimitedError, RejectedError, Tar
 SHORT_WORDS = 8
 Hit = Literal["clear", "faint", "none"]
 Meeting = Callable[[int], Awaitable[bool]]
-"""One round with this many copies: did the second part notice the first?"""
+"""A meeting plays one round with the given number of copies, and returns whether the second part noticed the first."""
 
 _CLEAN_ROUNDS = 12
 _ROUNDS_WITH_ONE_MISS = 20
-# Two replicas at random give two misses running one time in four, and would pass for two in turn.
+# Random routing over two replicas misses twice in a row one time in four, and would then pass for round robin.
 _ROUNDS_TO_RULE_OUT_CHANCE = 6
-# At random, four copies a replica miss a given one 2% of the time.
+# Under random routing, four copies per replica still miss a given replica 2% of the time.
 _MOST_COPIES_PER_REPLICA = 4
 _SLOWED_RATIO = 1.05
 _SOLO_SAMPLES = 5
@@ -34,25 +34,23 @@ _LEAST_WORKING_SECONDS = 0.005
 
 
 class OwnLoad:
-    """Does the prober's own load slow its probes?"""
-
     def __init__(self, target: Target) -> None:
         self._target = target
         self._unloaded: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SOLO_SAMPLES))
 
     async def slows(self, loaded: list[TimedCall], unloaded: list[TimedCall], probes: int) -> bool:
-        """Both lists end with so many probes."""
+        """Returns whether the probes, the last `probes` calls of each list, are slower in `loaded` than usual."""
 
         async def slowest(calls: list[TimedCall]) -> float:
             return max(each.seconds for each in (await self._target.send("prober", calls))[-probes:])
 
-        # These go first, since the load may use up the key's turn and so delay what follows it.
+        # The unloaded calls go first, since the load may use up the key's turn and so delay what follows it.
         (usual := self._unloaded[len(unloaded)]).append(await slowest(unloaded))
         return await slowest(loaded) > _SLOWED_RATIO * median(usual)
 
 
 class Survey:
-    """Each answer is a number of copies, or None if no number was noticed. Answers are kept for the whole audit."""
+    """A survey finds how many copies reach a replica, or None if no number did. It keeps its answers for the audit."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -68,7 +66,7 @@ class Survey:
         return self._fitting[route]
 
     async def hitting_size(self, role: str, route: str, repeat_route: str) -> tuple[int, int | None]:
-        """The smallest canary whose repeat hits, and its copies. If none hits, the usual size.
+        """Returns the smallest canary size whose repeat hits, and its copies, or else the usual size and None.
 
         A size that hits clearly is tried first. A faint hit is often missed, which would pass for more replicas.
         """
@@ -100,7 +98,7 @@ class Survey:
         return self._answers.get(key)
 
     async def loading_size(self, route: str) -> int:
-        """The smallest prompt that takes the server clearly longer than a short one. If none does, the usual size."""
+        """Returns the smallest prompt size that takes clearly longer than a short prompt, or else the usual size."""
         if route not in self._loading:
             self._loading[route] = await self._find_loading_size(route)
         return self._loading[route]
@@ -121,7 +119,7 @@ class Survey:
         return first
 
     async def working_seconds(self, route: str, tokens: int) -> float:
-        """About how long the engine works on a long prompt. Its reply may be delayed, so a short one caps it."""
+        """Estimate the engine's work on a long prompt. Its reply may be delayed, so a short prompt's time caps it."""
         long, short = [await self._quickest(route, words) for words in (tokens, SHORT_WORDS)]
         return min(max(long - short, _LEAST_WORKING_SECONDS), 2 * short)
 
@@ -132,7 +130,7 @@ class Survey:
         return self._seconds[key]
 
     async def by_either(self, route: str, tokens: int) -> int | None:
-        """Each sign alone can mislead: routing by prefix keeps repeats together, and a key may have its own queue."""
+        """Take the larger count: prefix routing can mislead `by_reuse`, and a queue for each key `by_load`."""
         answers = await self.by_reuse("prober", route, route, tokens), await self.by_load(route, tokens)
         return max(filter(None, answers), default=None)
 
@@ -155,7 +153,7 @@ class Survey:
             except RejectedError:
                 return None  # The server takes no more at once.
             if reliably:
-                # Where fewer sometimes did, routing is random, and this many may have been lucky.
+                # If fewer copies sometimes met, routing is random, and this many may have succeeded by luck.
                 return 2 * copies if by_chance and await self._is_served(meeting, 2 * copies) else copies
             by_chance = by_chance or met
             if copies >= replicas * (_MOST_COPIES_PER_REPLICA if by_chance and replicas > 1 else 1):
@@ -163,7 +161,7 @@ class Survey:
             copies *= 2
 
     async def _rounds(self, meeting: Meeting, copies: int) -> tuple[bool, bool]:
-        """Whether the two parts ever met, and whether they nearly always did."""
+        """Returns whether the two parts ever met, and whether they nearly always did."""
         hits = misses = 0
         while misses < 2 and hits + misses < (_ROUNDS_WITH_ONE_MISS if misses else _CLEAN_ROUNDS):
             if await self.target.patiently(partial(meeting, copies)):

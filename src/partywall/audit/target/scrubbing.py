@@ -9,8 +9,8 @@ _TELLING_STRETCH = 8
 
 
 def scrubbed(text: str, private: list[Any]) -> str:
-    """One short printable line, less every string in `private`."""
-    # Any stretch counts, since servers quote a key without its scheme, or cut a prompt short.
+    """Returns the text as one short printable line, with every string in `private` hidden."""
+    # Substrings are hidden too, since servers quote a key without its scheme, or cut a prompt short.
     text, values = text[:2000], [value for value in _strings(private) if len(value) > 4]
     hidden = [False] * len(text)
     for value in values:

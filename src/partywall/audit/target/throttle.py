@@ -15,7 +15,7 @@ _RECENT_REQUESTS = 64
 class Throttle:
     def __init__(self) -> None:
         self.interval = 0.0
-        """Seconds for each request. Zero until the server first refuses one."""
+        """The interval is in seconds per request, and is zero until the server first answers 429."""
         self.free_at = 0.0
         self._sent: deque[float] = deque(maxlen=_RECENT_REQUESTS)
 
@@ -23,7 +23,7 @@ class Throttle:
         await sleep_until(self.free_at)
 
     def note(self, outcomes: list[Transcript], requests: int) -> None:
-        """Take the outcomes of one round, which could have had up to `requests`."""
+        """Adjust the pace after one round, which could have sent up to `requests` requests."""
         self._sent.extend(outcome.sent for outcome in outcomes)
         if any(outcome.status == 429 for outcome in outcomes):
             lately = (now() - min(self._sent)) / len(self._sent)

@@ -21,14 +21,14 @@ _REPLICAS_UNSEEN = (
 
 @dataclass(frozen=True)
 class Plan:
-    """One trial, fixed before its secret is drawn."""
+    """A plan holds all of a trial's requests, and is fixed before the secret is drawn."""
 
     arms: tuple[list[TimedCall], ...]
     probes: list[TimedCall]
 
     @property
     def requests(self) -> int:
-        """At most, whatever the secret."""
+        """Returns the most requests that the trial can send, whatever its secret."""
         return max(map(len, self.arms)) + len(self.probes)
 
 
@@ -38,32 +38,32 @@ class Experiment:
     arms: tuple[str, str]
     controls: dict[str, Control]
     remedies: dict[str, str]
-    """By engine, with "" for any other."""
+    """Remedies are keyed by engine, and the key "" stands for any other engine."""
     observer: ClassVar[str] = "co-tenant"
     """A watcher has no probes of its own: it observes the victim's stream."""
     kind: Kind = "full"
     shape = ""
-    """What a screen tries, that its channel's full experiment does not."""
+    """For a screen, this describes what it tries that its channel's full experiment does not."""
     found_by = ""
-    """The screen whose leak it names."""
+    """If the experiment confirms the shape behind a screen's leak, this is that screen's name."""
     age = 0.0
-    """Seconds between the victim's requests and the probes. Other trials' victims act meanwhile."""
+    """The probes follow the victim's requests by this many seconds. Other trials' victims act meanwhile."""
     refusals: ClassVar[tuple[int, ...]] = ()
-    """Statuses that are its observations, and no failures."""
+    """These HTTP statuses count as observations, not as failures."""
     looks_back: ClassVar[bool] = False
-    """Its trials can be observed only after `look_back`, so they are run in batches."""
+    """If set, trials can be observed only after `look_back`, so they run in batches."""
     is_urgent: ClassVar[bool] = False
-    """The audit's own requests would spoil it, so it runs first."""
+    """An urgent experiment runs first, because the audit's other requests would spoil it."""
     is_exact: ClassVar[bool] = False
-    """Its observations never vary on a server that does not leak."""
+    """An exact experiment's observations never vary on a server that does not leak."""
     may_not_apply: ClassVar[bool] = False
-    """A server that refuses its requests can pass without it, and the report says so."""
+    """If set, a server that refuses the experiment's requests can pass without it, and the report says so."""
     is_offered = False
-    """The server has taken its requests before, so a refusal now is a failure."""
+    """If set, the server has accepted such requests before, so a refusal now is a failure."""
     arms_end_alike: ClassVar[bool] = False
-    """Both arms leave the same replies being padded, so those cannot mask the next trial's secret."""
+    """If set, both arms leave the same replies being padded, so those cannot mask the next trial's secret."""
     skips_padding = False
-    """The next trial may begin while the victim's reply is only being padded."""
+    """If set, the next trial may begin while the victim's reply is only being padded."""
 
     def __init__(self, survey: Survey, route: str, variant: str = "") -> None:
         self.survey, self.target, self.route, self.variant = survey, survey.target, route, variant
@@ -71,13 +71,13 @@ class Experiment:
         self.prober = "prober"
         self.prompt_tokens = 0
         self.copies = 1
-        """How many times one party sends each request, so that one reaches the other's replica."""
+        """One party sends this many copies of each request, so that one of them reaches the other's replica."""
         self.sent: list[str] = []
-        """The routes, models and features of its requests, if it is about their shape."""
+        """An experiment on shapes lists here the routes, models and features of its requests."""
         self.notes: list[str] = []
         self._view = CoTenantView()
         self._victim_seconds: deque[tuple[float, float]] = deque(maxlen=12)
-        """To the end of its work, and to the end of its replies."""
+        """Each pair is the victim's seconds until its work ended, and until its replies ended, padding included."""
 
     @classmethod
     def variants(cls, survey: Survey) -> list["Experiment"]:
@@ -85,7 +85,7 @@ class Experiment:
 
     @property
     def is_default(self) -> bool:
-        """Whether naming its channel is enough to run it."""
+        """Returns whether naming the channel alone is enough to run this variant."""
         return True
 
     @property
@@ -93,7 +93,7 @@ class Experiment:
         return f"{self.channel}/{self.variant}" if self.variant else self.channel
 
     async def prepare(self) -> None:
-        """Size and time things. Nothing done here counts as evidence."""
+        """Choose the sizes and timings of the requests. Nothing done here counts as evidence."""
         self.prompt_tokens = await self.survey.fitting_size(self.route)
 
     def plan(self) -> Plan:
@@ -106,7 +106,7 @@ class Experiment:
         return self._view.observe(seen[-1])
 
     def check(self, plan: Plan, act: Act, seen: list[Transcript]) -> Checks:
-        """Which controls held in this trial. Asked only if every call was served. By default, those of reuse."""
+        """Returns which controls held in a trial whose calls were all served. By default it checks `victim_first`."""
         self.note_victim(act.outcomes)
         return {"victim_first": self.victim_was_first(act, seen[0])}
 
@@ -115,7 +115,7 @@ class Experiment:
         return {}
 
     async def settle_copies(self, by_reuse: int | None) -> int:
-        """For an experiment on reuse. Where hits are hidden on purpose, load may still show the replicas."""
+        """Choose `copies` for a cache experiment. Where hits are hidden on purpose, load may still show replicas."""
         if by_reuse or not self.target.settings.expect_no_reuse:
             return by_reuse or 1  # If no hit was seen, the control will say so.
         return await self.copies_by_either(self.prompt_tokens)
@@ -125,7 +125,7 @@ class Experiment:
             return 1
         if copies := await self.survey.by_either(self.route, tokens):
             return copies
-        # Noise or a limit may have hidden the replicas, and in turn one copy never meets the probe.
+        # Noise or a limit may have hidden the replicas, and under round robin a single copy never meets the probe.
         self.notes.append(_REPLICAS_UNSEEN)
         return self.target.settings.max_replicas
 
@@ -137,7 +137,7 @@ class Experiment:
 
     @property
     def padding_seconds(self) -> float:
-        """Of the victim's replies, as far as trials may overlap it."""
+        """Returns the seconds of padding in the victim's replies that the next trial may overlap."""
         padding = min((ended - worked for worked, ended in self._victim_seconds), default=0.0)
         return padding if self.arms_end_alike else 0.0
 
@@ -152,7 +152,7 @@ class Experiment:
             self.note_victim(await self.target.patiently(lambda: self.target.send("victim", arm())))
 
     def after_victim(self) -> float:
-        """An offset by which the victim should have finished, judged from earlier trials alone."""
+        """Returns an offset by which the victim should have finished, judged from earlier trials alone."""
         margin = 0.005 + self.target.throttle.interval
         seconds = max(worked if self.skips_padding else ended for worked, ended in self._victim_seconds)
         return seconds * self.target.rng.uniform(1.1, 1.2) + margin

@@ -1,4 +1,4 @@
-"""Every number in a reply, also inside its strings. A counter that all tenants share can stand in any of them."""
+"""Read every number in a reply, even inside strings, since any of them may be a counter that tenants share."""
 
 import re
 import string
@@ -13,7 +13,7 @@ _WORD = re.compile(r"[a-z]+|.{1,3}|[\d.]+")
 
 
 class Counters:
-    """Remembers the last reply's numbers, since the step of a counter counts others' requests."""
+    """The last reply's numbers are kept, since the step of a shared counter counts other tenants' requests."""
 
     def __init__(self) -> None:
         self._previous: dict[str, float] = {}

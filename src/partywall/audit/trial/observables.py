@@ -30,7 +30,7 @@ _MOST_STEADY_VALUES = 3
 
 
 def kind_of(name: str) -> str:
-    """Tells "the clock leaks" from "a field leaks"."""
+    """Classify an observable, so that a report can say whether the clock, a field or something else leaks."""
     if name.partition(" #")[0] in _FIELDS or name.startswith(("header:", "field:")):
         return "field"
     if name.startswith("text_"):
@@ -72,7 +72,7 @@ def _later_writes(outcome: Transcript) -> list[tuple[float, int]]:
 
 
 def write_rhythm(outcome: Transcript) -> Observation:
-    """What a watcher of the encrypted stream sees from the first token on."""
+    """Returns the rhythm of writes that a watcher of the encrypted stream sees from the first token on."""
     return _when_served(outcome, _rhythm([at for at, _ in _later_writes(outcome)]))
 
 
@@ -89,7 +89,7 @@ def completion_order(outcomes: list[Transcript]) -> Observation:
 
 
 class Ordinals:
-    """Numbers the different values under each name in the order in which they first came, which gives none away."""
+    """Each distinct value under a name is numbered in order of first appearance, so the numbers reveal no value."""
 
     def __init__(self) -> None:
         self.seen: defaultdict[str, dict[Hashable, int]] = defaultdict(dict)
@@ -99,13 +99,11 @@ class Ordinals:
 
 
 class CoTenantView:
-    """Everything in a co-tenant's own reply."""
-
     def __init__(self) -> None:
         self._counters, self._ordinals = Counters(), Ordinals()
 
     def observe_copies(self, copies: list[Transcript]) -> Observation:
-        """Of probes that went to several replicas at once. Any one of them may have met the victim."""
+        """Observe probes that went to several replicas at once. Any one of them may have met the victim."""
         last = next((each for each in copies if not each.served), copies[-1])
         if len(copies) == 1:
             return self.observe(last)
@@ -156,7 +154,7 @@ class CoTenantView:
         return fields
 
     def _steady_digest(self, outcome: Transcript) -> float:
-        """Of the whole reply, less what has shown itself to be new each time, as an id, a time or the text is."""
+        """Digest the whole reply, except the paths that have proved to change each time, such as ids and times."""
         steady = []
         for path, digest in outcome.digests.items():
             if (earlier := len(self._ordinals.seen[path])) <= _MOST_STEADY_VALUES:
@@ -171,5 +169,5 @@ class CoTenantView:
 
 
 def _digest(text: str) -> int:
-    """Too short to give away a value, such as a cookie, that it was made from."""
+    """The digest is too short to give away the value that it was made from, such as a cookie."""
     return zlib.crc32(text.encode()) & 0xFFF

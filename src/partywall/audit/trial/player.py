@@ -18,9 +18,9 @@ from partywall.audit.trial.victim import Act, Script, Victim
 from partywall.net.clock import now, sleep_until
 
 _LEAD_SECONDS = (0.006, 0.016)
-# More could push each other out of a small cache.
+# With more aged trials at once, their entries could evict each other from a small cache.
 _AGED_AT_ONCE = 20
-# More than a screen needs, since looking back can spoil the next batch.
+# One batch holds more trials than a screen needs, since `look_back` can spoil the next batch.
 _LOOKED_BACK_ON = 65
 _MOST_OPEN = 3
 
@@ -35,15 +35,15 @@ class Player:
     def __init__(self, experiment: Experiment, victim: Victim) -> None:
         self._experiment, self._victim, self._target = experiment, victim, experiment.target
         self._open: deque[tuple[Plan, int, list[Transcript]]] = deque()
-        """Trials whose victim may still be receiving padding, each with the number of its script."""
+        """The victims of these trials may still be receiving padding. The int is the number of the trial's script."""
 
     @property
     def batch(self) -> int:
-        """How many trials are best played in one call."""
+        """Returns how many trials are best played in one call of `play`."""
         return _AGED_AT_ONCE if self._experiment.age else _LOOKED_BACK_ON if self._experiment.looks_back else 1
 
     async def play(self, arms: list[int | None]) -> list[Played]:
-        """A trial for each arm, where None has the victim draw it. The last few may come back from a later call."""
+        """Play a trial for each arm; None lets the victim draw it. The last few may be returned by a later call."""
         experiment, played = self._experiment, []
         for arm in arms:
             await self._target.throttle.wait()
@@ -82,7 +82,7 @@ class Player:
         return played
 
     def _probing(self, plan: Plan, start: float) -> Callable[[], Awaitable[list[Transcript]]]:
-        """The bodies are written now, so that the probes leave on time."""
+        """Encode the probes' bodies now, so that they leave on time, and return a function that sends them."""
         prober = self._target.callers[self._experiment.prober]
         calls = [partial(prober.call, call, start, prober.prepare(call)) for call in plan.probes]
         return lambda: asyncio.gather(*(call() for call in calls))

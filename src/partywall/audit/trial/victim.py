@@ -1,4 +1,4 @@
-"""The victim: draws each trial's secret and acts on it.
+"""The victim draws each trial's secret and acts on it.
 
 In a real audit it is a process of its own, so neither the secret nor the work that follows from it is
 in the prober's process until the probes are over.
@@ -17,9 +17,9 @@ from partywall.audit.target.caller import Caller, TimedCall, Transcript
 class Script(msgspec.Struct, frozen=True):
     start: float
     arms: tuple[list[TimedCall], ...]
-    """A power of two of them."""
+    """The number of arms must be a power of two, since the secret is drawn as coin flips."""
     rehearsed_arm: int | None = None
-    """Set only in rehearsals, which are never recorded."""
+    """A rehearsal, which never counts as a trial, chooses its arm here. With None the victim draws the secret."""
 
 
 class Act(msgspec.Struct, frozen=True):

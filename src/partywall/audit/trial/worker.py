@@ -27,18 +27,18 @@ _LOAD_PAUSE = 0.05
 
 
 class Brief(msgspec.Struct, frozen=True):
-    """Sent over a pipe, so that the key is in no command line."""
+    """A worker's instructions are sent over a pipe, so that the key appears in no command line."""
 
     identity: Identity
     timeout: float
     sham: bool = False
     load: int = 0
     call: TimedCall | None = None
-    """What the load sends, but for its prompt."""
+    """The background load sends this call, with a new prompt each time."""
 
 
 class WorkerProcess:
-    """Implements `Victim`."""
+    """This implements `Victim` by passing each call to a worker process."""
 
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process

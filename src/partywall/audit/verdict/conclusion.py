@@ -12,12 +12,12 @@ _MOST_QUESTIONS = 4
 
 
 def with_credentials_noted(run: Run) -> Run:
-    """Older records say so only in a note."""
+    """Set `same_credentials` for older records, which state it only in a note."""
     return replace(run, same_credentials=True) if any(_ONE_TENANT_NOTE in note for note in run.notes) else run
 
 
 def conclude(report: Report) -> Report:
-    """Needs only the report, so it also completes one that was stored without these fields."""
+    """Add severities, fixes, limits and the summary. This needs no record, so it can complete a stored report."""
     run = report.run
     channels = [
         replace(

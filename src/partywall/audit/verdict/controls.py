@@ -37,7 +37,7 @@ class Tally:
         return findings
 
     def doubt(self) -> tuple[str, str] | None:
-        """Why finding nothing would mean nothing, and the remedy."""
+        """Returns why a run that found nothing cannot pass, and the remedy, or None if there is no such reason."""
         if self.served < MIN_SERVED_SHARE * self.trials:
             reason = f"Only {self.served} of {self.trials} trials were served in full."
             return reason, "Raise the keys' limits or --timeout, or audit when the server is healthy."

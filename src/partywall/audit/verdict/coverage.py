@@ -3,7 +3,7 @@
 from partywall.audit.verdict import phrases
 from partywall.audit.verdict.findings import ChannelFinding, Report
 
-# These leak only between requests that run on one engine. A cache may be shared between several.
+# These channels leak only between requests that run on one engine. A cache may be shared between several.
 _NEED_ONE_ENGINE = {"batching", "arrival", "priority", "ordering", "numerics"}
 _BEHIND_A_FLAG = {
     "eviction": "A cache tier that takes what the first evicts. That needs a flood: pass `--channels eviction`.",
@@ -23,7 +23,7 @@ def covers_two_keys_only(finding: ChannelFinding, report: Report) -> bool:
 
 
 def reach(report: Report) -> str:
-    """One sentence on the shapes that the verdict covers, and on what the server offered beyond those."""
+    """Say in one sentence which shapes the verdict covers, and what the server offered beyond those."""
     if report.run.imported:
         return "That bound is for the columns as they are."
     untried = [each.name for each in report.shapes if each.state == "not_tried" and each.name not in _planned(report)]
@@ -62,7 +62,6 @@ def _offered_and_not_sent(report: Report) -> list[str]:
 
 
 def limits(report: Report) -> list[str]:
-    """A sentence for each thing that was not tested."""
     run = report.run
     if run.imported:
         return [*run.unread, "Anything that the recording does not hold: no server was contacted."]

@@ -13,18 +13,18 @@ EXIT_STATUS: dict[Verdict, int] = {"none_detected": 0, "leak": 1, "inconclusive"
 
 
 class ObservableFinding(msgspec.Struct, frozen=True):
-    """One observable by itself. Pairs are indexed by the secret, and times are in seconds."""
+    """These figures judge one observable by itself. Pairs are indexed by the secret, and times are in seconds."""
 
     name: str
     kind: str
     bits: float
     share: float
-    """Its bits over the channel's. Shares overlap: two observables can each tell everything."""
+    """The share is the observable's bits over the channel's. Shares overlap: two observables can each tell all."""
     leaks_alone: bool
     medians: tuple[float | None, float | None]
     auc: float | None
     separation: float | None
-    """None where the values vary too little for the ratio to mean anything."""
+    """The separation is None where the values vary too little for the ratio to mean anything."""
 
 
 class ControlFinding(msgspec.Struct, frozen=True):
@@ -42,7 +42,7 @@ class Histogram(msgspec.Struct, frozen=True):
 
 
 class ChannelFinding(msgspec.Struct, frozen=True):
-    """One experiment. `variant` tells several on one channel apart."""
+    """This is the result of one experiment. `variant` tells apart several experiments on one channel."""
 
     channel: str
     variant: str
@@ -63,18 +63,18 @@ class ChannelFinding(msgspec.Struct, frozen=True):
     controls: list[ControlFinding] = []
     observables: list[ObservableFinding] = []
     exposure: Exposure | None = None
-    """Arithmetic on the bits, never an extraction. Only a leak has the queries and seconds to learn a secret."""
+    """The exposure is computed from the bits; nothing was extracted. Only a leak has the `*_to_learn` figures."""
     evidence: list[tuple[int, float]] = []
-    """(trial, log2 of the wealth), thinned."""
+    """Each point is a trial's number and log2 of the test's wealth after it. A long run keeps only some points."""
     histogram: Histogram | None = None
     notes: list[str] = []
     severity: Severity = "unknown"
     copies: int = 1
-    """How many times one party sent each request, so as to reach the other's replica."""
+    """One party sent this many copies of each request, so as to reach the other's replica."""
     these_keys_only: bool = False
-    """Nothing was detected, but nothing shows that the two keys met on one engine."""
+    """If set, no leak was detected, but nothing shows that the two keys met on one engine."""
     levels: int = 2
-    """Of its secret. With more than 2, `bits.upper` is only the secret's own size."""
+    """The secret has this many possible values. With more than 2, `bits.upper` is only the secret's own size."""
 
     @property
     def name(self) -> str:
@@ -82,7 +82,7 @@ class ChannelFinding(msgspec.Struct, frozen=True):
 
 
 class ShapeFinding(msgspec.Struct, frozen=True):
-    """One screen. One that found a leak is also among the report's channels."""
+    """This is the result of one screen. A screen that found a leak is also among the report's channels."""
 
     name: str
     shape: str
@@ -91,19 +91,19 @@ class ShapeFinding(msgspec.Struct, frozen=True):
     trials: int
     ruled_out: str
     accuracy: float | None = None
-    """At 95%, no threshold on one observable is right more often."""
+    """With 95% confidence, no threshold on one observable guesses the secret more often than this."""
     sent: list[str] = []
-    """The routes, models and features of its requests."""
+    """The screen's requests used these routes, models and features."""
 
 
 class RouteFinding(OpenRoute, frozen=True):
-    """A route meant for operators that the prober reached. It does not change the verdict."""
+    """The prober reached this route, which is meant for operators. It does not change the verdict."""
 
     severity: Severity = "unknown"
 
 
 class Fix(msgspec.Struct, frozen=True):
-    """One thing to do, with the names of the findings that call for it and the worst of their severities."""
+    """A fix is one action, with the names of the findings that call for it and the worst of their severities."""
 
     severity: Severity
     action: str
@@ -111,8 +111,6 @@ class Fix(msgspec.Struct, frozen=True):
 
 
 class Report(msgspec.Struct, frozen=True):
-    """The result of an audit."""
-
     format: int
     verdict: Verdict
     simulated: bool
@@ -120,17 +118,17 @@ class Report(msgspec.Struct, frozen=True):
     channels: list[ChannelFinding]
     not_tested: list[str]
     open_routes: list[RouteFinding] | None
-    """None if the surface was not checked."""
+    """This is None if the server's routes were not checked."""
     canary_echoed: bool
     sharing: str | None
-    """With a peer key, the widest scope in which the cache was shared: user, organisation or everyone."""
+    """With a peer key, this is the widest scope in which the cache was shared: user, organisation or everyone."""
     summary: str = ""
     severity: Severity = "unknown"
-    """The worst of all findings, open routes included."""
+    """This is the worst severity of all findings, open routes included."""
     fixes: list[Fix] = []
-    """Worst first."""
+    """Fixes are listed worst first."""
     limits: list[str] = []
-    """What was not tested, in sentences."""
+    """Each sentence names something that was not tested."""
     shapes: list[ShapeFinding] = []
     offered: Offered | None = None
-    """None if the server was not asked."""
+    """This is None if the server was not asked what it offers."""

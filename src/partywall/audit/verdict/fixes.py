@@ -31,7 +31,7 @@ def route_remedy(level: Severity, paths: list[str]) -> str:
 
 
 def _without_repeats(fix: Fix, actions: list[str]) -> Fix:
-    """Some remedies end with the whole of another."""
+    """Where a remedy ends with the whole of another, refer to that one by its number instead."""
     for number, other in enumerate(actions, 1):
         if fix.action.endswith(f" {other}"):
             return msgspec.structs.replace(fix, action=f"{fix.action.removesuffix(other)}Apply fix {number}.")

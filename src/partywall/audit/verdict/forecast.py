@@ -42,7 +42,7 @@ def hit_a_cap(stopped: str) -> bool:
 
 
 def caps_that_would_do(settings: Settings, stopped: str, trials: int, probe_seconds: float, copies: int) -> str:
-    """For a run that has stopped at a cap."""
+    """Returns the flags that would let a run finish, after it has stopped at a cap."""
     seconds_per_trial = settings.max_seconds / max(1, trials)
     if "time cap" not in stopped:
         seconds_per_trial = min(seconds_per_trial, _TRIAL_OVER_PROBE * copies * probe_seconds)
@@ -50,7 +50,7 @@ def caps_that_would_do(settings: Settings, stopped: str, trials: int, probe_seco
 
 
 def _flags(settings: Settings, seconds_per_trial: float, trials_so_far: int = 0) -> str:
-    """Both, since a run with one of them raised may only stop at the other."""
+    """Raise both caps, since a run with only one of them raised may stop at the other."""
     trials = _TRIAL_MARGIN * max(trials_to_rule_out(settings.resolution), trials_so_far)
     seconds = 60 * math.ceil(_TIME_MARGIN * trials * seconds_per_trial / 60)
     return f"--max-trials {max(trials, settings.max_trials)} --max-seconds {max(seconds, settings.max_seconds):.0f}"

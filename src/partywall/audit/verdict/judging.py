@@ -1,4 +1,4 @@
-"""From a record to a report. `audit` and `analyze` both come through here, so they always agree."""
+"""Turn a record into a report. `audit` and `analyze` both come through here, so they always agree."""
 
 import dataclasses
 import math
@@ -236,13 +236,13 @@ def _observables(result: Measurement) -> list[ObservableFinding]:
             auc=item.auc,
             separation=item.separation if abs(item.separation or 0) < _MOST_SEPARATION else None,
         )
-        # Those that were never there go last, however little the others told.
+        # Observables that were always absent go last, however little the others told.
         for item in sorted(result.observables, key=lambda item: item.medians == (None, None))
     ]
 
 
 def _exposure(record: Record, verdict: Verdict, bits: Bits, seconds: float | None) -> Exposure | None:
-    """From the estimate for a leak, and from the upper bound otherwise."""
+    """The bits per query are the estimate for a leak, the upper bound for a pass, and 1 if inconclusive."""
     settings = record.run.settings
     rate = settings.query_rate or (1 / seconds if seconds else None)
     if rate is None:

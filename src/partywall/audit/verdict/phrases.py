@@ -30,7 +30,7 @@ TOPICS = {
     "ordering": "what the order of replies shows of another tenant's requests",
     "eviction": "whether another tenant filled the cache",
 }
-"""What each channel could give away."""
+"""Each topic says what its channel could give away."""
 
 _OBSERVERS = {"watcher": "A watcher of the encrypted traffic", "recorded observer": "Whoever sees the recorded values"}
 
@@ -69,7 +69,7 @@ def _decimals(bits: float) -> int:
 
 
 def observer(kind: str, run: Run) -> str:
-    """Who learns the secret, as the subject of a sentence."""
+    """Name who learns the secret, as the subject of a sentence."""
     if kind == "co-tenant":
         return "A caller with the same credentials" if run.same_credentials else "A co-tenant"
     return _OBSERVERS.get(kind, f"A {kind}")

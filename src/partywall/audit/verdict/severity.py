@@ -13,7 +13,7 @@ SCALE: dict[Severity, str] = {
     "unknown": "the test gave no answer about the server",
     "none": "nothing was detected",
 }
-"""Worst first."""
+"""The scale is ordered worst first."""
 
 _ABOUT_CONTENT = {
     "cache",

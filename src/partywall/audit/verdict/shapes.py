@@ -44,7 +44,7 @@ def judge_shape(finding: ChannelFinding, setup: Setup | None, trials: list[Trial
 
 
 def judge_levels(setup: Setup, record: Record, found_by: ChannelFinding) -> ChannelFinding | None:
-    """None unless it shows a leak. It runs only where one was found, so it can raise no false alarm of its own."""
+    """Returns None unless the sizing shows a leak. It runs only after a leak was found, so it adds no false alarm."""
     settings, trials = record.run.settings, record.trials[setup.experiment]
     test = LevelsTest(setup.observables, setup.levels, found_by.alpha)
     for trial in trials:

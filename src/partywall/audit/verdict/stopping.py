@@ -32,14 +32,14 @@ def enough(test: Test, trials: list[Trial], tally: Tally, settings: Settings, is
 
 
 def has_signs(test: Test, trials: list[Trial]) -> bool:
-    """Among many observables the evidence starts slowly, so one that would have guessed well counts too."""
+    """Evidence grows slowly among many observables, so one observable that guesses well is also a sign of a leak."""
     if test.evidence > 0 or len(trials) > _LONGEST_SCREEN:
         return test.evidence > 0
     return min(_errors(trials).values(), default=len(trials)) <= _TELLING_ERRORS * len(trials)
 
 
 def tellers(trials: list[Trial]) -> set[str]:
-    """The observables that guess best, without the number of their shape."""
+    """Returns `end` and the observables that guess the secret best, without their shape's ` #N` suffix."""
     errors = _errors(trials)
     best = dict.fromkeys(name.partition(" #")[0] for name in sorted(errors, key=errors.__getitem__))
     return {*list(best)[:_MOST_TELLERS], "end"}
