@@ -16,7 +16,7 @@ _WINDOWS_1252 = "partywall-cp1252"
 
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    """Only the bytes that are not UTF-8 are read so. One of them thus never changes how the others are read."""
+    """Decode only the invalid UTF-8 bytes as Windows-1252, so that they never change how the rest is read."""
     if not (isinstance(error, UnicodeDecodeError) and error.encoding == "utf-8"):
         raise error
     return error.object[error.start : error.end].decode("cp1252"), error.end
@@ -26,7 +26,7 @@ codecs.register_error(_WINDOWS_1252, _as_windows_1252)
 
 
 def read_text(path: Path, most_characters: int | None = None) -> str:
-    """The text, with no byte-order mark and with every line ending as a line feed."""
+    """Returns the text without its byte-order mark, and with every line ending as a line feed."""
     with _opened(path) as file:
         text = file.read(most_characters and most_characters + 1)
     if most_characters and len(text) > most_characters:
@@ -35,7 +35,7 @@ def read_text(path: Path, most_characters: int | None = None) -> str:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """For a file too large to hold."""
+    """Yield the lines of a file that may be too large to hold in memory."""
     with _opened(path) as file:
         while line := file.readline(_LONGEST_LINE):
             if len(line) == _LONGEST_LINE:
@@ -44,7 +44,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def saved_like(path: Path, text: str) -> bytes:
-    """`text` with the encoding, the byte-order mark and the line endings of the file at `path`."""
+    """Encode `text` with the encoding, the byte-order mark and the line endings of the file at `path`."""
     raw, lines = path.read_bytes(), read_text(path).splitlines()
     exact = (name for name in _ENCODINGS if _plain(raw.decode(name, "replace")).splitlines() == lines)
     saved = raw.decode(encoding := next(exact, "utf_8"), "replace")

@@ -77,7 +77,7 @@ async def server(command: list[str], ready_path: str) -> AsyncIterator[str]:
 
 @contextlib.asynccontextmanager
 async def gateway(document: Json) -> AsyncIterator[tuple[str, str]]:
-    """A gateway with this policy, and a store that is thrown away. Yields its URL, and its admin port's."""
+    """Runs a gateway with this policy and a temporary store, and yields its URL and its admin URL."""
     with tempfile.TemporaryDirectory() as folder:
         policy, admin = Path(folder) / "policy.yaml", _free_port()
         policy.write_text(json.dumps(document))

@@ -24,7 +24,7 @@ def _finished(task: asyncio.Task[Any]) -> None:
 
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Waits for all, and then raises the first failure."""
+    """Wait for all the work to end, and only then raise the first failure."""
     results = await asyncio.gather(*work, return_exceptions=True)
     for result in results:
         if isinstance(result, BaseException):
@@ -33,7 +33,7 @@ async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
-    """Returns when they have ended."""
+    """Cancel the tasks, and return when they have ended."""
     tasks = list(tasks)
     for task in tasks:
         task.cancel()

@@ -28,7 +28,7 @@ from partywall.wire.shape import Json
 
 @dataclass(frozen=True)
 class Services:
-    """What the process gives its engines and their controls."""
+    """The process gives these to its engines and their controls."""
 
     controls: Sequence[type["Control"]]
     epoch: float
@@ -43,16 +43,16 @@ class Services:
 
 @dataclass(slots=True)
 class Admission:
-    """A request on its way to a ticket."""
+    """The controls read and change this view of a request before its ticket is made."""
 
     tenant: TenantPlan
     user: str
     flagged: bool
-    """Its client has asked, by a header, that it be treated as sensitive."""
+    """This is true if the client has asked, by a header, that the request be treated as sensitive."""
     dialect: Dialect
     request: Json
     features: dict[str, str]
-    """With a field that uses each."""
+    """This maps each feature that the request uses to a field that uses it."""
     media: list[Medium]
     has_bulk: bool
     secret: bytes
@@ -75,23 +75,23 @@ class Control:
 
     @staticmethod
     def applies_to(plan: BackendPlan) -> bool:
-        """Raises a `UserError` if it should, and cannot."""
+        """Returns whether the backend needs this control. Raises a `UserError` if it does, and cannot have it."""
         return True
 
     def refusal(self, tenant: TenantPlan | None) -> Refusal | None:
-        """Why this tenant, or every tenant, must use another engine for now."""
+        """Returns why this tenant (every tenant, for None) must use another engine for now, or None if it need not."""
 
     def longest_request(self, tenant: TenantPlan) -> int | None:
-        """In tokens, if this control gives the tenant less than the model's context."""
+        """Returns the tenant's longest request in tokens, or None if this control allows the model's whole context."""
 
     def admit(self, admission: Admission) -> None:
-        """May raise a `Refusal`."""
+        """Adjust the admission, or raise a `Refusal`."""
 
     async def run(self) -> None:
-        """Runs for as long as the engine is in use."""
+        """Do the control's background work, for as long as the engine is in use."""
 
     def follow(self, plan: BackendPlan, is_in_force: bool) -> bool:
-        """Returns whether it is ready for this plan. For one that is not in force yet, it may raise a `UserError`."""
+        """Returns whether the control is ready for this plan. A plan not yet in force may raise a `UserError`."""
         return True
 
     async def check(self, sender: Sender, opening: bool) -> Finding:
@@ -99,8 +99,8 @@ class Control:
         return Finding.PASSED
 
     async def fetch_own(self, ticket: Ticket) -> Answer | None:
-        """Runs one of the gateway's own requests, if this control has a say in when it runs."""
+        """Runs one of the gateway's own requests, or returns None if this control has no say in when it runs."""
 
     def report(self, status: dict[str, object]) -> Iterator[Metric]:
-        """Gives its metrics, and adds to `status` what `partywall status` shows of it."""
+        """Yield the control's metrics, and add to `status` what `partywall status` shows of it."""
         return iter(())

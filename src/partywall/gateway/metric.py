@@ -1,4 +1,4 @@
-"""One figure for the metrics page. The page puts the figures of one name together."""
+"""Build single samples for the metrics page, which groups the samples of one name."""
 
 from bisect import bisect_left
 from itertools import accumulate

@@ -20,7 +20,7 @@ from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 Work = Callable[..., tuple[T, bytes]]
-"""A module's own function, from the data and some small arguments to a small result and more data."""
+"""Work is a module-level function that takes data and small arguments, and returns a small result and more data."""
 
 ALWAYS_LIGHT_BYTES = 32 << 10
 LIGHT_BYTES = 512 << 10
@@ -34,7 +34,7 @@ class OffloadError(Exception):
 
 
 def is_light(document: bytes) -> bool:
-    """Whether this JSON can be rebuilt in about a millisecond. Text is quick; each value is not."""
+    """Returns whether this JSON can be rebuilt in about a millisecond. Long strings are cheap; many values are not."""
     size = len(document)
     return size <= ALWAYS_LIGHT_BYTES or (size <= LIGHT_BYTES and document.count(b",") <= _LIGHT_VALUES)
 
@@ -46,20 +46,20 @@ class Offloader(Protocol):
 
 
 class InProcess:
-    """For a tool that has no frames to keep on time."""
+    """This runs the work on the event loop, which suits a tool that has no frames to keep on time."""
 
     async def run(self, owner: str, work: Work[T], data: bytes, *arguments: object) -> tuple[T, bytes]:
         return work(data, *arguments)
 
     def keep_apart(self, owners: Collection[str]) -> None:
-        """Nothing queues here."""
+        """No work queues here, so there is nothing to keep apart."""
 
     def close(self) -> None:
-        """It holds nothing."""
+        """There is no child process to close."""
 
 
 class ChildProcesses:
-    """One for each owner that is kept apart, and one for all the others."""
+    """Each owner that is kept apart has a child process of its own, and all the others share one."""
 
     def __init__(self) -> None:
         self._common, self._apart = ChildProcess(), dict[str, ChildProcess]()
@@ -77,7 +77,7 @@ class ChildProcesses:
 
 
 class ChildProcess:
-    """Started at its first use, and again after it dies. Owners take turns, so none waits behind another's backlog."""
+    """The child starts at first use, and again after it dies. Owners take turns, so none waits behind a backlog."""
 
     def __init__(self, most_bytes: int | None = _CHILD_BYTES) -> None:
         self._most_bytes = most_bytes or resource.RLIM_INFINITY
@@ -115,8 +115,8 @@ class ChildProcess:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             command = [sys.executable, "-P", "-m", __name__, str(self._most_bytes)]
-            # Its own group, so that signals meant for the gateway do not end it. Not its own session: Linux
-            # shares a core equally between sessions, whatever their niceness.
+            # The child has its own process group, so that signals meant for the gateway do not end it. It stays in
+            # our session, since Linux shares a core equally between sessions, whatever their niceness.
             self._child = subprocess.Popen(command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, process_group=0)
             self._pipe = Connection(ours.detach())
         return self._pipe

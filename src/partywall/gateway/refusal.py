@@ -14,14 +14,14 @@ class Refusal(Exception):
     code: str
     message: str
     param: str | None = None
-    """The request's field that is at fault."""
+    """This names the request's field that is at fault."""
     headers: Mapping[str, str] = field(default_factory=dict)
     did_no_work: bool = False
-    """The engine turned the request away, so it costs no tokens."""
+    """If this is true, the engine turned the request away, so it costs no tokens."""
     details: Json | None = None
-    """What the engine said that clients act on."""
+    """These are the parts of the engine's error that clients act on."""
     was_sent: bool = True
-    """False: no engine has seen the request, so another may have it."""
+    """If this is false, no engine has seen the request, so it may be sent to another."""
 
     def __str__(self) -> str:
         return self.message

@@ -27,7 +27,7 @@ class Replica:
         self.stopped_at: float | None = None
 
     def follow(self, plan: BackendPlan) -> None:
-        """Runs under this plan from now on."""
+        """Run the engine and its controls under this plan from now on."""
         engine, services, known = self.engine, self._services, {type(each): each for each in self.controls}
         if plan is not engine.plan:
             engine.adopt(plan, services.connect(plan, plan.address))
@@ -44,7 +44,7 @@ class Replica:
         self.stopped_at = None
 
     def stop(self) -> None:
-        """Its replies finish. Whatever is at its address later must be checked before it gets traffic."""
+        """Stop watching, and let replies finish. A later engine at this address is checked before it gets traffic."""
         if self.stopped_at is None:
             self.stopped_at = now()
             for task in self.tasks.values():
@@ -62,7 +62,7 @@ class Replica:
 
     @property
     def problem(self) -> str | None:
-        """Why it can serve nobody."""
+        """Returns why the replica can serve nobody, or None if it can serve."""
         refusal = self.refusal(min(self.engine.open_routes or self.engine.model_routes))
         return refusal.message if refusal else None
 

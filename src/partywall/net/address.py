@@ -21,7 +21,7 @@ class Address:
 
     @classmethod
     def parse(cls, url: str) -> "Address":
-        """A trailing `/v1` is dropped: routes bring their own."""
+        """A trailing `/v1` is dropped, since each route's path has its own."""
         try:
             parts = urlsplit(url.strip())
             port = parts.port

@@ -64,7 +64,7 @@ class Client:
                 is_safe = method == "GET" or connection.never_arrived
                 if connection.received or isinstance(error, NetworkTimeout) or not is_safe:
                     raise
-                break  # The peer closed it as we wrote: once more, on a new one.
+                break  # The peer closed the connection as we wrote, so retry once on a new one.
         if not_before:
             await sleep_until(not_before - _CONNECT_AHEAD)
         connection = await dial(where, self._tls, ClientConnection)

@@ -1,4 +1,4 @@
-"""One connection of the client. Bytes are stamped as they leave the socket, before any task runs.
+"""One connection of the client. Bytes are timestamped as they are read from the socket, before any task runs.
 
 Invariants: it carries one request at a time, and goes back to its pool only with nothing left on either side.
 """
@@ -24,7 +24,7 @@ class ClientConnection(asyncio.Protocol):
         self.arrived_at = 0.0
         self.received = 0
         self.never_arrived = False
-        """Whether the last request provably did not reach the peer."""
+        """This is true if the last request provably did not reach the peer."""
         self._request_at = self._overhead = 0
         self._is_unasked = False
         self._is_paused = self._is_yielding = False
@@ -43,7 +43,7 @@ class ClientConnection(asyncio.Protocol):
 
     @property
     def is_stale(self) -> bool:
-        """Whether the peer has closed this idle connection, even if the loop has not seen that yet."""
+        """Returns whether the peer has closed this idle connection, even if the loop has not seen that yet."""
         return self.socket.is_closing() or bool(self._is_readable())
 
     def send(self, parts: Sequence[bytes], size: int, silence: float) -> Response:
@@ -69,7 +69,7 @@ class ClientConnection(asyncio.Protocol):
         self._watchdog = None
         if not (response := self._response):
             return
-        # Neither a pause of ours nor a request that is still being taken is the peer's silence.
+        # The peer does not count as silent while we pause reading, or while it is still reading the request.
         active_at = now() if self._is_paused else max(response.active_at, self._outbox.moved_at)
         if (left := active_at + self._silence - now()) > 0.002 or self._is_paused:
             self._watch_in(left)
@@ -92,7 +92,7 @@ class ClientConnection(asyncio.Protocol):
             self.socket.abort()
         elif self.received > _LARGE_READ_BYTES:
             if len(data) > _LARGE_READ_BYTES and self._response and not self._is_yielding:
-                # uvloop would go on reading, up to 32 times.
+                # Yield to other connections, since uvloop would read this one up to 32 times in a row.
                 self._is_yielding = True
                 asyncio.get_running_loop().call_soon(self._stop_yielding)
             self._regulate()
@@ -122,7 +122,7 @@ class ClientConnection(asyncio.Protocol):
 
     def eof_received(self) -> None:
         if self._response and not self.received:
-            # A FIN acknowledges all that came before it: if none of the request is, the peer closed first.
+            # A FIN acknowledges all that the peer received, so a wholly unacknowledged request came after the close.
             handed_over = self._outbox.written - self._outbox.unread - self._request_at
             in_flight = unacknowledged(self._descriptor)
             self.never_arrived = in_flight is not None and in_flight >= handed_over
@@ -142,11 +142,11 @@ class ClientConnection(asyncio.Protocol):
             else:
                 response.fail(NetworkError("the connection closed before the reply ended"))
         self._response = None
-        del self._parser  # It holds this object: without this, only the cycle collector frees either.
+        del self._parser  # The parser refers to this object, and only the cycle collector would free the two.
 
     def on_message_begin(self) -> None:
         if not self._response:
-            self._is_unasked = True  # It would pass for the reply to the next request.
+            self._is_unasked = True  # An unsolicited reply would pass for the reply to the next request.
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._response and not self._response.status:  # A trailer must not pass for the next reply's header.
@@ -172,7 +172,7 @@ class ClientConnection(asyncio.Protocol):
         # llama.cpp closes after a stream although it says Keep-Alive.
         doomed = response.headers.get("server") == "llama.cpp" and "transfer-encoding" in response.headers
         if self._outbox.unread:
-            self.socket.abort()  # It answered early: the rest of this request would start the next.
+            self.socket.abort()  # The peer answered early, and would read the rest of this request as the next one.
         elif self.idle is not None and self._parser.should_keep_alive() and not doomed:
             self.idle.append(self)
         else:

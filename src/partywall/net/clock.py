@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-# Not the loop's own: uvloop's is cached, and in whole milliseconds.
+# The loop's own clock will not do: uvloop caches it, and counts in whole milliseconds.
 source: Callable[[], float] = time.monotonic
 
 
@@ -18,5 +18,5 @@ async def sleep_until(deadline: float) -> None:
 
 
 def next_multiple(period: float, origin: float) -> float:
-    """The first time after now that is a whole number of periods from `origin`."""
+    """Returns the first time after now that is a whole number of periods from `origin`."""
     return origin + period * ((now() - origin + 1e-6) // period + 1)

@@ -26,7 +26,7 @@ _UNREAD_BEFORE_NEXT = 64 << 10
 
 @dataclass
 class Site:
-    """What the connections of one server share."""
+    """The connections of one server share this state."""
 
     dispatch: Callable[[Exchange, Reply], None]
     limits: ConnectionLimits
@@ -46,16 +46,16 @@ class Connection(asyncio.BufferedProtocol):
         self._exchange: Exchange | None = None
         self._reply: Reply | None = None
         self._backlog = b""
-        """Read and not yet parsed."""
+        """These bytes have been read and not yet parsed."""
         self._offered = site.window
         self._heard_at = now()
         self._deadline = self._heard_at + site.limits.head_seconds
         self._probe_at = inf
         self._is_open = self._is_idle = self._is_paused = self._is_yielding = self._saw_eof = False
         self._is_last = False
-        """No request is started after the one in progress."""
+        """If this is set, no request is started after the one in progress."""
         self._is_deaf = False
-        """Input is thrown away."""
+        """If this is set, input is discarded."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -90,7 +90,7 @@ class Connection(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self._heard_at = now()
         if nbytes == len(self._offered) and not self._is_yielding:
-            # uvloop would go on reading, up to 32 times.
+            # Yield to other connections, since uvloop would read this one up to 32 times in a row.
             self._is_yielding = True
             asyncio.get_running_loop().call_soon(self._stop_yielding)
         if not self._is_deaf:
@@ -127,7 +127,7 @@ class Connection(asyncio.BufferedProtocol):
         elif (self._saw_eof or self._is_paused) and was_reset(self._socket):
             self.abort()  # The loop is not watching this socket.
         elif time > self._probe_at and self._reply:
-            # A client that only half-closed skips this. The kernel of one that left answers with a reset.
+            # A half-closed client ignores a 100 Continue, while the kernel of one that has left answers with a reset.
             self._probe_at = inf
             self._reply.send_continue()
         elif time > self._deadline:
@@ -147,7 +147,7 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.abort()
         else:
             with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)  # Ends a handshake, whose socket is the loop's to close.
+                self._socket.shutdown(socket.SHUT_RDWR)  # This ends a TLS handshake. The loop closes the socket.
 
     def evict(self) -> None:
         if self._is_open and self._site.tls and self._is_idle and unacknowledged(self._socket.fileno()):
@@ -196,7 +196,7 @@ class Connection(asyncio.BufferedProtocol):
         return exchange
 
     def _demand(self) -> None:
-        """The application waits for the body, or for its first window."""
+        """This is called when the application waits for the body, or for its first window."""
         exchange, reply = self._exchange, self._reply
         assert exchange and reply
         if exchange.wanted:
@@ -254,7 +254,7 @@ class Connection(asyncio.BufferedProtocol):
             self._regulate()
 
     def _run_dry(self) -> None:
-        """The client has sent all that it will, and all of it is parsed."""
+        """Handle the end of input, once all that the client sent has been parsed."""
         if not self._exchange:
             self._close()
         elif not self._exchange.complete:
@@ -304,7 +304,7 @@ class Connection(asyncio.BufferedProtocol):
         self.outbox.when_left(self.outbox.written, self._linger if may_be_sending else self._close_transport)
 
     def _linger(self) -> None:
-        """Closing on a client that is still sending would reset the connection and lose our reply."""
+        """Half-close first, since closing on a client that is still sending would reset it and lose our reply."""
         if self._saw_eof or self._transport.is_closing():
             self._close_transport()
             return
@@ -318,6 +318,6 @@ class Connection(asyncio.BufferedProtocol):
 
     def _close_transport(self) -> None:
         if self._is_open and not self._transport.is_closing():
-            self._deadline = now() + self._limits.unread_seconds  # TLS waits for the client's goodbye.
+            self._deadline = now() + self._limits.unread_seconds  # TLS waits for the client's close_notify.
             self._site.table.mark_idle(self)
             self._transport.close()

@@ -20,7 +20,7 @@ class Member(Protocol):
 
 
 class _Groups:
-    """Members by key, oldest first, with the largest group found without a search."""
+    """This groups members by key, oldest first, and finds the largest group without a search."""
 
     def __init__(self) -> None:
         self.key_of: dict[Member, str] = {}
@@ -37,7 +37,7 @@ class _Groups:
         return next(iter(self._groups[key]))
 
     def largest_first(self) -> Iterator[str]:
-        # Few: n members make fewer than sqrt(2n) different sizes.
+        # The sort is cheap, since n members make fewer than sqrt(2n) different sizes.
         for size in sorted(self._keys_by_size, reverse=True):
             yield from self._keys_by_size[size]
 
@@ -69,7 +69,7 @@ class _Groups:
 
 
 class _Anonymous:
-    """Connections that have shown no key. Each is counted only once it has had time to show one."""
+    """This tracks connections that have shown no key. Each is counted only once it has had time to show one."""
 
     def __init__(self, most: int, most_per_address: int, seconds: float) -> None:
         self._most, self._most_per_address, self._seconds = most, most_per_address, seconds
@@ -84,7 +84,7 @@ class _Anonymous:
         return self._new[member][0] if member in self._new else self.counted.key_of.get(member)
 
     def add(self, member: Member, address: str) -> list[Member]:
-        """Returns those to close, which are none unless so many are new that the oldest must be counted early."""
+        """Returns the connections to close: none, unless so many are new that the oldest must be counted early."""
         self._new[member] = address, now()
         if len(self._new) <= self._flood:
             return []
@@ -109,7 +109,7 @@ class _Anonymous:
         return excess
 
     def _draw_flood(self) -> int:
-        """It is secret, so that nobody can stop just short of it and wait for the next connection to tip it over."""
+        """The threshold is secret, so that nobody can stop just short of it and wait for the next connection."""
         return self._most - secrets.randbelow(self._most // 2 + 1)
 
 
@@ -121,9 +121,9 @@ class ConnectionTable:
         self._large_heads = _Anonymous(large, large, limits.uncounted_seconds)
         self._owned = _Groups()
         self._apart: set[str] = set()
-        """The owners whose connections do not count towards the total."""
+        """The connections of these owners do not count towards the total."""
         self._idle: dict[str, dict[Member, None]] = {}
-        """By owner, longest idle first."""
+        """Each owner's idle connections are kept with the longest idle first."""
 
     def __len__(self) -> int:
         return len(self._anonymous) + len(self._owned)
@@ -137,20 +137,20 @@ class ConnectionTable:
             self._evict(*self._large_heads.add(member, address))
 
     def close_excess(self, time: float) -> None:
-        """To be called by the clock, so that no connection's arrival sets the time at which another is closed."""
+        """Call this on a timer, so that no connection's arrival sets the time at which another is closed."""
         self._evict(*self._anonymous.excess(time))
         self._evict(*self._large_heads.excess(time))
 
     def vouch(self, member: Member) -> None:
-        """An application that reads a body without naming an owner has one owner, with no cap."""
+        """If the application reads a body without naming an owner, the connection gets a default, uncapped owner."""
         if self._anonymous.address_of(member) is not None:
             self._own(member, "")
 
     def assign(self, member: Member, owner: str, most: int, is_apart: bool) -> bool:
-        """False if the owner has no room and nothing idle. The member then stays what it was."""
+        """Returns False, and leaves the member as it was, if the owner has no room and no idle connection."""
         before = self._owned.key_of.get(member)
         if before is None and self._anonymous.address_of(member) is None:
-            return True  # It is gone.
+            return True  # The connection has already closed.
         self._apart.add(owner) if is_apart else self._apart.discard(owner)
         if self._owned.size(owner) + (before != owner) > most:
             others = (idle for idle in self._idle.get(owner, ()) if idle is not member)

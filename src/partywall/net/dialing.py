@@ -20,7 +20,7 @@ _P = TypeVar("_P", bound=asyncio.Protocol)
 
 
 async def dial(where: Address, tls: ssl.SSLContext | None, protocol: Callable[[], _P]) -> _P:
-    """Tries each address itself: the loop would merge their errors into one with no number."""
+    """Try each address in turn, since the loop's own attempts would merge their errors into one with no errno."""
     loop = asyncio.get_running_loop()
     failures: list[tuple[str, OSError]] = []
     try:
@@ -67,7 +67,7 @@ async def _resolve(where: Address) -> list[str]:
 
 
 def is_out_of_descriptors() -> bool:
-    """A resolver that gets no descriptor reports an unknown name."""
+    """Test for a free descriptor, since a resolver that gets none reports only an unknown name."""
     try:
         socket.socket().close()
     except OSError as error:

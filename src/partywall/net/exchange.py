@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from partywall.net.joining import LARGE_BYTES, join
 
 WINDOW_BYTES = 16 << 10
-"""How much of a body is read before the application asks for it."""
+"""This much of a body is read before the application asks for it."""
 _SMALL_PART_BYTES = 1 << 10
 
 JSON = {"content-type": "application/json"}
@@ -34,11 +34,11 @@ class Outlet(Protocol):
     def end(self, data: bytes = b"") -> None: ...
 
     def corked(self) -> AbstractContextManager[None]:
-        """Make one write of all that is written inside, which must not wait. The reply's end makes it at once."""
+        """Merge the writes inside the block, which must not await, into one. Ending the reply sends it at once."""
 
     @property
     def unread(self) -> int:
-        """Bytes written that the kernel has not taken."""
+        """Returns the number of written bytes that the kernel has not taken yet."""
 
     def when_flushed(self, callback: Callable[[], object]) -> None:
         """Call back once all that is written so far has left or the connection is gone; at once if so already."""
@@ -49,8 +49,8 @@ class Outlet(Protocol):
     def belongs_to(self, owner: str, most: int, is_apart: bool = False) -> bool:
         """Count the connection towards `owner`, whose longest idle one is closed if it would have over `most`.
 
-        False if none is idle; the connection then closes after the reply. The connections of an owner that `is_apart`
-        count towards no limit but its own.
+        Returns False if none is idle; the connection then closes after the reply. With `is_apart`, the owner's
+        connections count towards no limit but its own.
         """
 
 
@@ -60,18 +60,17 @@ class Exchange:
     ) -> None:
         self.method, self.path, self.headers, self.outlet = method, path, headers, outlet
         self.peer = peer
-        """The client's address."""
         self.hung_up = False
         self.on_hang_up: Callable[[], object] | None = None
         self.limit = limit
         self.complete = False
-        """Whether the whole request has been read off the connection."""
+        """This is true once the whole request has been read from the connection."""
         self.received = 0
         self.error: BodyError | None = None
         self.wanted = False
-        """Whether the application has asked for the body."""
+        """This is true once the application has asked for the body."""
         self.on_demand: Callable[[], object] | None = None
-        """Tells the connection that the application needs bytes from the client."""
+        """This callback tells the connection that the application needs bytes from the client."""
         self._parts: list[bytes] = []
         self._waiter: asyncio.Future[None] | None = None
 
@@ -80,7 +79,7 @@ class Exchange:
         return self.headers.get("expect", "").lower() == "100-continue"
 
     async def size(self, limit: int | None = None) -> int:
-        """An upper bound on the body. Waits only for the first window of a chunked one."""
+        """Returns an upper bound on the body's size. It waits only for the first window of a chunked body."""
         self._tighten(limit)
         announced = self.headers.get("content-length")
         is_known = self.complete or self.error or announced or self.received > WINDOW_BYTES

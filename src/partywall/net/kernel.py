@@ -15,7 +15,7 @@ EXHAUSTED = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
 
 
 def unacknowledged(descriptor: int) -> int | None:
-    """Bytes written that the peer's kernel has not acknowledged (SIOCOUTQ), or None if that cannot be told."""
+    """Returns how many written bytes the peer has not acknowledged (SIOCOUTQ), or None if that is unknown."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError, ValueError):
             return int(struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))[0])
@@ -23,7 +23,7 @@ def unacknowledged(descriptor: int) -> int | None:
 
 
 def readability(descriptor: int) -> Callable[[], object]:
-    """A function whose result is true when data, an EOF or an error is waiting."""
+    """Returns a function whose result is true when data, an EOF or an error is waiting."""
     poller = select.poll()
     if descriptor >= 0:  # The socket may have closed already.
         poller.register(descriptor, select.POLLIN)
@@ -38,7 +38,7 @@ def was_reset(sock: socket.socket) -> bool:
 
 
 def limit_unsent(sock: socket.socket, size: int) -> None:
-    """Otherwise the kernel takes megabytes at a time, and a slow reader shows no progress in between."""
+    """Without this limit the kernel takes megabytes at a time, and a slow reader shows no progress in between."""
     if hasattr(socket, "TCP_NOTSENT_LOWAT"):
         with contextlib.suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size)

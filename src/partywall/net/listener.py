@@ -1,4 +1,4 @@
-"""Accept connections. Not the loop's own server, which shows none until its TLS handshake has ended.
+"""Accept connections. The loop's own server will not do, since it hides a connection until its TLS handshake ends.
 
 Invariants: few are accepted in one loop iteration, and running out of descriptors only delays the rest.
 """
@@ -17,7 +17,7 @@ _RETRY_SECONDS = 0.1
 
 
 async def bind(host: str, port: int, share: bool) -> list[socket.socket]:
-    """A listening socket for each address of `host`, all on one port."""
+    """Returns a listening socket for each address of `host`, all on one port."""
     sockets: list[socket.socket] = []
     try:
         found = await asyncio.get_running_loop().getaddrinfo(

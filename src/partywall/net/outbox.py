@@ -15,12 +15,12 @@ PIECE_BYTES = 256 << 10
 
 
 class Outbox:
-    """Its protocol must pass on `pause_writing`, `resume_writing` and `connection_lost`."""
+    """The connection's protocol must pass on `pause_writing`, `resume_writing` and `connection_lost`."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self.written = 0
         self.moved_at = 0.0
-        """When the last piece of a large or delayed write was handed over."""
+        """The last piece of a large or delayed write went to the transport at this time."""
         self.stalled_since: float | None = None
         self._transport = transport
         self._queue: deque[bytes | memoryview] = deque()
@@ -30,7 +30,7 @@ class Outbox:
 
     def watch(self, tls: bool) -> None:
         """Have the transport pause on any byte that the kernel leaves. It may do so at once."""
-        # TLS pauses at the mark, and TCP above it.
+        # A TLS transport pauses at the high-water mark, and a TCP one above it.
         self._transport.set_write_buffer_limits(high=int(tls), low=0)
 
     @property
@@ -51,7 +51,7 @@ class Outbox:
             self._transport.write(data)
 
     def send_parts(self, parts: Sequence[bytes], size: int) -> None:
-        """`size` is about their total length."""
+        """`size` is the approximate total length of the parts."""
         if size <= PIECE_BYTES:
             self.send(b"".join(parts))
         else:
@@ -75,7 +75,7 @@ class Outbox:
                 self._step()
 
     def has_left(self, mark: int) -> bool:
-        """Whether the first `mark` bytes have."""
+        """Returns whether the first `mark` bytes have left, or the connection is lost."""
         return self._lost or self.written - self.unread >= mark
 
     def when_left(self, mark: int, callback: Callable[[], object]) -> None:
@@ -89,7 +89,7 @@ class Outbox:
 
     def resume(self) -> None:
         self.stalled_since = None
-        # Not at once: the transport is in the middle of a write.
+        # The next piece is only scheduled, since the transport is in the middle of a write.
         self._schedule()
 
     def lose(self) -> None:

@@ -15,7 +15,7 @@ _BLANK_LINE = b"\r\n\r\n"
 _INVALID = "the request is not valid HTTP/1.1"
 
 Begin = Callable[[str, str, dict[str, str], bool, bool], Exchange]
-"""Takes the method, the path, the headers, whether it is HTTP/1.0, and whether to keep the connection."""
+"""This callback takes the method, the path, the headers, and two flags: HTTP/1.0 and keep-alive."""
 
 
 class BadRequest(Exception):
@@ -25,15 +25,15 @@ class BadRequest(Exception):
 
 
 class _Stop(Exception):
-    """Stops llhttp from inside a callback; `feed` names the cause."""
+    """This stops llhttp from inside a callback, and `feed` then names the cause."""
 
 
 class RequestParser:
     def __init__(self, begin: Begin, limits: ConnectionLimits) -> None:
         self.incoming: Exchange | None = None
-        """The request whose body is being read."""
+        """This is the request whose body is being read, if any."""
         self.overhead = 0
-        """Bytes since the last request or piece of body: headers, chunk extensions and trailers."""
+        """This counts the bytes of headers, chunk extensions and trailers since the last request or piece of body."""
         self._begin, self._limits = begin, limits
         self._parser = httptools.HttpRequestParser(self)
         self._url = self._tail = b""
@@ -63,7 +63,7 @@ class RequestParser:
         return end
 
     def close(self) -> None:
-        """llhttp holds this object: without this, only the cycle collector frees either."""
+        """Break the reference cycle with llhttp, which only the cycle collector would free."""
         self.incoming = None
         self.__dict__.pop("_parser", None)
         self.__dict__.pop("_begin", None)
@@ -76,7 +76,7 @@ class RequestParser:
         if self._header_count > self._limits.headers:
             raise _Stop
         if self.incoming:
-            return  # A trailer: it must not pass for a header.
+            return  # A trailer must not pass for a header.
         name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1").strip(" \t")
         self._headers[name] = f"{self._headers[name]}, {value}" if name in self._headers else value
 
@@ -84,12 +84,12 @@ class RequestParser:
         parser, headers = self._parser, self._headers
         version = parser.get_http_version()
         if version not in ("1.1", "1.0"):
-            raise _Stop  # HTTP/0.9, whose head need not end with a blank line.
+            raise _Stop  # An HTTP/0.9 head need not end with a blank line.
         if parser.should_upgrade():
             return
         if length := headers.get("content-length"):
             if len(length) > 20:
-                raise _Stop  # Padded with zeros, which `int` may refuse.
+                raise _Stop  # The length is padded with zeros, and `int` may refuse so many digits.
             self._body_left = int(length)
         path = self._url.partition(b"?")[0].decode("latin-1")
         is_old = version == "1.0"

@@ -9,7 +9,7 @@ from partywall.net.outbox import PIECE_BYTES, Outbox
 
 
 class Carrier(Protocol):
-    """The connection, as its reply needs it."""
+    """A reply needs this much of its connection."""
 
     outbox: Outbox
 
@@ -33,7 +33,7 @@ class Reply:
         self._carrier, self._outbox = carrier, carrier.outbox
         self._head_only, self._is_old, self._unread_bytes = head_only, is_old, unread_bytes
         self._ended_at: int | None = None
-        """Where its last byte is in the connection's output."""
+        """This is the offset of the reply's end in the connection's output, or None until it ends."""
 
     @property
     def ended(self) -> bool:

@@ -24,9 +24,9 @@ class ConnectError(NetworkError):
     def __init__(self, message: str, refused: bool = False, local: bool = False) -> None:
         super().__init__(message)
         self.refused = refused
-        """Every address of the peer refused: its process is gone."""
+        """If this is true, every address of the peer refused the connection, so its process is gone."""
         self.local = local
-        """This process ran out of descriptors, ports or memory, which says nothing about the peer."""
+        """If this is true, this process ran out of descriptors, ports or memory, and the peer may be fine."""
 
 
 class NetworkTimeout(NetworkError):
@@ -40,7 +40,7 @@ class Response:
         self.sent_at = self.headers_at = self.active_at = now()
         self.finished = False
         self.on_room: Callable[[], object] | None = None
-        """Called when a response that was full no longer is."""
+        """This is called when a response that was full has room again."""
         self._hang_up = hang_up
         self._pieces: deque[tuple[float, bytes]] = deque()
         self._size = self._buffered = 0
@@ -51,7 +51,7 @@ class Response:
 
     @property
     def is_full(self) -> bool:
-        """Whether the connection should stop reading until somebody takes what has come."""
+        """Returns whether the connection should stop reading until somebody takes what has come."""
         return self._buffered > _BUFFER_BYTES and not (self._wants_all or self.finished)
 
     async def started(self) -> None:
@@ -59,7 +59,7 @@ class Response:
             await self._wait()
 
     async def read(self) -> tuple[float, bytes] | None:
-        """The peer's next write and when it came, or None at the end."""
+        """Returns the arrival time and the data of the peer's next write, or None at the end."""
         while not self._pieces:
             if self.finished and not self._error:
                 return None
@@ -83,7 +83,7 @@ class Response:
             self._take = None
 
     async def size(self) -> int:
-        """An upper bound on the body. Without a content-length, waits for its end or for a full buffer."""
+        """Returns an upper bound on the body's size. With no content-length, it waits for the end or a full buffer."""
         announced = self.headers.get("content-length", "").strip()
         while self._error or not (self.finished or announced or self._size > _BUFFER_BYTES):
             await self._wait()
@@ -151,7 +151,7 @@ class Response:
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
-    """The seconds that `Retry-After` asks for, if it can be read."""
+    """Returns the seconds that `Retry-After` asks for, or None if it is missing or malformed."""
     value = headers.get("retry-after", "")
     try:
         return max(0.0, float(value))

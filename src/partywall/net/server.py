@@ -24,7 +24,7 @@ log = logging.getLogger("partywall")
 
 
 def _source(peer: str) -> str:
-    """One IPv6 client has a whole /64."""
+    """Returns the key under which a peer is counted. For IPv6 that is its /64, since one client has all of it."""
     if ":" not in peer:
         return peer
     return socket.inet_pton(socket.AF_INET6, peer.partition("%")[0])[:8].hex()

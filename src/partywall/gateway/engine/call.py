@@ -14,7 +14,7 @@ from partywall.wire.dialect import Dialect, Heading, Usage, is_error
 from partywall.wire.shape import Json, decode_object, encode
 from partywall.wire.sse import WireError
 
-# A proxy's word that it gave up, which says nothing of the engine behind it.
+# These statuses mean that a proxy gave up, and the engine behind it may still be at work.
 _FROM_A_PROXY = (502, 504)
 _SMALL_REPLY_BYTES = 256 << 10
 _RANK_HEADER = "x-data-parallel-rank"
@@ -25,17 +25,17 @@ class Call:
     def __init__(
         self, ticket: Ticket, progress: Progress, sink: Sink, add: Add | None, leave: "Leave | None" = None
     ) -> None:
-        """With `add`, the reply is fetched as a stream and goes there. `leave` gives up its place in the engine."""
+        """With `add`, the reply is fetched as a stream and passed to it. `leave` frees the call's engine slot."""
         self._ticket, self._progress, self._sink, self._add, self._leave = ticket, progress, sink, add, leave
         self.produced = False
         self.may_be_working = False
-        """The request may have reached the engine, and the engine has not said that it is over."""
+        """This is true while the request may have reached the engine, and the engine has not said that it is over."""
         self.usage: Usage | None = None
         self.first_seconds = 0.0
         self.body = b""
 
     async def run(self, request: Json, pin: Pin | None, running: CallState) -> None:
-        """`request` is the caller's own copy."""
+        """`request` is changed in place, so it must be the caller's own copy."""
         ticket, engine = self._ticket, self._ticket.engine
         parts = await self._encode(request, pin)
         if ticket.tenant and (refusal := engine.refusal(ticket.dialect.name)):
@@ -103,7 +103,7 @@ class Call:
         self.produced, self.first_seconds = True, seconds
 
     def _leave_early(self) -> None:
-        """The engine has finished. A wait in the gateway must not hold its slot, or overrun its turn."""
+        """Free the slot once the engine is done, so that a wait in the gateway neither holds it nor overruns a turn."""
         self.may_be_working = False
         if self._leave:
             self._leave(self)
@@ -124,7 +124,7 @@ class Call:
 
 
 def _pool_of(ticket: Ticket) -> str | None:
-    """A canary to several replicas has a new connection, since a balancer may choose only once for each connection."""
+    """Returns the connection pool. A canary to several replicas gets none, as a balancer may route by connection."""
     is_new = not ticket.tenant and ticket.engine.check_size.replicas > 1
     return None if is_new else ticket.party or ticket.demand.turn
 
@@ -142,7 +142,7 @@ def _rebuilt(data: bytes, dialect: Dialect, heading: Heading) -> tuple[Usage | N
 
 
 async def _error_body(response: Response) -> bytes:
-    """A small one is read whole, so that the connection can be used again."""
+    """A small error body is read whole, so that the connection can be used again."""
     if await response.size() <= _SMALL_REPLY_BYTES:
         return await response.body()
     first = await response.read()

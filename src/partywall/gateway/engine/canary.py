@@ -31,14 +31,14 @@ class Canary(NamedTuple):
     text: str
     words: int
     padding: int = 0
-    """Bytes of white space in the body, which cost the engine nothing."""
+    """The body is padded to about this many bytes with white space, which costs the engine nothing."""
     role: str = "user"
 
 
 class Reading(NamedTuple):
     seconds: float
     counted: bool
-    """The engine's own counts show a hit."""
+    """This is true if the engine's own token counts show a cache hit."""
     slot_was_warm: bool
     usage: Usage | None
 
@@ -54,9 +54,9 @@ class Sender:
         plan = engine.plan
         self._host = plan.batch_mates[min(plan.batch_mates)][0]
         self._slots = engine.slots_for(self._host)
-        # One rank for all, as for two tenants that have the same.
+        # All these canaries go to one rank, like the requests of two tenants that share a rank.
         self._rank = rng.randrange(engine.ranks) if engine.ranks > 1 else None
-        # And one seed, or a cache of whole requests would never be hit.
+        # They also share one seed, or a cache of whole requests would never be hit.
         self._seed = rng.getrandbits(SEED_BITS)
         self.was_answered = False
         self.expects_reuse = plan.expects_reuse
@@ -75,12 +75,12 @@ class Sender:
 
     @property
     def longest_words(self) -> int:
-        """Of the prompts that are sent to see how the engine treats long ones."""
+        """Returns the word count of the longest canary, which tests how the engine treats long prompts."""
         return min(self.most_words, int(self.engine.check_size.canary_kb * 1024) // BYTES_PER_WORD)
 
     @property
     def other_roles(self) -> tuple[str, ...]:
-        """In which a canary can stand. An engine may share a system message, and salt the rest."""
+        """Returns the roles to test besides `user`. An engine may share a system message, and salt the rest."""
         has_turns = self.dialect.name in ("chat", "messages", "responses") and not self.engine.config.secret_prefix
         return ("system", "assistant") if has_turns else ()
 
@@ -92,7 +92,7 @@ class Sender:
 
     @contextlib.asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
-        """No other gateway process that asks for this checks the engine meanwhile."""
+        """Hold a lease that keeps other gateway processes from checking this engine at the same time."""
         lease = await self.lease(f"check:{self.engine.plan.engine_id}", 0, verified=False)
         try:
             yield
@@ -138,6 +138,6 @@ class Sender:
         )
         answer = await self._fetch(ticket)
         usage, self.was_answered = answer.usage, True
-        # By what was left to compute: a chat template may be cached whoever sent it.
+        # A hit is judged by the tokens left to compute, since a chat template may be cached whoever sent it.
         counted = bool(usage and usage.cached and usage.prompt - usage.cached < canary.words * 2 / 3)
         return Reading(answer.first_seconds, counted, answer.slot_was_warm, usage)

@@ -37,24 +37,24 @@ class Engine:
         self.leases, self.offloader, self.pool = leases, offloader, f"engine:{plan.engine_id}"
         self.health: dict[str, Health] = dict.fromkeys(MODEL_ROUTES, "unchecked")
         self.leaks: dict[str, CheckSize] = {}
-        """By route, the largest check that has found a leak which the route has not lived down."""
+        """This maps each route that leaked to the largest check that found a leak, until the route opens again."""
         self.on_leak: Callable[[str], None] = lambda route: None
-        """Called when a route enters `leaks`, and when it leaves."""
+        """This is called when a route enters `leaks`, and when it leaves."""
         self.unserved: set[tuple[str, str]] = set()
-        """Routes and the engine's models whose canaries were rejected, and have not passed since."""
+        """The engine rejected the canaries of these (route, model) pairs, and they have not passed since."""
         self.passed: dict[str, tuple[float, object]] = {}
-        """By route, when it last passed, and under which of the policy's settings."""
+        """This maps each route to the time of its last pass, and to the `check_terms` that held then."""
         self.models = dict(plan.declared_models)
         self.first_model = ""
-        """The engine's name for it, as soon as its ranks are known."""
+        """This is the engine's name for its first model. It is empty until the engine's ranks are known."""
         self.context_tokens: dict[str, int] = {}
         self.facts, self.ranks, self.total_slots = Facts(), 1, 0
         self.reachable, self.is_working, self.heard_at = True, True, now()
         self.failed_for: set[str] = set()
-        """The tenants whose request has just failed. They may be at fault, so the prober tries one of its own."""
+        """A request of each of these tenants just failed. The tenant may be at fault, so the prober tries its own."""
         self.failures = asyncio.Queue[TenantPlan]()
         self.generation = 0
-        """It counts what outdates a check. A pass that began in an earlier generation says nothing."""
+        """This rises whenever earlier checks become outdated. A pass that began in an earlier generation is ignored."""
         self.checked = asyncio.Event()
         self.problem: str | None = None
         self._take(plan, transport)
@@ -73,7 +73,7 @@ class Engine:
             self.generation += 1
 
     def forget(self, cause: str | None) -> None:
-        """Another engine may be at this address. Only the leaks are kept."""
+        """Forget all but the engine's leaks, since another engine may now be at this address."""
         self.facts, self.ranks, self.first_model, self.is_working = Facts(), self.config.ranks or 1, "", True
         self.failed_for.clear()
         self.checked.clear()
@@ -87,11 +87,11 @@ class Engine:
         self._find_open_routes()
 
     def offer(self, models: dict[str, str]) -> None:
-        """Offers those of these models that have been checked, under whatever name."""
+        """Offer those of these models that have been checked, under whatever name."""
         self.models = {name: model for name, model in models.items() if model in self.models.values()}
 
     def misfit(self) -> str | None:
-        """How what the engine shows of itself contradicts the policy."""
+        """Returns how the engine's facts contradict the policy, or None if they do not."""
         facts, declared = self.facts, self.config
         if facts.trouble_with_seeds and self.plan.hides_load:
             return facts.trouble_with_seeds
@@ -110,7 +110,7 @@ class Engine:
 
     @property
     def pins_slots(self) -> bool:
-        """In router mode each model has slots of its own, which one partition can leave to the engine."""
+        """In llama.cpp's router mode each model has its own slots, so with one partition the engine may pick them."""
         plan = self.plan
         return plan.abilities.partition == "slot" and bool(self.facts.slots or plan.partitioned or not plan.dedicated)
 
@@ -121,7 +121,7 @@ class Engine:
 
     @property
     def check_terms(self) -> object:
-        """When these change, each route has a thorough check again."""
+        """When these terms change, each route has a thorough check again."""
         return check_terms(self.plan), self.facts.workers > 1
 
     def engine_model(self, name: str | None) -> str | None:
@@ -135,14 +135,14 @@ class Engine:
 
     @property
     def takes_any_model(self) -> bool:
-        """As llama.cpp itself does, so clients that were written against it keep working."""
+        """A llama.cpp server with one model accepts any model name, so the gateway does too for its clients' sake."""
         return self.config.engine == "llama.cpp" and not self.config.models and len(self.models) == 1
 
     def slots_for(self, tenant: TenantPlan) -> range | None:
         return self.plan.allot_slots(self.total_slots)[tenant.name] if self.pins_slots else self.plan.places(tenant)
 
     def refusal(self, route: str, model: str = "") -> Refusal | None:
-        """None if the route may get traffic now."""
+        """Returns None if the route may get traffic now."""
         if route in self.open_routes and self.reachable and self.is_working:
             if (route, model) in self.unserved:
                 return Refusal(404, "route_not_served", "the engine does not serve this model on this route", "model")
@@ -168,8 +168,8 @@ class Engine:
         return tenant.name in self.failed_for
 
     def record(self, route: str, event: Event, size: CheckSize | None = None) -> None:
-        """`size` is that of the check, if a reload may have changed it since the check began."""
-        # With no partition nothing is checked, so an earlier leak is neither of concern nor lived down.
+        """Apply a check's result. `size` is the check's size when it began, since a reload may have changed it."""
+        # With no partition nothing is checked, so an earlier leak neither closes the route nor is cleared.
         is_moot = route in self.leaks and not self.plan.partitioned
         health = self.health[route] = TRANSITIONS["unchecked" if is_moot else self.health[route]][event]
         if event == "pass":
@@ -183,7 +183,7 @@ class Engine:
         self._find_open_routes()
 
     def inherit_leak(self, route: str, found_by: CheckSize) -> None:
-        """It was found under another name of this engine."""
+        """Record a leak that was found under another address of this engine."""
         self.leaks[route] = found_by.covering(self.check_size)
         if self.plan.partitioned and self.health[route] != "leaked":
             self.health[route] = "leaked"
@@ -191,7 +191,7 @@ class Engine:
             self._find_open_routes()
 
     def close_all(self, problem: str | None) -> None:
-        """Until each route has passed again."""
+        """Close every route until it has passed a check again."""
         if problem and problem != self.problem:
             warn("backend_closed", backend=self.name, cause=problem)
         self.problem, self.open_routes = problem, set[str]()

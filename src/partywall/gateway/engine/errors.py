@@ -26,13 +26,13 @@ def refusal_for(status: int, body: bytes) -> Refusal:
             status, "engine_rejected", f"the engine rejected the request: {words}", did_no_work=True, details=details
         )
     if status in _BUSY:
-        # Not the engine's own Retry-After, which would tell of other tenants' load.
+        # The engine's own Retry-After is dropped, since it would reveal other tenants' load.
         return unavailable("engine_busy", "the engine is too busy to take the request")
     return Refusal(502, "engine_failed", f"the engine failed with HTTP {status}", did_no_work=True)
 
 
 def refusal_inside(body: bytes) -> Refusal:
-    """For an error that came under status 200."""
+    """Returns the refusal for an error that came in a reply with status 200."""
     error = _error_in(body)
     is_callers = error.get("type") == "invalid_request_error" or _TOO_LONG.search(error_text(body))
     return refusal_for(count(error.get("code")) or (400 if is_callers else 500), body)
@@ -45,7 +45,7 @@ def _error_in(body: bytes) -> Json:
 
 
 def _details(error: Json, words: str) -> Json:
-    """What a client uses to shorten its conversation."""
+    """Returns the fields of an error that a client uses to shorten its conversation."""
     details = {name: error[name] for name in ("n_ctx", "n_prompt_tokens") if count(error.get(name))}
     if type(kind := error.get("type")) is str and _WORD.fullmatch(kind):
         details["type"] = kind

@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 10.0
 
 
 class BusyError(NetworkError):
-    """The engine is there, and asks for patience."""
+    """The engine is reachable, but answers HTTP 429."""
 
 
 class Misfit(Exception):
@@ -24,7 +24,7 @@ class Misfit(Exception):
 
 
 async def list_models(engine: Engine) -> dict[str, str]:
-    """The engine's name for each model, by the name that clients use."""
+    """Returns the engine's name for each model, by the name that clients use."""
     listed = objects(object_or_empty(await _get(engine, "/v1/models") or b"").get("data"))
     names = {model["id"]: count(model.get("max_model_len")) for model in listed if type(model.get("id")) is str}
     engine.context_tokens |= {name: tokens for name, tokens in names.items() if tokens}
@@ -49,7 +49,7 @@ async def inspect(engine: Engine, models: dict[str, str]) -> None:
     if facts.speculation is None and declared.speculation != "shared_pool" and not engine.first_model:
         cause = f"it does not show whether it speculates, so `speculation: {declared.speculation}` is taken on trust"
         warn("speculation_unchecked", backend=engine.name, cause=cause)
-    # Where load is hidden, a rank that dropped out of sight must not be chosen by load.
+    # Where load is hidden, the count never falls, or the engine would choose among its ranks by load.
     engine.ranks = declared.ranks or max(facts.ranks or 1, engine.ranks if engine.plan.hides_load else 1)
     engine.first_model = next(iter(models.values()))
     if facts.context_tokens:
@@ -57,7 +57,7 @@ async def inspect(engine: Engine, models: dict[str, str]) -> None:
 
 
 async def _get(engine: Engine, path: str) -> bytes | None:
-    """None if the engine does not offer this page."""
+    """Returns None if the engine does not offer this page."""
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             response = await engine.transport.request("GET", path, engine.headers, silence=_PATIENCE_SECONDS)

@@ -19,7 +19,7 @@ from partywall.net.response import ConnectError, NetworkError
 from partywall.policy.plan import TenantPlan
 
 Check = Callable[[str, str, bool], Awaitable[Finding]]
-"""Checks one route with one model. The flag asks for the thorough check that a route needs to open."""
+"""A check tests one route with one model. Its flag asks for the thorough check that a route needs to open."""
 _POLL_SECONDS, _RETRY_SECONDS = 1.0, 5.0
 _BRIEF_ABSENCE_SECONDS = _RELISTING_SECONDS = 30.0
 _CHECKS_A_PASS_LASTS = 3
@@ -34,7 +34,7 @@ class Prober:
         self._lists: deque[dict[str, str]] = deque(maxlen=16)
         self._tried_at: dict[str, float] = {}
         self._proved_at: dict[str, float] = {}
-        """By route, when all the models on offer last passed. A new model that proves nothing closes no other."""
+        """This is when each route last passed with its offered models, so an unproved new model cannot close it."""
 
     async def run(self) -> None:
         engine, self._began = self._engine, now()
@@ -52,7 +52,7 @@ class Prober:
                     self._expire_passes()
                     if has_answered and now() >= self._due:
                         self._due, checking = math.inf, tasks.create_task(self._check_all())
-                # By the clock: the time that the engine took to answer must not move the next check.
+                # Polls follow a fixed grid, since the time that the engine took to answer must not move the next check.
                 await sleep_until(next_multiple(_POLL_SECONDS, self._began))
 
     def _expire_passes(self) -> None:
@@ -85,7 +85,7 @@ class Prober:
             engine.reachable |= isinstance(error, BusyError)
             engine.heard_at = now()
             return
-        self._due = 0.0  # Behind a proxy, this is all that shows of a restart.
+        self._due = 0.0  # Check again, since behind a proxy a failed poll is the only sign of a restart.
         if isinstance(error, ConnectError):
             engine.lost_contact(error)
         if not engine.passed or now() - engine.heard_at > _BRIEF_ABSENCE_SECONDS:
@@ -109,7 +109,7 @@ class Prober:
         self._due = min(self._due, now() + wait)
 
     async def _check_routes(self, listed: dict[str, str], generation: int) -> bool:
-        """Returns whether there is nothing to try again soon."""
+        """Returns whether the check was conclusive, so that it need not be retried soon."""
         engine, findings = self._engine, {}
         await inspect(engine, listed)
         if engine.open_routes:
@@ -140,7 +140,7 @@ class Prober:
         return bool(served) and served <= passed & engine.open_routes
 
     def _served(self, models: dict[str, str]) -> dict[str, str]:
-        """Without those that only another model's pass would let in."""
+        """Returns `models` without those that every open route has rejected."""
         engine = self._engine
         routes = engine.open_routes.intersection(engine.model_routes)
         return {
@@ -150,7 +150,7 @@ class Prober:
         }
 
     async def _check(self, route: str, models: dict[str, str]) -> Finding:
-        """The worst finding over the models."""
+        """Check the route with each model, and return the worst finding."""
         engine, findings, of_offered = self._engine, set(), set()
         is_proved = route in engine.open_routes and engine.passed[route][1] == engine.check_terms
         for name, model in models.items():
@@ -180,7 +180,7 @@ class Prober:
             tasks.create_task(self._try_for(await self._engine.failures.get()))
 
     async def _try_for(self, tenant: TenantPlan) -> None:
-        """An engine that has lost its core goes on listing its models, so only a request shows that it works."""
+        """An engine whose core process has died still lists its models, so only a request shows that it works."""
         engine, works = self._engine, False
         while not works:
             await sleep_until(self._tried_at.get(tenant.party, 0.0) + 1)
@@ -191,7 +191,7 @@ class Prober:
         engine.failed_for.discard(tenant.name)
 
     async def _completes(self, tenant: TenantPlan) -> bool:
-        """In the slots of the tenant whose request failed, so that nobody else's cache is overwritten."""
+        """Send a test request in the failing tenant's own slots, so that nobody else's cache is overwritten."""
         engine = self._engine
         if engine.open_routes and tenant.name in engine.plan.member_names and engine.plan.probes_on_failure:
             try:

@@ -30,7 +30,7 @@ class Slot:
             self.lease = await self._leases.take(self.engine.pool, slots, self._tag, verified=self.engine.pins_slots)
 
     async def call(self, request: Json, sink: Sink, add: Add | None, progress: Progress) -> Answer:
-        """Straight after `take`, since the lease is known to hold only for now."""
+        """Call this straight after `take`, since the lease is only known to be held at that moment."""
         ticket, lease, pin = self.ticket, self.lease, None
         call = Call(ticket, progress, sink, add, self._leave)
         is_warm = lease is not None and may_reuse(self._tag, lease.previous_tag)
@@ -53,7 +53,7 @@ class Slot:
         """Returns when a call that was broken off can no longer disturb the next holder."""
 
     def _leave(self, call: Call) -> None:
-        """Safe to call again once the engine has finished."""
+        """Give up the slot, now or after a quarantine. It is safe to call again once the engine has finished."""
         may_yet_land = call.may_be_working and not call.produced and self.engine.pins_slots
         if may_yet_land or (call.may_be_working and self.running == "in_turn"):
             spawn(self._leave_later(QUARANTINE_SECONDS * may_yet_land))

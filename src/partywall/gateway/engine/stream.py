@@ -21,7 +21,7 @@ class StreamReader:
         self._rebuilt_in_a_row = 0
         self._produced = False
         self.ended = self.failed = False
-        """Whether the engine has said so."""
+        """These are set only when the engine itself reports the end or an error."""
         self.usage: Usage | None = None
 
     def feed(self, written: bytes) -> None:
@@ -55,7 +55,7 @@ class StreamReader:
             self._add(rebuilt)
             self.ended = self.ended or dialect.is_last(rebuilt)
             self._rebuilt_in_a_row += 1
-            # At 2, 4, 8 and so on, so that a stream with no repeats pays little for the search.
+            # Look for a repeat after 2, 4, 8 and so on events, so that a stream with none pays little for the search.
             if self._forward and self._rebuilt_in_a_row > 1 and self._rebuilt_in_a_row.bit_count() == 1:
                 self._repeat = repeat_of(data, rebuilt, dialect, ticket.heading) or self._repeat
 

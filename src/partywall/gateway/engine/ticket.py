@@ -23,41 +23,41 @@ SEED_BITS = 31
 class Ticket(Struct, frozen=True, eq=False):
     engine: Engine
     plan: BackendPlan
-    """The engine's, when the ticket was made."""
+    """This is the plan that the engine had when the ticket was made."""
     dialect: Dialect
     request: Json
     heading: Heading
     demand: Demand
     salt: str | None
-    """None: reuse nothing, and leave nothing to be reused."""
+    """With None, the request reuses nothing and leaves nothing to be reused."""
     slots: range | None = None
-    """The engine's slots that it may take, where they are counted."""
+    """The request may take one of these slots. None means that the engine's slots are not counted."""
     streamed: bool = False
     wants_usage: bool = False
     tenant: str | None = None
-    """None for the gateway's own requests, which may use a closed route."""
+    """The tenant is None for the gateway's own requests, which may use a closed route."""
     bulk: bytes = b""
-    """Fields too large to handle on the event loop, as JSON from a comma to the closing brace."""
+    """This holds the fields too large to handle on the event loop, as JSON from a comma to the closing brace."""
     rank: int | None = None
     force_reuse: bool = False
-    """For canaries only: ask for reuse even in a slot that is someone else's."""
+    """A canary sets this to ask for reuse even in a slot that is someone else's."""
     reservation: HeldLease | None = None
-    """For canaries only: the slot, which their check already holds."""
+    """A canary sets this to run in the slot that its check already holds."""
     imposed_cap: int | None = None
-    """The cap on output tokens, where the gateway and not the client set it."""
+    """This is the cap on output tokens if the gateway set it, and None if the client did or there is none."""
     seed: int = field(default_factory=partial(secrets.randbits, SEED_BITS))
-    """An engine that samples all requests from one stream lets each count the others' tokens."""
+    """Each request has a seed, since with one shared random stream a request could count the others' tokens."""
     has_media: bool = False
     party: str = ""
-    """Its tenant, if that is sensitive. Each party has connections of its own to the engine."""
+    """The party is the tenant if that is sensitive, or else empty. Each party has its own connections to the engine."""
     is_public: bool = True
-    """Whether what becomes of it may change the backend's health, which every tenant sees."""
+    """If this is true, the request's outcome may change the backend's health, which every tenant sees."""
     fetch: "Fetch | None" = None
-    """A control's own way to run it, in place of one plain call."""
+    """A control may set this to run the ticket in its own way, in place of one plain call."""
 
 
 def own_ticket(engine: Engine, dialect: Dialect, body: Json, salt: str | None, **fields: Any) -> Ticket:
-    """For a request of the gateway's own, to the backend's first model unless `body` names another."""
+    """Make a ticket for a request of the gateway's own, to the backend's first model unless `body` names another."""
     request = dialect.rebuild_request({"model": engine.first_model} | body, dialect.request_shape, Notes())
     demand = Demand(Costs(engine.plan.rules.timing, len(encode(request))), dialect.fewest_tokens, "")
     return Ticket(
@@ -66,45 +66,45 @@ def own_ticket(engine: Engine, dialect: Dialect, body: Json, salt: str | None, *
 
 
 def liveness_ticket(engine: Engine, salt: str | None, **fields: Any) -> Ticket:
-    """For the least request that shows whether the engine still completes any."""
+    """Make a ticket for the smallest request that shows whether the engine still completes any."""
     dialect = DIALECTS[min(engine.model_routes, key=lambda route: route not in engine.open_routes)]
     return own_ticket(engine, dialect, dialect.simple_request("Canary: alive?", dialect.fewest_tokens), salt, **fields)
 
 
 class Answer(Struct, frozen=True):
     body: bytes
-    """Empty if the reply went to the sink as events."""
+    """The body is empty if the reply went to the sink as events."""
     usage: Usage | None
     first_seconds: float = 0.0
     slot_was_warm: bool = True
 
 
 class Sink:
-    """Takes a reply as it comes. It never waits, so the engine is drained whatever the client does."""
+    """A sink takes a reply as it comes. It never waits, so the engine is drained whatever the client does."""
 
     engine_fields: Json | None = None
-    """What it adds to the engine's request."""
+    """The sink adds these fields to the engine's request."""
     own_events: bytes = b""
-    """How the engine's events start that are meant for the sink itself."""
+    """An engine's event that starts with these bytes goes to `read_own_event`, and not to the client."""
     takes_frames = False
     more_silence = 0.0
-    """For how much longer than its `timeout` the engine may rightly say nothing."""
+    """The engine may be silent for this many seconds beyond its `timeout`."""
 
     def add(self, event: Json) -> None:
         """Take one rebuilt event."""
 
     def forward(self, frame: bytes) -> None:
-        """With `takes_frames`: an event that repeats an earlier one with other text, ready to be written."""
+        """Take a ready frame that repeats an earlier event with other text. This needs `takes_frames`."""
 
     def read_headers(self, status: int, headers: dict[str, str]) -> None:
-        """Like `read_own_event`, it may raise a `Refusal` to stop the call."""
+        """This method and `read_own_event` may raise a `Refusal` to stop the call."""
 
     def read_own_event(self, data: bytes) -> None:
         pass
 
 
 class Progress:
-    """The call's owner. Any of these but `overran` may raise a `Refusal` to stop the call."""
+    """A call reports to its owner through this. Any method but `overran` may raise a `Refusal` to stop the call."""
 
     def enter(self, state: CallState) -> None:
         pass
@@ -113,7 +113,7 @@ class Progress:
         """The call has outlasted a whole cancelled turn."""
 
     def received(self, size: int, collected: bool) -> None:
-        """A stream has grown by `size` bytes. `collected`: they are kept until it ends."""
+        """The stream has grown by `size` bytes. With `collected`, they are kept until it ends."""
 
     async def make_room(self, size: int) -> None:
         """A large plain reply of up to `size` bytes is about to be read."""

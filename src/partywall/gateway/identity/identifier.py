@@ -1,4 +1,4 @@
-"""Who is asking. Nothing in a request's body has a say."""
+"""Identify the caller from a request's headers. Its body is never consulted."""
 
 import hashlib
 import hmac
@@ -18,7 +18,7 @@ _NOT_VALID = "the key is not valid"
 
 class Caller(NamedTuple):
     tenant: object
-    """As the credentials name it. It may be no tenant at all."""
+    """This is the name that the credentials give, which may match no tenant."""
     user: str | None
 
 
@@ -31,7 +31,7 @@ def _refused(message: str) -> Refusal:
 
 
 class KeyNotFetched(Refusal):
-    """Worth one more try after `wait`. To the client it is like any other wrong key."""
+    """The token is worth one more try after `wait`. To the client this is like any other wrong key."""
 
     def __init__(self, verifier: JwtVerifier, key_id: str | None) -> None:
         super().__init__(401, "invalid_api_key", _NOT_VALID, headers=_CHALLENGE)
@@ -43,7 +43,7 @@ class KeyNotFetched(Refusal):
 
 class Identifier:
     def __init__(self, plan: Plan, earlier: "Identifier | None" = None) -> None:
-        """Never fails: a credential that cannot be set up lets nobody in, and is named in `problems`."""
+        """This never fails: a credential that cannot be set up lets nobody in, and is named in `problems`."""
         self.problems: list[str] = []
         self._keys: dict[bytes, tuple[bytes, Caller]] = {}
         self.tenants = set(plan.tenants)
@@ -123,7 +123,7 @@ class Identifier:
         raise _refused(_NOT_VALID)
 
     def _tenant_in(self, claim: object, groups: dict[str, str]) -> object:
-        """A list must name exactly one tenant. With `groups`, a group that is only named like a tenant names none."""
+        """A list claim must name exactly one tenant. With `groups`, only the groups that it maps count in a list."""
         names = {groups.get(claim, claim)} if type(claim) is str else set()
         if isinstance(claim, list):
             names = {groups.get(name, "") if groups else name for name in claim if type(name) is str}

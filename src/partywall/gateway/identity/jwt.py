@@ -20,7 +20,7 @@ class UnknownKeyId(Exception):
 
 class JwtVerifier(KeyRing):
     def verify(self, token: str) -> tuple[object, object] | None:
-        """The tenant and user claims of a valid token. Raises `UnknownKeyId` if a fetch might make it one."""
+        """Returns the tenant and user claims, or None if invalid. Raises `UnknownKeyId` if a fetch might help."""
         with contextlib.suppress(jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError):
             header = jwt.get_unverified_header(token)
             key_id, algorithm = header.get("kid"), header.get("alg")
@@ -56,7 +56,7 @@ class JwtVerifier(KeyRing):
 
 
 def _claim(claims: object, path: str) -> object:
-    """At each level the longest name wins, since a name may have dots of its own."""
+    """Follow a dotted path. At each level the longest name wins, since a name may have dots of its own."""
     if not isinstance(claims, dict):
         return None
     if path in claims:

@@ -12,7 +12,7 @@ from partywall.gateway.identity.key_source import KeySource
 from partywall.net.clock import now
 from partywall.policy.schema import Jwt
 
-# By key type and curve. Public-key algorithms only: with HMAC, whoever can read the key set could sign.
+# Each key type and curve has only public-key algorithms, since with HMAC whoever can read the key set could sign.
 _SUITED: dict[tuple[str, str | None], tuple[str, ...]] = {
     ("RSA", None): ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512"),
     ("EC", "P-256"): ("ES256",),
@@ -26,7 +26,7 @@ _PUBLIC_FIELDS = ("kid", "kty", "crv", "n", "e", "x", "y")
 _REFRESH_SECONDS = 300
 _STALE_SECONDS = 6 * 3600
 _SHORTEST_PAUSE = 1
-# Shorter than a request's wait, so that a flood of made-up ids delays a real new key but does not shut it out.
+# This is shorter than a request's wait, so that a flood of made-up ids delays a real new key but does not shut it out.
 _LONGEST_PAUSE = 4
 _WAIT_SECONDS = 5
 _CALM_SECONDS = 30
@@ -44,11 +44,11 @@ class KeyRing:
         self._wanted, self._ended = asyncio.Event(), asyncio.Event()
 
     def named(self, key_id: str | None) -> list[jwt.PyJWK]:
-        """One entry for each key with this id and each algorithm that it verifies."""
+        """Returns an entry for each key with this id and each algorithm that it verifies, or none if keys are stale."""
         return self._keys.get(key_id, []) if now() - self._fetched_at <= _STALE_SECONDS else []
 
     async def wait_for(self, key_id: str | None) -> None:
-        """Until the id is known, or a fetch has not found it, or time is up."""
+        """Wait until the id is known, a new fetch has not found it, or the time is up."""
         # A fetch that is already under way may have been answered before the key was published.
         begun = self._fetches_begun
         with contextlib.suppress(TimeoutError):
@@ -59,7 +59,7 @@ class KeyRing:
                     await self._ended.wait()
 
     async def refresh(self) -> None:
-        """At a start or a reload, when the CA file and the discovery document are read again too."""
+        """Fetch the keys at a start or a reload, and read the CA file and the discovery document again too."""
         self._source = KeySource(self.config, self._folder)
         await self._fetch()
 
@@ -78,7 +78,7 @@ class KeyRing:
             pause = _SHORTEST_PAUSE if was_calm or self._keys.keys() - known else min(2 * pause, _LONGEST_PAUSE)
 
     async def _fetch(self) -> None:
-        # One at a time, so that an older answer never replaces a newer one.
+        # Fetches run one at a time, so that an older answer never replaces a newer one.
         async with self._fetching:
             self._wanted.clear()
             self._fetches_begun += 1
@@ -106,7 +106,7 @@ def _by_id(members: list[object]) -> dict[str | None, list[jwt.PyJWK]]:
 
 
 def _verifiers(member: object) -> list[jwt.PyJWK]:
-    """A key for each algorithm that this member of a key set verifies. None if it is unusable."""
+    """Returns a key for each algorithm that this member of a key set verifies, or an empty list if it is unusable."""
     if not isinstance(member, dict) or member.get("use") == "enc" or not isinstance(member.get("kid"), str | None):
         return []
     try:

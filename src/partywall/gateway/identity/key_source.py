@@ -37,7 +37,7 @@ class KeySource:
         self._discovered_at = 0.0
 
     async def fetch(self) -> list[object]:
-        """The members of the key set, unchecked."""
+        """Returns the members of the key set, unchecked."""
         try:
             async with asyncio.timeout(_FETCH_SECONDS):
                 keys = (await self._key_set()).get("keys")
@@ -69,7 +69,7 @@ class KeySource:
         return url
 
     async def _get(self, url: str) -> tuple[dict[str, Any], Address]:
-        """The document, and who served it in the end."""
+        """Returns the document, and the address that served it after any redirects."""
         address = _address(url)
         for _ in range(1 + _MOST_REDIRECTS):
             response = await self._client(address).request("GET", _target(url), _HEADERS, silence=_FETCH_SECONDS)
@@ -89,7 +89,7 @@ class KeySource:
         raise UserError("too many redirects")
 
     def _client(self, address: Address) -> Client:
-        # Kept, because making one loads the trusted certificates, and that stalls every request.
+        # Clients are kept, because making one loads the trusted certificates, and that stalls every request.
         if address not in self._clients:
             if len(self._clients) >= _MOST_CLIENTS:
                 self._clients.clear()
@@ -101,7 +101,7 @@ class KeySource:
 def _address(url: str) -> Address:
     address = Address.parse(url.partition("#")[0].partition("?")[0])
     try:
-        address.host.encode("idna")  # As the resolver does, whose error would end the refreshing.
+        address.host.encode("idna")  # The resolver does this too, and its error would end the refresh task.
     except UnicodeError:
         raise UserError("a host name is malformed") from None
     return replace(address, prefix="")
@@ -121,7 +121,7 @@ def _check_step(origin: Address | None, target: Address, what: str) -> None:
 
 
 def _is_local(address: Address) -> bool:
-    """Wider than `is_loopback`: the resolver also takes `127.1`, `0.0.0.0` and `a.localhost` for this machine."""
+    """This is wider than `is_loopback`: the resolver also takes `127.1`, `0.0.0.0` and `a.localhost` as local."""
     host = address.host.rstrip(".")
     with contextlib.suppress(OSError):
         host = socket.inet_ntoa(socket.inet_aton(host))

@@ -29,7 +29,7 @@ class AccountUse(msgspec.Struct):
     tenant: str
     kind: str
     used: float
-    """A fraction of the limit."""
+    """This is a fraction of the limit."""
 
 
 class GatewayStatus(msgspec.Struct):
@@ -77,6 +77,6 @@ def _status_of(runtime: Runtime, replica: Replica) -> ReplicaStatus:
 
 
 def _degradations(runtime: Runtime) -> dict[str, object]:
-    """By backend, why its tenants wait longer than usual or are refused."""
+    """Returns, for each troubled backend, why its tenants wait longer than usual or are refused."""
     statuses = (_status_of(runtime, replica) for replica in runtime.fleet.current.values())
     return {each.name: cause for each in statuses if (cause := each.controls.get("degraded") or each.problem)}

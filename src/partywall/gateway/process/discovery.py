@@ -15,7 +15,7 @@ _NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
 
 
 async def in_dns(host: str) -> frozenset[str]:
-    """Of one family, since a replica with an address in each is still one engine."""
+    """Returns the host's IPv4 addresses, or else its IPv6 ones, since a replica with both is still one engine."""
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
@@ -27,7 +27,7 @@ async def in_dns(host: str) -> frozenset[str]:
 
 
 async def addresses_of(policies: list[Plan], known: Addresses, look_up: LookUp) -> Addresses:
-    """A name that gets no answer keeps its `known` addresses, but for those that have passed to another name."""
+    """A name that gets no answer keeps its `known` addresses, except those that have passed to another name."""
 
     async def one(host: str) -> frozenset[str] | None:
         try:

@@ -26,7 +26,7 @@ from partywall.policy.plan import Plan
 from partywall.policy.replicas import Addresses, is_one_engine, with_replicas
 
 CHECK_SECONDS = 120.0
-"""For how long a start or a reload waits for its engines' checks."""
+"""A start or a reload waits this long for its engines' checks."""
 _DISCOVERY_SECONDS, _RELOAD_POLL_SECONDS, _REMEMBERED_SECONDS = 2.0, 0.1, 86_400.0
 
 
@@ -37,7 +37,7 @@ class _Reload:
     done: asyncio.Future[None]
     table: Plan | None = None
     addresses: Addresses | None = None
-    """Those from which `table` was made."""
+    """`table` was made from these addresses."""
 
 
 class Fleet:
@@ -46,11 +46,11 @@ class Fleet:
         self._services, self._look_up, self._install = services, look_up, install
         self.current: dict[str, Replica] = {}
         self._replicas: dict[Address, Replica] = {}
-        """Also those that have left, since a leak or a back-off must not be forgotten when one comes back."""
+        """This keeps replicas that have left, since a leak or a back-off must not be forgotten when one comes back."""
         self._found: Addresses = {}
         self._ever_found: Addresses = {}
         self._addresses: Addresses = {}
-        """Those from which the table in force was made."""
+        """The table in force was made from these addresses."""
         self._reload: _Reload | None = None
         self._wake, self._look_up_at = asyncio.Event(), 0.0
 
@@ -79,7 +79,7 @@ class Fleet:
                     self._advance(reload)
             except Exception:
                 log.exception("fleet_crashed")
-                self._addresses, self._reload = {}, None  # So that the table in force is made again.
+                self._addresses, self._reload = {}, None  # The next round then makes the table in force again.
                 if reload and not reload.done.done():
                     reload.done.set_exception(UserError("an engine could not be started; the log says where"))
             wait = _RELOAD_POLL_SECONDS if self._reload else self._look_up_at - now()
@@ -138,7 +138,7 @@ class Fleet:
         return all(answers)
 
     def _table_for(self, policy: Plan, addresses: Addresses) -> Plan:
-        """Whatever could keep it from taking over is raised here, before anything has changed."""
+        """Build the table, and raise whatever could keep it from taking over before anything has changed."""
         table = with_replicas(policy, addresses)
         for backend in table.backends:
             credentials(backend)
@@ -159,7 +159,7 @@ class Fleet:
         self._install(table)
 
     def _reconcile(self) -> None:
-        """An engine that both tables have follows the one that is in force."""
+        """Start and stop replicas. An engine that is in both the current and the pending table follows the current."""
         tables = filter(None, (self._reload.table if self._reload else None, self._table))
         needed = {backend.address: backend for table in tables for backend in table.backends}
         for address, replica in list(self._replicas.items()):
@@ -185,6 +185,6 @@ class Fleet:
                 alias.engine.leaks.pop(route, None)
 
     def _aliases(self, replica: Replica) -> list[Replica]:
-        """The same engine under other addresses: by its host's name, and by a number that DNS gave for that name."""
+        """Returns the same engine's other replicas: it may be known by its host name and by an IP address from DNS."""
         own, others = replica.engine.plan.address, self._replicas.items()
         return [each for address, each in others if address != own and is_one_engine(own, address, self._ever_found)]

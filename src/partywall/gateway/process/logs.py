@@ -23,7 +23,7 @@ class JsonFormatter(logging.Formatter):
             **getattr(record, "fields", {}),
         }
         if record.exc_info and (error := record.exc_info[1]):
-            # So may an exception's: keep its type and its place.
+            # An exception's message may quote a request, so only its type and its stack are logged.
             frames = traceback.extract_tb(error.__traceback__)
             line |= {"error": type(error).__name__, "at": [f"{frame.filename}:{frame.lineno}" for frame in frames]}
         return json.dumps(line, default=str)
@@ -31,7 +31,7 @@ class JsonFormatter(logging.Formatter):
 
 class _DroppingHandler(QueueHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """The queue is full because nobody reads the log. That must not stall requests."""
+        """Drop the record. The queue is full because nobody reads the log, and that must not stall requests."""
 
 
 def start_logging(verbose: bool) -> QueueListener:

@@ -25,7 +25,7 @@ _TIMES = {
 
 
 async def render(runtime: Runtime) -> list[bytes]:
-    """The page, in parts. It is made a tenant or a replica at a time, so that no frame waits for the whole."""
+    """Returns the page in parts. It is made a tenant or a replica at a time, so that no frame waits for the whole."""
     sources: list[Iterable[Metric]] = [ProcessCollector(registry=None).collect(), _of_process(runtime)]
     sources += [replica.report({}) for replica in runtime.fleet.current.values()]
     sections: dict[str, list[bytes]] = {}

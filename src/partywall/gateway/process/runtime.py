@@ -45,7 +45,7 @@ def _is_usable(replica: Replica) -> bool:
 
 
 def _is_awaited(replicas: Collection[Replica]) -> bool:
-    """None is usable, and one may yet be."""
+    """Returns whether no replica is usable and at least one has yet to be checked."""
     return not any(map(_is_usable, replicas)) and not all(each.engine.checked.is_set() for each in replicas)
 
 
@@ -61,7 +61,7 @@ class Runtime:
         offloader: Offloader | None = None,
         look_up: LookUp = in_dns,
     ) -> None:
-        """The keyword arguments put a seeded, in-process world in place of the real one."""
+        """The keyword arguments let a simulation replace the network, the epoch, randomness, offloading and DNS."""
         epoch, system = time.time() - now() if epoch is None else epoch, random.SystemRandom()
         self._clock, self._rng_for = lambda: epoch + now(), rng_for or (lambda _: system)
         self.leases, ledger, offloader = store.leases(), Ledger(store, self._clock), offloader or ChildProcesses()
@@ -96,7 +96,7 @@ class Runtime:
         self._reconsider_requests()
 
     async def reload(self, plan: Plan) -> None:
-        """After `take_keys`. Raises, and keeps the rest of the old policy, if the new one cannot take over."""
+        """Call `take_keys` first. This raises, and keeps the rest of the old policy, if the new cannot take over."""
         await self._finish_identifier(self.context.identifier)
         await self.fleet.reload(plan)
 

@@ -112,7 +112,7 @@ class _Service:
         note("stopped")
 
     async def _watch(self, loaded: list[tuple[int, ...]]) -> None:
-        """A file is read only once it has stayed the same for a while, so never half written."""
+        """Reload when a file changes, but only once it has stayed the same for a while, so it is not half written."""
         seen = loaded
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
@@ -126,7 +126,7 @@ class _Service:
 
     async def _reload_after(self, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
-            # It may be waiting for an engine, and this one's keys must not.
+            # The earlier reload may be waiting for an engine, which must not delay this reload's keys.
             earlier.cancel()
             await asyncio.wait([earlier])
         try:
@@ -147,7 +147,7 @@ class _Service:
 
 
 def serve(options: Options) -> None:
-    """SIGHUP must be blocked, so that one sent during the start waits for its handler."""
+    """The caller must block SIGHUP, so that one sent during the start waits for its handler."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)

@@ -42,38 +42,38 @@ class Account:
         clock: Callable[[], float],
         changed: "dict[str, Account] | None" = None,
     ) -> None:
-        """It enters itself in `changed` whenever its credit does."""
+        """The account adds itself to `changed` whenever its credit changes."""
         self._store, self.name, self._clock = store, name, clock
         self._changed = {} if changed is None else changed
         self.reserved = 0
-        """What was taken only in case, and will most likely come back."""
+        """This much is held for requests' worst cases, and will most likely be refunded."""
         self.waited_until = 0.0
-        """The latest look of a request that waited. No request behind that one may start earlier."""
+        """This is the time of a waiting request's latest retry. No request behind that one may start earlier."""
         self._wanting_since = self._wanted_at = 0.0
         self.limit, self.period = limit, period
         self.refuses = True
-        """False: it warns when it is spent, and goes on."""
+        """If this is false, a spent account only warns, and goes on granting."""
         self._warned_for = 0.0
         self._credit = 0
         self._seen = Balance()
         self.highest = Balance()
-        """The most that the store was seen to hold in this period, for a store that forgets."""
+        """This is the highest balance seen in this period, which is restored if the store loses data."""
         self._drawing: asyncio.Task[StoreError | None] | None = None
         self._refused, self._dry_until = 0, 0.0
 
     @property
     def remaining(self) -> int:
-        """Exact for one process. With replicas, it leaves out what the others hold."""
+        """The result is exact for one process. With several, credit that the others hold counts as used."""
         return max(0, self.limit - self._seen.used + self._credit) if self.seconds_left else self.limit
 
     @property
     def unspent(self) -> int:
-        """With what is only held in case."""
+        """Returns what remains, plus what is only reserved."""
         return min(self.limit, self.remaining + self.reserved)
 
     @property
     def unused(self) -> Balance:
-        """What the store counts as used, and is not."""
+        """Returns what the store counts as used, but this process has not spent."""
         return Balance(self._credit + self.reserved, self._seen.ends_at)
 
     def reserve(self, amount: int) -> None:
@@ -86,7 +86,7 @@ class Account:
         return left if left > 0 else 0.0
 
     def whole_seconds_left(self, time: float) -> int:
-        """As of a request's arrival, so that the time that the store took does not show."""
+        """`time` is the request's arrival, so that the result does not show how long the store took."""
         left = self._seen.ends_at - time
         began_since = self.period < left < self.period + 1
         return math.ceil(self.period if began_since else max(0.0, left))
@@ -111,10 +111,10 @@ class Account:
         return Receipt(amount, self._seen.ends_at)
 
     async def wait_for(self, amount: int) -> Receipt:
-        """Like `take`, but it waits while running requests have reserved what is missing, here or elsewhere.
+        """Take `amount`, but wait while running requests, in any process, have reserved what is missing.
 
-        It looks again on a grid, and asks the store each time. So the look that succeeds does not follow the store's
-        speed, nor where in between the bits lie.
+        It retries at fixed times, and asks the store each time. So the retry that succeeds depends neither on the
+        store's speed nor on whether the freed credit is in this process or in the store.
         """
         while True:
             try:
@@ -202,7 +202,7 @@ class Account:
         # The limit may have been lowered while the store was answering.
         usable = min(granted, max(0, self._cap - (balance.used - granted)))
         if (granted < wanted or not wanted) and self._credit + usable < needed:
-            # Too little for this request. Holding it would keep it from smaller ones on other replicas.
+            # The grant is too small for this request. Holding it would deny smaller requests on other replicas.
             self._refused, self._dry_until, usable = needed, self._clock() + _ASK_AGAIN_SECONDS, 0
         self._credit += usable
         self._changed[self.name] = self

@@ -31,13 +31,13 @@ class Ledger:
     async def keep_reporting(self) -> None:
         while True:
             await sleep_until(next_multiple(_REPORT_SECONDS, _REPORT_SECONDS / 4))
-            # All at once, so that when one tenant's bits come back does not follow other tenants.
+            # All accounts give back at once, so that the time of one tenant's refund does not depend on the others.
             for account in self._changed.values():
                 account.give_back_surplus()
             await self._report_credit()
 
     async def _report_credit(self) -> None:
-        """For `partywall budget`, and for other processes. A few accounts at a time, longest unreported first."""
+        """Report a batch of unused credit, longest unreported first, for `partywall budget` and other processes."""
         batch = [self._changed.pop(name) for name in list(islice(self._changed, _BATCH))]
         if batch:
             with contextlib.suppress(StoreError):

@@ -41,7 +41,7 @@ class Reservation:
 
 
 class Meter:
-    """One tenant's accounts."""
+    """A meter holds one tenant's accounts."""
 
     __slots__ = ("_declared", "_has_users", "accounts")
 
@@ -78,10 +78,10 @@ class Meter:
         return self.accounts["leakage"].waited_until if "leakage" in self.accounts else 0.0
 
     def headers(self, arrived: float) -> dict[str, str]:
-        """From this tenant's own state alone. Of two limits on requests, the nearer one."""
+        """Build rate-limit headers from this tenant's state alone. Of two limits on requests, they show the nearer."""
         headers: dict[str, str] = {}
         rate, quota = self.accounts.get("rate"), self.accounts.get("requests")
-        # Users who must not share a cache must not read each other's use off these either.
+        # Users who must not share a cache must not see each other's usage in these headers either.
         shown = not self._has_users
         quota_is_nearer = shown and rate and quota and quota.remaining < rate.remaining
         requests = rate if rate and not quota_is_nearer else quota

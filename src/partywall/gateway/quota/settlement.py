@@ -14,20 +14,20 @@ _ON_TIME = millibits(ON_TIME_BITS)
 
 
 class Outcome(Struct, frozen=True):
-    """Only what the tenant was shown: its balances must not tell it more than its reply did."""
+    """An outcome holds only what the tenant was shown: its balances must not tell it more than its reply did."""
 
     started: bool
-    """It had a lane."""
+    """This is true if the request got a lane and its release was started."""
     reached_engine: bool = False
     usage: Usage | None = None
     refusal: Refusal | None = None
     on_time: bool = False
     slip_bits: float = 0.0
-    """The price of its slip, if that is known."""
+    """This is the price of the request's slip, or 0 if that is not known."""
 
 
 def owed(outcome: Outcome, charge: Charge) -> dict[str, int]:
-    """By account, where that is less than the reservation."""
+    """Returns what the request owes to each account. An account that is left out keeps the whole reservation."""
     if not outcome.started:
         return {"tokens": 0, "leakage": 0}
     amounts = {}

@@ -16,14 +16,14 @@ class StatementLine:
     kind: str
     used: float
     drawn_ahead: float
-    """By gateways, and not used. It counts against the limit until they give it back."""
+    """Gateways have drawn this much and not used it. It counts against the limit until they give it back."""
     limit: float
     basis: str
     seconds_left: float
 
 
 async def statement(plan: Plan, holder: str | None, reset: bool) -> list[StatementLine]:
-    """Nearest to its limit first. `holder` is a tenant, or a backend with windows."""
+    """Returns the accounts, nearest to their limit first. `holder` is a tenant, or a backend with windows."""
     rows = [
         (name, kind, terms, leakage_basis(tenant) if kind == "leakage" else "")
         for name, tenant in plan.tenants.items()

@@ -1,4 +1,4 @@
-"""Is the store fit to meter with? If not, nothing is admitted."""
+"""Track whether the store is fit to meter with. While it is not, no request is admitted."""
 
 import asyncio
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class StoreHealth:
         beat = await self._store.heartbeat(self._fingerprint)
         self._must_restore |= beat.data_lost
         in_step = beat.clock is None or before - self._skew <= beat.clock <= self._clock() + self._skew
-        # Even a replica that may not serve knows what the others need.
+        # Restore before the clock check, since the others need the balances even of a replica that may not serve.
         if self._must_restore:
             warn("store_lost_data", action="restoring the accounts that this replica knows")
             await self._ledger.restore()

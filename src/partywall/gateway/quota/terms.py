@@ -9,10 +9,10 @@ from partywall.policy.plan import BackendPlan, TenantPlan
 class Terms(NamedTuple):
     name: str
     limit: int
-    """Requests, tokens, or thousandths of a bit."""
+    """The limit is in requests, tokens, or thousandths of a bit."""
     period: float
     refuses: bool = True
-    """False: it goes on counting beyond its limit."""
+    """If this is false, the account goes on counting beyond its limit."""
 
 
 def tenant_accounts(tenant: TenantPlan) -> dict[str, Terms]:
@@ -37,7 +37,7 @@ def overrun_account(backend: BackendPlan) -> Terms:
 
 
 def leakage_basis(tenant: TenantPlan) -> str:
-    """Whether a tenant's leakage figure is a proved bound or an estimate. They are never shown as one thing."""
+    """Returns the basis of a tenant's leakage figure, so that a proved bound and an estimate are never confused."""
     charges = {backend.charge(tenant) for backend in tenant.backends}
     if tenant.sees_numerics or (tenant.rules.metering.bound is None and charges != {"free"}):
         return "unbounded"

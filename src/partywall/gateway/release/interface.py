@@ -1,4 +1,4 @@
-"""What a control gives a request: a schedule, which at the request's start gives a release."""
+"""A control gives each request a `Schedule`, which makes the request's `Release` when the request starts."""
 
 import random
 from abc import ABC, abstractmethod
@@ -15,11 +15,11 @@ from partywall.net.exchange import Outlet
 
 class Ending(Struct, frozen=True):
     refusal: Refusal | None
-    """The error that was sent, if any."""
+    """This is the error that was sent, or None if the reply succeeded."""
     on_time: bool = True
     scheduled_at: float | None = None
     slip_bits: float = 0.0
-    """The price of its slip, where that may be less than was reserved."""
+    """This is the price of the reply's slip, where that may be less than was reserved."""
 
 
 class Recipient(Struct, frozen=True):
@@ -28,13 +28,13 @@ class Recipient(Struct, frozen=True):
     headers: Mapping[str, str]
     place: Place
     on_end: Callable[[Ending], None]
-    """Called once, with the reply's last write."""
+    """This is called once, with the reply's last write."""
     timer: DeadlineTimer
     rng: random.Random
 
 
 class Release(Sink, ABC):
-    """Takes the engine's events, and then `finish` or `fail`. None of them waits."""
+    """A release takes the engine's events, and then `finish` or `fail`. None of these calls waits."""
 
     @abstractmethod
     def finish(self, answer: Answer) -> None: ...
@@ -48,28 +48,28 @@ class Release(Sink, ABC):
 
     @property
     def is_holding(self) -> bool:
-        """Whether events stay here for now."""
+        """Returns whether events are being buffered here, and not yet written to the client."""
         return True
 
     def hang_up(self, at: float) -> bool:
-        """For a request with deadlines. Returns whether it will still end by its schedule."""
+        """Note that the client of a request with deadlines hung up. Returns whether it will still end on schedule."""
         return True
 
 
 class Schedule(ABC):
     has_deadlines = False
-    """Whether all that the tenant sees of the request is by this schedule."""
+    """If this is true, the schedule fixes the time of everything that the tenant sees of the request."""
     worst_bits = 0.0
-    """What is reserved for it."""
+    """This many bits of the leakage budget are reserved for the request."""
 
     async def wait(self, time: float) -> float:
-        """Once the request has its lane, from `time`. Returns when it starts. May raise a `Refusal`."""
+        """Wait until a request that has its lane from `time` may start, and return that time. May raise a `Refusal`."""
         return time
 
     @abstractmethod
     def start(self, to: Recipient, time: float) -> Release:
-        """May raise a `Refusal`."""
+        """Make the release for a request that starts at `time`, or raise a `Refusal`."""
 
     def start_behind_a_hold(self, to: Recipient, first: float) -> Release:
-        """For events that another release has held to their deadlines, of which none is before `first`."""
+        """Start a release for events that another release has held to their deadlines, all at or after `first`."""
         return self.start(to, first)

@@ -1,6 +1,6 @@
 """Keep a silent stream open with comments, so that a client or a proxy does not give up on a long wait.
 
-Invariant: a ping follows the request's arrival and what its client has been sent, and so shows nothing of the engine.
+Invariant: a ping's time depends only on the request's arrival and on earlier writes, so it shows nothing of the engine.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from partywall.net.exchange import EVENT_STREAM, Outlet
 from partywall.wire.dialect import Dialect, dig
 from partywall.wire.shape import decode_object
 
-# The first is late, because an error can no longer have a status of its own once a ping has begun the reply.
+# The first ping is late, because an error can no longer have a status of its own once a ping has begun the reply.
 _FIRST_SECONDS, _EVERY_SECONDS = 20.0, 10.0
 _FRAMING_BYTES = 256
 _PING = b": ping\n\n"

@@ -40,7 +40,7 @@ class DeadlineTimer:
 
     @property
     def time(self) -> float:
-        """Inside a callback its deadline, so that what it causes does not show how late it ran."""
+        """Returns the time. Inside a callback that is its deadline, so that its effects do not show how late it ran."""
         return self._due if self._firing else now()
 
     def soon(self, callback: Callable[[], None]) -> None:
@@ -60,7 +60,7 @@ class DeadlineTimer:
             self._descriptor = -1
 
     def _fire(self) -> None:
-        # Only what is due now: a backlog of frames must not keep the loop from its sockets.
+        # Run only what is due now: a backlog of frames must not keep the loop from its sockets.
         limit, self._firing = now() + 1e-9, True
         try:
             while self._waiting and self._waiting[0][0] <= limit:

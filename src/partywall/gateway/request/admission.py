@@ -36,7 +36,7 @@ def is_flagged(headers: dict[str, str]) -> bool:
 
 
 class Arrival(NamedTuple):
-    """A request that has been read and rebuilt. `time` is a time of day."""
+    """An arrival is a request that has been read and rebuilt. Its `time` is a time of day."""
 
     user: str
     flagged: bool
@@ -51,7 +51,7 @@ class Arrival(NamedTuple):
 def issue_ticket(
     context: Context, tenant: Tenant, arrival: Arrival, earlier: Sequence[Ticket]
 ) -> tuple[Ticket, Schedule]:
-    """For the first replica that takes the request. One with shares refuses an image, say, that another can serve.
+    """Make a ticket for the first replica that admits the request. One may refuse what another can serve.
 
     `earlier` are the request's tickets for replicas that it could not be sent to.
     """
@@ -64,7 +64,7 @@ def issue_ticket(
     )
     replicas, refusals = list(offers), []
     if len(offers) > 1 and not plan.keeps_its_route:
-        # With the secret, so that the replica which gets busy says nothing of a prompt.
+        # The hash includes the secret, so that which replica gets busy says nothing about a prompt.
         owner = context.secret + repr(plan.scope(user, flagged)).encode()
         replicas = balanced(offers, owner + conversation, plan, context.loads_of(tenant))
     for replica in replicas:

@@ -25,7 +25,7 @@ _SESSION_HEADERS = (
 
 
 def conversation_of(dialect: Dialect, request: Json) -> bytes:
-    """A digest of the turns before the model's first, or of the start of a prompt that has no turns."""
+    """Returns a digest of the turns before the model's first, or of the start of a prompt that has no turns."""
     prompt = request.get(dialect.prompt_field)
     if opening := list(takewhile(lambda turn: turn.get("role") in _ASKING, objects(prompt))):
         # An agent may rewrite its system message, and a client may turn an earlier text into parts.
@@ -34,7 +34,7 @@ def conversation_of(dialect: Dialect, request: Json) -> bytes:
 
 
 def session_in(headers: Mapping[str, str]) -> bytes:
-    """The client's own name for its conversation, if it gives one."""
+    """Returns the client's own id for its conversation, or empty bytes if it gives none."""
     return next((headers[name].encode() for name in _SESSION_HEADERS if headers.get(name)), b"")
 
 
@@ -44,7 +44,7 @@ def _text_of(turn: Json) -> object:
 
 
 def in_order(conversation: bytes, weights: Mapping[str, float], loads: Counter[str]) -> list[str]:
-    """The conversation's own order of the backends, with those last that have clearly more than their part."""
+    """Returns the backends in the conversation's hash order, with those that are clearly overloaded last."""
     seed = hashlib.blake2b(conversation, digest_size=16).digest()
     each = MOST_OVER_THE_MEAN * sum(loads[name] for name in weights) / sum(weights.values())
 

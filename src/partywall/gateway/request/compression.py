@@ -9,10 +9,10 @@ from partywall.gateway.refusal import Refusal, invalid
 
 
 def decompress(body: bytes, coding: str, most: int) -> bytes | None:
-    """None if it comes to more than `most` bytes, which are then never made."""
+    """Returns None if the result would exceed `most` bytes, and stops decompressing at that point."""
     try:
         if coding in ("gzip", "x-gzip"):
-            # Not the gzip module, which is slow over padding and empty members, while other tenants wait.
+            # The gzip module is slow over padding and empty members, and other tenants would wait for it.
             member = zlib.decompressobj(16 + zlib.MAX_WBITS)
             data = member.decompress(body, most + 1)
             if len(data) <= most and (member.unused_data or not member.eof):

@@ -21,15 +21,15 @@ class Context:
     lanes: Lanes
     store_health: StoreHealth
     rng_for: Callable[[str], random.Random]
-    """For one request of the named tenant."""
+    """This gives the random generator for one request of the named tenant."""
     plan: Plan
     tenants: dict[str, Tenant]
     identifier: Identifier
-    """From the latest valid policy, which may not be in force yet."""
+    """The identifier comes from the latest valid policy, which may not be in force yet."""
     requests: dict[object, Callable[[], None]] = field(default_factory=dict)
-    """Those in flight, each with what to call when the keys or the policy change."""
+    """This maps each request in flight to the function to call when the keys or the policy change."""
     ordinary_loads: Counter[str] = field(default_factory=Counter)
-    """By engine, the requests in flight of all tenants that are not sensitive."""
+    """This counts, for each engine, the requests in flight of all tenants that are not sensitive."""
     anonymous: Counter[str] = field(default_factory=Counter)
 
     def loads_of(self, tenant: Tenant) -> Counter[str]:

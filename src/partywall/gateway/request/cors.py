@@ -22,7 +22,7 @@ def is_allowed_preflight(exchange: Exchange, headers: dict[str, str]) -> bool:
 
 
 def preflight_headers(exchange: Exchange) -> dict[str, str]:
-    # Any header may come, since none is forwarded.
+    # Any header is allowed, since none is forwarded.
     asked = exchange.headers.get("access-control-request-headers", "")
     return {
         "access-control-allow-methods": "GET, HEAD, POST",

@@ -41,7 +41,7 @@ class Handler:
             return
         headers = cors.reply_headers(self._context.plan.policy.cors, exchange)
         if cors.is_allowed_preflight(exchange, headers):
-            # It has no key, so a rate for its address would let others there count a tenant's preflights.
+            # A preflight has no key, and a rate limit by address would let others there count a tenant's preflights.
             exchange.outlet.respond(200, headers | cors.preflight_headers(exchange), b"")
             return
         dialect, tenant = dialect_at(exchange.path), None
@@ -82,7 +82,7 @@ class Handler:
         headers: dict[str, str],
         figures: dict[str, object],
     ) -> Refusal | None:
-        """`figures` gains what the access log says of the request."""
+        """Serve the request, and add its access-log fields to `figures`."""
         plan = tenant.plan
         if not exchange.outlet.belongs_to(plan.name, plan.rules.limits.connections, plan.sensitive):
             raise too_many("too_many_connections", "this tenant has too many connections; see limits.connections")
@@ -108,11 +108,11 @@ class Handler:
                 figures |= request.describe()
 
     async def _may_answer(self, exchange: Exchange, tenant: Tenant | None) -> bool:
-        """Wait until an unmetered reply is within its caller's rate."""
+        """Wait until an unmetered reply is within its caller's rate. Returns False if it must get no reply."""
         if tenant:
             rate, limits = tenant.state.unmetered, tenant.plan.rules.limits
         else:
-            # Apart, so that a client with a wrong key does not hold up the health checks from its address.
+            # Probes have their own rate, so that a client with a wrong key does not delay those from its address.
             rate = self._anonymous_rates.of((exchange.peer, is_probe(exchange)), now())
             limits = self._context.plan.policy.serving_isolation_policy.limits
         delay = rate.delay(now(), limits.unmetered_replies_per_second)

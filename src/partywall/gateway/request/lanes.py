@@ -15,7 +15,7 @@ class Lanes:
         self._leases, self._epoch = leases, epoch
 
     async def take(self, tenant: TenantPlan, arrived: float, has_deadlines: bool) -> tuple[Lease, float]:
-        """The lane, and when the request's schedule starts."""
+        """Returns the lane, and the time at which the request's schedule starts."""
         lane = await self._leases.take(f"lanes:{tenant.name}", range(tenant.lanes))
         if not has_deadlines:
             return lane, now()

@@ -26,7 +26,7 @@ NEXT: dict[State, set[State]] = {
     "claiming": {"waiting", "running", "in_turn", "releasing"},
     # The engine is at work on it. If it could not be sent, it waits for another engine.
     "running": {"waiting", "releasing"},
-    # The same within a turn, at whose end the engine must be seen to stop by itself.
+    # The engine is at work on it within a turn, at whose end the engine must be seen to stop by itself.
     "in_turn": {"waiting", "releasing"},
     # The engine is done. The reply waits for its schedule, or for the tenant's earlier ones.
     "releasing": set(),
@@ -88,7 +88,7 @@ class Lifecycle:
             task.cancel()
 
     def stop(self, cause: Cause) -> None:
-        """From the request's own task."""
+        """Abort the request from its own task, raising at once if its state allows that."""
         self.abort(cause)
         self.stop_if_aborted()
 

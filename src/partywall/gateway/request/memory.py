@@ -20,7 +20,7 @@ class CommonPool:
 
 
 class ByteLimit:
-    """One tenant's bytes in one direction. One claim always fits by itself, however large."""
+    """This limits one tenant's bytes in one direction. One claim always fits by itself, however large."""
 
     __slots__ = ("_borrowed", "_limit", "_own", "_pool", "_queue", "used")
 
@@ -34,7 +34,7 @@ class ByteLimit:
         self._own, self._limit = own, limit
 
     async def claim(self, size: int) -> None:
-        """First come, first served."""
+        """Wait until `size` bytes fit. Claims are served in the order they were made."""
         if not self._queue and self.fits(size):
             self.add(size)
             return
@@ -61,7 +61,7 @@ class ByteLimit:
         return more <= 0 or not pool.lent or pool.lent + more <= pool.limit
 
     def add(self, size: int) -> None:
-        """For bytes that are here already, whether or not they fit."""
+        """Count bytes that are already in memory, whether or not they fit."""
         self.used += size
         borrowed = self._borrowing_at(self.used)
         self._pool.lent += borrowed - self._borrowed
@@ -86,11 +86,11 @@ class ByteLimit:
         if admitted or not queue:
             del self._pool.waiting[self]
         if admitted and queue:
-            self._pool.waiting[self] = None  # To the back, so that tenants take turns.
+            self._pool.waiting[self] = None  # Move to the back, so that tenants take turns.
 
 
 class Claim:
-    """What one request holds of a limit."""
+    """A claim is the part of a `ByteLimit` that one request holds."""
 
     __slots__ = ("_byte_limit", "size")
 
@@ -102,7 +102,7 @@ class Claim:
         self.size += size
 
     def resize(self, size: int) -> bool:
-        """Returns whether that much fits."""
+        """Set the claim to `size` bytes in any case, and return whether they fit."""
         more, self.size = size - self.size, size
         if more < 0:
             self._byte_limit.give_back(-more)
@@ -113,7 +113,7 @@ class Claim:
         return fits
 
     def replace(self, size: int) -> bool:
-        """Returns whether it would have fitted as a new claim."""
+        """Resize the claim, and return whether `size` would have fitted as a new claim."""
         self._byte_limit.add(-self.size)
         fits = size <= self.size or self._byte_limit.fits(size)
         self._byte_limit.add(self.size)

@@ -15,7 +15,7 @@ _ALIKE = {
     "created": 0,
     "created_at": "1970-01-01T00:00:00Z",
 }
-# Each client has its own name for it.
+# Each client has its own name for the context length.
 _CONTEXT_FIELDS = ("max_model_len", "context_length", "max_input_tokens")
 
 
@@ -31,7 +31,7 @@ def list_models(exchange: Exchange, tenant: Tenant) -> bytes:
                 limits.setdefault(name, []).extend(
                     filter(None, [replica.engine.context_tokens.get(engines_name), *own])
                 )
-    # The least, since any of its replicas may get the request.
+    # A model's smallest limit is shown, since any of its replicas may get the request.
     models = {
         name: {
             "id": name,

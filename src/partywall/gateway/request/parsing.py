@@ -20,7 +20,7 @@ from partywall.wire.shape import Json, Notes, ShapeError, decode_object, encode
 _LONGEST_MODEL_NAME = 512
 _BULKY_FIELD_BYTES = 4096
 _MOST_NAMED, _MOST_MEDIA = 8, 1000
-# JSON can spend six bytes on one, and clients add white space and labels.
+# A JSON escape can turn one byte into six, and clients add white space and labels.
 _ESCAPE_FACTOR, _LABEL_BYTES = 6, 8192
 _PLAIN_JSON = re.compile(rb"\s{0,1024}\{")
 
@@ -31,13 +31,13 @@ class Parsed(Struct, frozen=True):
     size: int
     choices: int
     dropped: list[str]
-    """The first few unknown fields, in characters that suit a header, a log and a metric."""
+    """These are the first few unknown fields, in characters that suit a header, a log and a metric."""
     conversation: bytes
-    """A digest of what stays the same from turn to turn."""
+    """This is a digest of the part of the prompt that stays the same from turn to turn."""
     media: list[Medium] = []
-    """Measured in the child process, since a small file can be slow to open."""
+    """Media are measured in the child process, since a small file can be slow to open."""
     bulky_fields: tuple[str, ...] = ()
-    """Left out of `request`, and in the ticket's `bulk`."""
+    """These fields are left out of `request`, and travel in the ticket's `bulk`."""
 
 
 def largest_body(tenant: TenantPlan) -> int:
@@ -47,8 +47,8 @@ def largest_body(tenant: TenantPlan) -> int:
 async def parse(
     body: bytes, coding: str, limit: int, dialect: Dialect, tenant: TenantPlan, offloader: Offloader
 ) -> tuple[Parsed, bytes]:
-    """`limit` bounds a compressed body once it is decoded. Also gives the ticket's `bulk`."""
-    # Some clients name a character set there, and some proxies decode a body and keep its header.
+    """Returns the parsed request and the ticket's `bulk`. `limit` bounds a compressed body once it is decoded."""
+    # Some clients name a character set in Content-Encoding, and some proxies decode a body and keep its header.
     coding = "" if coding == "identity" or _PLAIN_JSON.match(body) else coding
     if coding and len(body) <= ALWAYS_LIGHT_BYTES and (plain := decompress(body, coding, min(limit, LIGHT_BYTES))):
         body, coding = plain, ""

@@ -11,13 +11,13 @@ _PREFIX_BYTES = 64
 
 
 class ProbeWatch:
-    """Keeps only hashes, which Python keys anew in each process."""
+    """The watch keeps only hashes of prompts, and Python keys those anew in each process."""
 
     def __init__(self) -> None:
         self._recent: deque[tuple[int, int]] = deque(maxlen=_RECENT)
 
     def looks_like_probing(self, prompt: object, tokens: int) -> bool:
-        """True once for each run of such requests."""
+        """Returns True once for each run of requests that look like probing."""
         if not 0 < tokens <= _TINY_OUTPUT:
             return False
         text = encode(prompt)

@@ -10,12 +10,12 @@ from partywall.gateway.request.tenant import Tenant
 from partywall.policy.plan import TenantPlan
 
 Offers = dict[Replica, str]
-"""Each replica, with its engine's name for the model."""
+"""Offers map each replica to its engine's name for the requested model."""
 _NO_PRIVATE_BACKEND = "a sensitive request needs a backend with a private partition and no speculation"
 
 
 def usable(tenant: Tenant, route: str, model: str | None, flagged: bool, tried: Collection[object]) -> Offers:
-    """Raises a `Refusal` if there is none. `tried` are the handlings under which the request could not be sent."""
+    """Returns the usable replicas, or raises a `Refusal`. A replica whose `handling` is in `tried` is left out."""
     allowed, replicas = tenant.plan.config.models, tenant.replicas
     if allowed is not None and (model := model or allowed[0]) not in allowed:
         raise _no_such_model()
@@ -23,7 +23,7 @@ def usable(tenant: Tenant, route: str, model: str | None, flagged: bool, tried: 
     if not offers and allowed is None:
         offers = {each: next(iter(each.engine.models.values())) for each in replicas if each.engine.takes_any_model}
     if not offers:
-        # An engine that has never answered may be the one that has it.
+        # An engine that has never answered may be the one that has the model.
         unheard = (each.engine.refusal(route) for each in replicas if not each.engine.models)
         refusal = next(filter(None, unheard), None)
         if not refusal and any(each.engine.is_checking(route, model) for each in replicas):

@@ -56,7 +56,7 @@ class Request(Progress):
     def __init__(
         self, context: Context, exchange: Exchange, dialect: Dialect, tenant: Tenant, user: str, headers: dict[str, str]
     ) -> None:
-        """`headers` are for any reply, and gain the names of unknown fields."""
+        """`headers` go on any reply, and the names of dropped fields are added to them."""
         self._context, self._exchange, self._dialect = context, exchange, dialect
         self._tenant, self._user, self._state = tenant, user, tenant.state
         self._flagged = is_flagged(exchange.headers)
@@ -117,7 +117,7 @@ class Request(Progress):
                 self._identify_again()
             time = self._epoch + self._arrived
             conversation = session_in(exchange.headers) or parsed.conversation
-            # With a secret, so that the log cannot confirm a guess of a prompt, or show two tenants' to be the same.
+            # The digest is keyed, so that the log cannot confirm a guessed prompt, or show that two tenants share one.
             key = context.secret + self._tenant.plan.name.encode()
             self._conversation = hmac.digest(key, conversation, "sha256").hex()[:12]
             self._arrival = Arrival(
@@ -136,7 +136,7 @@ class Request(Progress):
         self._ticket, self._schedule, self._loads = ticket, schedule, self._context.loads_of(tenant)
         self._loads[ticket.plan.name] += 1
         charge = ticket.plan.charge(tenant.plan)
-        # With a lane it must not wait, since the requests whose bits it needs may be waiting for that lane.
+        # A request that has a lane must not wait, since those whose bits it needs may be waiting for that lane.
         worst = ticket.demand, arrival.parsed.choices, charge, arrival.time, schedule.worst_bits
         self._reservation = await tenant.meter.reserve(*worst, may_wait=not self._lane)
 
@@ -150,7 +150,7 @@ class Request(Progress):
         self._loads = self._reservation = None
 
     async def _route_again(self, start: float) -> float:
-        """To another engine. The request keeps its lane, and its place among its tenant's. Returns its new start."""
+        """Move the request to another engine, keeping its lane and its place in line. Returns its new start."""
         if self._release:
             self._release.stop()
             self._lane_start = now()
@@ -172,7 +172,7 @@ class Request(Progress):
         self._tenant = tenant
 
     async def _queue(self) -> float:
-        """Returns from when the request may start."""
+        """Wait for a lane, and return the time from which the request may start."""
         context, plan, arrived = self._context, self._tenant.plan, self._arrived
         timing, rng = plan.rules.timing, self._rng
         order, state = plan.rules.scheduling.ordering_leak_mitigation, self._state
@@ -235,7 +235,7 @@ class Request(Progress):
                     return True
             if not self._release or (refusal.code == "client_closed" and self._lifecycle.is_aborted_by("hang_up")):
                 raise
-            # The release keeps it, and its traceback would keep this request in a cycle.
+            # The release keeps the refusal, whose traceback would keep this request in a cycle.
             refusal.__traceback__ = refusal.__context__ = None
             self._release.fail(refusal)
         else:
@@ -251,7 +251,7 @@ class Request(Progress):
         return None
 
     def _same_caller(self, ticket: Ticket) -> Tenant | None:
-        """Its tenant as it is now, if that would admit it in the same way, on one backend or another."""
+        """Returns the current tenant if the policy would still admit the request in the same way, or else None."""
         with contextlib.suppress(Refusal):
             (tenant, user), admitted = self._context.identify(self._exchange.headers), self._tenant.plan
             if admitted.field_rules.unknown == "pass" != tenant.plan.field_rules.unknown:
@@ -291,14 +291,14 @@ class Request(Progress):
             self._ended.set_result(None)
 
     def _outcome(self, ending: Ending) -> Outcome:
-        # Whether a request with deadlines got as far as the engine can depend on others, so it is taken as yes.
+        # Whether a request with deadlines got as far as the engine can depend on others, so assume that it did.
         reached_engine = self._lifecycle.reached_engine or self._has_deadlines
         on_time = ending.on_time and ending.scheduled_at is not None
         return Outcome(self._release is not None, reached_engine, self.usage, ending.refusal, on_time, ending.slip_bits)
 
     @property
     def _has_deadlines(self) -> bool:
-        """Whether all that its tenant sees of it is by a schedule. Before it has an engine, whether it may be."""
+        """Returns whether a schedule times all that the tenant sees. Before routing, it returns whether one may."""
         return self._schedule.has_deadlines if self._schedule else self._tenant.plan.may_have_deadlines
 
     def _hang_up(self) -> None:
@@ -315,7 +315,7 @@ class Request(Progress):
             self._lifecycle.abort("hang_up")
 
     def describe(self) -> dict[str, object]:
-        """For the access log."""
+        """Returns the request's fields for the access log."""
         if not (ticket := self._ticket):
             return {}
         slipped = bool(self._ending and not self._ending.on_time)
@@ -327,7 +327,7 @@ class Request(Progress):
         return line
 
     def _reconsider(self) -> None:
-        """One that has reached its engine goes on, unless its tenant is gone or someone there is protected from it."""
+        """Apply a reload. A running request goes on unless its tenant is gone or a neighbour is protected from it."""
         context, name = self._context, self._tenant.plan.name
         if not (ticket := self._ticket):
             self._is_stale = permitted = True

@@ -21,7 +21,7 @@ _SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 51.2, 102.4)
 
 
 class TenantState:
-    """What outlives a reload."""
+    """This state outlives a reload."""
 
     def __init__(self, requests: CommonPool, replies: CommonPool) -> None:
         self.admission = asyncio.Lock()
@@ -31,14 +31,14 @@ class TenantState:
         self.unmetered = ReplyRate()
         self.in_flight = 0
         self.replies: Counter[str] = Counter()
-        """By `ok` or the refusal's code."""
+        """This counts replies by outcome, which is `ok` or the refusal's code."""
         self.events: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
         self.loads: Counter[str] = Counter()
-        """If it is sensitive: its own requests in flight, by engine."""
+        """For a sensitive tenant, this counts its own requests in flight on each engine."""
         self.tokens: Counter[str] = Counter()
         self.times: tuple[Durations, Durations] | None = None
-        """To the start of each reply, and to its end."""
+        """These histograms measure from a request's arrival to its reply's start, and to its end."""
 
     def count_reply(self, usage: Usage, first: float, whole: float) -> None:
         self.tokens["prompt"] += usage.prompt
@@ -55,7 +55,7 @@ class TenantState:
                 warn("probing_suspected", tenant=ticket.tenant)
 
     def count_dropped(self, fields: list[str]) -> None:
-        """The names are the client's, so only so many are kept."""
+        """The client chooses the field names, so only a limited number are kept."""
         for name in fields:
             self.dropped[name if name in self.dropped or len(self.dropped) < _MOST_FIELD_NAMES else "(other)"] += 1
 

@@ -14,7 +14,7 @@ class ReplyRate:
         self.busy_until = 0.0
 
     def delay(self, time: float, per_second: float) -> float | None:
-        """How long the next reply must wait. None: so many are waiting that it gets no reply."""
+        """Returns the seconds that the next reply must wait, or None if so many are waiting that it gets no reply."""
         start = max(self.busy_until, time)
         wait = max(0.0, start - _BURST_SECONDS - time)
         if wait > LONGEST_DELAY:
@@ -24,14 +24,14 @@ class ReplyRate:
 
 
 class AnonymousRates:
-    """For callers with no identity, by address."""
+    """This keeps a reply rate for each address of the callers that have no identity."""
 
     def __init__(self) -> None:
         self._rates: dict[object, ReplyRate] = {}
 
     def of(self, caller: object, time: float) -> ReplyRate:
         rate = self._rates.pop(caller, None) or ReplyRate()
-        # The longest unused comes first, so forgetting keeps pace with learning.
+        # Each call adds at most one entry and drops up to two idle ones, oldest first, so the table stays small.
         for _ in range(2):
             oldest = next(iter(self._rates), None)
             if oldest is not None and self._rates[oldest].busy_until < time:

@@ -32,12 +32,12 @@ class Draw(NamedTuple):
     period: float
     now: float
     known: Balance = Balance()
-    """What this process last saw, for a store that has lost the account."""
+    """This is the balance that this process last saw, which a store uses if it has lost the account."""
 
 
 class Heartbeat(NamedTuple):
     clock: float | None = None
-    """The store's own time, if it is another machine's."""
+    """This is the store's own time, or None if the store uses this process's clock."""
     data_lost: bool = False
 
 
@@ -51,10 +51,10 @@ class Store(Protocol):
         """Atomically grant as much of `wanted` as the limit allows. Waits while the store recovers from a loss."""
 
     async def give_back(self, account: str, amount: int, ends_at: float) -> None:
-        """Ignored unless the account is still in the period that ends at `ends_at`."""
+        """Return `amount` to the account, but only if it is still in the period that ends at `ends_at`."""
 
     async def restore(self, known: dict[str, Balance]) -> None:
-        """After a heartbeat with `data_lost`: raise each account to what this process saw, if it stands lower."""
+        """Raise each account to what this process saw, if it is lower. Call this after a heartbeat with `data_lost`."""
 
     async def balances(self, accounts: list[str]) -> list[Balance]: ...
 
@@ -62,12 +62,12 @@ class Store(Protocol):
         """Record how much of each balance this process has drawn and not used. It is kept until `ends_at`."""
 
     async def credit(self, accounts: list[str]) -> list[list[Balance]]:
-        """For each account, what each process last reported."""
+        """Returns, for each account, the unused credit that each process last reported."""
 
     async def reset(self, account: str, now: float) -> None: ...
 
     async def heartbeat(self, fingerprint: str) -> Heartbeat:
-        """Fails if the store cannot be written, or if a live replica has another fingerprint."""
+        """Raises a `StoreError` if the store cannot be written, or if a live replica has another fingerprint."""
 
     def leases(self) -> Leases: ...
 

@@ -12,10 +12,10 @@ class LeaseTable:
     def __init__(self) -> None:
         self.busy: set[int] = set()
         self._tags: dict[int, str] = {}
-        """Of free places, longest unused first."""
+        """These are the tags of the free places, longest unused first."""
 
     def take(self, among: range, tag: str) -> tuple[int, str] | None:
-        """A place and the tag that it had: one with this tag, or else one with none, or else the longest unused."""
+        """Returns a place and its old tag, or None. It prefers this tag, then no tag, then the longest unused."""
         if (index := self._choose(among, tag)) is None:
             return None
         self.busy.add(index)

@@ -1,6 +1,6 @@
 """Leases on numbered places: a tenant's lanes, and an engine's slots.
 
-A place keeps the tag that its last holder left. After a crash or a doubt it has none.
+A place keeps the tag that its last holder left. It has none after a crash, or if the lease may have been lost.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ class Lease(Struct, eq=False):
 
 class Leases(Protocol):
     async def take(self, pool: str, among: range, tag: str = "", *, verified: bool = False) -> Lease:
-        """First come, first served. Prefers a place with this tag, then one with none, then the longest unused.
+        """Wait in line for a place. Prefer one with this tag, then one with none, then the longest unused.
 
         Calls to `take` and `leave` on one pool take effect in the order they were made. With `verified`, the
         place is held by nobody else and its tag is the latest, even if the store has forgotten things.
@@ -32,10 +32,10 @@ class Leases(Protocol):
     def still_held(self, lease: Lease) -> bool: ...
 
     async def raise_flag(self, name: str, seconds: float) -> bool:
-        """Tell the other replicas, if there are any. Returns whether this call was the first to raise it."""
+        """Raise a flag for the other replicas to see. Returns whether this call was the first to raise it."""
 
     async def flag_is_raised(self, name: str) -> bool:
-        """Also true if the store may have forgotten it."""
+        """Returns True if the flag is raised, and also if the store may have forgotten it."""
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ class _Pool:
 
 
 class LocalLeases:
-    """For a gateway that has its store to itself."""
+    """These leases are kept in memory, for a gateway that has its store to itself."""
 
     def __init__(self) -> None:
         self._pools: dict[str, _Pool] = {}
@@ -83,7 +83,6 @@ class LocalLeases:
         return True
 
     async def raise_flag(self, name: str, seconds: float) -> bool:
-        """There is nobody to tell."""
         return True
 
     async def flag_is_raised(self, name: str) -> bool:

@@ -7,7 +7,7 @@ from partywall.gateway.store.leases import Lease, Leases
 
 
 class HeldLease:
-    """Stands in for `leases` to requests that come one after the other."""
+    """This stands in for `Leases`, and lends one held place to requests that come one after the other."""
 
     def __init__(self, leases: Leases, lease: Lease) -> None:
         self._leases, self._lease = leases, lease

@@ -15,7 +15,7 @@ from partywall.gateway.store.interface import StoreError
 from partywall.gateway.store.valkey_link import SERVER_MILLISECONDS, Link, ScriptCall
 
 RECOVERY_SECONDS = 2.5
-"""Longer than a live replica takes to come back: one call that times out, and the pause between heartbeats."""
+"""A recovery outlasts a live replica's return, which takes one timed-out call and the pause between heartbeats."""
 RECOVERY_POLL_SECONDS = 0.05
 
 # A restart changes run_id, and a change of primary changes master_replid. An empty store may be a wiped one.
@@ -41,7 +41,7 @@ return {{epoch, beats, recovers_at > now and 1 or 0, server and 1 or 0}}"""
 
 
 class Epoch:
-    """The store's epoch, as of this replica's last check."""
+    """This tracks the store's epoch, as of this replica's last check."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -60,7 +60,7 @@ class Epoch:
         await self._check(calls, "prolong")
 
     async def restart(self) -> None:
-        """For a loss that showed elsewhere than in the check."""
+        """Begin a new epoch, after a loss of data that the check itself did not detect."""
         await self._check((), "restart")
 
     async def recovered(self) -> None:
@@ -70,7 +70,7 @@ class Epoch:
                 raise StoreError(str(error))
 
     async def _wait(self) -> StoreError | None:
-        """One for all who wait, so that a crowd of tenants does not slow the recovery."""
+        """One task polls for all waiters, so that a crowd of tenants does not slow the recovery."""
         try:
             await self.check()
             while self.recovering:

@@ -1,9 +1,9 @@
-"""Leases that replicas share. One lapses cold if its holder stops renewing it.
+"""Leases that replicas share. A lease that its holder stops renewing lapses, and leaves its place with no tag.
 
 Invariants:
 - A pool's calls reach the store in the order they were made, in batches, one batch at a time.
 - A verified lease is granted outside a recovery, and its tag counts only within its epoch.
-- A lease that was ever lost is not held again, and if it was verified it leaves its place cold.
+- A lease that was ever lost is not held again, and if it was verified it leaves its place with no tag.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from partywall.gateway.store.valkey_pool import LEASE_SECONDS, Leave, Take
 from partywall.net.clock import now
 
 TRUSTED_SECONDS = 1.5
-"""Since its last renewal. Shorter than a recovery, so a holder that is cut off stops before the next one starts."""
+"""A lease is trusted this long after renewal: less than a recovery, so a cut-off holder stops before another starts."""
 _POLL_SECONDS = 0.004
 _RETRY_SECONDS = 0.1
 _RAISE = "local had = redis.call('EXISTS', KEYS[1]); redis.call('SET', KEYS[1], 1, 'PX', ARGV[1]); return had"
@@ -94,7 +94,7 @@ class SharedLeases:
         return bool(raised) or self._epoch.recovering or self._epoch.name != epoch
 
     async def renew(self) -> None:
-        """Also puts back the leases and flags that the store has lost."""
+        """Renew the held leases, and put back the leases and flags that the store has lost."""
         pools: dict[str, list[tuple[Lease, _Holding]]] = {}
         for lease, holding in self._held.items():
             pools.setdefault(lease.pool, []).append((lease, holding))
@@ -139,7 +139,7 @@ class SharedLeases:
                     unserved = await self._send(pool, batch)
                 except StoreError as error:
                     leaves = _fail_waiters(batch + queue.calls, error)
-                    # After that long they have lapsed by themselves.
+                    # Leaves are retried only until their leases have lapsed by themselves.
                     queue.calls = leaves if now() - answered_at < LEASE_SECONDS else []
                     queue.called.clear()
                     pause = _RETRY_SECONDS
@@ -156,7 +156,7 @@ class SharedLeases:
             _fail_waiters(queue.calls, StoreError("the store is closed"))
 
     async def _send(self, pool: str, batch: list[_Waiter | Leave]) -> list[_Waiter]:
-        """Returns those who still wait."""
+        """Send one batch, and return the waiters that got no place."""
         epoch, asked = self._epoch.name, now()
         waiters = {call.holder: call for call in batch if isinstance(call, _Waiter)}
         call = valkey_pool.apply(pool, epoch, self._replica, self._steps(batch))
@@ -189,7 +189,7 @@ class SharedLeases:
                 steps.append(call)
             elif call.verified and self._epoch.recovering:
                 continue
-            # Those further back cannot be served yet. One more than can keeps this replica's turn.
+            # Send only the waiters that could be served, and one more to keep this replica's place in line.
             elif takes[call.among] <= len(call.among) + leaves:
                 takes[call.among] += 1
                 prefix = f"{self._epoch.name}." if call.verified else ""
@@ -202,7 +202,7 @@ def _raise(flag: str, seconds: float) -> ScriptCall:
 
 
 def _fail_waiters(calls: list[_Waiter | Leave], error: StoreError) -> list[_Waiter | Leave]:
-    """Returns the other calls."""
+    """Fail the waiters among `calls`, and return the other calls."""
     for call in calls:
         if isinstance(call, _Waiter) and not call.granted.done():
             call.granted.set_exception(StoreError(str(error)))

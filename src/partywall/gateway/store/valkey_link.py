@@ -1,4 +1,4 @@
-"""The connection to Valkey or Redis: one, and pipelined. Every script touches one key, as a cluster needs.
+"""One pipelined connection to Valkey or Redis. Every script touches one key, as a cluster needs.
 
 Invariants: calls on a connection run in the order they were made. None is sent twice, so one that failed may or may
 not have run.
@@ -32,7 +32,7 @@ class Link:
         try:
             self._pool = pool = ConnectionPool.from_url(url)
             pool.connection_kwargs |= {"socket_timeout": TIMEOUT_SECONDS, "retry_on_timeout": False}
-            # Apart from the URL, in which a password's `/`, `@` or `#` would have to be escaped.
+            # The password has its own variable, since in the URL its `/`, `@` or `#` would have to be escaped.
             if password := os.environ.get(PASSWORD_VARIABLE):
                 pool.connection_kwargs["password"] = password
             pool.make_connection()  # type: ignore[no-untyped-call]
@@ -47,7 +47,7 @@ class Link:
         return (await self.pipeline(ScriptCall(script, key, arguments)))[0]
 
     async def pipeline(self, *calls: ScriptCall) -> list[Any]:
-        """One round trip, which it shares with whatever else is waiting."""
+        """Run the calls in one round trip, which they share with whatever else is waiting."""
         if self._is_closed:
             raise StoreError("the store is closed")
         self._waiting[done := asyncio.get_running_loop().create_future()] = calls

@@ -121,9 +121,9 @@ class Take(NamedTuple):
     stop: int
     tag: str
     prefix: str
-    """A stored tag counts only if it begins with this."""
+    """A stored tag counts only if it begins with this prefix."""
     since: int
-    """The store's time when this began to wait, or 0."""
+    """This is the store's time in milliseconds when the caller began to wait, or 0 on its first try."""
 
 
 class Leave(NamedTuple):
@@ -131,14 +131,14 @@ class Leave(NamedTuple):
     place: int
     tag: str
     verified: bool
-    """If so, and the lease turns out to be lost, whoever has the place now leaves it cold too."""
+    """If a verified lease turns out to be lost, the place's present holder also leaves it with no tag."""
 
 
 def apply(pool: str, epoch: str, replica: str, steps: list[Take | Leave]) -> ScriptCall:
-    """Answers with the store's time, and the holder, index and previous tag of each grant."""
+    """The script returns the store's time, and the holder, index and previous tag of each grant."""
     return ScriptCall(_APPLY, f"seats:{pool}", (epoch, replica, json.dumps([step._asdict() for step in steps])))
 
 
 def renew(pool: str, epoch: str, holders: list[tuple[int, str]]) -> ScriptCall:
-    """Answers, for each index and holder, whether the store still had the lease."""
+    """The script returns, for each index and holder, whether the store still had the lease."""
     return ScriptCall(_RENEW, f"seats:{pool}", (epoch, *(part for pair in holders for part in pair)))

@@ -1,4 +1,4 @@
-"""One adapter an engine: how to put a request in a partition, and how to ask the engine about itself."""
+"""Each kind of engine has an adapter, which knows how to put a request in a partition and how to inspect the engine."""
 
 from partywall.gateway.engine.adapters.adapter import Adapter
 from partywall.gateway.engine.adapters.llamacpp import LlamaCpp

@@ -28,27 +28,27 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Facts:
-    """What the engine shows of itself. None: it does not show."""
+    """The engine reports these facts about itself. A field is None if the engine does not report it."""
 
     slots: int | None = None
     speculation: Speculation | None = None
-    """The least that it shows."""
+    """This is a lower bound: the engine may share more than it reports."""
     may_share_drafts: bool = True
-    """False only if it shows that no request's drafts come from another request."""
+    """This is false only if the engine shows that no request's drafts come from another request."""
     has_plugin: bool = False
-    """Partywall's, in a release that gives each salt a grammar cache of its own."""
+    """This is true if the engine runs a release of Partywall's plug-in that gives each salt its own grammar cache."""
     has_second_tier: bool = False
     first_tier_tokens: int | None = None
     workers: int = 0
-    """How many engines a router lists, if the URL leads to one."""
+    """If the URL leads to a router, this is the number of engines that it lists."""
     ranks: int | None = None
     context_tokens: int | None = None
     unseeded_routes: tuple[str, ...] = ()
-    """On which it samples every request from one random stream, whatever the gateway sends."""
+    """On these routes the engine samples every request from one random stream, whatever the gateway sends."""
     trouble_with_seeds: str | None = None
-    """Why it must not be sent seeds at all."""
+    """This says why the engine must not be sent seeds at all, and is None if it may be."""
     unsupported: tuple[str, ...] = ()
-    """Request fields that its present settings cannot take."""
+    """The engine's present settings cannot take these request fields."""
 
 
 class Pin(NamedTuple):
@@ -58,16 +58,16 @@ class Pin(NamedTuple):
 
 class Adapter:
     unsupported: ClassVar[tuple[str, ...]] = ()
-    """Request fields that the engine would ignore."""
+    """The engine would ignore these request fields."""
     streams_upstream: ClassVar[tuple[str, ...]] = ()
-    """Routes on which a plain reply is fetched as a stream."""
+    """On these routes a plain reply is fetched as a stream."""
     resumes: ClassVar[dict[str, Json]] = {}
-    """Routes on which a reply can be continued from its text, and the fields that ask for it."""
+    """On these routes a reply can be continued from its text, by sending the given fields."""
     trims_continued_chat: ClassVar[bool] = True
     one_token_per_event: ClassVar[bool] = False
     seeded_routes: ClassVar[tuple[str, ...]] = ("chat", "completions")
     salts_media: ClassVar[tuple[str, ...]] = ()
-    """Routes on which `prompt_salting` covers the engine's media caches."""
+    """On these routes `prompt_salting` covers the engine's media caches."""
     advice_on_seeds: ClassVar[str] = ""
     advice: ClassVar[str] = "check the backend's `engine`, `secret_prefix` and `prefix_cache`"
 
@@ -89,7 +89,7 @@ class Adapter:
             request["seed"] = seed
 
     def prompt_salting(self, dialect: Dialect, salt: str | None, has_media: bool) -> Callable[[Json], None] | None:
-        """The change that the partition needs in a request's prompt, if any. It may be run in a child process."""
+        """Returns a function that salts a request's prompt, or None if none is needed. A child process may run it."""
         if self.config.secret_prefix and dialect.name in PREFIXED_ROUTES:
             return partial(dialect.prefix_prompt, prefix=f"[{(salt or single_use_salt())[:32]}]\n")
         return None

@@ -15,7 +15,7 @@ class SGLang(SaltingAdapter):
         speculation: Speculation | None = "none" if "speculative_algorithm" in settings else None
         if algorithm := settings.get("speculative_algorithm"):
             speculation = "shared_pool" if str(algorithm).upper() == "NGRAM" else "private"
-        # If so, every request has a stream of its own, and the sampler asserts that none uses `min_p`.
+        # In this mode each request has its own random stream, and the sampler asserts that none uses `min_p`.
         is_seeded = settings.get("enable_deterministic_inference") is True
         return Facts(
             speculation=speculation,

@@ -25,10 +25,10 @@ class Vllm(SaltingAdapter):
 
     async def inspect(self, get: Get) -> Facts:
         metrics = await get("/metrics") or b""
-        # With --disable-log-stats these series are missing, and nothing shows.
+        # With --disable-log-stats these series are missing, so the speculation is unknown.
         speculation: Speculation | None = "none" if b"vllm:num_requests_running" in metrics else None
         if b"vllm:spec_decode_" in metrics:
-            speculation = "private"  # Or `suffix`, whose drafts are shared: the metrics do not say.
+            speculation = "private"  # It may be `suffix`, whose drafts are shared, but the metrics do not say.
         ranks = {int(rank) for rank in re.findall(rb'vllm:num_requests_running{[^}]*\bengine="(\d+)"', metrics)}
         takes_seeds = PLUGIN_METRIC.encode() in metrics
         return Facts(
@@ -59,7 +59,7 @@ def name_media(request: Json, salt: str) -> None:
     def named(part: object) -> object:
         if not (isinstance(part, dict) and (media := [part[name] for name in _MEDIA if part.get(name)])):
             return part
-        # What an address leads to can change.
+        # The content behind a URL can change, so a remote part gets a single-use id.
         is_remote = any(not url.startswith("data:") for each in media if (url := _url_of(each)))
         return part | {
             "uuid": single_use_salt() if is_remote else hmac.new(salt.encode(), encode(part), "sha256").hexdigest()
