@@ -1,1 +1,1 @@
-"""Measure a running engine for a policy: a first one (`init`), and the times that it can keep (`calibrate`)."""
+"""Measure a running engine, to write a first policy (`init`) or to find the times that it can keep (`calibrate`)."""

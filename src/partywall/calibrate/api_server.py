@@ -13,7 +13,7 @@ from partywall.policy.values import whole_ms
 
 _BURST, _BURST_PROMPT, _TRIES = 16, 32, 5
 _IDLE_MARGIN, _CHUNK_MARGIN = 2.0, 6.0
-# A slow spell lasts longer than this, and a short calibration must stay short.
+# Measurements are at least this far apart: a slow spell lasts longer, and a short calibration must stay short.
 _APART_SECONDS = 5.0
 
 
@@ -24,10 +24,10 @@ class ApiServerTimes:
         self._load, self._longest_prompt = load, longest_prompt
         self._measured_at = -math.inf
         self.keys: dict[str, float] = {}
-        """Of `ticks`, in seconds."""
+        """This holds the measured keys of `ticks`, in seconds."""
 
     async def measure(self) -> None:
-        """What a request, a kB and a schema add to the way to the scheduler. A look-up costs the engine nothing."""
+        """Time a request, a kB of prompt, a schema and a stream's chunk. Look-ups cost the engine no work."""
         if now() < self._measured_at + _APART_SECONDS:
             return
         load = self._load
@@ -57,7 +57,7 @@ class ApiServerTimes:
         return statistics.median(each)
 
     async def _time_a_chunk(self) -> float:
-        """From how long the chunks of one step take to come, one after another."""
+        """Returns the median gap, in seconds, between the arrivals of one step's chunks."""
         load, by_step = self._load, defaultdict(list)
         for reply in await all_of(load.send(load.text(8), 2 * _BURST, streamed=True) for _ in range(_BURST)):
             for time, arrival in reply.arrivals:

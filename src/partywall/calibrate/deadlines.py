@@ -34,7 +34,7 @@ _LATER_REQUESTS = 3
 class TimedReply(NamedTuple):
     size: int
     times: list[float]
-    """When each unit was in, and last the end, from the request's start."""
+    """These are the seconds from the request's start to each unit's arrival, and then to the reply's end."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class DeadlineCalibration:
 
 
 def propose(samples: list[TimedReply], miss_rate: float, largest: int, tokens: int, concurrency: int) -> Proposal:
-    """The schedule that ends soonest, on average, among those that few enough samples would have missed."""
+    """Find the schedule that ends soonest on average, among those that at most `miss_rate` of the samples miss."""
     spare = math.floor(miss_rate * len(samples))
     slowest_gap = max((sample.times[-1] - sample.times[0]) / max(1, len(sample.times) - 1) for sample in samples)
     slowest_kb = max(sample.times[0] * 1024 / sample.size for sample in samples if sample.size > largest / 2)
@@ -140,6 +140,6 @@ def propose(samples: list[TimedReply], miss_rate: float, largest: int, tokens: i
         for sample in samples
     )
     longest_prefill = first + per_kb * (largest + RESUMED_BYTES_PER_TOKEN * tokens) / 1024
-    # Room for the largest prompt, at least as long again of output, and the guard.
+    # A window holds the largest prompt, at least as much time again for output, and the guard.
     window = (longest_prefill + max(longest_prefill, min(tokens, _SEGMENT_TOKENS) * per_token)) / 0.9
     return Proposal(first, per_kb, per_token, whole_ms(window), concurrency, len(samples), missed)

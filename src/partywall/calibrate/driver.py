@@ -20,7 +20,7 @@ from partywall.wire.shape import Json
 from partywall.wire.words import random_text
 
 TEMPLATE_TOKENS = 64
-"""Room for what a chat template adds to a prompt."""
+"""A chat template is assumed to add at most this many tokens to a prompt."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Driver:
     engine: Engine
     rng: random.Random
     dense: bool
-    """Prompts have a token for nearly every byte, as one built to be expensive would. Otherwise they are prose."""
+    """If true, prompts have a token for nearly every byte, as a hostile one would. Otherwise they are prose."""
 
     @property
     def context(self) -> int | None:
@@ -44,7 +44,7 @@ class Driver:
 
 @contextlib.asynccontextmanager
 async def driving(plan: BackendPlan, transport: Transport, rng: random.Random, dense: bool) -> AsyncIterator[Driver]:
-    """Asks the engine what it is. Whatever the engine refuses becomes an error for the operator."""
+    """Inspect the backend's engine and yield its driver. An engine's refusal or failure becomes a `UserError`."""
     engine = Engine(plan, transport, LocalLeases(), InProcess())
     try:
         engine.models = await list_models(engine)
@@ -64,6 +64,6 @@ def require_permission(plan: BackendPlan, authorized: bool) -> None:
 
 
 def to_the_cap(plan: BackendPlan) -> Json:
-    """The field that makes a reply run to its `max_tokens`, if the engine has one."""
+    """Returns the field that makes a reply run to its `max_tokens`, if the engine has one."""
     engine = plan.config.engine
     return {} if engine == "openai" or "ignore_eos" in ADAPTERS[engine].unsupported else {"ignore_eos": True}

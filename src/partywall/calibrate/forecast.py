@@ -1,4 +1,4 @@
-"""What a tenant will wait for one reply on a quiet engine, by the scheduler's own code over the fitted cost."""
+"""Forecast a tenant's wait for one reply on a quiet engine, by running the scheduler's code over the fitted cost."""
 
 import math
 from dataclasses import dataclass
@@ -29,14 +29,13 @@ class Forecast:
     stock: Wait
     ordinary: Wait | None
     sensitive: Wait | None
-    """In the smallest share, with its padding."""
+    """This is the wait in the smallest share, with its padding. `speed` describes the same share."""
     problem: str | None
-    """Why nobody would want these figures in a policy."""
+    """This says why the figures are unfit for a policy, if they are."""
     hold: float
-    """With the lead."""
+    """The hold is in seconds, and includes the lead."""
     is_joined: bool
     speed: str | None
-    """That of the smallest share."""
     slowness: str | None
 
 
@@ -76,7 +75,7 @@ def forecast(plan: BackendPlan) -> Forecast:
 
 
 def speed_of(plan: BackendPlan, share: str, prompt: int | None = None) -> str:
-    """Says how fast a share runs, and when a long prompt gets its first token there. One too long is shortened."""
+    """Describe a share's speed and its time to first token for a long prompt, which is shortened to fit."""
     ticks, table = plan.config.ticks, plan.table
     assert ticks and table
     prompt = min(prompt or _LONG_PROMPT, min(ticks.context_tokens or _LONG_PROMPT, _room(ticks, table)[share]) - 1)
@@ -102,7 +101,7 @@ def _room(ticks: Ticks, table: Table) -> dict[str, int]:
 
 
 def _wait(ticks: Ticks, table: Table, share: str | None, request: Sequence, streams: int = 0) -> Wait:
-    """With no share, the engine is stock vLLM. Meanwhile the pool has so many replies under way."""
+    """Simulate a request beside `streams` replies in the pool. If `share` is None, the engine is stock vLLM."""
     stepper, times = Stepper(table.cost.scaled(1 / ticks.margin).of, _whole(ticks), _BLOCK), []
     dispatcher, stamp = stepper.dispatcher, None
     if share is not None:

@@ -23,7 +23,7 @@ StepsOf = Callable[[Awaitable[object]], Awaitable[list[Timed]]]
 
 
 async def time_images(driver: Driver, load: Load, cost: StepCost, steps_of: StepsOf) -> tuple[float, float, float]:
-    """The megapixels, the seconds of allowance and the milliseconds of encoding. All are 0 if the model cannot see."""
+    """Returns the megapixels, the allowance in seconds and the encoding in ms, or zeros if no image is accepted."""
 
     async def send(megapixels: float, aspect: float, looks_up: bool = False) -> MarkedReply:
         part: Json = {"type": "image_url", "image_url": {"url": _noise(driver, megapixels, aspect)}}
@@ -50,7 +50,7 @@ async def time_images(driver: Driver, load: Load, cost: StepCost, steps_of: Step
 
 
 def _noise(driver: Driver, megapixels: float, aspect: float) -> str:
-    """It does not compress, so no picture of its size takes longer to send or to decode."""
+    """Returns a data URL of noise, which does not compress, so no image of its size is slower to send or decode."""
     height, file = math.isqrt(int(1e6 * megapixels / aspect)), io.BytesIO()
     size = int(aspect * height), height
     Image.frombytes("RGB", size, driver.rng.randbytes(3 * math.prod(size))).save(file, "PNG", compress_level=1)

@@ -13,7 +13,7 @@ from partywall.controls.shares.canary import PROBE_TOKENS, completion_ticket, pr
 from partywall.gateway.engine.fetching import fetch
 
 Measure = Callable[[Awaitable[object]], Awaitable[list[Timed]]]
-"""Awaits some work, and gives the steps that the engine took meanwhile."""
+"""A `Measure` awaits some work, and returns the steps that the engine took meanwhile."""
 # A kernel can change its plan at any one size. Beyond CUDA graphs' 512 tokens, sizes are only sampled.
 _EVERY_CHUNK_UP_TO, _MOST_DECODERS, _LONGEST_NEIGHBOUR = 512, 256, 24_000
 _ROUNDS, _SHORT_PROMPT, _DECODES_BESIDE = 6, 8, 16
@@ -22,12 +22,12 @@ _TOKEN_IDS = range(100, 1000)
 
 class Numerics(NamedTuple):
     digest: str | None
-    """Only if the engine has passed."""
+    """The digest is None unless the engine has passed."""
     finding: str
 
 
 class _Failed(Exception):
-    """Says why the engine has not passed."""
+    """The message says why the engine has not passed."""
 
 
 class NumericsCheck:
@@ -88,7 +88,7 @@ class NumericsCheck:
         async def together() -> None:
             nonlocal is_over
             async with asyncio.TaskGroup() as tasks:
-                # Two that are out of step, so that one is in the engine while the other is on its way.
+                # Two probe loops run out of phase, so that one probe is in the engine while the other is in transit.
                 for _ in range(2):
                     tasks.create_task(keep_probing())
                     await self._neighbour(_SHORT_PROMPT, _DECODES_BESIDE)

@@ -49,7 +49,7 @@ async def calibrate_plan(
 
 
 def as_policy(proposals: dict[str, Proposal | ShareProposal]) -> dict[str, Any]:
-    """The keys to merge into the policy. Of several backends with deadlines, the slowest decides."""
+    """Returns the keys to merge into the policy. Of several backends with deadlines, the slowest decides."""
     document: dict[str, Any] = {}
     if timed := [each for each in proposals.values() if isinstance(each, Proposal)]:
 

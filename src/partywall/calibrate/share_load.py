@@ -24,13 +24,13 @@ _TOKENS_PER_WORD = 1.25
 class MarkedReply(NamedTuple):
     size: int
     to_scheduler: float
-    """The allowance that it would have needed."""
+    """This is the allowance that the request would have needed, in seconds."""
     to_mark: float
-    """From its sending to its first mark."""
+    """This is the time from sending the request to its first mark, in seconds."""
     lateness: float
-    """The most by which a part of the reply followed its mark."""
+    """This is the longest that any part of the reply arrived after its mark's time, in seconds."""
     arrivals: list[tuple[int, float]]
-    """Each mark's time, and when it came."""
+    """Each pair is a mark's time in microseconds, and its arrival on the event loop's clock."""
 
 
 class Load:
@@ -43,7 +43,7 @@ class Load:
         return self._driver.text(tokens, _TOKENS_PER_WORD)
 
     def length(self, least: int, most: int) -> int:
-        """As many from each doubling."""
+        """Draw a length from a log-uniform distribution."""
         return round(math.exp(self._rng.uniform(math.log(min(least, most)), math.log(most))))
 
     async def send(
@@ -55,7 +55,7 @@ class Load:
         has_schema: bool = False,
         looks_up: bool = False,
     ) -> MarkedReply:
-        """Plain replies leave the API server nearly idle, so that it is the engine that is measured."""
+        """Send one request. A reply that is not streamed leaves the API server idle enough to measure the engine."""
         body: Json = {"messages": [{"role": "user", "content": text}], "max_tokens": tokens} | (
             {"response_format": self._schema()} if has_schema else {"ignore_eos": True}
         )

@@ -34,14 +34,14 @@ from partywall.policy.values import whole_ms
 
 T = TypeVar("T")
 USUAL_SECONDS = 100.0
-# Parts of the time: for each of the four loads that the cost is fitted to, and for the run under the table.
+# These fractions of the time go to each of the four loads that the cost is fitted to, and to the run under the table.
 _FOR_EACH_LOAD, _FOR_THE_TABLE = 0.13, 0.38
 _LONGEST_PROMPT, _USUAL_PROMPT, _SHORT_PROMPT, _LONG_REPLY = 24_000, 2000, 32, 128
 _SLOW_PROMPT_SECONDS = 2.0
 _MOST_CLIENTS, _STREAMS, _PREFIXES = 128, 24, 4
 _MARGIN = 1.25
 _LEAST_GRACE, _LEAST_RELAY, _GATEWAY_SECONDS = 0.03, 0.03, 0.02
-# No step stalls while it is measured how late they finish.
+# This grace is long enough that no step stalls while the steps' lateness is measured.
 _TRIAL_GRACE = 2.0
 _TYPICAL_RUN, _SLOW_RUN = 0.5, 0.9
 _BAD_MOMENT_SECONDS, _FEWEST_TO_SPARE = 1.0, 200
@@ -50,7 +50,7 @@ _BAD_MOMENT_SECONDS, _FEWEST_TO_SPARE = 1.0, 200
 @dataclass(frozen=True)
 class ShareProposal:
     keys: dict[str, Any]
-    """The backend's `ticks`."""
+    """These keys become the backend's `ticks`."""
     forecast: Forecast
     samples: int
     missed: int
@@ -125,7 +125,7 @@ class ShareCalibration:
         return await NumericsCheck(self._driver, self._steps_of, *sizes).run()
 
     async def _time_steps(self, sequences: int, seconds: float, api_server: ApiServerTimes) -> list[Timed]:
-        """Under loads that each bring out one term of the cost. The API server is timed between them."""
+        """Time steps under loads that each bring out one term of the cost. The API server is timed between loads."""
         load, rng, room = self._load, self._rng, max(_SHORT_PROMPT, self._context - TEMPLATE_TOKENS - _LONG_REPLY)
         many, usual = max(1, min(_MOST_CLIENTS, sequences // 2)), min(room // 2, _USUAL_PROMPT)
         longest = min(room * 3 // 4, _LONGEST_PROMPT)
@@ -158,7 +158,7 @@ class ShareCalibration:
         return timed
 
     async def _read_longer_prompts(self, longest: int) -> None:
-        """However little time there is. Fitted to short prompts alone, the cost of a long one can be far too high."""
+        """Send ever longer prompts even if time is short, since a fit to short ones can far overprice a long one."""
         for halvings in reversed(range(max(1, longest // _SHORT_PROMPT).bit_length())):
             began = now()
             await self._load.send(self._load.text(longest >> halvings), 2)
@@ -179,7 +179,7 @@ class ShareCalibration:
             text = load.text(load.length(8, max(8, min(room // 2, _USUAL_PROMPT))))
             return load.send(text, rng.randint(1, _LONG_REPLY), share, streamed=True)
 
-        # On a slow engine, as many as can each get a few replies in the time.
+        # A slow engine gets only as many streams as can each finish a few replies in the time.
         affordable = int(1000 * seconds / table.cost.token / _USUAL_PROMPT)
         streams = self._streams = max(1, min(_STREAMS, affordable, status.shares[POOL].sequences // 2))
         clients: list[Callable[[], Awaitable[MarkedReply]]] = [
@@ -197,7 +197,7 @@ class ShareCalibration:
             gc.enable()
 
     async def _set(self, table: Table | None) -> Status:
-        """Returns when it has started."""
+        """Propose the table, and return once it has started."""
         await self._control.ask(Order())
         self._load.epoch = self._epoch + sum(self._control.offset) / 2
         self._proposal = Proposal(table, microseconds(self._load.epoch + now() + 0.5))
@@ -224,7 +224,7 @@ class ShareCalibration:
 
 
 def _kv_overhead(status: Status, table: Table) -> int:
-    """From how much less than its fraction of the whole each share holds. A block or two of that is rounding."""
+    """Estimate the overhead from each share's shortfall against its fraction. Up to two blocks are only rounding."""
     short = {name: status.kv_tokens * table.memory(name) - status.shares[name].largest for name in table.shares}
     return max(
         (round(tokens / (1 - table.memory(name))) for name, tokens in short.items() if tokens > 2 * status.block),
@@ -233,7 +233,7 @@ def _kv_overhead(status: Status, table: Table) -> int:
 
 
 def _steady(replies: list[MarkedReply], needs: list[float]) -> list[float]:
-    """Without the second around the worst. To cover one bad moment of the host, every request would wait for good."""
+    """Drop the second around the worst need, since covering one bad moment would delay every request for good."""
     times = [reply.arrivals[0][1] for reply in replies]
     worst = max(zip(needs, times, strict=True), default=(0, 0))[1]
     rest = [need for need, time in zip(needs, times, strict=True) if abs(time - worst) > _BAD_MOMENT_SECONDS / 2]

@@ -89,7 +89,7 @@ async def _describe(address: Address, named: str | None, speculation: str | None
 class Starter(NamedTuple):
     engine: str
     keys: dict[str, str]
-    """By tenant. They are stored nowhere."""
+    """These are the new API keys, by tenant. They are stored nowhere."""
     advice: list[str]
 
 
@@ -101,7 +101,7 @@ def _engine_command(url: str, control: str) -> str:
 
 
 def _usual_control(urls: list[str]) -> str:
-    """For the last engine: the port after the last that any of them has on its host."""
+    """Returns the last engine's control address: one port above the highest that any engine has on its host."""
     addresses = [Address.parse(url) for url in urls]
     host = addresses[-1].host
     port = 1 + max(address.port for address in addresses if address.host == host)
@@ -168,7 +168,7 @@ async def write_starter(
     named: str | None = None,
     speculation: str | None = None,
 ) -> Starter:
-    """Of several engines, the last is kept for the sensitive tenants."""
+    """Write a first policy. Of several engines, the last is kept for the sensitive tenants."""
     tenants, sensitive = list(dict.fromkeys([*sensitive, *tenants])), list(dict.fromkeys(sensitive))
     if not all(re.fullmatch(NAME_PATTERN, name) for name in tenants):
         raise UserError("a tenant's name may hold only letters, digits and . _ @ -")

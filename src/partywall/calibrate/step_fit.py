@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from partywall.controls.shares.core.step_cost import StepCost, Work
 
 Timed = tuple[Work, float]
-"""A step's work, and its milliseconds."""
+"""A `Timed` is a step's work and its duration in milliseconds."""
 Array = NDArray[np.float64]
 _KNEES = (0, 8, 16, 32, 48, 64, 96, 128, 192, 256, 288, 320, 352, 384, 448, 512, 768)
 # Experts bend the cost over the first hundreds of tokens, and CUDA graphs end at 512.
@@ -26,7 +26,7 @@ _LEAST_TOKEN_MS = 1e-5
 
 
 def fit(steps: Sequence[Timed], may_bend: bool = True) -> StepCost:
-    """With no negative term. If short chunks all take about one time, that is the least for a pass with a chunk."""
+    """Fit a cost with no negative term. If short chunks all take about one time, that becomes its `chunk_floor`."""
     plain = _fit_terms(steps, may_bend)
     if not (short := [ms for work, ms in steps if work.chunks and work.tokens <= _SHORT_CHUNK]):
         return plain
@@ -37,7 +37,7 @@ def fit(steps: Sequence[Timed], may_bend: bool = True) -> StepCost:
 
 
 def _weights(steps: Sequence[Timed]) -> Array:
-    """Small steps are many and long ones few, and each kind must count."""
+    """Weight each kind of step, so that the many small steps do not outweigh the few long ones."""
     kinds = [(step.tokens.bit_length(), step.context.bit_length() // 2, not step.chunks) for step, _ in steps]
     counts = Counter(kinds)
     return np.array([counts[kind] ** -0.5 for kind in kinds])
@@ -49,7 +49,7 @@ def _error(cost: StepCost, steps: Sequence[Timed]) -> float:
 
 
 def _fit_terms(steps: Sequence[Timed], may_bend: bool) -> StepCost:
-    """The floor is tried at each of a few token counts, and a curve if none of them fits. No step has an image."""
+    """Try the floor at a few token counts, and then a curve if none of them fits. No step may have an image."""
     work = np.array([each._replace(chunks=bool(each.chunks)) for each, _ in steps], dtype=float)
     times, weights, tokens = np.array([ms for _, ms in steps]), _weights(steps), work[:, 0]
 
@@ -69,13 +69,13 @@ def _fit_terms(steps: Sequence[Timed], may_bend: bool) -> StepCost:
 
 
 def margin_for(cost: StepCost, steps: Sequence[Timed], part: float) -> float:
-    """The scale at which that part of the runs of consecutive steps take no longer than `cost` says."""
+    """Returns the factor by which `cost` must be scaled to cover that `part` of the runs of consecutive steps."""
     runs = np.array_split(np.array([(cost.of(work), ms) for work, ms in steps]), max(1, len(steps) // _WINDOW_STEPS))
     return _SPARE * float(np.quantile([run[:, 1].sum() / run[:, 0].sum() for run in runs], part))
 
 
 def _fit(terms: Array, weights: Array) -> tuple[float, list[float]]:
-    """The mean relative error and the factors. Large errors count ever less: a pause says nothing of its batch."""
+    """Returns the mean relative error and the factors. Outliers count less, since a pause is not due to its batch."""
     errors = np.zeros(len(terms))
     for _ in range(_ROUNDS):
         factors = _solve(terms, weights / np.sqrt(np.maximum(errors, _WORTH_BENDING)))
@@ -84,7 +84,7 @@ def _fit(terms: Array, weights: Array) -> tuple[float, list[float]]:
 
 
 def _solve(terms: Array, weights: Array) -> Array:
-    """The factors that bring each row nearest to 1. A term that comes out negative is left out."""
+    """Returns the factors that bring each row nearest to 1. A term that comes out negative is left out."""
     scales = np.maximum(np.abs(terms).max(axis=0), 1e-30)
     rows, factors, used = terms / scales * weights[:, None], np.zeros(len(scales)), np.ones(len(scales), dtype=bool)
     while True:

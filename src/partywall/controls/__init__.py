@@ -1,1 +1,1 @@
-"""A folder for each control. Its `core` is pure: the standard library only, no I/O, and the time as an argument."""
+"""Each control has a folder. Its `core` is pure: only the standard library, no I/O, and the time as an argument."""

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    # On demand: every vLLM process loads the plugin beside it, whether or not shares are in use.
+    # The import is lazy, since every vLLM process loads this package's plug-in, whether or not shares are in use.
     if name != "Scheduler":
         raise AttributeError(name)
     from partywall.vllm.scheduler import Scheduler

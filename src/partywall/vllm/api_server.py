@@ -25,7 +25,7 @@ class _Response:
         self._send = send
         self._chunks: list[bytes] = []
         self.marks: list[bytes] = []
-        """Of the outputs that the route has read, and that have not gone out."""
+        """These are the marks of the outputs that the route has read, and that have not gone out."""
         self.is_stream = False
 
     async def send(self, message: dict[str, Any]) -> None:
@@ -53,7 +53,7 @@ class _Collector(RequestOutputCollector):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.mark: str | None = None
-        """Of the output that is put next."""
+        """This mark belongs to the output that is put next."""
         self._withheld: Any = None
         self._backlog: deque[tuple[str, Any]] = deque()
 
@@ -116,7 +116,7 @@ def install() -> None:
         return process_outputs(self, outputs, *args, **kwargs)
 
     def build_with_marks(self: Any) -> Any:
-        # Innermost, so that no other middleware can read ahead of it.
+        # This middleware is innermost, so that no other can read ahead of it.
         self.user_middleware.append(Middleware(_SendMarks))
         return build_middleware_stack(self)
 

@@ -12,7 +12,7 @@ from vllm.utils.async_utils import make_async
 from partywall.vllm import internals
 from partywall.vllm.settings import CannotIsolate
 
-# More than a gateway's spacing lets arrive at once, so that no image queues behind another share's.
+# There are more threads than a gateway's spacing lets images arrive at once, so none queues behind another share's.
 _MEDIA_THREADS = 256
 
 
@@ -24,7 +24,7 @@ def install() -> None:
     def from_fitted_args(cls: type, arguments: Any) -> Any:
         fitted = from_cli_args(cls, arguments)
         internals.check("engine arguments", fitted)
-        # It is one cache for all tenants, and the reason why vLLM has one thread for their images.
+        # This cache is shared by all tenants, and is the reason why vLLM has one thread for their images.
         fitted.mm_processor_cache_gb = 0
         _require_a_slot_for_each_adapter(fitted, getattr(arguments, "lora_modules", None) or ())
         return fitted
@@ -39,7 +39,7 @@ def install() -> None:
 
 
 def _require_a_slot_for_each_adapter(arguments: Any, modules: Any) -> None:
-    """Otherwise one share's request would push out another's adapter, which is then read from disk inside a step."""
+    """With too few slots, one share's request would evict another's adapter, to be read from disk inside a step."""
     count = len(modules) + len(arguments.default_mm_loras or ())
     if arguments.enable_lora and count > arguments.max_loras:
         raise CannotIsolate(f"Partywall's shares need a slot for each LoRA adapter; pass --max-loras {count}")

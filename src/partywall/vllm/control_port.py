@@ -33,7 +33,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Gateways ask several times a second, and log what goes wrong."""
+        """Log nothing, since gateways poll several times a second and log what goes wrong themselves."""
 
 
 class ControlPort(ThreadingHTTPServer):

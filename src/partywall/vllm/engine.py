@@ -15,7 +15,7 @@ from partywall.vllm.share import StockShare
 
 
 class StockEngine:
-    """Implements the dispatcher's `Engine`."""
+    """Implements the dispatcher's `Schedulers`."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         """`arguments` are those that vLLM gives a scheduler."""
@@ -25,11 +25,11 @@ class StockEngine:
         internals.index_the_vocabulary_once()
         self._compilers = {POOL: Compiler(manager, self._config)}
         self._prepared: deque[dict[str, StockShare]] = deque()
-        """For each table that is yet to start, the shares that it adds."""
+        """Each table that is yet to start has an item here, with the shares that it adds."""
         self._promised, self._lock = {POOL}, threading.Lock()
         self.shares = {POOL: StockShare(internals.new_stock(arguments))}
         self.retired: list[StockShare] = []
-        """Shares that are gone, and may still have ended requests to tell the workers of."""
+        """These shares are gone, but may still have ended requests to report to the workers."""
         stock, drafts = self.shares[POOL].stock, self._config.speculative_config
         sequences = min(stock.max_num_running_reqs, stock.max_num_active_reqs)
         draft_slots = drafts.max_num_new_slots_for_drafting * sequences if drafts else 0
@@ -54,7 +54,7 @@ class StockEngine:
         return self.shares[share]
 
     def tokens_in(self, part: Capacity) -> int:
-        """The longest request that surely fits these blocks. It may be longer than the model's context."""
+        """Returns the longest request that surely fits these blocks. It may be longer than the model's context."""
 
         def blocks_for(tokens: int) -> int:
             return sum(group.blocks_for(tokens + self._headroom) for group in self._groups)
@@ -67,7 +67,7 @@ class StockEngine:
         return bisect_right(range(1, most + 1), part.blocks, key=blocks_for)
 
     def compiler(self, share: str) -> Compiler:
-        """Called from vLLM's input thread. A share that does not exist gets one that nobody else will use."""
+        """vLLM's input thread calls this. A share that does not exist gets a compiler that nobody else will use."""
         return self._compilers.get(share) or self._new_compiler()
 
     def prepare(self, table: Table | None) -> None:
@@ -96,7 +96,7 @@ class StockEngine:
             share.take_blocks(spare[:missing])
             del spare[:missing]
             speculates = name == POOL or bool(table and table.shares[name].speculates)
-            # With every block, vLLM has checked that the longest request fits, and knows better how.
+            # For a share with every block, vLLM has already checked that the longest request fits, and more exactly.
             tokens = self.tokens_in(part) if part != self.whole else self._config.model_config.max_model_len + 1
             share.set_limits(part.sequences, min(tokens, internals.longest_beside_drafts(self._config)), speculates)
 

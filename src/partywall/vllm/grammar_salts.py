@@ -47,7 +47,7 @@ def _for_salt(backend: Any, salt: str | None) -> Any:
 
 
 def _with_empty_caches(backend: Any) -> Any:
-    """It keeps the index of the vocabulary, which is slow to build and never changes."""
+    """Copy a backend with empty caches. The copy keeps the vocabulary's index, which is slow to build and fixed."""
     import xgrammar
 
     own, limit = copy.copy(backend), (envs.VLLM_XGRAMMAR_CACHE_MB << 20) // _PARTS_OF_THE_CACHE
@@ -56,6 +56,6 @@ def _with_empty_caches(backend: Any) -> Any:
         if isinstance(value, xgrammar.GrammarCompiler):
             vocabulary = value.compile_grammar('root ::= "a"').tokenizer_info
             setattr(own, name, xgrammar.GrammarCompiler(vocabulary, cache_limit_bytes=limit))
-        elif isinstance(value, LRUCache):  # Of Outlines. The guidance backend keeps no grammars.
+        elif isinstance(value, LRUCache):  # This is Outlines' cache. The guidance backend keeps no grammars.
             setattr(own, name, LRUCache(value.maxsize))
     return own

@@ -25,12 +25,12 @@ _own = threading.local()
 
 
 class GrammarTime:
-    """The CPU time that all of one tenant's grammars have together, beyond each one's own for each token."""
+    """Meters the CPU time that one tenant's grammars share, beyond what each grammar gets for each token."""
 
     def __init__(self) -> None:
         self._seconds, self._at = constants.GRAMMAR_BURST_SECONDS, time.monotonic()
         self.abandoned: set[Future[Any]] = set()
-        """Its calls that were given up on, and still run."""
+        """These are the tenant's calls that were given up on, and still run."""
 
     def left(self) -> float:
         earlier, self._at = self._at, time.monotonic()
@@ -43,7 +43,7 @@ class GrammarTime:
 
 
 class Compiler:
-    """Its threads end, and its cache is freed, once nothing refers to it."""
+    """A compiler's threads end, and its cache is freed, once nothing refers to it."""
 
     def __init__(self, manager: Any, config: Any) -> None:
         self.manager, self._start_compiling = manager, manager.grammar_init
@@ -66,7 +66,7 @@ class Compiler:
 
 
 class _Runner:
-    """A thread whose CPU time can be read while it works. A busy host then ends nobody's request."""
+    """A runner is a thread whose CPU time can be read while it works, so that a busy host ends nobody's request."""
 
     def __init__(self) -> None:
         self.thread = ThreadPoolExecutor(1, "partywall-masks")
@@ -79,7 +79,7 @@ class _Runner:
 
 
 class BoundedGrammar(StructuredOutputGrammar):  # type: ignore[misc]
-    """Once it is too slow it allows every token. The scheduler then ends its request, and drops that token."""
+    """A grammar that is too slow allows every token. The scheduler then ends its request, and drops that token."""
 
     def __init__(self, grammar: Any, common: GrammarTime) -> None:
         self._grammar, self._common, self._own = grammar, common, constants.GRAMMAR_SECONDS_SAVED
@@ -87,7 +87,7 @@ class BoundedGrammar(StructuredOutputGrammar):  # type: ignore[misc]
         self.is_too_slow = False
 
     def fill_bitmask(self, bitmask: Any, batch_index: int) -> None:
-        # Into a row of its own: a call that was given up on must not write into another request's later.
+        # The mask goes into a private row, since an abandoned call must not write into another request's row later.
         self._row = bitmask[:1].clone() if self._row is None else self._row
         self._run(lambda: self._grammar.fill_bitmask(self._row, 0), None)
         bitmask.numpy()[batch_index] = -1 if self.is_too_slow else self._row.numpy()[0]

@@ -42,13 +42,13 @@ def _names(text: str, since: tuple[int, int] = (0, 0), before: tuple[int, int] =
 CACHE_COUNTS = _names("requests queries hits preempted_requests preempted_queries preempted_hits")
 SCHEDULER_COUNTS = [*_names("kv_cache_eviction_events"), *_names("num_preempted_reqs", since=(0, 36))]
 HAS_PACKED_LOGPROBS = RELEASE >= (0, 36)
-"""Before that, each output holds its own."""
+"""Before 0.36, each output holds its own logprobs."""
 KEEPS_DRAFTS_BY_REQUEST = RELEASE >= (0, 36)
-"""Before that, a worker can give the scheduler only the drafts of its latest pass."""
+"""Before 0.36, a worker can give the scheduler only the drafts of its latest pass."""
 SAMPLER_CAN_BE_INVARIANT = RELEASE >= (0, 36)
-"""Before that, top-p changes its whole algorithm with the size of the batch."""
+"""Before 0.36, top-p changes its whole algorithm with the size of the batch."""
 COMPILES_WITH_A_GIVEN_BACKEND = RELEASE >= (0, 36)
-"""Before that, an engine has one grammar backend, which its manager holds."""
+"""Before 0.36, an engine has one grammar backend, which its manager holds."""
 _CLIP = "_clip_prefill_chunk_end" if RELEASE >= (0, 36) else "_reserve_prefill_lookahead"
 NAMES = {
     "configuration": [
@@ -127,14 +127,14 @@ def check(kind: str, instance: Any) -> None:
 
 
 def check_methods(scheduler: type) -> None:
-    """Ours does not inherit from vLLM's interface, whose defaults would know nothing of shares."""
+    """Partywall's scheduler does not inherit from vLLM's interface, whose defaults would know nothing of shares."""
     needed = [name for name, value in vars(SchedulerInterface).items() if callable(value) and not name.startswith("_")]
     if missing := [name for name in needed if not hasattr(scheduler, name)]:
         raise CannotIsolate(f"vLLM {vllm.__version__} needs {', '.join(missing)} of a scheduler; upgrade Partywall")
 
 
 def request_with_a_grammar(config: Any) -> Any:
-    """One of no tenant's, to check names on and to build a compiler with."""
+    """Returns a dummy request, which serves to check vLLM's names and to build a compiler."""
     grammar, backend = StructuredOutputsParams(json_object=True), config.structured_outputs_config.backend
     request = Request("partywall", [0], SamplingParams(structured_outputs=grammar), None)
     check("request", request)
@@ -143,7 +143,7 @@ def request_with_a_grammar(config: Any) -> Any:
 
 
 def tokenizer_of(manager: Any, config: Any) -> Any:
-    """None only where the engine has none, and so refuses stop strings."""
+    """Returns None only if the engine has no tokenizer, in which case it refuses stop strings."""
     check("grammar manager", manager)
     if config.model_config.skip_tokenizer_init:
         return None
@@ -174,14 +174,14 @@ def _remember(owner: type, name: str) -> None:
     def remembering(*objects: Any, **keywords: Any) -> Any:
         key = (*map(id, objects), repr(keywords))
         if key not in known:
-            known[key] = method(*objects, **keywords), objects  # Kept, so that no other object gets their ids.
+            known[key] = method(*objects, **keywords), objects  # Holding the objects stops reuse of their ids.
         return known[key][0]
 
     setattr(owner, name, staticmethod(remembering))
 
 
 def compile_grammar(manager: Any, request: Any, start_compiling: Callable[[Any], None]) -> Any:
-    """On this thread, and without touching the request. `start_compiling` is the manager's own `grammar_init`."""
+    """Compile on this thread, and leave the request unchanged. `start_compiling` is the manager's `grammar_init`."""
     manager._use_async_grammar_compilation = False
     double = copy.copy(request)
     double.structured_output_request = copy.copy(request.structured_output_request)
@@ -190,7 +190,7 @@ def compile_grammar(manager: Any, request: Any, start_compiling: Callable[[Any],
 
 
 def stop_finder(tokenizer: Any, request: Any) -> Any:
-    """vLLM would decode the whole prompt to prime it. Only the first token's text depends on the prompt's end."""
+    """Returns a detokenizer primed with only the prompt's end, which is all that the first token's text needs."""
     tail = SimpleNamespace(
         request_id=request.request_id,
         sampling_params=request.sampling_params,
@@ -213,7 +213,7 @@ class _AnyChunk:
     """
 
     _must_stop = False
-    """Whether the latest chunk had the tokens to finish its prompt, and was cut where a state must be saved."""
+    """This is true if the latest chunk could have finished its prompt, but was cut where a state must be saved."""
 
     def _mamba_block_aligned_split(self: Any, request: Any, tokens: int, local: int = 0, external: int = 0) -> int:
         """`local` and `external` are the tokens of a hit that the request has just had."""
@@ -248,7 +248,7 @@ class _Asynchronous(_AnyChunk, AsyncScheduler):  # type: ignore[misc]
 
 
 def new_stock(arguments: dict[str, Any], all_blocks: list[Any] | None = None) -> Any:
-    """A stock scheduler. Given the `blocks_of` another, it makes no blocks of its own, and has none that are free."""
+    """Make a stock scheduler. Given the `blocks_of` another, it makes no blocks of its own, and has none free."""
     plain, for_state = Scheduler, _Synchronous
     if arguments["vllm_config"].scheduler_config.async_scheduling:
         plain, for_state = AsyncScheduler, _Asynchronous
@@ -260,7 +260,7 @@ def new_stock(arguments: dict[str, Any], all_blocks: list[Any] | None = None) ->
     check("scheduler", stock)
     if all_blocks:
         pool = stock.kv_cache_manager.block_pool
-        # In place, since the prefix cache finds a block by its id in this list. Block 0 is the pool's own null block.
+        # The list changes in place, since the prefix cache finds blocks in it by id. Block 0 is the pool's null block.
         pool.blocks[1:] = all_blocks[1:]
         pool.num_gpu_blocks = len(all_blocks)
     return stock
@@ -271,7 +271,7 @@ def blocks_of(stock: Any) -> list[Any]:
 
 
 def adopt_blocks(pool: Any, blocks: list[Any]) -> None:
-    """They come from some pool's `get_new_blocks`, which has taken them out of that pool's prefix cache."""
+    """The blocks must come from some pool's `get_new_blocks`, which has taken them out of that pool's prefix cache."""
     owner = pool.null_block.pool
     for block in blocks:
         block.pool = owner
@@ -279,13 +279,13 @@ def adopt_blocks(pool: Any, blocks: list[Any]) -> None:
 
 
 class Group(NamedTuple):
-    """Layers that keep their part of a request in the same blocks."""
+    """A group is the layers that keep their part of a request in the same blocks."""
 
     block_size: int
     most_growing: int
-    """The most blocks that hold a request's tokens. A sliding window lets go of the earlier ones."""
+    """At most this many blocks hold a request's tokens. A sliding window frees the earlier ones."""
     fixed: int
-    """The blocks that a request of any length may need beside those."""
+    """A request of any length may need this many more blocks."""
 
     def blocks_for(self, tokens: int) -> int:
         return min(-(-tokens // self.block_size), self.most_growing) + self.fixed
@@ -302,7 +302,7 @@ def groups_of(stock: Any) -> list[Group]:
         elif isinstance(manager, FullAttentionManager):
             groups.append(Group(manager.block_size, sys.maxsize, copies))
         else:
-            # State. vLLM's own count leaves out the state that a step in flight still reads.
+            # These are state-space layers. vLLM's own count leaves out the state that a step in flight still reads.
             groups.append(Group(manager.block_size, 0, _most_blocks(group, config) + 1 + copies))
     return groups
 
@@ -314,7 +314,7 @@ def _most_blocks(group: Any, config: Any) -> int:
 
 
 def kinds_of_state(kv_cache: Any) -> set[str]:
-    """The attention backends of the model's state-space layers."""
+    """Returns the attention backends of the model's state-space layers."""
     specs = []
     for group in kv_cache.kv_cache_groups:
         check("cache group", group)
@@ -338,7 +338,7 @@ def least_chunk(stock: Any) -> int:
 
 
 def shortest_cached_prompt(stock: Any) -> int:
-    """A block, and what vLLM computes again after a hit: a token, or more for a drafter."""
+    """The shortest cached prompt is a block, plus what vLLM recomputes after a hit: a token, or more for a drafter."""
     if not stock.vllm_config.cache_config.enable_prefix_caching:
         return 1  # No prompt is cached, and a block of state is then as long as the model's context.
     if RELEASE >= (0, 36):
@@ -352,7 +352,7 @@ def waiting_in(stock: Any) -> Iterable[Any]:
 
 
 def preempt(stock: Any, request: Any) -> None:
-    """As vLLM's own `reset_prefix_cache` does it."""
+    """Preempt a request as vLLM's own `reset_prefix_cache` does."""
     stock.running.remove(request)
     stock._preempt_request(request, time.monotonic(), drop_stale_output=True)
     if "prev_step_scheduled_req_ids" in NAMES["scheduler"]:
@@ -360,7 +360,7 @@ def preempt(stock: Any, request: Any) -> None:
 
 
 def withdraw(stock: Any, request: Any) -> None:
-    """It stays in `stock.requests`, so that the output of a step that is under way is dropped and accounted for."""
+    """The request stays in `stock.requests`, so that the output of a step in flight is dropped and accounted for."""
     if request.status == RequestStatus.RUNNING:
         preempt(stock, request)
     for queue in (stock.kv_holding_waiting, stock.waiting):
@@ -368,7 +368,7 @@ def withdraw(stock: Any, request: Any) -> None:
 
 
 def uses_the_second_runner(config: Any) -> bool:
-    """Later releases have no other."""
+    """Later releases of vLLM have only the second model runner."""
     return importlib.util.find_spec(FIRST_RUNNER) is None or bool(config.use_v2_model_runner)
 
 
@@ -379,7 +379,7 @@ def uses_the_rust_front_end() -> bool:
 
 
 def promises_invariance(config: Any, kv_cache: Any) -> bool:
-    """Whether vLLM is in batch-invariant mode, with only such kernels as are known to honour that mode."""
+    """Returns whether vLLM is in batch-invariant mode, with only kernels that are known to honour that mode."""
     check("environment", envs)
     attention = config.attention_config
     backend = attention.backend and attention.backend.name
@@ -395,7 +395,7 @@ def promises_invariance(config: Any, kv_cache: Any) -> bool:
 
 
 def scales_each_row_alone(config: Any) -> bool:
-    """Whether the quantisation is known never to scale one request's activations by another's largest value."""
+    """Returns whether the quantisation surely never scales one request's activations by another's largest value."""
     if not (method := config.quant_config):
         return True
     if (

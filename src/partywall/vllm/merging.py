@@ -44,7 +44,7 @@ def _each(names: str, join: Join) -> dict[str, Join]:
     return dict.fromkeys(names.split(), join)
 
 
-# Each is given the values that are set. Where there are none, the first part's stands.
+# Each join gets the parts' values that are set. If none is set, the first part's value is kept.
 _JOINS: dict[type, dict[str, Join]] = {
     CachedRequestData: {
         **_each("req_ids new_token_ids new_block_ids num_computed_tokens num_output_tokens", _lists),
@@ -64,7 +64,7 @@ _JOINS: dict[type, dict[str, Join]] = {
         # Shares have no block in common, and the drafter runs for those that may use it.
         "num_common_prefix_blocks": lambda values: [0] * len(values[0]),
         "skip_drafts": lambda values: False,
-        # Only logged.
+        # These fields are only logged.
         **_each("iteration_details scheduled_encoder_input_stats", lambda values: values[0]),
         **_each("scheduled_encoder_inputs encoder_input_updates", _dicts),
         "free_encoder_mm_hashes": _lists,
@@ -82,9 +82,9 @@ _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in 
 _READERS = {kind: attrgetter(*names) for kind, names in _FIELDS.items()}
 _OUTPUT_FIELDS = {
     *("outputs", "finished_requests", "packed_logprobs"),
-    # Added up by the scheduler.
+    # The scheduler adds these up.
     "scheduler_stats",
-    # Set by the engine, after the scheduler.
+    # The engine sets these after the scheduler has run.
     *("engine_index", "timestamp", "utility_output", "wave_complete", "start_wave", "weight_version"),
 }
 
@@ -94,7 +94,7 @@ def unknown_fields(kinds: Iterable[type] = _JOINS) -> list[str]:
 
 
 def refuse_unknown_outputs() -> None:
-    """The shares' outputs always go to the API server as one."""
+    """Refuse a vLLM with unknown output fields, since the shares' outputs are joined even when their passes are not."""
     internals.check("outputs", EngineCoreOutputs())
     if names := sorted(set(EngineCoreOutputs.__struct_fields__) - _OUTPUT_FIELDS):
         raise CannotIsolate(
@@ -114,7 +114,6 @@ def join(parts: list[Any]) -> Any:
 
 
 def join_outputs(parts: list[Any]) -> Any:
-    """What the shares made for one API server."""
     whole = EngineCoreOutputs(outputs=_lists([part.outputs for part in parts]))
     whole.finished_requests = _sets([part.finished_requests or () for part in parts]) or None
     if internals.HAS_PACKED_LOGPROBS and any(part.packed_logprobs for part in parts):

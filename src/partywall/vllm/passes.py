@@ -12,7 +12,7 @@ from partywall.vllm.merging import join, unknown_fields
 from partywall.vllm.share import StockShare
 
 Part = tuple[StockShare, Any]
-"""A share, and what its stock scheduler made of a step."""
+"""A part is a share, and its stock scheduler's output for one step."""
 _ENDED = ("finished_req_ids", "preempted_req_ids")
 _FOR_THE_WORKER = {"total_num_scheduled_tokens", "free_encoder_mm_hashes", "encoder_input_updates"}
 _FOR_THE_WORKER.update(unknown_fields([SchedulerOutput]))

@@ -28,7 +28,7 @@ def _install(has_shares: bool) -> None:
     seeds.install(seeds_every_request=has_shares)
     first_runner.install(has_shares)
     Gauge(PLUGIN_METRIC, "Partywall's plug-in is loaded.", multiprocess_mode="max").set(1)
-    # That cache is on disk, and every backend finds it.
+    # Outlines' cache on disk is found by every backend, so salts could not divide it.
     if os.environ.get("VLLM_V1_USE_OUTLINES_CACHE") != "1":
         from partywall.vllm import grammar_salts
 

@@ -68,7 +68,7 @@ def _shared(config: Any, kv_cache: Any) -> Iterator[str]:
 
 
 def _shared_in_the_first_runner(config: Any, kv_cache: Any) -> Iterator[str]:
-    """It carries what it knows of a request's last token only into the very next pass."""
+    """The first runner carries what it knows of a request's last token only into the very next pass."""
     drafts = config.speculative_config
     if config.scheduler_config.async_scheduling:
         yield "asynchronous scheduling in vLLM's first model runner (pass --no-async-scheduling)"

@@ -36,7 +36,7 @@ from partywall.vllm.statistics import add_up
 
 
 class Clock:
-    """The time of day, as the gateway keeps it: it never steps."""
+    """This clock gives the time of day as the gateway keeps it, and never jumps."""
 
     def __init__(self) -> None:
         self._epoch = time.time() - time.monotonic()
@@ -56,7 +56,7 @@ class _Step:
     passes: list[Pass]
     step: Step[Any]
     stopped: list[Entry[Any]]
-    """Those that reached a stop string in the step before."""
+    """These requests reached a stop string in the step before."""
     began: int
 
 
@@ -76,7 +76,7 @@ class Scheduler:
         self._dispatcher = Dispatcher[Any](self._engine, secrets.token_hex(8), config.max_concurrent_batches > 1)
         self._controller = Controller(self._dispatcher, self._engine.tokens_in)
         self._passes: dict[int, tuple[_Step, Pass]] = {}
-        """Those whose output is not in yet, by the id of their batch."""
+        """This holds the passes whose output has not come yet, by the id of their batch."""
         self._waiting_passes: deque[Pass] = deque()
         self._drafts: list[Any] = []
         self._stopped: list[Entry[Any]] = []
@@ -256,7 +256,7 @@ class Scheduler:
         """Ranks that step together are refused, so there is nothing to tell the others."""
 
     def update_dp_state(self, scheduler_states: list[list[float]], all_idle: bool) -> None:
-        """Nor is there anything to learn from them."""
+        """Ranks that step together are refused, so there is nothing to learn from the others."""
 
     def shutdown(self) -> None:
         self._port.close()
@@ -275,7 +275,7 @@ class Scheduler:
         self._engine.compiler(stamp.share if stamp else POOL).compile(request, stamp.sender if stamp else "")
 
     def _take(self, output: Any) -> tuple[Entry[Any], bool]:
-        """The request of an output, and whether this is its last."""
+        """Returns the request of an output, and whether this output is its last."""
         entry = self._dispatcher.entries[output.request_id]
         if self._stop_finders and self._reaches_stop_string(entry, output):
             self._engine.shares[entry.share].remove(entry.request)
@@ -285,13 +285,13 @@ class Scheduler:
         return entry, entry.request.is_finished()
 
     def _reaches_stop_string(self, entry: Entry[Any], output: Any) -> bool:
-        """The API server finds the same one, but its abort would come after a delay that depends on load."""
+        """The API server finds the same stop string, but its abort would come after a delay that depends on load."""
         finder = None if output.finished else self._stop_finders.get(entry)
         return bool(finder and finder.update(output.new_token_ids, False))
 
 
 def _put_mark(output: Any, entry: Entry[Any], mark: Mark | None, now: int) -> None:
-    """In the one field of an output that can carry anything of ours to the API server."""
+    """Put the mark in `trace_headers`, the only field of an output that can carry it to the API server."""
     if not (entry.stamp or entry.has_mark) and FIELD in (entry.request.sampling_params.extra_args or ()):
         # Its stamp was not accepted, and its gateway must be told.
         mark, entry.has_mark = Mark(now, scheduler=""), True

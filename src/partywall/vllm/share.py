@@ -25,7 +25,7 @@ class StockShare:
         self._drafts_for_grammars = internals.KEEPS_DRAFTS_BY_REQUEST or not is_asynchronous
         self._encoder_budget = stock.max_num_encoder_input_tokens
         self.output: Any = None
-        """Its part of the step that is being scheduled."""
+        """This is the share's part of the step that is being scheduled."""
 
     @property
     def speculates(self) -> bool:
@@ -40,7 +40,7 @@ class StockShare:
         while len(stock.running) > sequences or any(each.num_computed_tokens >= tokens for each in stock.running):
             self._preempt_newest()
         stock.max_model_len = min(self._context, tokens)
-        # One more where the model's context is the limit: vLLM itself decides on a prompt of just that length.
+        # The model's context counts as one more, since vLLM itself decides on a prompt of just that length.
         self.largest = min(self._context + 1, tokens)
         stock.num_spec_tokens = self._drafts if speculates else 0
         self._least = max(self._least_chunk, 1 + stock.num_spec_tokens)
@@ -53,7 +53,7 @@ class StockShare:
         self.blocks += len(blocks)
 
     def give_blocks(self, count: int) -> list[Any]:
-        """At once: waiting for requests to end would show their length to whoever gets the blocks."""
+        """Give up blocks at once, since waiting for requests to end would show their length to the next owner."""
         while self._pool.get_num_free_blocks() < count:
             self._preempt_newest()
         self.blocks -= count
@@ -76,7 +76,7 @@ class StockShare:
 
     def remove(self, request: Any) -> None:
         if request.request_id not in self.stock.requests:
-            self.stock.add_request(request)  # So that vLLM does its own bookkeeping for a request that has ended.
+            self.stock.add_request(request)  # vLLM then does its own bookkeeping for the ended request.
         self.stock.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
 
     def withdraw(self, request: Any) -> None:
@@ -94,7 +94,7 @@ class StockShare:
         return Wants(self._wanted(), least, 1 + self.stock.num_spec_tokens, has_image)
 
     def _images_ahead(self) -> Iterator[tuple[Any, int]]:
-        """Those that its requests have yet to read to their end, each with its size in the encoder's budget."""
+        """Yield the images that the share's requests have yet to finish, with their sizes in the encoder's budget."""
         for request in chain(self.stock.running, internals.waiting_in(self.stock)) if self._encoder_budget else ():
             for number, image in enumerate(request.mm_features):
                 if image.mm_position.offset + image.mm_position.length > request.num_computed_tokens:

@@ -1,4 +1,4 @@
-"""The shares' figures as one engine's, so that vLLM's own metrics stay right."""
+"""Add up the shares' statistics as one engine's, so that vLLM's own metrics stay right."""
 
 from typing import Any
 

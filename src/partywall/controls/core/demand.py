@@ -8,7 +8,7 @@ SHORTEST_SEGMENT = 4
 
 
 class Times(Protocol):
-    """A policy's deadlines, in seconds."""
+    """A policy's deadlines are given in seconds."""
 
     @property
     def first_token(self) -> float: ...
@@ -23,7 +23,7 @@ class Times(Protocol):
 class Costs(NamedTuple):
     timing: Times
     size: int
-    """The request, in bytes."""
+    """This is the request's size in bytes."""
 
     def first_token(self, resumed_tokens: int = 0) -> float:
         size = self.size + RESUMED_BYTES_PER_TOKEN * resumed_tokens
@@ -34,7 +34,7 @@ class Costs(NamedTuple):
 
 
 class Demand(NamedTuple):
-    """What a request asks of the engine, at worst."""
+    """A demand is the most that a request can ask of the engine."""
 
     costs: Costs
     tokens: int

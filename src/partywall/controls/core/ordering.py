@@ -26,7 +26,7 @@ class Place:
         self._before, line.newest = line.newest, self
         self._after: Place | None = None
         self.on_change: Callable[[], object] | None = None
-        """Called when this reply may have been let through. It must not start or leave before returning."""
+        """This is called when the reply may have been unblocked. It must not call `start` or `leave` directly."""
         self.on_start: Callable[[], object] | None = None
         if self._before:
             self._before._after = self
@@ -51,7 +51,7 @@ class Place:
                 notify()
 
     def leave(self) -> None:
-        """Safe to call twice."""
+        """Leave the line. It is safe to call this twice."""
         self.start()
         before, after = self._before, self._after
         self._before = self._after = self.on_change = self.on_start = None

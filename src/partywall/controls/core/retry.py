@@ -5,7 +5,7 @@ A delay that is rounded up to such a schedule has few outcomes, which is what le
 
 
 def attempt_for(delay: float, first: float, growth: float = 2) -> int:
-    """The first attempt that covers `delay`. Attempt n comes after `first` x `growth`^n."""
+    """Returns the first attempt that covers `delay`. Attempt n comes after `first` x `growth`^n."""
     attempt = 0
     while first * growth**attempt < delay:
         attempt += 1
@@ -13,5 +13,4 @@ def attempt_for(delay: float, first: float, growth: float = 2) -> int:
 
 
 def retry_delay(failures: int, first: float, longest: float) -> float:
-    """The wait after so many failures in a row."""
     return min(longest, first * 2.0 ** min(failures - 1, 32))

@@ -1,4 +1,4 @@
-"""A reply on its way in, cut into units that are released one a token.
+"""Buffer an incoming reply, and cut it into units that are each released like one token.
 
 Invariant: the units depend on what the reply says, never on how the engine chunked it. Either each
 engine event is one token, or the text is cut anew by bytes.
@@ -25,7 +25,7 @@ class ReplyBuffer:
         self.failure: Failure | None = None
         self.tokens = 0
         self.body = b""
-        """The whole reply, where it is not streamed."""
+        """This holds the whole reply if it is not streamed."""
         self._ready: deque[Piece] = deque()
         """Each unit is one piece of text, after any events that lead up to it."""
         self._taken = 0
@@ -49,7 +49,7 @@ class ReplyBuffer:
         self.complete, self.tokens, self.body = True, self.units if tokens is None else tokens, body
 
     def take(self, up_to: int) -> bytes:
-        """The events for the units not yet taken, up to that count from the start."""
+        """Returns the events of the units not yet taken, until `up_to` units have been taken in all."""
         pieces = []
         while self._ready and self._taken < up_to:
             pieces.append(piece := self._ready.popleft())
@@ -57,7 +57,7 @@ class ReplyBuffer:
         return b"".join(self._encode(pieces))
 
     def take_ending(self) -> tuple[bytes, bytes]:
-        """The events after the last text, and apart from them the one at which a client stops reading."""
+        """Returns the events after the last text, and separately the event at which a client stops reading."""
         frames = [b"", *self._encode(self._lead), *filter(None, [self.dialect.terminator])]
         return b"".join(frames[:-1]), frames[-1]
 

@@ -42,6 +42,6 @@ class Padded(Schedule):
         return self._unpaced(to, first, 0)
 
     def _unpaced(self, to: Recipient, first: float, patience: int) -> Release:
-        """Each frame carries whatever has been added by then."""
+        """Returns a release in which each frame carries whatever has been added by then."""
         buffer = ReplyBuffer(to.ticket.dialect, to.ticket.heading, None)
         return PaddedRelease(to, self._timing, first, buffer, Unpaced(buffer, to.ticket.streamed, patience))

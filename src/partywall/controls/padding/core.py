@@ -1,4 +1,4 @@
-"""What a watcher of an encrypted reply can count.
+"""Pad the sizes and counts that an observer of an encrypted reply can see.
 
 Invariants: every frame of a stream has one size, and their number is a multiple of `round_frames`. A plain
 reply's size is a multiple of as many frames, and follows its number of tokens unless they are very long.
@@ -18,7 +18,7 @@ class Frame(NamedTuple):
 
 
 def filler(size: int) -> bytes:
-    """Exactly `size` bytes that a reader of server-sent events skips, for use between events."""
+    """Returns exactly `size` bytes that a reader of server-sent events skips, for use between events."""
     return b":" + b"." * (size - 2) + b"\n" if size > 1 else b"\n" * size
 
 

@@ -37,7 +37,7 @@ class Framer:
             self._padder.add(ending)
 
     def compose(self, frame: int, may_start: bool, may_end: bool) -> Write | None:
-        """This frame's write, if it has one. The caller makes it before composing the next."""
+        """Returns this frame's write, if it has one. The caller must make the write before composing the next."""
         padder = self._padder
         if not self._streamed or (self.error and not padder.frames):
             return self._whole_reply() if self.final and may_end and padder.may_send_whole(frame) else None

@@ -16,7 +16,7 @@ _UNSALTED = "would use an engine cache that no salt covers; see caching.unsalted
 
 class Partition(Control):
     _tiers_passed_in: int | None = None
-    """The engine's generation. This check flushes the first tier, so one route's pass stands for all."""
+    """This is the engine's generation at the pass. The check flushes the first tier, so one route stands for all."""
 
     def admit(self, admission: Admission) -> None:
         engine, tenant = self.engine, admission.tenant
@@ -24,7 +24,7 @@ class Partition(Control):
             problem = "could displace or show the secret prefix that keeps this backend's tenants apart"
             admission.refuse(("moves_prefix",), problem)
         if admission.features and engine.plan.refuses_unsalted(tenant, admission.flagged):
-            # One replica's page says nothing of the others'.
+            # One replica's `/metrics` does not show whether the other replicas have the plug-in.
             is_salted = engine.facts.has_plugin and (engine.config.plugin or engine.check_size.replicas == 1)
             admission.refuse(() if is_salted else COMPILED, _UNSALTED)
             admission.refuse(() if admission.dialect.name in engine.adapter.salts_media else ("media",), _UNSALTED)
@@ -44,7 +44,7 @@ class Partition(Control):
         except Refusal as error:
             if not sender.was_answered:
                 raise
-            # The model is served here, so another's pass must not open the route for it.
+            # The model is served here, so another model's pass must not open the route for it.
             warn("canary_failed", backend=engine.name, route=route, cause=str(error))
             return Finding.UNCLEAR
         if opening and finding is Finding.PASSED:

@@ -14,7 +14,7 @@ _ENDINGS, _ENDING_FACTOR, _CONFIRMATIONS = 8, 3, 2
 
 
 async def follows_prompts(sender: Sender, words: int, is_counted: bool) -> bool:
-    """A repeat of a canary of so many `words` is known to hit. `is_counted`: the engine's counts showed that."""
+    """A repeated canary of `words` words must be known to hit. `is_counted` says that the engine's counts showed it."""
     has_replicas = sender.engine.check_size.replicas > 1 or (is_counted and await _shows_replicas(sender, words))
     return has_replicas and await _keeps_repeats(sender, words, is_counted)
 
@@ -30,7 +30,7 @@ async def _keeps_repeats(sender: Sender, words: int, is_counted: bool) -> bool:
 
 
 async def _shows_replicas(sender: Sender, words: int) -> bool:
-    """One engine finds a partition's prefix whatever follows it. A router needs much of the prompt to match."""
+    """Look for a router, which needs much of a prompt to match. A single engine finds a prefix whatever follows it."""
     more = min(_ENDING_FACTOR * words, sender.longest_words - words)
     for _ in range(_CONFIRMATIONS):
         if more < words or not await _loses_a_prefix(sender, new_canary(words), more):

@@ -10,7 +10,7 @@ from partywall.gateway.refusal import Refusal
 
 UNDECLARED_REPLICAS = 8
 _USUAL_WORDS = 300
-# Where the pass is "nothing was quicker", no hit shows that the canary was long enough to matter.
+# Where no reuse is expected, no hit can confirm that the canary was long enough, so it starts longer.
 _WORDS_WITHOUT_REUSE = 2400
 _MOST_WORDS_FOR_A_HIT = 4800
 _GROWTH = 4
@@ -32,7 +32,7 @@ class SaltCheck:
         self._bets = 0
         self._is_counted = False
         self.words = 0
-        """The longest prompt that passed."""
+        """This is the length of the longest prompt that passed."""
 
     async def run(self) -> Finding:
         # Other processes' canaries would disturb the timings, and each doubt takes many more canaries to settle.
@@ -43,7 +43,7 @@ class SaltCheck:
             return await self._check()
 
     async def try_second_tier(self, first_tier_tokens: int) -> Finding:
-        """After `run`. A second tier may take a prompt in only when the first one evicts it."""
+        """Call this after `run`. It floods the first tier, since a second may store a prompt only on its eviction."""
         flood = int(_FLOOD_FACTOR * first_tier_tokens * self._declared)
         async with self._sender.alone():
             result = await self._try(new_canary(min(self.words, _WORDS_FOR_A_TIER)), flood)
@@ -68,7 +68,7 @@ class SaltCheck:
         self.words = words
         if finding is not Finding.PASSED or not sender.expects_reuse:
             return finding
-        # Before the long canaries, which would leave a router favouring one replica for a while.
+        # This runs before the long canaries, which would leave a router favouring one replica for a while.
         is_followed = self._may_follow_prompts and await follows_prompts(sender, words, self._is_counted)
         for role in sender.other_roles if self._opening else ():
             if (result := await self._try(new_canary(words, role=role))) and result[0] is not Finding.PASSED:
@@ -102,11 +102,11 @@ class SaltCheck:
         return finding
 
     async def _plant(self, canary: Canary, salt: str) -> tuple[bool, bool]:
-        """Send it until it surely hits. Returns whether it was seen to, and whether by the engine's counts."""
+        """Send the canary until it surely hits. Returns whether it hit, and whether the engine's counts showed that."""
         readings = [await self._sender.send(canary, salt)]
         hits: list[bool] = []
         while hits[-_HITS_IN_A_ROW:] != [True] * _HITS_IN_A_ROW:
-            # Of one more request than there are replicas, two share one.
+            # With one more request than there are replicas, some replica must get two.
             if len(hits) >= self._most_replicas * (_SENDS_PER_REPLICA if any(hits) else 1):
                 break
             readings.append(await self._sender.send(canary, salt))
@@ -118,7 +118,7 @@ class SaltCheck:
         return any(hits), counted
 
     async def _counts_show_a_leak(self, canary: Canary) -> bool:
-        """Each request is from a new partition, and is both a probe and a plant for the next."""
+        """Each request comes from a new partition. It probes the cache, and plants the canary for the next request."""
         partitions = max(self._most_replicas, partitions_needed(self._replicas) if self._opening else 0)
         if await self._any_hit(canary, partitions):
             return True
@@ -155,7 +155,7 @@ class SaltCheck:
         return Finding.PASSED
 
     async def _try(self, canary: Canary, flood: int = 0) -> tuple[Finding, float] | None:
-        """The finding, and how long a miss took. None if the engine takes nothing so large.
+        """Returns the finding and the seconds that a miss took, or None if the engine refuses so large a canary.
 
         `flood` is the number of other tokens to send between planting the canary and looking for it.
         """

@@ -12,7 +12,7 @@ from partywall.gateway.engine.health import Finding
 from partywall.gateway.refusal import Refusal
 from partywall.gateway.store.reservation import HeldLease
 
-# It reuses single tokens, so a short canary is as good as a long one, and disturbs less.
+# llama.cpp reuses single tokens, so a short canary is as good as a long one, and disturbs less.
 _WORDS = 48
 # Behind a balancer a repeat finds its prompt half the time at best, until every replica has it.
 _REPEATS_FOR_ONE_ENGINE = math.ceil(-math.log2(RISK))
@@ -58,7 +58,7 @@ class SlotCheck:
 
     def _may_reserve(self, steps: list[_Send]) -> bool:
         engine, own = self._engine, steps[0].slot
-        # Under windows, it would keep tenants out of their own turns.
+        # Under windows, a reservation would keep tenants out of their own turns.
         if engine.plan.turns or not self._opening:
             return False
         # The slot is idle while a canary waits for another. Nobody may thereby wait on a slot that they cannot use.

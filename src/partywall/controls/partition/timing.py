@@ -13,7 +13,7 @@ _MOST_ROUNDS = 100
 
 
 class TimingCheck:
-    """`canary` has been planted under `salt`."""
+    """The caller must already have planted `canary` under `salt`."""
 
     def __init__(self, sender: Sender, canary: Canary, salt: str) -> None:
         self._sender, self._canary, self._salt = sender, canary, salt
@@ -58,7 +58,7 @@ class TimingCheck:
             if reading.counted and request[1] != self._salt:
                 self._leaks.evidence = float("inf")
             seconds[request] = reading.seconds
-            # An engine with one slot has just lost the plant.
+            # An engine with one slot has just evicted the planted canary.
             if replant or request is other:
                 await self._sender.send(self._canary, self._salt)
         return seconds[one] < QUICKER * seconds[other]

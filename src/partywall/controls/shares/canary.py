@@ -21,7 +21,7 @@ from partywall.wire.routes import DIALECTS
 from partywall.wire.shape import Json, encode, object_or_empty
 
 _WORDS = 160
-# Far longer than an engine would take by itself to start on a request.
+# A canary's stamp makes it wait far longer than an engine would take by itself to start on a request.
 _WAIT_SECONDS = 0.3
 _TOKENS = 8
 _CLOCK_ERROR = 10_000
@@ -35,18 +35,18 @@ _PROMPT = "Canary: " + " ".join(f"{number} times {number} is {number * number}."
 
 
 def completion_ticket(engine: Engine, rank: int, prompt: str | list[int], tokens: int, **fields: object) -> Ticket:
-    """For a greedy reply of exactly so many tokens, to a prompt that the engine must read in full."""
+    """Returns a ticket for a greedy reply of exactly `tokens` tokens, to a prompt that cannot be cached already."""
     body: Json = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True} | fields
     return own_ticket(engine, COMPLETIONS, body, single_use_salt(), rank=rank if engine.ranks > 1 else None)
 
 
 def probe_ticket(engine: Engine, rank: int) -> Ticket:
-    """The numerics probe: a fixed request, whose text and logprobs an invariant engine always gives to the last bit."""
+    """The numerics probe is a fixed request, whose text and logprobs an invariant engine repeats to the last bit."""
     return completion_ticket(engine, rank, _PROMPT, PROBE_TOKENS, logprobs=1)
 
 
 def probe_digest(answer: Answer) -> str | None:
-    """None if the reply lacks its logprobs. Its text alone would hide most differences."""
+    """Returns None if the reply lacks its logprobs, since its text alone would hide most differences."""
     choice = next(iter(objects(object_or_empty(answer.body).get("choices"))), {})
     values = (choice.get("logprobs") or {}).get("token_logprobs") or ()
     if len(values) != PROBE_TOKENS or None in values:
@@ -87,7 +87,7 @@ class _RankCheck:
     def __init__(self, engine: Engine, link: ShareLink, rank: int) -> None:
         self._engine, self._link, self._rank = engine, link, rank
         self._scheduler, self._table = link.schedulers[rank], link.plan.table
-        # One salt for all, so that only the shares' own blocks keep the prompt apart.
+        # All canaries have one salt, so that only the shares' own blocks keep the prompt apart.
         self._salt = single_use_salt()
 
     async def run(self, shares: list[str]) -> None:

@@ -12,12 +12,12 @@ from partywall.gateway.environment import secret_from
 from partywall.net.clock import now
 from partywall.net.response import NetworkError, Transport
 
-# Longer than the pauses that a stall makes up for.
+# This timeout is longer than the engine's pauses that a stall makes up for.
 _PATIENCE_SECONDS = 10.0
 
 
 class ControlError(Exception):
-    """Says why, in words for the operator."""
+    """The message tells the operator why the control connection failed."""
 
 
 def share_seal() -> Seal:
@@ -28,9 +28,9 @@ class ControlConnection:
     def __init__(self, transport: Transport, seal: Seal, epoch: float) -> None:
         self._transport, self._seal, self._epoch = transport, seal, epoch
         self.offset = 0.0, 0.0
-        """The least and the most seconds by which the scheduler's clock can be ahead of this one."""
+        """The scheduler's clock is ahead of this one by a number of seconds between these two bounds."""
         self.hang_ups: list[tuple[str, int]] = []
-        """Kept until the scheduler has acknowledged them."""
+        """Hang-ups stay here until the scheduler has acknowledged them."""
         self._shares: set[str] | None = None
 
     async def offer(self, proposal: Proposal, tenants: frozenset[str], varies: bool = False) -> Status:
@@ -42,13 +42,12 @@ class ControlConnection:
         return await self.ask(Order(proposal=dataclasses.replace(proposal, to_pool=to_pool), varies=varies))
 
     async def send_hang_ups(self) -> None:
-        """Nothing is learned from the answer, since its time is a tenant's."""
+        """Send the pending hang-ups. The answer is ignored, since a tenant decided when it was asked for."""
         if sent := tuple(self.hang_ups):
             await self._exchange(Order(hang_ups=sent))
             del self.hang_ups[: len(sent)]
 
     async def ask(self, order: Order) -> Status:
-        """The scheduler's status, once it has taken `order`."""
         sent, status = self._epoch + now(), await self._exchange(order)
         self.offset = status.time / 1e6 - self._epoch - now(), status.time / 1e6 - sent
         self._shares = set(status.shares)

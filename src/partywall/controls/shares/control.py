@@ -43,7 +43,7 @@ class Shares(Control):
         self.playouts: dict[int, Playout] = {}
         self._spacers: defaultdict[str, Spacer] = defaultdict(Spacer)
         self.own_spacers: defaultdict[str, Spacer] = defaultdict(Spacer)
-        """By tenant, for its large requests."""
+        """Each tenant has a spacer of its own for its large requests and those with images."""
         self._lateness: defaultdict[tuple[str, str], Lateness] = defaultdict(Lateness)
 
     @staticmethod
@@ -70,7 +70,7 @@ class Shares(Control):
             admission.rank = rank_of(salt_of(admission.secret, ("tenant", tenant.name)), engine.ranks)
         admission.is_public = tenant.share == POOL
         context = engine.context_tokens.get(admission.request["model"])
-        # The API server would hold up every other request while it found that out.
+        # The API server would hold up every other request while it found this prompt too long.
         if context and admission.dialect.runs_model and size > constants.MOST_BYTES_PER_TOKEN * context:
             raise too_long(f"the model ({context} tokens)", did_no_work=True)
         has_grammar = not admission.features.keys().isdisjoint(COMPILED)
@@ -152,7 +152,7 @@ class Shares(Control):
 
 
 def _count_images(admission: Admission, ticks: Ticks) -> float:
-    """In images of the largest size. A file of more bytes than such an image's pixels need counts as several."""
+    """Count a request's images as largest images. A file with more bytes than one of those needs counts as more."""
     most = ticks.image_megapixels
     if not most:
         admission.refuse(
@@ -170,7 +170,7 @@ class InShare(Schedule):
     has_deadlines = True
 
     def __init__(self, shares: Shares, place: Placement, size: int, for_images: float, inner: Schedule) -> None:
-        """`size` is that of its text, and `for_images` is its further allowance."""
+        """`size` is the bytes of the request's text, and `for_images` is the further allowance for its images."""
         self._shares, self._place, self._size, self._for_images, self._inner = shares, place, size, for_images, inner
         self.worst_bits = share_slip_bits(place.most_tokens, bool(place.sender))
 

@@ -29,10 +29,10 @@ class Levels:
         terms = hashlib.sha256(repr(plan.level_terms).encode()).hexdigest()[:16]
         name, (delays, outages) = f"level:{plan.engine_id}:{rank}:{terms}", plan.backoffs
         self.stalls = Level(delays)
-        """A copy of the scheduler's own, to give it if it starts again."""
+        """This copies the scheduler's own level, so that a scheduler that restarts can be given it."""
         self.pauses, self.outages = Level(delays), Level(outages)
         self.steady_from = self.down_since = self.down_until = 0
-        """The end of the delay after the latest outage or correction; and the latest outage's delay."""
+        """`steady_from` ends the delay of the latest outage or correction. The other two span the latest outage's."""
         self.by_source = {"stall": self.stalls, "pause": self.pauses, "outage": self.outages}
         self._by_name = {f"{name}:{source}": level for source, level in self.by_source.items()}
         self._saving: asyncio.Task[None] | None = None
@@ -59,12 +59,12 @@ class Levels:
         self.note(kind, self.outages, **fields)
 
     def round_the_outage_up(self) -> None:
-        """To the next of the few times at which it may end. A reload with new terms has forgotten when it began."""
+        """Extend the outage to the next of its few possible ends. A reload with new terms forgets when it began."""
         while self.down_since and self.down_until < self.now:
             self.down_until += min(LONGEST_OUTAGE_STEP, round(OUTAGE_GROWTH * (self.down_until - self.down_since)))
 
     def note(self, kind: str, level: Level, **fields: object) -> None:
-        """After the event has raised `level`."""
+        """Count, log and store an event that has already raised `level`."""
         self._events[kind] += 1
         figures = {"source_level": round(level.at(self.now), 1), "backoff": round(level.factor(self.now), 1)}
         warn(f"engine_{kind}", **self._labels, **figures, **fields)

@@ -28,10 +28,10 @@ from partywall.net.clock import next_multiple, now, sleep_until
 from partywall.policy.plan import BackendPlan
 
 Check = Callable[[list[str]], Awaitable[None]]
-"""Runs the canaries of these shares. Raises `Misbehaved` or `NoProof`."""
+"""A `Check` runs the canaries of these shares. It raises `Misbehaved` or `NoProof` if they do not pass."""
 ShareState = Literal["absent", "unchecked", "in_force", "suspended"]
 LinkEvent = Literal["agree", "disagree", "pass", "doubt"]
-"""To `agree` is that every rank answers, and has the share as this gateway does. A new scheduler is a `doubt`."""
+"""`agree` means that every rank answers, and has the share as this gateway does. A new scheduler is a `doubt`."""
 TRANSITIONS: dict[ShareState, dict[LinkEvent, ShareState]] = {
     "absent": {"agree": "unchecked", "disagree": "absent", "pass": "suspended", "doubt": "absent"},
     "unchecked": {"agree": "unchecked", "disagree": "absent", "pass": "in_force", "doubt": "unchecked"},
@@ -53,7 +53,7 @@ class ShareLink:
     def __init__(self, engine: Engine, services: Services, on_poll: Callable[[], None]) -> None:
         self._engine, self._services, self._on_poll, self._offset = engine, services, on_poll, Offset(now())
         self.seal, self.own_epoch, self.epoch = share_seal(), services.epoch, services.epoch
-        """With the loop's time, `epoch` gives the scheduler's time of day."""
+        """`epoch` plus the event loop's time is the scheduler's time of day."""
         self.events: Counter[str] = Counter()
         self._levels: dict[object, Levels] = {}
         self.name, self.is_closed = secrets.token_hex(4), False
@@ -67,14 +67,14 @@ class ShareLink:
         self._is_apart = False
         self._failure: str | None = None
         self._mismatched: set[str] = set()
-        """The digests that a probe has failed to give."""
+        """A probe has failed to give these digests."""
         self.statuses: list[Status] = []
-        """By rank. Empty while any is lost."""
+        """This holds each rank's status, and is empty while any rank is unreachable."""
         self.schedulers: list[str] = []
-        """By rank, as last heard."""
+        """This holds the name of each rank's scheduler, as last heard."""
         self.problem: str | None = None
         self.settled = asyncio.Event()
-        """The latest table has been offered, and its canaries run if it was taken."""
+        """This is set once the latest table has been offered, and its canaries have run if it was taken."""
         self.plan = engine.plan
         self.propose(engine.plan)
 
@@ -109,7 +109,7 @@ class ShareLink:
 
     @property
     def is_checked(self) -> bool:
-        """Whether every reply is known to come with marks from these schedulers."""
+        """Returns whether every reply is known to come with marks from these schedulers."""
         return self._states[POOL] in ("in_force", "suspended")
 
     def doubt(self, cause: str) -> None:
@@ -119,11 +119,11 @@ class ShareLink:
         self._report()
 
     def take_passes_apart(self, digest: str) -> None:
-        """For as long as the policy has this digest, even if the engine starts again."""
+        """Keep passes apart for as long as the policy has this digest, even if the engine restarts."""
         self._mismatched.add(digest)
 
     def hang_up(self, rank: int, stamp_id: str, time: int) -> bool:
-        """Returns whether it can be passed on."""
+        """Queue a hang-up for the scheduler. Returns False if that rank is unreachable."""
         if is_linked := rank < len(self.statuses):
             self._connections[rank].hang_ups.append((stamp_id, time))
             self._has_hang_ups.set()
@@ -243,7 +243,7 @@ class ShareLink:
             self.settled.set()
 
     def _put_off_check(self, failure: str) -> None:
-        # A new table does not shorten it: checking until one passes would put a scheduler in force by luck.
+        # A new table does not shorten the wait: checking until one passes would put a scheduler in force by luck.
         self._failure, self._failures = failure, self._failures + 1
         self._check_due = now() + retry_delay(self._failures, _RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
 

@@ -65,7 +65,7 @@ def _of_share(link: ShareLink, name: str) -> dict[str, object]:
 
 
 def _degradations(link: ShareLink, playouts: dict[int, Playout]) -> Iterator[str]:
-    """Each state in which its tenants wait longer than they would as calibrated, or are refused."""
+    """Describe each state in which the backend's tenants wait longer than calibrated, or are refused."""
     for status in link.statuses:
         if status.pace > 1:
             yield f"the engine is slower than calibrated, so steps are {status.pace:.2f} times as long"

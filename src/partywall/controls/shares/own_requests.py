@@ -59,7 +59,7 @@ async def fetch_on_schedule(
 
 
 async def fetch_canary(link: ShareLink, ticket: Ticket) -> Answer:
-    """With its hits and its seconds as the scheduler counted them."""
+    """Fetch a canary, with its cached tokens and its time to first token as the scheduler counted them."""
     answer, got = await fetch_on_schedule(link, ticket)
     if not (got.marks and answer.usage):
         return answer

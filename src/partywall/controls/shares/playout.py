@@ -33,7 +33,7 @@ from partywall.wire.shape import Json
 
 Part = Json | bytes | Answer | Refusal
 Probe = Callable[[], Awaitable[str | None]]
-"""Gives the name of the scheduler that answers, which is empty if there is none. None: the engine does not answer."""
+"""A probe returns the scheduler's name, "" if the engine has no such scheduler, or None if it does not answer."""
 _QUARANTINE_SECONDS = 60.0
 
 
@@ -45,10 +45,10 @@ class HeldReply(Protocol):
     def hand_over(self, parts: list[Part]) -> None: ...
 
     def miss(self) -> None:
-        """The others have gone on without it."""
+        """Tell the reply that a step has left without its part."""
 
     def fail_alone(self) -> None:
-        """Its call failed, and the engine did not."""
+        """Tell the reply that its call failed, and that the engine did not."""
 
     def cut(self, refusal: Refusal) -> None: ...
 
@@ -60,7 +60,7 @@ class Playout:
         self.is_down = False
         self.misses = 0
         self._replies: dict[HeldReply, float] = {}
-        """Each with the delay of its writes."""
+        """This maps each reply to the delay of its writes, in seconds."""
         self._failed: dict[HeldReply, None] = {}
         self._by_slot: dict[int, HeldReply] = {}
         self._free_slots: list[int] = []
@@ -82,7 +82,7 @@ class Playout:
         self._watch_while_needed()
 
     def take_slot(self) -> tuple[int, int]:
-        """Gives a free bit for the marks' `due`, and a serial number that orders the pool's writes."""
+        """Returns a free bit for the marks' `due`, and a serial number that orders the pool's writes."""
         return heapq.heappop(self._free_slots) if self._free_slots else next(self._new_slots), next(self._serials)
 
     def join(self, reply: HeldReply) -> None:
@@ -124,7 +124,7 @@ class Playout:
         self._failed[failed] = None
 
     def count(self, scheduler: str, stalls: int, misses: int) -> None:
-        """A scheduler's stalls from before this gateway knew it are in the level that was stored."""
+        """Record a scheduler's new stalls. Those from before this gateway knew it are already in the stored level."""
         if scheduler != self._scheduler:
             if self._scheduler and self._by_slot:
                 self._go_down("its scheduler has started again")

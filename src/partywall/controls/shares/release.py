@@ -40,9 +40,9 @@ TRANSITIONS: dict[ReleaseState, dict[ReleaseEvent, ReleaseState]] = {
     "held": {"mark": "held", "miss": "slipped", "failure": "failed", "end": "over"},
     "unheld": {"end": "over"},
     "slipped": {"no_scheduler": "slipped", "miss": "slipped", "failure": "failed", "end": "over"},
-    # Its call has failed, and the playout is finding out whether the engine has.
+    # The reply's call has failed, and the playout is finding out whether the engine has.
     "failed": {"miss": "failed", "end": "over"},
-    # Its end has a time, or a place in the buffer.
+    # The reply's end has a time, or a place in the buffer.
     "over": {"no_scheduler": "over", "miss": "over", "end": "over"},
 }
 _UNMARKED = "a tenant's reply came without this scheduler's marks; `url` may lead to more than one engine"
@@ -51,7 +51,7 @@ _STEPS_FOR_A_TOKEN = 100
 
 @dataclass(frozen=True)
 class Placement:
-    """Fixed when a request is admitted."""
+    """A placement is fixed when its request is admitted."""
 
     link: ShareLink
     playout: Playout
@@ -59,7 +59,7 @@ class Placement:
     ticks: Ticks
     most_tokens: int
     sender: str
-    """Empty unless it may have a grammar."""
+    """The sender is empty unless the request may have a grammar."""
     spacer: Spacer
     lateness: Lateness
     verdict_seconds: float
@@ -83,7 +83,7 @@ class HeldRelease(Stamped, Release):
         self._place, self._playout, self._timer, self._rank = place, playout, to.timer, ticket.rank or 0
         self._state: ReleaseState = "sent"
         self._parts: list[Part] = []
-        """Since the last mark, or since it slipped."""
+        """These parts have come since the last mark, or since the reply slipped."""
         self._last_mark: Mark | None = None
         self._failure: Refusal | None = None
         self._hang_up_time: int | None = None
@@ -91,12 +91,12 @@ class HeldRelease(Stamped, Release):
         self._positions = share_positions(place.most_tokens)
         self._in_buffer: list[Part] = []
         self._is_leaving = False
-        """All that is left of it has a time of its own, whatever the buffer holds."""
+        """This is true once the rest of the reply has a release time of its own, whatever the buffer holds."""
         self._is_closed = False
-        """Its end has been handed over."""
+        """This is true once the reply's end has been handed over."""
         step = link.shortest_step
         self._kept = not_before + 2 * step + sum(place.ticks.holds)
-        """The last deadline that it kept, or the earliest that it can have."""
+        """This is the last deadline that the reply kept, or at first the earliest that it can have."""
         self._inner = inner.start_behind_a_hold(replace(to, on_end=self._end), self._kept + place.verdict_seconds)
         self.takes_frames = self._inner.takes_frames
         self.more_silence = 0.0 if ticket.streamed else _STEPS_FOR_A_TOKEN * step * place.most_tokens
@@ -210,7 +210,7 @@ class HeldRelease(Stamped, Release):
             self._go_without_scheduler()
 
     def _go_without_scheduler(self) -> None:
-        """The pool is then served as it was before there were shares."""
+        """Serve a pool's reply that lacks its marks as if there were no shares, or raise if that is not allowed."""
         link = self._place.link
         if was_checked := link.is_checked:
             link.doubt(_UNMARKED)
@@ -230,7 +230,7 @@ class HeldRelease(Stamped, Release):
             self.miss()
 
     def _conclude(self) -> None:
-        """The call is over, and `_parts` ends with its result."""
+        """Schedule the reply's end. The call is over, and `_parts` ends with its result."""
         mark, hung_up = self._last_mark, self._hang_up_time
         if mark and mark.cutoff and hung_up and not mark.ending:
             self._slip_if(hung_up <= mark.cutoff, "its hang-up was late")

@@ -52,7 +52,7 @@ class Seal:
             return None
 
     def answer(self, controller: Controller, sealed: bytes, clock: Callable[[], int]) -> tuple[int, bytes]:
-        """An HTTP status and body. Calls must not overlap."""
+        """Returns the HTTP status and body that answer a sealed order. Calls must not overlap."""
         try:
             return 200, self.close(controller.answer(self.open(Order, sealed), clock))
         except ValueError as error:
@@ -71,7 +71,7 @@ def write_mark(mark: Mark) -> str:
 
 @lru_cache(maxsize=256)
 def read_marks(text: bytes) -> tuple[Mark, ...]:
-    """From a list without its brackets. Raises `ValueError` for what no scheduler writes."""
+    """Parse a JSON list of marks without its brackets. Raises `ValueError` for what no scheduler writes."""
     written = msgspec.json.decode(b"[%b]" % text, type=list[dict[str, object]])
     if any(fields.keys() - Mark.__annotations__.keys() for fields in written):
         raise ValueError("a mark has an unknown field")

@@ -1,4 +1,4 @@
-"""A request with a stamp, the marks that come back with its reply, and what they can end it with."""
+"""Stamp a request, read the marks in its reply, and turn a mark that ends it into a refusal."""
 
 from abc import ABC, abstractmethod
 
@@ -21,7 +21,7 @@ class Stamped(Sink, ABC):
 
     @abstractmethod
     def mark(self, mark: Mark) -> None:
-        """What has come since the last mark was made in this step. Raises a `Refusal` if the reply ends here."""
+        """`mark` names the step that made what has come since the last mark. Raises a `Refusal` if the reply ends."""
 
     def read_headers(self, status: int, headers: dict[str, str]) -> None:
         if marks := headers.get(MARKS_HEADER):
@@ -52,7 +52,6 @@ def too_long(whose: str, did_no_work: bool) -> Refusal:
 
 
 def share_ended(mark: Mark) -> Refusal:
-    """For a request that the scheduler took out."""
     if mark.ending == "too_large":
         return too_long(f"this tenant's share ({mark.limit} tokens)", did_no_work=mark.admitted is None)
     if mark.ending == "slow_grammar":

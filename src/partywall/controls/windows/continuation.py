@@ -30,7 +30,7 @@ _STATELESS = set(
 
 
 def is_plain_text(request: Json) -> bool:
-    """Whether the text so far is all the state that a generation has."""
+    """Returns whether the text so far is all the state that a generation has."""
     messages = request.get("messages")
     if messages and messages[-1].get("role") == "assistant":
         return False
@@ -39,7 +39,7 @@ def is_plain_text(request: Json) -> bool:
 
 
 async def continues_chat(sender: Sender) -> bool:
-    """Going on adds only the text's own tokens to the prompt. A new reply would add the template's as well."""
+    """Returns whether the engine continues an assistant's text. A new reply would add the template's tokens too."""
     request = sender.request(_QUESTION.text)
     both = request, CHAT.continued(request, _BEGINNING) | sender.engine.adapter.resumes["chat"]
     try:
@@ -67,7 +67,7 @@ async def fetch_in_segments(
                 raise
             if refusal.code != "engine_rejected":
                 raise dataclasses.replace(refusal, did_no_work=False) from None
-            break  # It will not go on from here, as when its context is full.
+            break  # The engine will not continue from here, as when its context is full.
         continuation.end_segment(answer.usage)
     return Answer(b"", continuation.close())
 
@@ -109,7 +109,7 @@ class Continuation:
             self._only_text = False  # Reasoning cannot be put back into a prompt.
         else:
             if cut_short and self.done + self._asked < self._ticket.demand.tokens:
-                text = text.rstrip("\ufffd")  # Half a character, which the next segment writes whole.
+                text = text.rstrip("\ufffd")  # The next segment writes this partial character whole.
             while text and self._resent:
                 text, self._resent = (text[1:], self._resent[1:]) if text[0] == self._resent[0] else (text, "")
             self._text.append(text)

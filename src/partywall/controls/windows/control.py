@@ -33,7 +33,7 @@ class Windows(Control):
         calendar = Calendar(engine.plan.turns, engine.plan.guard, services.epoch)
         self.gate = WindowGate(engine.name, calendar, services.leases, *self._budget())
         self._continuing: set[str] = set()
-        """The models that can go on from a chat reply's text."""
+        """These models can continue a chat reply from its text."""
 
     @staticmethod
     def applies_to(plan: BackendPlan) -> bool:

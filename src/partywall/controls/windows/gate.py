@@ -14,9 +14,9 @@ from partywall.gateway.store.interface import StoreError
 from partywall.gateway.store.leases import Leases
 from partywall.net.clock import now, sleep_until
 
-# Shares of the guard. A segment may start this much after its nominal time...
+# These are fractions of the guard. A segment may start this much after its nominal time.
 _GRACE = 0.25
-# ...an overrun is declared this long before the turn ends, and replicas read that this long before.
+# An overrun is declared `_DECIDE` before the turn ends, and replicas read that decision `_READ` before it ends.
 _DECIDE = 0.6
 _READ = 0.2
 
@@ -33,7 +33,7 @@ class WindowGate:
 
     async def wait(self, demand: Demand, done: int) -> Turn:
         """Wait until a segment of this request could start, and return that segment's turn."""
-        # One event, not a timer each: equal timers wake in an order that depends on everyone else's.
+        # All wait on one event, since equal timers would wake in an order that depends on everyone else's.
         while not (segment := self.segment_now(demand, done)):
             await self._changed.wait()
             if self.exhausted or self._store_failed:

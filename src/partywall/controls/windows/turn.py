@@ -25,7 +25,7 @@ async def call_in_turn(gate: WindowGate, ticket: Ticket, sink: Sink, add: Add | 
 
 
 def _shares_a_cache_with_other_turns(ticket: Ticket) -> bool:
-    """If so, what a tenant still had of its last turn's prompts would show how much the other turns had evicted."""
+    """In a shared cache, a tenant's hits from its last turn would show how much the other turns had evicted."""
     engine, plan = ticket.engine, ticket.plan
     if not ticket.tenant or plan.rules.caching.reuse_across_turns:
         return False

@@ -19,13 +19,11 @@ _SHORTEST_BACKOFF_SECONDS = 2.0
 
 
 class Reply(Protocol):
-    """How far the engine has come."""
-
     units: int
-    """Pieces of text that are in, each released like one token."""
+    """This counts the pieces of text that have arrived. Each is released like one token."""
     complete: bool
     tokens: int
-    """The engine's own count, once the reply is complete."""
+    """This is the engine's own count, once the reply is complete."""
     failure: Failure | None
 
 
@@ -37,7 +35,7 @@ class Slip(NamedTuple):
 
 class Step(NamedTuple):
     units: int | None
-    """How many units, from the first, may have left. None: the reply cannot start yet."""
+    """This many units, counted from the reply's start, may have left. None means that the reply cannot start yet."""
     final: bool = False
     failure: Failure | None = None
 
@@ -53,7 +51,7 @@ class Pacer:
         self.slip: Slip | None = None
 
     def step(self, frame: int) -> Step:
-        """Call with 0, 1, 2 and so on, until a step is final."""
+        """Decide what leaves at `frame`. Call it with 0, 1, 2 and so on, until a step is final."""
         if self._missed_at is None:
             step = self._on_schedule(frame) if self._strict else self._when_ready(frame)
             if step:
@@ -104,12 +102,12 @@ class Pacer:
 
 
 def horizon(timetable: Timetable, quantum: float) -> int:
-    """The last frame at which a reply can miss: by then the engine must have finished."""
+    """Returns the last frame at which a reply can miss. By then the engine must have finished."""
     return math.ceil((timetable.last - timetable.first) / quantum - 1e-6)
 
 
 class Unpaced:
-    """In place of a pacer, for a reply that has no deadlines, or whose parts were already held to them."""
+    """Stands in for a pacer where a reply has no deadlines, or where its parts were already held to them."""
 
     slip = None
 

@@ -6,15 +6,15 @@ from partywall.controls.core.demand import Times
 from partywall.controls.core.prices import ENDINGS, SLIP_WEIGHT
 
 ATTEMPTS = (0, 1 / 64, 1 / 16, 1 / 4, 1, 4)
-"""When a late reply is looked at again, in multiples of its whole schedule. The last attempt is an abort."""
+"""A late reply is checked again after these multiples of its whole schedule. The last attempt is an abort."""
 
 
 def slip_positions(timing: Times, tokens: int) -> int:
-    """At most how many frames a paced reply has at which it can miss."""
+    """Returns an upper bound on the number of frames at which a paced reply can miss."""
     return math.ceil(tokens * timing.per_token / timing.quantum) + 1
 
 
 def slip_bits(timing: Times, tokens: int) -> float:
-    """Every slip costs the same: one of so many positions, at one attempt, with one ending, or the abort."""
+    """Every slip costs the same. Its outcome is a position, with either an attempt and an ending or the abort."""
     positions = slip_positions(timing, tokens)
     return math.log2(positions * (len(ATTEMPTS) * len(ENDINGS) + 1) / SLIP_WEIGHT)

@@ -1,7 +1,7 @@
 """When each token of a reply is due.
 
-Invariant: a function of the request's own start and size, and of the policy. It allows for a cache miss
-on a fully loaded engine, and for the turns that the request must sit out.
+Invariant: a timetable is a function of the request's own start and size, and of the policy. It allows for a cache
+miss on a fully loaded engine, and for the turns that the request must sit out.
 """
 
 import math
@@ -14,7 +14,7 @@ class Timetable:
     def __init__(self, demand: Demand, start: float, calendar: Calendar | None = None) -> None:
         self.start, self.tokens = start, demand.tokens
         self._per_token = demand.costs.timing.per_token
-        # Each is (when its first token is due, tokens before it).
+        # Each segment is the time at which its first token is due, and the number of tokens before it.
         self._segments = [] if calendar else [(start + demand.costs.first_token(), 0)]
         done = 0
         while calendar and (done < demand.tokens or not self._segments):
@@ -28,7 +28,7 @@ class Timetable:
 
     @property
     def last(self) -> float:
-        """When the end is due for the longest reply. The end counts as one more token."""
+        """Returns when the end of the longest reply is due. The end counts as one more token."""
         first, before = self._segments[-1]
         return first + (self.tokens - before) * self._per_token
 

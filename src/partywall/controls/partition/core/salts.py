@@ -13,7 +13,7 @@ from functools import lru_cache
 
 Scope = tuple[str, ...]
 QUARANTINE_SECONDS = 5.0
-"""A request that was given up on may still be on its way into its slot, and must not land after the next owner's."""
+"""A slot rests this long, since an abandoned request may still be in transit and must not land after the next one."""
 
 
 @lru_cache(maxsize=1 << 16)
@@ -27,7 +27,7 @@ def single_use_salt() -> str:
 
 
 def rank_of(salt: str | None, ranks: int) -> int | None:
-    """The data-parallel rank that holds a partition's cache. None: there is no choice, or no cache to keep."""
+    """Returns the data-parallel rank that holds a partition's cache, or None with one rank or no salt."""
     return int(salt[-8:], 16) % ranks if salt and ranks > 1 else None
 
 

@@ -19,17 +19,17 @@ from partywall.controls.shares.core import constants
 
 class Backoff(NamedTuple):
     free: float = 14.0
-    """The level up to which the delay is the calibrated one."""
+    """Up to this level, the delay is the calibrated one."""
     interval: int = 2_000_000_000
-    """The time in which the level falls by one."""
+    """The level falls by one in this time."""
 
     def most_events(self, period: int, delay: int) -> float:
-        """In any span of that length, for a source with that calibrated delay."""
+        """Returns the most events that a source with this calibrated `delay` can have in any span of `period`."""
         return self.free + period / self.interval + math.log2(period / delay) + constants.SPARE_EVENTS
 
 
 def bits_for(events: float, choices: float) -> float:
-    """All that so many events or fewer can show, if each is one of so many choices of a time and an outcome."""
+    """Returns the most bits that up to `events` events can show, if each is one of `choices` times and outcomes."""
     return events * math.log2(math.e * choices / events)
 
 
@@ -40,7 +40,7 @@ def least_bits(choices: float, period: int, delay: int) -> float:
 
 
 def backoff_within(bits: float, choices: float, period: int, delay: int) -> Backoff:
-    """The gentlest one whose events show no more than `bits` in a period. `bits` must be `least_bits` or more."""
+    """Returns the gentlest back-off that shows at most `bits` in a period. `bits` must be at least `least_bits`."""
     events = bisect_right(range(1, int(min(bits, choices)) + 1), bits, key=lambda count: bits_for(count, choices))
     spare = max(constants.FEWEST_EVENTS, events - constants.SPARE_EVENTS - max(0.0, math.log2(period / delay)))
     return Backoff(constants.FREE_PART * spare, math.ceil(period / ((1 - constants.FREE_PART) * spare)))
@@ -50,13 +50,13 @@ class Level:
     def __init__(self, backoff: Backoff) -> None:
         self.backoff = backoff
         self.zero_at = 0
-        """When it will have fallen to 0."""
+        """The level will have fallen to 0 at this time."""
 
     def at(self, time: int) -> float:
         return max(0.0, (self.zero_at - time) / self.backoff.interval)
 
     def factor(self, time: int) -> float:
-        """How many times its calibrated length the source's delay is."""
+        """Returns the source's delay as a multiple of its calibrated delay."""
         excess = (self.zero_at - time) / self.backoff.interval - self.backoff.free
         return 2.0 ** min(excess, constants.MOST_DOUBLINGS) if excess > 0 else 1.0
 
@@ -64,13 +64,13 @@ class Level:
         self.zero_at = max(self.zero_at, time) + self.backoff.interval
 
     def raise_to(self, zero_at: int, time: int) -> None:
-        """To what was known elsewhere. No source can reach the highest levels, so those come from a wrong clock."""
+        """Adopt a higher level from elsewhere. One that no source can reach is ignored, as from a wrong clock."""
         if zero_at < time + (self.backoff.free + constants.MOST_DOUBLINGS) * self.backoff.interval:
             self.zero_at = max(self.zero_at, zero_at)
 
 
 class Adaptation:
-    """An event raises it by one if it comes soon after another, and each quiet stretch lowers it by one."""
+    """An adaptation rises by one for an event that comes soon after another, and falls by one in each quiet stretch."""
 
     def __init__(self) -> None:
         self._recent, self._relapses, self._since = Level(Backoff()), Level(Backoff()), 0
@@ -96,7 +96,7 @@ class Adaptation:
 
 
 def _raised(level: Level, time: int, interval: int, most: float = math.inf) -> Level:
-    """One higher, and falling at a new rate."""
+    """Returns a level that is one higher, up to `most`, and that falls by one in each `interval`."""
     raised = Level(Backoff(0, interval))
     raised.zero_at = time + round(interval * min(most, level.at(time) + 1))
     return raised

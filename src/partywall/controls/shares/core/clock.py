@@ -2,7 +2,7 @@
 
 Invariants:
 - Every time is a function of the tables, of the pool's work and of the stalls.
-- A step with no work of the pool's is the same whether it is run, or only taken on paper.
+- A step with no work of the pool's is the same whether it is run, or only counted ("taken on paper").
 
 Times are whole microseconds of the time of day.
 """
@@ -18,24 +18,24 @@ from partywall.controls.shares.core.table import Table
 
 
 class Income(NamedTuple):
-    """What a step gives the shares, before each takes its part."""
+    """Income is the time that a step gives the shares, before each takes its part."""
 
     earned: int
-    """All the time that has been shared out, with this step's."""
+    """This is all the time that has been shared out, including this step's."""
     span: int
-    """This step's own."""
+    """This is the time that this step shares out."""
 
 
 class Clock:
     def __init__(self) -> None:
         self.began = self.end = 0
-        """Of the latest step. A stall moves only its end."""
+        """These are the start and the end of the latest step. A stall moves only its end."""
         self.stalls = 0
         self.lead = 0
-        """Of the table in force, at the calibrated pace."""
+        """This is the lead of the table in force, at the calibrated pace."""
         self._earned = 0
         self._longer_grace = 0, 0
-        """The end of a step, and its grace."""
+        """This pair is the end of a step and that step's grace."""
         self._pace, self.level = Adaptation(), Level(Backoff())
 
     def reset(self, backoff: Backoff) -> None:
@@ -43,11 +43,11 @@ class Clock:
 
     def pace(self, time: int) -> float:
         level = math.ceil(self._pace.at(time))
-        # Ever larger factors, so that a much slower engine is followed after a few stalls.
+        # The factors grow ever larger, so that the clock catches up with a much slower engine in a few stalls.
         return float(constants.PACE_GROWTH ** (level * (level - 1) // 2 + 1)) if level else 1.0
 
     def lead_at(self, time: int) -> int:
-        """Passes take longer at a slower pace. It falls smoothly, unlike the pace, so that marks keep their order."""
+        """The lead grows with the pace. Unlike the pace it falls smoothly, so that marks keep their order."""
         level = self._pace.at(time)
         return round(self.lead * float(constants.PACE_GROWTH ** (level * (level + 1) / 2)))
 
@@ -55,7 +55,7 @@ class Clock:
         return round(table.grace * self.level.factor(time))
 
     def latest_grace(self, table: Table) -> int:
-        """Of the latest step, with the lead. It shrinks at half speed at most, so that marks keep their order."""
+        """Returns the latest step's grace and lead. The sum shrinks at half speed at most, to keep marks in order."""
         since, grace = self._longer_grace
         return max(self.lead_at(self.end) + self.grace(table, self.end), grace - (self.end - since) // 2)
 
@@ -65,12 +65,12 @@ class Clock:
         self._longer_grace = self.end, max(self.lead_at(self.end) + for_these, self.latest_grace(table))
 
     def income(self, table: Table, pool: Work) -> Income:
-        """Of the next step. With a fixed tick it does not depend on `pool`."""
+        """Returns the income of the next step. With a fixed tick it does not depend on `pool`."""
         span = table.span(pool)
         return Income(self._earned + span, span)
 
     def advance(self, table: Table, pool: Work, steps: int = 1) -> None:
-        """By steps that are alike, and have one pace."""
+        """Advance the clock by `steps` steps, which all have the same work and the same pace."""
         length = round(table.length(pool) * self.pace(self.end))
         self.end += steps * length
         self.began = self.end - length
@@ -83,7 +83,7 @@ class Clock:
         cutoff = 0
         while self.end <= time:
             level = math.ceil(self._pace.at(self.end))
-            # One step short of a change of pace, so that rounding cannot take a step at the wrong one.
+            # Stop one step short of a change of pace, so that rounding cannot take a step at the wrong pace.
             last = min(time, self._pace.time_of_fall_to(level - 1) - 3) if level else time
             length = round(table.shortest_step * self.pace(self.end))
             steps = max(1, (last - self.end) // length + 1)
@@ -94,7 +94,7 @@ class Clock:
     def stall(self, table: Table, end: int, now: int, is_creeping: bool) -> int:
         """The step that should have ended at `end` has finished too late. Returns how far the clock moves.
 
-        `is_creeping`: the step before it was late too, so the engine is slower than its pace, and did not just pause.
+        `is_creeping` says that the step before was late too: the engine did not just pause, but is below its pace.
         """
         grace = self.grace(table, end)
         self.stalls += 1

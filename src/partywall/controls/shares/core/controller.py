@@ -1,11 +1,11 @@
 """The scheduler's end of the control connection: whose table is in force, and what a gateway is told.
 
 Invariants:
-- An order is heard only for a short time after it was given.
-- A table gives way to one from a policy that was loaded later, or to any once nobody stands behind it.
+- An order is accepted only for a short time after it was given.
+- A table gives way to one from a policy that was loaded later, or to any once no gateway proposes it any more.
 - A table that has a probe joins passes only while the engine is taken to be invariant. One mismatch ends that for good.
 
-It may run on a thread of its own. It changes the dispatcher only in `carry_out_orders`, on the engine's thread.
+A controller may run on its own thread. It changes the dispatcher only in `carry_out_orders`, on the engine's thread.
 """
 
 from collections import deque

@@ -24,7 +24,7 @@ from partywall.controls.shares.core.table import Table
 
 _ROUNDING_MS = 1e-3
 Want = tuple[int, int, int]
-"""Tokens to compute, tokens before them, and how many requests in a row are alike in both."""
+"""A want is the tokens to compute, the tokens before them, and how many requests in a row are alike in both."""
 
 
 class Grant(NamedTuple):
@@ -37,25 +37,25 @@ NOTHING = Grant(0, 0)
 
 
 class Wants(NamedTuple):
-    """The requests of a share, in the order in which it serves them."""
+    """This lists a share's requests in the order in which the share serves them."""
 
     requests: Iterable[Want]
     least: int = 1
-    """The fewest tokens that a request can be sure to move with."""
+    """A request is sure to make progress only with at least this many tokens."""
     longest_decode: int = 1
-    """A reply's next token with its drafts. Anything longer is a chunk of a prompt."""
+    """This counts a reply's next token and its drafts. Anything longer is a chunk of a prompt."""
     has_image: bool = False
-    """A request cannot read on until an image is encoded. A pass encodes one."""
+    """This is true if a request cannot go on until an image is encoded. A pass encodes one image."""
 
 
 class Tariff(NamedTuple):
-    """The price of one share's work in one step."""
+    """A tariff prices one share's work in one step."""
 
     cost: StepCost
     beside: Work | None = None
-    """The public work in the pass that it joins. None: it has a pass of its own."""
+    """This is the public work in the pass that the share joins, or None if the share has a pass of its own."""
     part: float = 1.0
-    """Its part of what all shares may add to that pass."""
+    """This is the share's part of what all shares may add to that pass."""
 
     @classmethod
     def of(cls, table: Table, name: str, pool: Work) -> "Tariff":
@@ -78,7 +78,7 @@ class Tariff(NamedTuple):
 
 
 class Credit:
-    """One share's time. It may spend what it will earn within the lead, and loses what it has not spent by then."""
+    """A share may spend the time that it will earn within the lead, and loses what it has not spent by then."""
 
     def __init__(self, name: str, phases: Phases) -> None:
         self.name, self.phases = name, phases
@@ -107,7 +107,7 @@ class Credit:
 
 
 def _plan(tariff: Tariff, wants: Wants, most: Grant, limit: float, images: int = 0) -> tuple[Work, Work]:
-    """The most work that costs no more than `limit`, and the part of it that comes before any chunk of a prompt."""
+    """Returns the most work that costs at most `limit`, and the part of it that precedes any chunk of a prompt."""
     work, decodes = Work(images=images), Work()
     for want in wants.requests:
         if work.sequences == most.sequences or work.tokens == most.tokens:

@@ -31,28 +31,28 @@ from partywall.controls.shares.core.table import POOL, Capacity, Table, divide
 R = TypeVar("R")
 Taken = TypeVar("Taken", contravariant=True)
 _EARLY_HANG_UPS_KEPT = 4096
-# Within a step: the table, then arrivals, then departures.
+# Within a step, a new table comes first, then arrivals, then departures.
 _ADMIT, _END = range(2)
 
 
 class Queue(Protocol[Taken]):
-    """One share's own scheduler."""
+    """A queue is one share's own scheduler."""
 
     largest: int
-    """The most tokens that one request can grow to."""
+    """One request can grow to at most this many tokens."""
 
     def is_ready(self, request: Taken) -> bool: ...
     def size(self, request: Taken) -> int: ...
     def add(self, request: Taken) -> None: ...
 
     def remove(self, request: Taken) -> None:
-        """It may never have been added."""
+        """Remove the request, which may never have been added."""
 
     def withdraw(self, request: Taken) -> None:
-        """Take it out unfinished, for another share to go on with."""
+        """Take the request out unfinished, so that another share can continue it."""
 
     def look_up(self, request: Taken) -> int:
-        """How many of its tokens are cached. It changes nothing."""
+        """Returns how many of the request's tokens are cached, and changes nothing."""
 
     def wants(self) -> Wants: ...
     def schedule(self, grant: Grant) -> Work: ...
@@ -61,12 +61,12 @@ class Queue(Protocol[Taken]):
 class Schedulers(Protocol[Taken]):
     whole: Capacity
     block: int
-    """The most tokens that a prompt needs to be cached at all."""
+    """A prompt of this many tokens is surely long enough to be cached."""
     is_invariant: bool
-    """Whether its settings promise that a request's numbers do not follow the rest of its batch."""
+    """This is true if the engine's settings promise that a request's numbers do not depend on its batch."""
 
     cannot_join: str | None
-    """Why its shares' rows cannot be put into one forward pass."""
+    """This says why the shares' rows cannot be put into one forward pass, or is None if they can."""
 
     def queue(self, share: str) -> Queue[Taken]: ...
 
@@ -74,21 +74,21 @@ class Schedulers(Protocol[Taken]):
         """Do ahead, and on another thread, what `resize` would take long over."""
 
     def resize(self, table: Table | None, parts: dict[str, Capacity]) -> None:
-        """Takes effect at once, by preempting if need be. A share that is left out has no requests."""
+        """Resize the shares at once, by preempting if need be. A share that `parts` leaves out has no requests."""
 
 
 @dataclass(eq=False)
 class Step(Generic[R]):
     end: int
     works: dict[str, Work]
-    """By share, the pool's first."""
+    """This holds each share's work, with the pool's first."""
     ended: list[tuple[Entry[R], Removal, int | None]]
-    """The requests that were taken out for it. One that was too large comes with its share's limit."""
+    """These requests were taken out for this step. One that was too large comes with its share's limit."""
     table: Table | None
     length: int
     grace: int = 0
     lead: int = 0
-    """The part of its grace that is for the shares' own work."""
+    """The lead is the part of the grace that is for the shares' own work."""
 
     @cached_property
     def work(self) -> Work:
@@ -101,23 +101,22 @@ class Step(Generic[R]):
 
 class Dispatcher(Generic[R]):
     def __init__(self, engine: Schedulers[R], name: str, overlaps: bool = False) -> None:
-        """`name` tells it from any other. One that `overlaps` schedules a step before the last has finished."""
+        """`name` identifies this scheduler. If it `overlaps`, it schedules a step before the last has finished."""
         self.engine, self.name, self._overlaps = engine, name, overlaps
         self.table: Table | None = None
         self.clock = Clock()
         self.cutoff = 0
-        """Of the latest step."""
         self.entries: dict[str, Entry[R]] = {}
         self.admitted: Counter[str] = Counter()
         self.spent: dict[str, float] = {}
-        """Milliseconds, by share."""
+        """This holds the milliseconds that each share has spent."""
         self.misses = self.lag = 0
         self._running: deque[Step[R]] = deque()
         self._marker = Marker()
         self._by_stamp: dict[str, Entry[R]] = {}
         self._early_hang_ups: dict[str, None] = {}
         self._grammars: defaultdict[tuple[str, str], dict[Entry[R], None]] = defaultdict(dict)
-        """By share and sender, the requests with a grammar that run, and behind them those that wait to."""
+        """Each share and sender has a line of requests with a grammar: first those that run, then those that wait."""
         self._agenda: list[tuple[int, int, int, str, int, Callable[[], None]]] = []
         self._serial = itertools.count()
         self._next_tables: deque[tuple[Table | None, int, frozenset[str], int]] = deque()
@@ -154,13 +153,13 @@ class Dispatcher(Generic[R]):
         self._plan(self._attempt(time)[1], _END, time, stamp_id, lambda: self._end_hung_up(stamp_id, late))
 
     def abort(self, request_id: str) -> None:
-        """For a connection that closed, which happened at no stated time."""
+        """End a request whose connection has closed. Unlike a hang-up, that comes with no stated time."""
         if entry := self.entries.get(request_id):
             time, entry.is_closed = self._attempt(entry.not_before)[1] if entry.not_before else 0, True
             self._plan(time, _END, entry.not_before, request_id, lambda: self.end(entry, "hung_up", late=True))
 
     def forget(self, request_id: str) -> None:
-        """Its share has finished it."""
+        """Drop a request that its share has finished."""
         entry = self.entries.pop(request_id)
         if entry.stamp:
             self._by_stamp.pop(entry.stamp.id, None)
@@ -199,9 +198,9 @@ class Dispatcher(Generic[R]):
         return step
 
     def finish(self, now: int, outputs: list[tuple[Entry[R], bool]]) -> list[Mark | None]:
-        """The oldest step has made an output for each of these requests, and for some that is the last.
+        """Finish the oldest step. `outputs` has each request that got an output, and whether that was its last.
 
-        Gives the mark of each output, and then of each request that the step `ended`.
+        Returns the mark of each output, and then of each request that the step `ended`.
         """
         step = self._running.popleft()
         time = now
@@ -217,11 +216,11 @@ class Dispatcher(Generic[R]):
         return self._marker.marks(Mark(time, self.clock.stalls, self.misses), name, self.cutoff, outputs, step.ended)
 
     def lag_at(self, now: int) -> int:
-        """That of the last step, or of one that is stuck."""
+        """Returns the lag of the last step, or of a running step that is further behind."""
         return max(0, self.lag, now - self._running[0].end if self._running and self._running[0].end else 0)
 
     def _grace(self, table: Table, step: Step[R]) -> int:
-        """A stall may have lengthened it since the step was scheduled."""
+        """Returns the step's grace, which a stall may have lengthened since the step was scheduled."""
         return max(step.grace, step.lead + self.clock.grace(table, step.end))
 
     def _keep_time(self, table: Table, step: Step[R], now: int) -> None:
@@ -274,7 +273,7 @@ class Dispatcher(Generic[R]):
         return work
 
     def _run_pool(self) -> Work:
-        """As stock vLLM would, within the pool's own part of the engine."""
+        """Schedule the pool as stock vLLM would, within the pool's own part of the engine."""
         part = self._parts[POOL]
         grant = Grant(part.tokens, part.sequences, images=part.tokens)
         return self.engine.queue(POOL).schedule(grant) if self.admitted[POOL] else Work()
@@ -291,7 +290,7 @@ class Dispatcher(Generic[R]):
             self.clock.keep_grace(table)
         self.table = table
         parts = self._parts = divide(table, self.engine.whole) if table else {POOL: self.engine.whole}
-        # In the order of their stamps, since that in which they reached the engine follows its load.
+        # Requests move in the order of their stamps, since their order of arrival depends on the engine's load.
         for entry in sorted((e for e in self.entries.values() if e.admitted is not None), key=lambda e: e.not_before):
             if entry.share in self._to_pool:
                 self.engine.queue(entry.share).withdraw(entry.request)
@@ -374,7 +373,7 @@ class Dispatcher(Generic[R]):
         self._ended.append((entry, ending, queue.largest if ending == "too_large" else None))
 
     def _attempt(self, time: int) -> tuple[int, int]:
-        """The first that no step has passed, and its time: `time` itself, or 1, 3, 7 and so on steps after it."""
+        """Returns the first attempt after the cutoff, and its time: `time`, or 1, 3, 7 and so on steps after it."""
         unit = self.table.shortest_step if self.table else constants.STEP_WITHOUT_A_TABLE
         attempt = attempt_for(self.cutoff + 1 - time + unit, unit)
         return attempt, time + unit * ((1 << attempt) - 1)

@@ -26,7 +26,7 @@ class HeldStep(Generic[P]):
     mark: Mark
     known_at: int
     missing: int
-    """The slots whose parts have not come."""
+    """This has a bit for each slot whose part has not come."""
     parts: list[P] = field(default_factory=list)
 
 
@@ -35,17 +35,17 @@ class JitterBuffer(Generic[P]):
         self.hold, self.level = 0, Level(Backoff())
         self.pauses = 0
         self.released = 0
-        """The time of the last step that left."""
+        """This is the mark's time of the last step that left."""
         self._steps: dict[int, HeldStep[P]] = {}
         self._times: list[int] = []
         self._heard: dict[int, int] = {}
-        """For each slot in use: its reply has sent all that it has up to this time."""
+        """The reply in each slot has sent all that it has up to this time."""
         self._left_at = self._last_arrival = 0
         self._is_paused = self._is_behind = False
 
     @property
     def first(self) -> int | None:
-        """The time of the step that is next to leave."""
+        """Returns the mark's time of the step that is next to leave."""
         return self._times[0] if self._times else None
 
     def deadline(self, time: int) -> int:
@@ -74,7 +74,7 @@ class JitterBuffer(Generic[P]):
         return True
 
     def next_time(self, now: int) -> int | None:
-        """When to call `release`. It changes with the `first` step."""
+        """Returns when to call `release`, or None if no step is held. The time changes with the `first` step."""
         if not self._times:
             return None
         step = self._steps[self._times[0]]
@@ -83,7 +83,7 @@ class JitterBuffer(Generic[P]):
         return deadline + (hold << attempt_for(now + 1 - deadline, hold)) if self._is_paused else deadline
 
     def release(self, time: int, now: int) -> tuple[list[HeldStep[P]], set[int]]:
-        """At the `next_time`. Gives the steps that leave, and the slots that are waited for no longer."""
+        """Call this at `next_time`. Returns the steps that leave, and the slots that are no longer waited for."""
         first = self._steps[self._times[0]].mark.time
         deadline, hold = self.deadline(first), self.hold_at(first)
         times = [each for each in sorted(self._times) if self.deadline(each) <= time] if self._is_paused else [first]
@@ -104,7 +104,7 @@ class JitterBuffer(Generic[P]):
         return due, awaited
 
     def clear(self) -> None:
-        """After an outage. A pause that was under way has shown nothing that the outage does not."""
+        """Drop all steps after an outage. A pause that was under way has shown nothing that the outage does not."""
         self._steps, self._times, self._is_paused = {}, [], False
 
     def _awaited(self, step: HeldStep[P]) -> Iterator[int]:
@@ -118,6 +118,6 @@ class JitterBuffer(Generic[P]):
 
 
 def slip_deadline(kept: float, now: float) -> float:
-    """For a reply that has slipped: an attempt of a back-off that starts at the last deadline that it kept. Seconds."""
+    """Returns a slipped reply's next attempt, in seconds, on a back-off from the last deadline that it `kept`."""
     first, growth = constants.FIRST_SLIP_SECONDS, constants.SLIP_GROWTH
     return kept + first * growth ** min(attempt_for(now - kept - 1e-9, first, growth), constants.SLIP_ATTEMPTS - 1)

@@ -25,20 +25,20 @@ class Entry(Generic[R]):
     share: str
     not_before: int
     arrived: int
-    """The latest cutoff when it came."""
+    """This is the latest cutoff at the time when the request came."""
     sender: str | None = None
-    """If it has a grammar: whose bound that counts against."""
+    """This stands for the tenant whose limit on grammars applies, or is None if the request has no grammar."""
     admitted: int | None = None
     attempt: int = 0
     late: bool = False
     has_mark: bool = False
     cached: int | None = None
     is_closed: bool = False
-    """Its connection is, so nothing more of it will reach the gateway."""
+    """Once the request's connection is closed, no more of its reply will reach the gateway."""
     is_withheld: bool = False
-    """Its latest output goes with a later one."""
+    """A withheld output is sent together with a later one."""
     chunks: float = 0.0
-    """How much of its next chunk it has earned."""
+    """This is the fraction of its next chunk that the stream has earned."""
 
     def is_marked(self, is_last: bool) -> bool:
         return is_last or bool(self.stamp and self.stamp.streamed and not self.is_withheld)
@@ -58,11 +58,11 @@ def withhold(outputs: list[tuple[Entry[R], bool]], table: Table | None, length: 
             if share == POOL or share in table.shares:
                 time = table.fraction(share) * length
                 if share != POOL and not table.joined:
-                    # It has saved for this pass over several steps, in which it sent nothing.
+                    # The share has saved for this pass over several steps, in which it sent nothing.
                     time = max(time, 1000 * min(table.cost.of(works.get(share, Work())), table.longest_pass))
                 each[share] = time / table.chunk_spacing / count if count > 1 else 1.0
     for entry, is_last in streams:
-        # Each starts at a point that its stamp sets, so that they take turns.
+        # Each stream starts at a point that its stamp sets, so that the streams take turns.
         start = entry.not_before % constants.CHUNK_TURNS / constants.CHUNK_TURNS
         entry.chunks += min(1.0, each.get(entry.share, 1.0)) if entry.has_mark else start
         entry.is_withheld = entry.has_mark and entry.chunks < 1 and not is_last
@@ -81,7 +81,7 @@ class Marker:
         outputs: list[tuple[Entry[R], bool]],
         ended: list[tuple[Entry[R], Removal, int | None]],
     ) -> list[Mark | None]:
-        """For each output, and then each request that was ended. A plain reply has only its last."""
+        """Returns a mark or None for each output, then for each ended request. A plain reply gets only a last mark."""
         parts = [*outputs, *((entry, True) for entry, _, _ in ended)]
         due: dict[str, int] = {}
         for entry, is_last in parts:

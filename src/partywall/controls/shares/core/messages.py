@@ -8,11 +8,11 @@ from partywall.controls.shares.core.table import Capacity, Table
 
 VERSION = 4
 FIELD = "partywall"
-"""Holds the stamp in a request's `vllm_xargs`, and a mark in a stream's event."""
+"""This field holds the stamp in a request's `vllm_xargs`, and a mark in a stream's event."""
 WITHHELD = "later"
-"""In place of a mark, from the scheduler to the API server: this output goes with the next."""
+"""The scheduler sends this in place of a mark, to tell the API server that an output goes with the next."""
 MARKS_HEADER = "x-partywall-marks"
-"""Holds a plain reply's mark. On a stream it is an empty list, and says that marks will come."""
+"""This header holds a plain reply's mark. On a stream it is an empty list, and says that marks will come."""
 CONTROL_PATH = "/partywall/control"
 Removal = Literal["hung_up", "too_large", "no_share", "slow_grammar", "looked_up"]
 
@@ -26,71 +26,72 @@ class Stamp(NamedTuple):
     share: str
     not_before: int
     looks_up: bool = False
-    """For a canary: only say how much of its prompt the share has cached. It never joins the share."""
+    """A canary's look-up only reports how much of its prompt the share has cached. It never joins the share."""
     gateway: str = ""
     slot: int = 0
-    """Its bit in the `due` of that gateway's marks."""
+    """The slot is the request's bit in the `due` of that gateway's marks."""
     streamed: bool = True
     sender: str = ""
-    """For a request that may have a grammar: the same for all of one tenant's."""
+    """This is set on a request that may have a grammar, and is the same for all of one tenant's requests."""
 
 
 @dataclass(frozen=True)
 class Mark:
-    """Closes the part of a reply that one step made. The first six fields are the same for a gateway's whole step."""
+    """A mark closes one step's part of a reply. Its first six fields are the same for a gateway's whole step."""
 
     time: int
-    """By when the step had to finish."""
+    """The step had to finish by this time."""
     stalls: int = 0
-    """How many this scheduler has had."""
+    """This counts the scheduler's stalls so far."""
     misses: int = 0
-    """How many requests and hang-ups have reached it late."""
+    """This counts the requests and hang-ups that have reached the scheduler late."""
     due: int = 0
-    """A bit for each of the gateway's requests that has a part from this step."""
+    """This has a bit for each of the gateway's requests that has a part from this step."""
     previous: int = 0
-    """The `time` of the last step that had a part for the gateway."""
+    """This is the `time` of the last step that had a part for the gateway."""
     previous_due: int = 0
     scheduler: str | None = None
-    """From here on, only in a reply's first and last marks. Empty if it had no table, or did not accept the stamp."""
+    """This field and the later ones are set only in a reply's first and last marks.
+    The name is empty if the scheduler had no table, or did not accept the stamp."""
     share: str | None = None
     arrived: int | None = None
-    """For a stamp with no time: the latest cutoff when the request came. A stamp up to then would have been late."""
+    """If the stamp had no time, this is the latest cutoff on arrival. A stamp up to then would have been late."""
     admitted: int | None = None
     cached: int | None = None
     attempt: int = 0
-    """On which the request joined its share. Above 0 it was late."""
+    """The request joined its share on this attempt. Above 0, it was late."""
     late: bool = False
-    """It left its share at a time that its own stamps did not fix."""
+    """This is true if the request left its share at a time that its own stamps did not fix."""
     cutoff: int | None = None
-    """Only in the last mark: every hang-up up to this time should have been carried out."""
+    """Only the last mark has a cutoff. Every hang-up up to this time should have been carried out."""
     ending: Removal | None = None
     limit: int | None = None
-    """With `too_large`: the tokens that the share holds."""
+    """If the ending is `too_large`, this is the number of tokens that the share holds."""
 
 
 @dataclass(frozen=True)
 class Proposal:
     table: Table | None
     since: int
-    """When it starts. Of two that differ, the later one wins."""
+    """The table starts at this time. Of two proposals that differ, the later one wins."""
     to_pool: tuple[str, ...] = ()
-    """Shares that are gone because their tenants are no longer sensitive."""
+    """These shares are gone because their tenants are no longer sensitive."""
     level: int = 0
-    """When the level of this engine's stalls will have fallen to 0, for a scheduler that has started again."""
+    """The level of this engine's stalls falls to 0 at this time. A scheduler that has restarted takes it over."""
 
 
 @dataclass(frozen=True)
 class Order:
-    """From a gateway to a scheduler."""
+    """An order goes from a gateway to a scheduler."""
 
     time: int = 0
     nonce: str = ""
     proposal: Proposal | None = None
     hang_ups: tuple[tuple[str, int], ...] = ()
-    """The id of each request's stamp, and when it is to leave."""
+    """Each pair is the id of a request's stamp, and the time at which the request is to leave."""
     measure: bool = False
     varies: bool = False
-    """The numerics probe has given another digest than the table's."""
+    """This is true if the numerics probe has given another digest than the table's."""
 
 
 @dataclass(frozen=True)
@@ -103,19 +104,19 @@ class ShareStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """The answer to an `Order`."""
+    """A status is the scheduler's answer to an `Order`."""
 
     time: int
     nonce: str
     scheduler: str
     problem: str | None
-    """Why the proposal was not taken."""
+    """This says why the proposal was not taken, or is None if there was no problem."""
     table: Table | None
     whole: Capacity
     kv_tokens: int
     block: int
     is_invariant: bool
-    """Its settings promise numbers that do not follow the batch, and no probe has shown otherwise."""
+    """This is true if the engine's settings promise batch invariance, and no probe has shown otherwise."""
     shares: dict[str, ShareStatus]
     lag: int
     misses: int
@@ -123,7 +124,7 @@ class Status:
     pace: float
     grace: int
     steps: list[tuple[Work, int, int]]
-    """If asked to `measure`: each step's work, how long it took, and how much of its grace it used."""
+    """An order to `measure` gets each step's work, how long it took, and how much of its grace it used."""
 
     @property
     def is_joined(self) -> bool:

@@ -22,7 +22,7 @@ class Offset:
         return self._value + self._rate * (time - self._time)
 
     def is_wrong(self, time: float, low: float, high: float) -> bool:
-        """The true offset lies between `low` and `high`."""
+        """Returns whether the estimate is surely wrong, given that the true offset lies between `low` and `high`."""
         return not low - _TOLERANCE <= self.at(time) <= high + _TOLERANCE
 
     def correct(self, time: float, low: float, high: float) -> bool:

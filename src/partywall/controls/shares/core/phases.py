@@ -1,4 +1,4 @@
-"""Whose each moment of the shared time is, so that the engine runs no further behind however many shares there are.
+"""Divide the shared time among the shares, so that the engine runs no further behind however many there are.
 
 A share needs a whole pass's worth of credit at once. If every share could hold that much, the engine could fall
 behind by one pass for each. So a share may spend only what it earns within the table's *lead*. While the lead holds a
@@ -37,7 +37,7 @@ class Phases:
             start += self._lengths[name]
 
     def owned_ms(self, name: str, time: int) -> float:
-        """How much of the shared time up to `time` is this share's."""
+        """Returns how much of the shared time up to `time` is this share's."""
         starts, length = self._starts[name], self._lengths[name]
         cycles, within = divmod(time, self._cycle)
         begun = bisect_right(starts, within)
@@ -46,5 +46,5 @@ class Phases:
         return (self._steady * self.parts[name] * time + (1 - self._steady) * in_phases) / 1000
 
     def spare_ms(self, name: str, span: int) -> float:
-        """What the share may spend of such a span while it saves for a whole pass, so that its replies go on."""
+        """Returns what the share may spend of `span` while it saves for a whole pass, so that its replies go on."""
         return min(self._steady, constants.MOST_SPARE) * self.parts[name] * span / 1000

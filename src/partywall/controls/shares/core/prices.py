@@ -18,34 +18,34 @@ from partywall.controls.shares.core.constants import (
 )
 
 LATE_REQUEST_BITS = math.log2(DISPATCH_ATTEMPTS / (SLIP_WEIGHT / 4))
-"""It joined its share late, and nothing else went wrong."""
+"""This is the price if a request joined its share late, and nothing else went wrong."""
 TURNED_AWAY_BITS = math.log2(SLIP_ATTEMPTS * len(ENDINGS) / (SLIP_WEIGHT / 4))
-"""It never reached the scheduler, and its answer was late or was a failure."""
+"""This is the price if a request never reached the scheduler, and its answer was late or was a failure."""
 
 
 def share_positions(tokens: int) -> int:
-    """At most how many parts a reply from a share has."""
+    """Returns the most parts that a reply from a share can have."""
     return tokens + 4
 
 
 def engine_outcomes(tokens: int, has_grammar: bool) -> int:
-    """A request joins at an attempt. It leaves by itself, at one of a hang-up or an abort, or for its grammar."""
+    """A request joins at an attempt, and leaves by itself, at an attempt of a hang-up or abort, or for its grammar."""
     return (1 + DISPATCH_ATTEMPTS) * (1 + 2 * DISPATCH_ATTEMPTS + tokens * has_grammar)
 
 
 def share_slip_bits(tokens: int, has_grammar: bool = False) -> float:
-    """One price for any other mixture of what can happen to one request in the engine, and on its way out."""
+    """Returns the one price of any other mixture of what can happen to a request in the engine and on release."""
     on_release = share_positions(tokens) * SLIP_ATTEMPTS * len(ENDINGS) + 1
     return math.log2(engine_outcomes(tokens, has_grammar) * on_release / (SLIP_WEIGHT / 2))
 
 
 def delay_choices(shortest_step: float, period: int) -> float:
-    """For one stall or pause: its step, and its outcome. Times are microseconds."""
+    """Count the choices of one stall or pause: its step, and its outcome. Times are microseconds."""
     return math.ceil(period / shortest_step) * DELAY_OUTCOMES
 
 
 def outage_choices(shortest_step: float, period: int) -> float:
-    """For one outage: its time, the last step that left, and its end. For a correction: its time, and the offset."""
+    """Count the choices of an outage (its time, the last step that left, its end) or a correction (time, offset)."""
     growing = math.log(LONGEST_OUTAGE_STEP / OUTAGE_GROWTH / SHORTEST_OUTAGE, 1 + OUTAGE_GROWTH)
     ends = 2 + math.ceil(growing + period / LONGEST_OUTAGE_STEP)
     return math.ceil(period / OUTAGE_GRID) * (math.ceil(period / shortest_step) * ends + OFFSETS)

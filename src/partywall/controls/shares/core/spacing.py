@@ -28,7 +28,7 @@ class Spacer:
         return self._streams
 
     def take(self, time: float, spacing: float) -> tuple[float, float]:
-        """When a request is sent, and the queue that it may meet. It keeps the API server for `spacing`."""
+        """Returns when a request is sent, and the backlog that it may meet. It takes the API server for `spacing`."""
         sent = max(time, self._next_send) if spacing else time
         backlog = min(max(0.0, self._busy_until - sent), constants.LONGEST_BACKLOG_SECONDS) if spacing else 0.0
         self._next_send, self._busy_until = sent + spacing, sent + backlog + constants.BUSY * spacing
@@ -36,7 +36,7 @@ class Spacer:
 
 
 class Lateness:
-    """How many times its calibrated length an allowance is, after requests were late."""
+    """Tracks the factor by which late requests have lengthened an allowance."""
 
     def __init__(self) -> None:
         self._level, self._earlier, self._since = Adaptation(), Adaptation(), 0.0
@@ -46,7 +46,7 @@ class Lateness:
         return float(constants.ALLOWANCE_GROWTH ** level.at(microseconds(time)))
 
     def note(self, attempt: int, sent: float, time: float) -> None:
-        # Those that were on their way when the allowance last grew tell nothing about the new one.
+        # Requests that were in transit when the allowance last grew tell nothing about the new one.
         if attempt <= constants.SMALL_DELAY_ATTEMPTS and sent > self._since:
             self._earlier, self._since = copy.deepcopy(self._level), time + constants.SETTLED_SECONDS
             self._level.record(microseconds(self._since), constants.LATE_INTERVAL)

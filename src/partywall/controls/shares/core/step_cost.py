@@ -10,16 +10,16 @@ class Work(NamedTuple):
     tokens: int = 0
     sequences: int = 0
     context: int = 0
-    """Tokens whose keys and values are read."""
+    """This counts the tokens whose keys and values are read."""
     attention: int = 0
-    """Pairs of a new token and an earlier one."""
+    """This counts the pairs of a new token and an earlier one."""
     chunks: int = 0
-    """The sequences that read a part of a prompt."""
+    """This counts the sequences that read a part of a prompt."""
     images: int = 0
-    """Runs of the vision encoder, each as long as the largest image's."""
+    """This counts the runs of the vision encoder, each priced as the largest image's."""
 
     def plus(self, new: int, before: int, count: int, is_chunk: bool) -> "Work":
-        """With `count` more sequences, which each have so many new tokens, and so many before those."""
+        """Returns this work plus `count` sequences, which each have `new` tokens after `before` earlier ones."""
         return Work(
             self.tokens + count * new,
             self.sequences + count,
@@ -47,7 +47,7 @@ def total(works: Iterable[Work]) -> Work:
 
 
 class StepCost(NamedTuple):
-    """Milliseconds. Reading the weights takes `floor`, and the arithmetic on a few tokens hides behind it."""
+    """All terms are milliseconds. Reading the weights takes `floor`, which hides the arithmetic on a few tokens."""
 
     base: float
     floor: float
@@ -56,13 +56,13 @@ class StepCost(NamedTuple):
     context: float
     attention: float
     curve: tuple[tuple[float, float], ...] = ()
-    """Where the cost bends: points of (tokens, ms) that never fall, in place of the floor. `token` goes on after."""
+    """These (tokens, ms) points never fall, and replace the floor. After the last one, the slope is `token`."""
     chunk: float = 0.0
     """A chunk of a prompt takes a pass off its CUDA graph, which adds this."""
     chunk_floor: float = 0.0
-    """The least that such a pass takes, since the host then starts each kernel."""
+    """A pass with a chunk takes at least this long, since the host then launches each kernel."""
     image: float = 0.0
-    """For encoding the largest image that is allowed. It cannot be cut into chunks."""
+    """Encoding the largest allowed image takes this long. That work cannot be cut into chunks."""
 
     @property
     def empty(self) -> float:
@@ -70,7 +70,7 @@ class StepCost(NamedTuple):
 
     @property
     def overhead(self) -> float:
-        """What a long chunk costs beside its tokens. A curve's `base` can include time that such a chunk hides."""
+        """Returns a long chunk's cost beside its tokens. A curve's `base` can include time that such a chunk hides."""
         tokens, ms = self.curve[-1] if self.curve else (0, 0.0)
         return self.base + self.chunk + min(0.0, ms - self.token * tokens)
 
@@ -86,7 +86,7 @@ class StepCost(NamedTuple):
         return ms + self._slope_before(after) * (tokens - left)
 
     def beside_weights(self, work: Work) -> float:
-        """The part that the floor does not hide."""
+        """Returns the part of the cost that the floor does not hide."""
         per_token = self.context * work.context + self.attention * work.attention
         return self.sequence * work.sequences + per_token + self.image * work.images
 

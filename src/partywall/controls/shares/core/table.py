@@ -17,29 +17,28 @@ class Share(NamedTuple):
     fraction: float
     speculates: bool = False
     memory: float = 0.0
-    """Its part of the KV blocks, if that is not `fraction`."""
+    """This is the share's part of the KV blocks. If it is 0, `fraction` applies."""
 
 
 class Table(NamedTuple):
-    """All that a policy tells a scheduler."""
+    """A table is all that a policy tells a scheduler."""
 
     tick: int
-    """The length of every step. 0: a step is as long as the pool's work in it."""
+    """Every step has this length. If it is 0, a step's length follows the pool's work in it."""
     cost: StepCost
     shares: dict[str, Share]
-    """The sensitive ones, by tenant. The rest is the pool."""
+    """These are the sensitive shares, by tenant. The rest of the engine is the pool."""
     grace: int = 30_000
-    """How long after its end a step may finish, without a stall."""
+    """A step may finish this long after its end without a stall."""
     backoff: Backoff = Backoff()
-    """How the grace grows with the stalls."""
     chunk_spacing: int = 0
-    """The time that the API server is given for each chunk of a stream. 0: every step sends every token."""
+    """The API server is given this time for each chunk of a stream. If it is 0, every step sends every token."""
     joined: bool = False
-    """Whether the shares' rows join the pool's forward pass. Otherwise each share has passes of its own."""
+    """If true, the shares' rows join the pool's forward pass. Otherwise each share has passes of its own."""
     probe: str = ""
-    """The digest of the numerics probe. With one, passes are joined only while the engine is seen to be invariant."""
+    """If this digest of the numerics probe is set, passes are joined only while the engine is seen to be invariant."""
     context: int = 0
-    """The longest request that any share can hold."""
+    """No share can hold a request of more tokens than this."""
 
     @property
     def reserved(self) -> float:
@@ -50,11 +49,11 @@ class Table(NamedTuple):
         return self.tick or self.length(Work())
 
     def on_engine(self, is_invariant: bool) -> "Table":
-        """The table that such an engine follows."""
+        """Returns the table that the engine follows: one with a probe is joined only if the engine is invariant."""
         return self._replace(joined=False) if self.probe and not is_invariant else self
 
     def length(self, pool: Work) -> int:
-        """Of a step with this work of the pool's, at the calibrated pace."""
+        """Returns the length of a step with this work of the pool's, at the calibrated pace."""
         if self.tick:
             return self.tick
         empty, left = self.cost.empty, 1 - self.reserved
@@ -70,25 +69,25 @@ class Table(NamedTuple):
 
     @property
     def parts(self) -> dict[str, float]:
-        """Who divides the time that a step shares out. With a fixed tick, the pool earns its time as a share does."""
+        """Returns each share's part of the time that a step shares out. With a fixed tick, the pool has one too."""
         if self.tick:
             return {name: self.fraction(name) for name in (POOL, *self.shares)}
         reserved = self.reserved
         return {name: share.fraction / reserved for name, share in self.shares.items()}
 
     def unpaid(self, pool: Work) -> Work | None:
-        """The forward pass of a step that nobody pays for, if there is one. Joined rows go into it."""
+        """Returns the work of the step's forward pass that no share pays for, if any. Joined rows go into it."""
         work = Work() if self.tick else pool
         return work if self.joined or work.tokens else None
 
     def span(self, pool: Work) -> int:
-        """The time that a step shares out: all of it but the unpaid pass. So an empty pool's time is shared too."""
+        """A step shares out all its time but the unpaid pass. So an empty pool's time is shared too."""
         unpaid = self.unpaid(pool)
         return max(0, round(self.length(pool) - (1000 * self.cost.of(unpaid) if unpaid is not None else 0)))
 
     @property
     def longest_pass(self) -> float:
-        """What a share's work may cost at once: enough for a chunk's fixed costs to leave room for its tokens."""
+        """A share's work may cost this much at once, which leaves room for tokens beside a chunk's fixed costs."""
         cost = self.cost
         deepest = cost.empty + cost.chunk + 2 * cost.context * self.context
         own = max(2 * cost.empty, 3 * cost.overhead, 1.1 * cost.of(Work(2, 1, chunks=1, images=1)), deepest)
@@ -96,26 +95,26 @@ class Table(NamedTuple):
 
     @property
     def lead(self) -> int:
-        """How far the shares' work may put the engine behind the clock. Every mark is later by this much."""
+        """The shares' work may put the engine this far behind the clock. Every mark is later by this much."""
         least = min(self.parts.values(), default=0)
         return math.ceil(1000 * self.longest_pass * min(constants.MOST_PASSES_BEHIND, 1 / least)) if least else 0
 
     @property
     def steady_part(self) -> float:
-        """The part of a share's income that comes in every step. The rest comes in its phases."""
+        """This part of a share's income comes in every step. The rest comes in its phases."""
         if min(self.parts.values(), default=1) * constants.MOST_PASSES_BEHIND > 1 - 1e-9:
             return 1.0
         # A joined decode is cheap, and should not wait for a phase.
         return 0.5 if self.joined else 0.0
 
     def terms_of(self, name: str) -> tuple[object, ...]:
-        """What a gateway and a scheduler must agree on, to serve this share."""
+        """Returns what a gateway and a scheduler must agree on to serve this share."""
         common = self.tick, self.cost, self.grace, self.backoff, self.chunk_spacing, self.joined, self.probe
         return *common, self.shares.get(name)
 
 
 def usual_tick(cost: StepCost) -> float:
-    """A fixed tick that spends little on the part of a step that every step has, in milliseconds."""
+    """Returns a tick, in milliseconds, that is long enough for a step's fixed cost to be a small part of it."""
     return max(
         constants.SHORTEST_TICK_MS, constants.BASES_PER_TICK * cost.base, constants.EMPTY_STEPS_PER_TICK * cost.empty
     )
@@ -125,7 +124,7 @@ class Capacity(NamedTuple):
     blocks: int
     sequences: int
     tokens: int
-    """In one forward pass."""
+    """One forward pass holds at most this many tokens."""
 
 
 def divide(table: Table, whole: Capacity) -> dict[str, Capacity]:

@@ -20,7 +20,7 @@ class Turn(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """A stretch of generation that fits inside one turn."""
+    """A segment is a stretch of generation that fits inside one turn."""
 
     turn: Turn
     start: float
@@ -36,7 +36,7 @@ class Calendar:
         self._origin = -lead
 
     def from_time(self, time: float) -> Iterator[Turn]:
-        """The turn at `time`, and all that follow."""
+        """Yield the turn at `time`, and all that follow."""
         cycle = math.floor((time - self._origin) / self._cycle)
         while True:
             start = self._origin + cycle * self._cycle
@@ -51,7 +51,7 @@ class Calendar:
         return next(length for name, length in self.turns if name == owner) - self.guard
 
     def longest_resumed(self, demand: Demand) -> int:
-        """The most of its tokens for which the last segment, whose prompt holds all the text so far, fits a turn."""
+        """Returns the most tokens for which the last segment, whose prompt holds all the text so far, fits a turn."""
         usable = self.usable(demand.turn)
         lengths = range(1, demand.tokens + 1)
         return bisect_left(lengths, True, key=lambda done: demand.costs.tokens_within(usable, done) < SHORTEST_SEGMENT)
