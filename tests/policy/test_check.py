@@ -78,6 +78,11 @@ def test_a_setting_that_opens_a_channel_changes_its_row(settings, rules, channel
     assert states == ["closed", "open"]
 
 
+@pytest.mark.parametrize(("models", "state"), [(["base"], "closed"), (["base", "adapter"], "open"), (None, "open")])
+def test_a_stock_engine_that_may_swap_models_is_not_called_closed(models, state):
+    assert assess(plan_of(policy(backends=[backend(models=models)])))[0].channels["loaded models"][0] == state
+
+
 @pytest.mark.parametrize(
     ("settings", "is_warned"), [({}, True), ({"slots": 4}, False), ({"engine": "llama.cpp"}, False)]
 )

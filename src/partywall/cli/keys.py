@@ -34,7 +34,7 @@ def add(
     tenant: Tenant,
     user: Annotated[str | None, Option(help="For a cache per user.")] = None,
     new: Annotated[bool, Option("--new", help="Add the tenant, if the policy does not have it.")] = False,
-    sensitive: Annotated[bool, Option("--sensitive", help="The same, and protect the tenant from the rest.")] = False,
+    sensitive: Annotated[bool, Option("--sensitive", help="Add the tenant as a sensitive one.")] = False,
 ) -> None:
     """Print a new key, alone on standard output."""
     from partywall.policy.keys import add_key, digest_of

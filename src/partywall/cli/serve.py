@@ -15,7 +15,7 @@ def serve(
         int | None, Option(min=1, max=65000, help="Serve /metrics here. Tenants must not reach it.")
     ] = None,
     admin_host: str = "127.0.0.1",
-    workers: Annotated[int, Option(min=1, max=256, help="Each has the next admin port.")] = 1,
+    workers: Annotated[int, Option(min=1, max=256, help="Gateway processes. Each uses the next admin port.")] = 1,
     drain_seconds: Annotated[float, Option(min=0, help="How long replies may go on after SIGTERM.")] = 60,
     access_log: Annotated[bool, Option("--access-log", help="Log each request's tenant, outcome and size.")] = False,
     watch: Annotated[bool, Option("--watch", help="Reload the policy when its file or a key file changes.")] = False,

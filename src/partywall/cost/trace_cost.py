@@ -82,7 +82,7 @@ def study_traces(
     ticks = variants.document("shares")["backends"][0].get("ticks")
     is_fitted = backend.config.ticks and backend.config.ticks.kv_tokens
     model = engine_model(settings.simulate or "calibrated", backend, ticks) if settings.simulate or is_fitted else None
-    context = model.context if model and settings.simulate else uvloop.run(_context_of(plan, backend, authorized))
+    context = model.context if model and settings.simulate else uvloop.run(_context_of(backend, authorized))
     traffic = traffic_from(list(settings.traces), variants.tenants, context, settings.seconds, layout)
     peak = traffic if settings.seconds else traffic.peak(variants.sensitive)
     if len(plan.backends) > 1 and not is_fleet:
@@ -188,7 +188,7 @@ def _run_for_real(bench: Bench, variants: Variants, controls: list[str]) -> list
     return [bench.replay(each, _engines(each, partial(replayer, each), variants)) for each in ("partition", *controls)]
 
 
-async def _context_of(plan: Plan, backend: BackendPlan, authorized: bool) -> int | None:
+async def _context_of(backend: BackendPlan, authorized: bool) -> int | None:
     require_permission(backend, authorized)
     try:
         async with driving(backend, network(backend, backend.address), random.Random(), dense=False) as driver:

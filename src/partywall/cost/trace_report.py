@@ -101,7 +101,7 @@ def _in_words(study: Study, priced: Priced) -> str:
 
 def _cost_to(name: str, now: Figures, before: Figures) -> str:
     if not (now.reply and before.reply):
-        return f"for {name}, for ever"
+        return f"for {name}, an unknown time, since no reply finished"
     lost = (
         f", and {part:.0%} are refused or never end"
         if (part := (now.refused + now.unfinished) / now.requests) >= 0.005

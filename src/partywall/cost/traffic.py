@@ -74,7 +74,7 @@ def traffic_from(
         requests += own
     known = set(tenants)
     if unknown := Counter(each.tenant for each in requests if each.tenant and each.tenant not in known):
-        traffic.notes.append(f"Left out, as of no tenant of this backend: {_counts(unknown)}.")
+        traffic.notes.append(f"Left out, because their tenants do not use this backend: {_counts(unknown)}.")
     requests = _deal([each for each in requests if each.tenant not in unknown], tenants)
     if long := Counter(each.tenant for each in requests if context and each.prompt + each.output > context):
         traffic.notes.append(f"Left out, as longer than the model's {context:,} tokens: {_counts(long)}.")

@@ -1,7 +1,7 @@
 """Why a request gets no reply, in terms that every dialect can render."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from partywall.net.exchange import JSON, Outlet
 from partywall.wire.dialect import Dialect
@@ -27,7 +27,7 @@ class Refusal(Exception):
         return self.message
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Refusal, (self.status, self.code, self.message, self.param, self.headers, self.did_no_work, self.details)
+        return Refusal, tuple(getattr(self, each.name) for each in fields(Refusal))
 
     def body(self, dialect: Dialect) -> bytes:
         return encode(dialect.error(self.status, self.code, self.message, self.param, self.details))

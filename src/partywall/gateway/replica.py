@@ -70,7 +70,7 @@ class Replica:
         engine, epoch = self.engine, self._services.epoch
         for route in engine.plan.routes:
             labels, is_open = {"backend": engine.name, "route": route}, route in engine.open_routes
-            yield gauge("partywall_route_open", "Whether it passed its check.", is_open, labels)
+            yield gauge("partywall_route_open", "Whether the route has passed its isolation check.", is_open, labels)
             if is_open and route in engine.passed:
                 time = epoch + engine.passed[route][0]
                 yield gauge("partywall_route_passed_timestamp_seconds", "When an open route last passed.", time, labels)

@@ -52,7 +52,7 @@ def explain(failures: list[tuple[str, OSError]]) -> ConnectError:
 async def _resolve(where: Address) -> list[str]:
     # RFC 6761 reserves these names, but a resolver would try each of its search domains after them.
     if where.host.endswith(".invalid"):
-        raise ConnectError("it has no address")
+        raise ConnectError("its host name resolves to no address")
     try:
         ipaddress.ip_address(where.host)
     except ValueError:

@@ -144,7 +144,7 @@ def _naming_problems(policy: Policy) -> Iterator[Problem]:
             continue
         engine = ("127.0.0.1" if address.host == "localhost" else address.host, address.port, address.prefix)
         if engine in engines:
-            yield ("backends", i, "url"), "another backend is the same engine, so neither would be what it claims"
+            yield ("backends", i, "url"), "another backend has the same URL; list each engine once"
         engines.add(engine)
 
 
@@ -199,7 +199,7 @@ def _tenant_problems(tenant: TenantPlan, i: int, policy: Policy) -> Iterator[Pro
         if backend.has_shares and tenant.sensitive and tenant.share == POOL:
             yield at("scheduling", "sensitive_tenants"), f"must be shares, since {backend.name} has `control`"
         if backend.has_shares and tenant.paced:
-            yield at("timing", "pad_to_quantum"), "all_requests is for engines without shares, which do its work"
+            yield at("timing", "pad_to_quantum"), "all_requests is not for a backend with shares, which hide its load"
         if Costs(rules.timing, _SMALLEST_REQUEST).first_token() > backend.usable_seconds(tenant) + 1e-9:
             yield at("scheduling", "window" if tenant.turn else "shared_window"), "is too short for first_token"
 
@@ -215,7 +215,7 @@ def _backend_problems(backend: BackendPlan, i: int) -> Iterator[Problem]:
     if config.secret_prefix and backend.abilities.partition:
         yield ("backends", i, "secret_prefix"), f"{config.engine} has a real partition, which is used instead"
     if config.replicas > 1 and backend.abilities.partition == "slot" and backend.partitioned:
-        yield ("backends", i, "replicas"), "a slot is of one llama-server; make each replica a backend of its own"
+        yield ("backends", i, "replicas"), "slots belong to one llama-server; make each replica a backend of its own"
     if config.ranks and config.engine not in ("vllm", "sglang"):
         yield ("backends", i, "ranks"), f"{config.engine} has no data-parallel ranks that a request can name"
     if config.plugin and config.engine != "vllm":

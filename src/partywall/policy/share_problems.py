@@ -19,7 +19,7 @@ def share_problems(backend: BackendPlan) -> Iterator[tuple[str, str]]:
     if config.engine != "vllm":
         yield "control", "is for shares, which only vLLM has"
     if config.replicas > 1:
-        yield "replicas", "a scheduler is of one engine; make each replica a backend with a `control` of its own"
+        yield "replicas", "`control` reaches only one engine; make each replica a backend with a `control` of its own"
     if (taken := sum(share.fraction for share in backend.shares.values())) > _MOST_SHARED_OUT + 1e-9:
         yield "control", f"its tenants' shares add up to {taken:.0%}; leave the pool {1 - _MOST_SHARED_OUT:.0%} or more"
         return

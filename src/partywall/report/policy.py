@@ -80,7 +80,7 @@ def print_restart_advice(console: Console, plan: Plan, running: Plan | None) -> 
         sensitive = f" On {windowed}, that includes adding or removing a sensitive tenant." if windowed else ""
         say(
             console,
-            f"SIGHUP takes over keys at once. A change to windows, the store or TLS needs a restart.{sensitive}",
+            f"SIGHUP applies new keys at once. A change to windows, the store or TLS needs a restart.{sensitive}",
         )
         say(console, "To see whether this policy needs one, pass the one in force as --running.")
         return
@@ -89,7 +89,7 @@ def print_restart_advice(console: Console, plan: Plan, running: Plan | None) -> 
     reasons = list(restart_reasons(running, plan, not isinstance(store, str) or "://" in store))
     for reason in reasons:
         say(console, f"Needs a restart: {reason}.", "bold yellow")
-    say(console, "A reload would take over only its keys." if reasons else "A reload (SIGHUP) is enough.")
+    say(console, "A reload would apply only the new keys." if reasons else "A reload (SIGHUP) is enough.")
 
 
 def print_statement(console: Console, entries: list["StatementLine"]) -> None:
@@ -110,7 +110,10 @@ def print_statement(console: Console, entries: list["StatementLine"]) -> None:
     console.print(rows)
     if spent := [entry.used for entry in entries if entry.kind == "leakage" and entry.used]:
         proposed = max(_LEAST_PROPOSED_BITS, 100 * math.ceil(2 * max(spent) / 100))
-        say(console, f"If this period is typical and nearly over, `leakage_budget_bits: {proposed}` is twice enough.")
+        say(
+            console,
+            f"If this period is typical and nearly over, `leakage_budget_bits: {proposed}` covers twice its use.",
+        )
     say(console, _STATEMENT_LEGEND, "dim")
 
 

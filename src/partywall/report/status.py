@@ -36,8 +36,8 @@ def print_status(console: Console, status: GatewayStatus, declared: list[str]) -
         if "pace" in (figures := replica.controls):
             stalls = f"{figures['stalls']} stalls since the gateway started"
             say(console, f"Pace {figures['pace']:.2f}; {stalls}.", indent=2)
-            most = f"{figures['most_bits']:,.0f} bits a period"
-            say(console, f"Through this process, its trouble can tell a tenant {most}, beside its budget.", indent=2)
+            most = f"up to {figures['most_bits']:,.0f} bits a period through this process"
+            say(console, f"Its stalls, pauses and outages can show a tenant {most}, on top of a budget.", indent=2)
             say(console, f"The shares' forward passes run {figures['batches']}.", indent=2)
             for name, share in figures["shares"].items():
                 state = (

@@ -25,7 +25,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument("--shares", action="store_true", help=f"The port is also `control`. Needs {SECRET_VARIABLE}.")
+    parser.add_argument("--shares", action="store_true", help="Simulate shares, with `control` on the same port.")
     arguments = parser.parse_args()
+    if arguments.shares and SECRET_VARIABLE not in os.environ:
+        parser.error(f"--shares needs {SECRET_VARIABLE}")
     with contextlib.suppress(KeyboardInterrupt):
         uvloop.run(_serve(arguments.host, arguments.port, arguments.shares))

@@ -10,7 +10,7 @@ MASKING = (
 )
 _MET = Control(
     "the victim's requests slowed the probe when sent with the prober's own key",
-    "They may reach other replicas than the probe. Raise --prompt-tokens or --max-replicas.",
+    "The requests and the probe may reach different replicas. Raise --prompt-tokens or --max-replicas.",
 )
 _FEW_COPIES, _ROUNDS = 8, 8
 

@@ -31,7 +31,7 @@ class Shaped(Experiment):
         else:
             self.shape = described(self.shapes[0], target)
             if model_of(self.shapes[0], target) == target.model and "model-" in self.variant:
-                raise RejectedError("the server lists no other model at that place")
+                raise RejectedError("`model-N` must be the position of another model in the server's list")
             await target.try_route(target.route)
             if self.shapes[0] & {"long", "most-tokens"}:
                 await Offer(target, await self.survey.fitting_size(target.route)).size_requests()

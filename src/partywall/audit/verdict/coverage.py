@@ -6,7 +6,7 @@ from partywall.audit.verdict.findings import ChannelFinding, Report
 # These channels leak only between requests that run on one engine. A cache may be shared between several.
 _NEED_ONE_ENGINE = {"batching", "arrival", "priority", "ordering", "numerics"}
 _BEHIND_A_FLAG = {
-    "eviction": "A cache tier that takes what the first evicts. That needs a flood: pass `--channels eviction`.",
+    "eviction": "A second cache tier. Testing it floods the cache: pass `--channels eviction`.",
     "priority": "A prober near the server's limit. That fills the server: pass `--channels priority`.",
 }
 
@@ -25,7 +25,7 @@ def covers_two_keys_only(finding: ChannelFinding, report: Report) -> bool:
 def reach(report: Report) -> str:
     """Say in one sentence which shapes the verdict covers, and what the server offered beyond those."""
     if report.run.imported:
-        return "That bound is for the columns as they are."
+        return "That bound covers only the columns that were given."
     untried = [each.name for each in report.shapes if each.state == "not_tried" and each.name not in _planned(report)]
     covers = "The bounds are for one plain shape of request"
     if screened := sum(each.state == "screened" for each in report.shapes):

@@ -183,7 +183,7 @@ def _describe_leak(observables: list[ObservableFinding], setup: Setup, tally: Ta
     summary = f"{who} can tell {question}. It is given away by {tellers}."
     summary += f" The shape that leaks is {setup.shape}." if setup.shape else ""
     if any(c.held < MIN_HELD_SHARE * c.judged and c.state == "failed" for c in tally.controls()):
-        summary += " A control failed, so the cause may be another, and the size too low."
+        summary += " A control failed, so the leak may have another cause, and may be larger than measured."
     return summary
 
 

@@ -66,7 +66,7 @@ class ControlConnection:
             raise ControlError(f"no scheduler answers at `control` ({str(error) or 'timed out'}); {advice}") from None
         status = self._open(response.status, body)
         if status.nonce != nonce:
-            raise ControlError("the answer at `control` is to another question")
+            raise ControlError("the answer at `control` is stale or replayed")
         return status
 
     def close(self) -> None:

@@ -18,14 +18,13 @@ def report(link: ShareLink, playouts: dict[int, Playout], status: dict[str, obje
     for rank, playout in playouts.items():
         time, labels = playout.levels.now, own | {"rank": str(rank)}
         hold = playout.buffer.hold_at(time) / 1e6
-        yield gauge("partywall_relay_hold_seconds", "From a mark to its release.", hold, labels)
+        yield gauge("partywall_relay_hold_seconds", "How long the gateway holds each step.", hold, labels)
         for name, level in playout.levels.by_source.items():
-            yield gauge(
-                "partywall_backoff", "Times its calibrated delay.", level.factor(time), labels | {"source": name}
-            )
+            about = "The source's delay, as a multiple of its calibrated delay."
+            yield gauge("partywall_backoff", about, level.factor(time), labels | {"source": name})
             used = max(used, level.at(time) / level.backoff.most_events(period, SHORTEST_OUTAGE))
     left = allowance * max(0.0, 1 - used)
-    yield gauge("partywall_stall_budget_remaining_bits", "Less the highest level. Nobody is refused at 0.", left, own)
+    yield gauge("partywall_stall_budget_remaining_bits", "The least that any source has left.", left, own)
     yield gauge("partywall_stall_budget_bits", "The allowance of each source.", allowance, own)
     for kind in ("stall", "pause", "outage", "offset"):
         yield counter("partywall_stalls", "Events that all its tenants see.", link.events[kind], own | {"kind": kind})
@@ -48,13 +47,13 @@ def _of_scheduler(status: Status, own: Labels) -> Iterator[Metric]:
     yield gauge("partywall_engine_lag_seconds", "How long after its end a step finished.", status.lag / 1e6, own)
     yield gauge("partywall_passes_joined", "Whether shares run in one forward pass.", status.is_joined, own)
     yield gauge("partywall_engine_grace_seconds", "How late a step may finish.", status.grace / 1e6, own)
-    yield gauge("partywall_engine_pace", "Times its calibrated length that a step has.", status.pace, own)
+    yield gauge("partywall_engine_pace", "A step's length over its calibrated length.", status.pace, own)
     yield counter("partywall_scheduler_misses", "Late requests and hang-ups.", status.misses, own)
     for name, use in status.shares.items():
         labels, size = own | {"share": name or "(pool)"}, status.table.fraction(name) if status.table else 0.0
-        yield counter("partywall_share_used_seconds", "Of the engine's time, as priced.", use.spent_ms / 1000, labels)
+        yield counter("partywall_share_used_seconds", "Engine time used, as priced.", use.spent_ms / 1000, labels)
         yield gauge("partywall_share_size", "The seconds that it may use in each second.", size, labels)
-        yield gauge("partywall_share_requests", "Running or waiting in the engine.", use.requests, labels)
+        yield gauge("partywall_share_requests", "Its requests in the engine.", use.requests, labels)
 
 
 def _of_share(link: ShareLink, name: str) -> dict[str, object]:

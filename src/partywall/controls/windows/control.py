@@ -74,7 +74,9 @@ class Windows(Control):
     def report(self, status: dict[str, object]) -> Iterator[Metric]:
         gate, own = self.gate, {"backend": self.engine.name}
         yield counter("partywall_overruns", "Windows that ran over.", gate.overruns, own)
-        yield gauge("partywall_overrun_allowance_remaining_bits", "A proved bound.", gate.budget.remaining / 1000, own)
+        yield gauge(
+            "partywall_overrun_allowance_remaining_bits", "Bits that are left.", gate.budget.remaining / 1000, own
+        )
 
     def _budget(self) -> tuple[Account, int]:
         terms = overrun_account(self.engine.plan)

@@ -62,7 +62,7 @@ class Prober:
             if now() - max(engine.passed[route][0], self._proved_at.get(route, 0.0)) > lasts + self._check_seconds:
                 engine.record(route, "expiry")
                 self._due, self._failures = 0.0, 0
-                warn("route_closed", backend=engine.name, route=route, cause="its checks have long proved nothing")
+                warn("route_closed", backend=engine.name, route=route, cause="its last pass has expired")
 
     async def _poll(self) -> bool:
         engine = self._engine

@@ -49,19 +49,20 @@ def _of_process(runtime: Runtime) -> Iterator[Metric]:
 
 def _replies(tenant: str, counts: dict[str, int]) -> Iterator[Metric]:
     for outcome, count in counts.items():
-        yield counter(
-            "partywall_requests", "By ok or the refusal's code.", count, {"tenant": tenant, "outcome": outcome}
-        )
+        yield counter("partywall_requests", "Requests, by outcome.", count, {"tenant": tenant, "outcome": outcome})
 
 
 def _of_tenant(tenant: Tenant) -> Iterator[Metric]:
-    state, own, seen, whole = tenant.state, {"tenant": tenant.plan.name}, "As this process last saw.", "For a period."
+    state, own = tenant.state, {"tenant": tenant.plan.name}
+    seen, whole = "What remains in this period, as this process last saw it.", "The limit for one period."
     yield from _replies(tenant.plan.name, state.replies)
-    yield gauge("partywall_requests_in_flight", "Running or waiting.", state.in_flight, own)
+    yield gauge("partywall_requests_in_flight", "Requests that are running or waiting.", state.in_flight, own)
     for field, count in state.dropped.items():
-        yield counter("partywall_dropped_fields", "Unknown fields.", count, own | {"field": field})
+        yield counter(
+            "partywall_dropped_fields", "Unknown request fields that were dropped.", count, own | {"field": field}
+        )
     for kind, count in state.tokens.items():
-        yield counter("partywall_tokens", "Of whole replies.", count, own | {"kind": kind})
+        yield counter("partywall_tokens", "Prompt and output tokens of completed replies.", count, own | {"kind": kind})
     for (name, about), durations in zip(_TIMES.items(), state.times or (), strict=False):
         yield durations.histogram(name, about, own)
     for key, (name, about) in _EVENTS.items():

@@ -40,8 +40,8 @@ def _cache(on: Neighbours, tenant: TenantPlan) -> Openness:
     config = on.backend.config
     if not config.prefix_cache:
         return "closed", "reuse is off in the engine; canaries check it"
-    if sharers := on.cache_users[tenant.cache_owner] - 1:
-        return "open", f"shares a cache with {sharers} other tenants, by choice"
+    if (users := on.cache_users[tenant.cache_owner]) > 1:
+        return "open", f"{users} tenants share this cache, by choice"
     if config.router_follows == "prompts":
         return "open", "the router follows prompts, so a guess's replica shows whether the guess was right"
     if config.first_tier_tokens == 0:
@@ -97,6 +97,16 @@ def _eviction(on: Neighbours, tenant: TenantPlan) -> Openness:
     if backend.abilities.partition == "slot" and not on.slots:
         return "open", "closed if each tenant has a slot of its own; declare `slots` to have that checked"
     return "open", "it can push other tenants' entries out of the cache, which they can time"
+
+
+def _loaded_models(on: Neighbours, tenant: TenantPlan) -> Openness:
+    if on.backend.has_shares:
+        return "closed", "every adapter has a slot, so none is ever pushed out"
+    if len(set(on.backend.declared_models.values())) == 1:
+        return "closed", "the backend serves one model, as declared"
+    if on.others_are_metered(tenant):
+        return "bounded", "pacing hides the time that a model or an adapter takes to load"
+    return "open", "if the engine swaps models or adapters, a load shows; closed if `models` names only one"
 
 
 def _draft_pool(on: Neighbours, tenant: TenantPlan) -> Openness:
@@ -214,6 +224,7 @@ CHANNELS = {
     "media cache": Channel("Whether an image was sent", _media_cache, ("cache/image",)),
     "draft-pool": Channel("Whether a text was generated", _draft_pool, ("draft-pool",)),
     "eviction": Channel("How much was added to the cache", _eviction, ("eviction",)),
+    "loaded models": Channel("Which model or LoRA adapter it has used", _loaded_models),
     "batching, arrival, priority": Channel("When and how hard it works", _load, ("batching", "arrival", "priority")),
     "ordering": Channel("The same, by the order of replies", _load, ("ordering",)),
     "numerics": Channel("The same, by rounding errors in others' text", _numerics, ("numerics",)),
