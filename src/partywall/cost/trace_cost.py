@@ -23,7 +23,7 @@ from partywall.cost.variants import Variants
 from partywall.errors import UserError
 from partywall.gateway.engine.engine import network
 from partywall.policy.loading import load_policy
-from partywall.policy.plan import BackendPlan, Plan
+from partywall.policy.plan import BackendPlan
 from partywall.policy.speed import slowness
 
 CONTROLS = ("partition", "shares", "dedicated", "windows", "pacing")
