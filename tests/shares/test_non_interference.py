@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from partywall.audit.verdict import stopping
 from partywall.controls.core.prices import millibits
 from partywall.controls.shares.core.dispatch import Dispatcher
 from partywall.controls.shares.core.prices import LATE_REQUEST_BITS
@@ -237,6 +238,21 @@ async def test_the_audit_finds_the_leak_without_shares_and_none_with_them(channe
         assert verdicts(await audit_app(w.app, channel, **options)) == {channel: "leak"}
     async with world(shares_policy(), main=engine(cache_blocks=1024)) as w:
         assert verdicts(await audit_app(w.app, channel, **options)) == {channel: "none_detected"}
+
+
+async def test_an_audit_that_overlaps_its_trials_with_padding_decides_to_stop_on_all_of_them(monkeypatch):
+    """Otherwise the trials that were still open can lift the bound again, and turn a pass into `inconclusive`."""
+    decided_at = []
+
+    def enough(test, *arguments):
+        reason = stopping.enough(test, *arguments)
+        decided_at.extend([test.trials] if reason else [])
+        return reason
+
+    monkeypatch.setattr("partywall.audit.runner.enough", enough)
+    async with world(shares_policy(), main=engine()) as w:
+        (found,) = (await audit_app(w.app, "batching", max_replicas=1, resolution=0.5, surface=False)).channels
+    assert found.verdict == "none_detected" and decided_at[0] < decided_at[-1] == found.trials
 
 
 async def test_a_table_that_an_idle_engine_never_stepped_under_still_evicts():

@@ -8,15 +8,15 @@ import subprocess
 from partywall.net.clock import now
 from tools.benchmarks import torch_linear
 from tools.benchmarks.fleet import calibrated, engine
-from tools.benchmarks.harness import OUT, audit, key_of, main, vllm
-from tools.benchmarks.headline import POOL, SENSITIVE, served
+from tools.benchmarks.harness import OUT, audit, key_of, main, policy_file, tenant, vllm
+from tools.benchmarks.headline import POOL, SENSITIVE, served, ticks_in
 from tools.benchmarks.shares import SHARES, with_shares
 from tools.benchmarks.text import UNPADDED
 from tools.servers import PARTYWALL, free_port
 
 
-def by_default(label, url, *flags):
-    keys = {"PARTYWALL_VICTIM_KEY": key_of(SENSITIVE[0]), "PARTYWALL_PROBER_KEY": key_of(POOL[0])}
+def by_default(label, url, *flags, prober=POOL[0]):
+    keys = {"PARTYWALL_VICTIM_KEY": key_of(SENSITIVE[0]), "PARTYWALL_PROBER_KEY": key_of(prober)}
     folder, began = OUT / label.replace(" ", "-"), now()
     command = [*PARTYWALL, "audit", url, "--out", folder, *flags]
     printed = subprocess.run(command, env=os.environ | keys, stdout=subprocess.PIPE, text=True).stdout
@@ -33,6 +33,17 @@ def shares():
     control = f"127.0.0.1:{free_port()}"
     with engine(control) as server, calibrated(server, control) as path, served(path) as front:
         by_default("stand-in with shares", front.url)
+
+
+def private():
+    """The three sensitive tenants have the engine to themselves, and one of them is the prober."""
+    control, tenants = f"127.0.0.1:{free_port()}", [tenant(name, sensitive=True) for name in SENSITIVE]
+    with engine(control) as server:
+        with calibrated(server, control) as path:
+            options = {"control": control, "canary_kb": 2, "ticks": ticks_in(path), "tenants": tenants}
+        rules = {"scheduling": {"sensitive_tenants": "shares"}, "metering": {}}
+        with policy_file(server, "vllm", rules, **options) as path, served(path) as front:
+            by_default("stand-in as a private replica", front.url, prober=SENSITIVE[1])
 
 
 def bare_vllm():
@@ -55,4 +66,4 @@ def numerics():
 
 if __name__ == "__main__":
     os.environ.setdefault("PARTYWALL_SECRET", secrets.token_hex(16))
-    main([bare, shares, bare_vllm, numerics])
+    main([bare, shares, private, bare_vllm, numerics])

@@ -132,9 +132,7 @@ class Runner:
             return
         until = now() + self._seconds_left
         reason = await self._run_trials(until, first_look)
-        for played in await self._player.finish():
-            await self._record_trial(played)
-        self._feed_the_test()
+        await self._finish_open_trials()
         self._seconds_left = until - now()
         if reason:
             self.stop(reason)
@@ -193,8 +191,11 @@ class Runner:
         while self._begun < self._settings.max_trials:
             if len(trials) >= max(SCREEN_TRIALS, test.trials + _LOOK_EVERY):
                 self._feed_the_test()
-                if reason := enough(test, trials, self._tally, self._settings, self._is_full):
-                    return reason
+                if self._enough():
+                    # The verdict counts every trial that has begun, so the decision to stop must count them too.
+                    await self._finish_open_trials()
+                    if reason := self._enough():
+                        return reason
                 is_quiet = not (self.found_a_leak or has_signs(test, trials))
                 if first_look and (is_quiet or self.found_a_leak):
                     return None
@@ -212,6 +213,15 @@ class Runner:
             if batch and not await self._server_still_serves(batch[-1]):
                 return "the server stopped serving"
         return "the trial cap was reached"
+
+    def _enough(self) -> str | None:
+        trials = self._record.trials[self._experiment.name]
+        return enough(self._test, trials, self._tally, self._settings, self._is_full)
+
+    async def _finish_open_trials(self) -> None:
+        for played in await self._player.finish():
+            await self._record_trial(played)
+        self._feed_the_test()
 
     def _feed_the_test(self) -> None:
         """Add the new trials to the test as one block, which is several times quicker than one by one."""
