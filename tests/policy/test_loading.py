@@ -92,7 +92,7 @@ def test_a_mistake_gets_its_line_and_cause(tmp_path, old, new, message):
         (policy(PACED, backends=[backend(slots=5)]), "6 lanes but it has 5 slots"),
         (policy(merged(PACED, caching={"show_cache_counters": True})), "deadlines hide"),
         (policy(tenants=[tenant("a", scheduling={"shared_window": "1s"})]), "concerns every tenant"),
-        (policy(backends=[backend(), backend() | {"name": "again"}]), "same engine"),
+        (policy(backends=[backend(), backend() | {"name": "again"}]), "same URL"),
         (policy(store=":memory:"), "refill"),
     ],
 )

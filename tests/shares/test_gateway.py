@@ -281,7 +281,7 @@ async def test_the_gateway_names_what_it_needs_before_it_serves(monkeypatch):
         (shares_policy(main={"engine": "sglang"}), "only vLLM"),
         (shares_policy(main={"replicas": 2}), "a backend with a `control` of its own"),
         (shares_policy(main={"speculation": "shared_pool"}), "no eligible backend"),
-        (shares_policy(timing={"pad_to_quantum": "all_requests"}), "for engines without shares"),
+        (shares_policy(timing={"pad_to_quantum": "all_requests"}), "not for a backend with shares"),
         (shares_policy(ticks=TICKS | {"tick": "2ms"}), "empty step"),
         (shares_policy(scheduling={"max_choices": 2}), "must be 1"),
     ],
