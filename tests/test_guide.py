@@ -50,7 +50,8 @@ def test_the_guides_commands_run(tmp_path, monkeypatch):
     def run(command):
         env = {"PARTYWALL_VICTIM_KEY": keys["agent"], "PARTYWALL_PROBER_KEY": keys["rag"]} if keys else {}
         done = partywall(*command, *SHORTER.get(command[0], ()), env=env)
-        assert done.returncode == (INCONCLUSIVE if command[0] in ("audit", "compare") else 0), done.stderr
+        has_a_verdict = command[0] in ("audit", "compare") or "--audit" in command
+        assert done.returncode == (INCONCLUSIVE if has_a_verdict else 0), done.stderr
         if command[0] == "calibrate":
             replace_measured_ticks(policy)
         if command[0] == "init":
@@ -72,7 +73,7 @@ def test_the_guides_commands_run(tmp_path, monkeypatch):
 
     assert commands[-1] == ["check", "policy.yaml", "--audit", "after", "--out", "review"]
     review = Path("review/review.html").read_text()
-    assert "shares the engine private" in review and not any(key in review for key in keys.values())
+    assert "runs on the engine named “private”" in review and not any(key in review for key in keys.values())
 
 
 def test_the_guide_is_short_and_has_few_terms():

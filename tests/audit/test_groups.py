@@ -220,7 +220,7 @@ async def test_an_experiment_with_no_trials_prints_no_bits():
     assert report.channels[-1].trials == 0 and re.search(
         r"numerics +inconclusive +not measured", console.file.getvalue()
     )
-    assert b"not measured" in render_html(report)
+    assert b"not measured" in render_html(report) and "larger `--total-seconds`" in report.channels[-1].remedy
     with pytest.raises(UserError, match="--total-seconds"):
         await audit_app(SimApp(), DEFAULT, total_seconds=0.001)
 

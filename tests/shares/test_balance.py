@@ -138,11 +138,17 @@ async def test_the_operator_sees_replicas_shares_and_each_tenants_times():
         print_status(console := Console(record=True, width=200), status, ["main", "stock", "new"])
         page = b"".join(await render(w.runtime)).decode()
     shown = console.export_text()
-    assert all(
-        text in shown for text in ("main: serving", "victim: 25% of the engine, 0 of 16", "lacks: new", "leakage")
-    )
+    expected = "main: serving", "victim: 25% of the engine, 0 of at most 16", "(pool): ", "lacks: new", "leakage"
+    assert all(text in shown for text in expected)
     assert 'partywall_tokens_total{kind="output",tenant="victim"} 7' in page
     assert 'partywall_first_token_seconds_count{tenant="victim"} 1' in page
+
+
+async def test_status_divides_a_private_replica_among_its_shares_alone():
+    async with world(shares_policy({"victim": "30%", "other": "10%"}, pool=()), main=engine()) as w:
+        print_status(console := Console(record=True, width=200), status_of(w.runtime), ["main"])
+    shown = console.export_text()
+    assert "victim: 75% of the engine" in shown and "other: 25% of the engine" in shown and "(pool)" not in shown
 
 
 async def test_a_model_that_a_reload_takes_away_is_not_run_for_requests_that_wait():

@@ -47,8 +47,8 @@ def private():
 
 
 def bare_vllm():
-    with torch_linear.environment() as env, vllm(layers=3, env=env) as server:
-        by_default("bare vLLM", server.url, "--total-seconds", "300")
+    with vllm(layers=1) as server:
+        by_default("bare vLLM", server.url)
 
 
 def numerics():

@@ -28,8 +28,9 @@ _SHARED_DRAFTS = (
     "--speculation private"
 )
 _NO_PLUGIN = (
-    "WARNING: a tenant can tell which schemas and tools the others use, since no request can salt vLLM's grammar "
-    "cache. To close that, install Partywall in vLLM's environment, restart vLLM, and give the backend `plugin: true`."
+    "WARNING: tenants that have no share can tell which schemas and tools each other use, since no request can salt "
+    "vLLM's grammar cache. To close that, install Partywall in vLLM's environment, restart vLLM, and give the backend "
+    "`plugin: true`."
 )
 _TEMPLATE = """\
 # `partywall check` says what this policy leaves open; `partywall calibrate` measures its times.

@@ -53,7 +53,7 @@ class Bench:
     def run(self, label: str, engines: list[Engines], load: float, at_peak: bool = True) -> Run:
         job = engines, self.peak if at_peak else self.traffic, load, self.sensitive, self.limits
         run = self.processes.submit(_run, *job).result() if self.processes else _run(*job)
-        self.say(f"{label}: {run.timely:.0%} timely at {load:.3g} times the trace.")
+        self.say(f"Tried {label}, at {load:.3g} times the trace: {run.timely:.0%} of replies were timely.")
         return run
 
     def replay(self, control: str, engines: list[Engines]) -> Priced:

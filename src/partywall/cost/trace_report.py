@@ -141,8 +141,8 @@ def _advice(study: Study) -> list[str]:
 def _recommendation(study: Study, fleet: Fleet) -> str:
     replicas = study.settings.replicas
     what = {
-        PRIVATE: f"Make {fleet.holders} of the {replicas} replicas private, by naming only the sensitive tenants in "
-        "`tenants`, and leave the others as stock vLLM",
+        PRIVATE: f"Make {fleet.holders} of the {replicas} replicas private, as `init --shares` does, "
+        "and leave the others as stock vLLM",
         EVERYWHERE: f"Put shares on all {replicas} replicas",
         ON_A_FEW: f"Put shares on {fleet.holders} of the {replicas} replicas, and leave the others as stock vLLM",
         DEDICATED: "Give each sensitive tenant a replica of its own, and leave all replicas as stock vLLM",

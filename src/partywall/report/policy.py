@@ -71,7 +71,6 @@ def print_assessment(console: Console, plan: Plan, only: str | None) -> None:
     say(console, _ASSESSMENT_LEGEND, "dim")
     say(console, "The policy is valid. Tenants that collude add their budgets up, and so do periods.")
     say(console, "All of this assumes that only the gateway can reach the engines, and that they are as declared.")
-    say(console, "Confirm it with `partywall audit`.")
 
 
 def print_restart_advice(console: Console, plan: Plan, running: Plan | None) -> None:

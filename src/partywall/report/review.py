@@ -12,6 +12,7 @@ from partywall.policy.values import format_duration
 from partywall.report import wording
 from partywall.report.check.assessment import assess
 from partywall.report.check.channels import CHANNELS
+from partywall.report.check.shares import stall_allowance
 from partywall.report.html import TEMPLATES
 
 # A screen tries these channels, which have no test in the default audit, by sending these features.
@@ -50,9 +51,13 @@ def contradictions(plan: Plan, report: Report | None) -> list[str]:
 
 def write_review(folder: Path, plan: Plan, report: Report | None, accounts: list[StatementLine] | str) -> Path:
     """If the store could not be read, `accounts` is a string that says why."""
+    assessments = assess(plan)
+    ordinary = [each.channels for each in assessments if not each.tenant.sensitive]
     page = TEMPLATES.get_template("review.html").render(
         plan=plan,
-        assessments=[each for each in assess(plan) if each.tenant.sensitive],
+        assessments=[each for each in assessments if each.tenant.sensitive],
+        open_for_the_rest=[name for name in CHANNELS if any(channels[name][0] == "open" for channels in ordinary)],
+        stall_allowance=stall_allowance,
         channels=CHANNELS,
         report=report,
         measured=measured(report),

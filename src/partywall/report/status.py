@@ -1,5 +1,7 @@
 """Ask a running gateway for its status, and print it."""
 
+from typing import Any
+
 import msgspec
 from rich.console import Console
 from rich.text import Text
@@ -33,20 +35,27 @@ def print_status(console: Console, status: GatewayStatus, declared: list[str]) -
         say(console, f"{replica.name}: {replica.problem or (f'degraded: {cause}' if cause else 'serving')}", "bold")
         placed = ", ".join([*replica.sensitive_tenants, f"{replica.ordinary_tenants} ordinary tenants"])
         say(console, f"Placed here: {placed}. Ordinary requests now: {replica.ordinary_requests}.", indent=2)
-        if "pace" in (figures := replica.controls):
-            stalls = f"{figures['stalls']} stalls since the gateway started"
-            say(console, f"Pace {figures['pace']:.2f}; {stalls}.", indent=2)
-            most = f"up to {figures['most_bits']:,.0f} bits a period through this process"
-            say(console, f"Its stalls, pauses and outages can show a tenant {most}, on top of a budget.", indent=2)
-            say(console, f"The shares' forward passes run {figures['batches']}.", indent=2)
-            for name, share in figures["shares"].items():
-                state = (
-                    f"{share['requests']} of {share['places']} places taken" if share["in_force"] else "not in force"
-                )
-                say(console, f"{name}: {share['size']:.0%} of the engine, {state}.", indent=4)
+        if "pace" in replica.controls:
+            _print_shares(console, replica.controls)
     if status.nearest_their_limits:
         console.print()
         rows = table("tenant", "account", "used")
         for each in status.nearest_their_limits:
             rows.add_row(Text(printable(each.tenant)), Text(printable(each.kind)), f"{each.used:.1%}")
         console.print(rows)
+
+
+def _print_shares(console: Console, figures: dict[str, Any]) -> None:
+    pace = f"Its steps take {figures['pace']:.2f} times as long as calibrated"
+    say(console, f"{pace}. Stalls since the gateway started: {figures['stalls']}.", indent=2)
+    most = f"up to {figures['most_bits']:,.0f} bits a period through this process"
+    say(console, f"Its stalls, pauses and outages can show a tenant {most}, on top of a budget.", indent=2)
+    say(console, f"The shares' forward passes run {figures['batches']}.", indent=2)
+    shares = dict(figures["shares"])
+    if figures.get("is_private"):
+        # Only canaries use a private replica's pool, so the shares divide the whole engine.
+        del shares["(pool)"]
+    whole = sum(share["size"] for share in shares.values())
+    for name, share in shares.items():
+        state = f"{share['requests']} of at most {share['places']} requests" if share["in_force"] else "not in force"
+        say(console, f"{name}: {share['size'] / whole:.0%} of the engine, {state}.", indent=4)

@@ -9,6 +9,7 @@ _TRIAL_MARGIN = 2
 _TIME_MARGIN = 1.25
 # A trial also holds the victim's requests and the controls, whose times are not recorded.
 _TRIAL_OVER_PROBE = 4
+_OUT_OF_TIME = "the run reached its --total-seconds"
 
 
 def out_of_time(pass_seconds: float) -> str:
@@ -16,7 +17,11 @@ def out_of_time(pass_seconds: float) -> str:
     advice = (
         f"a pass needs about {pass_seconds:,.0f} s" if pass_seconds else "it was too short to tell what a pass needs"
     )
-    return f"the run reached its --total-seconds; {advice}"
+    return f"{_OUT_OF_TIME}; {advice}"
+
+
+def is_out_of_time(stopped: str) -> bool:
+    return stopped.startswith(_OUT_OF_TIME)
 
 
 def too_few_trials(settings: Settings) -> str | None:

@@ -24,7 +24,7 @@ from partywall.audit.verdict.findings import (
     ShapeFinding,
     Verdict,
 )
-from partywall.audit.verdict.forecast import caps_that_would_do, hit_a_cap
+from partywall.audit.verdict.forecast import caps_that_would_do, hit_a_cap, is_out_of_time
 from partywall.audit.verdict.shapes import judge_levels, judge_shape
 from partywall.leakage import Bits, Exposure, Measurement, exposure, measure
 from partywall.wire.engine_names import SIMULATED
@@ -103,7 +103,9 @@ def _judge_experiment(record: Record, name: str) -> ChannelFinding:
     stopped, trials = record.stops.get(name), record.trials.get(name)
     if not trials:
         summary = f"No trial ran: {stopped or 'the audit ended first'}."
-        remedy = "Put that right and audit again, or leave this channel out."
+        remedy = "Remove the cause for which no trial ran and audit again, or leave this channel out."
+        if is_out_of_time(stopped or ""):
+            remedy = _more_trials(record.run, None)
         return ChannelFinding(
             channel, variant, "inconclusive", 0, None, Bits(0, 0, 1), summary, remedy, alpha, stopped=stopped
         )

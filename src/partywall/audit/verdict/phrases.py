@@ -15,7 +15,10 @@ KEYS_ONLY = (
     "Nothing in this run shows that the two keys met on one engine. "
     "Routing may keep them apart, so the verdict covers these two keys only."
 )
-ONE_TENANT = "The server could not tell the audit's two roles apart, so isolation between tenants was not tested."
+ONE_TENANT = (
+    "The victim and the prober had the same key, or none. So this run shows what leaks between callers "
+    "that the server cannot tell apart, and isolation between tenants was not tested."
+)
 
 TOPICS = {
     "cache": "whether another tenant sent a given prompt",

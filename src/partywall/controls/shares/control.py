@@ -49,7 +49,7 @@ class Shares(Control):
     @staticmethod
     def applies_to(plan: BackendPlan) -> bool:
         if plan.has_shares and not plan.table:
-            raise UserError(f"the backend {plan.name} has no `ticks` yet; run `partywall calibrate POLICY --write`")
+            raise UserError(f"the backend {plan.name} is not calibrated; run `partywall calibrate POLICY --write`")
         return plan.has_shares and bool(share_seal())
 
     def refusal(self, tenant: TenantPlan | None) -> Refusal | None:

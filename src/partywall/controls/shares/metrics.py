@@ -35,6 +35,7 @@ def report(link: ShareLink, playouts: dict[int, Playout], status: dict[str, obje
     status |= {
         "pace": max((each.pace for each in link.statuses), default=1.0),
         "batches": "together" if any(each.is_joined for each in link.statuses) else "apart",
+        "is_private": plan.is_private,
         "stalls": link.events.total(),
         "stall_bits_left": left,
         "most_bits": 3 * len(playouts) * allowance,

@@ -112,7 +112,7 @@ def _loaded_models(on: Neighbours, tenant: TenantPlan) -> Openness:
 def _draft_pool(on: Neighbours, tenant: TenantPlan) -> Openness:
     if on.backend.config.speculation == "shared_pool":
         return "open", f"{on.backend.name} shares drafts between requests"
-    return "closed", "no shared drafts, as declared"
+    return "closed", "the policy says that the engine shares no drafts between requests"
 
 
 def _load(on: Neighbours, tenant: TenantPlan) -> Openness:
@@ -129,7 +129,7 @@ def _load(on: Neighbours, tenant: TenantPlan) -> Openness:
     if backend.all_paced:
         return "open", "paced, but a co-tenant's slips come out of no budget"
     noise = "; noise only slows an observer" if tenant.rules.timing.noise != "none" else ""
-    return "open", f"shares batches on {backend.name} with tenants that are not paced{noise}"
+    return "open", f"its requests are batched with other tenants' on {backend.name}{noise}"
 
 
 def _load_in_a_share(on: Neighbours, tenant: TenantPlan) -> Openness:
@@ -186,7 +186,7 @@ def _gateway(on: Neighbours, tenant: TenantPlan) -> Openness:
 def _speculation(on: Neighbours, tenant: TenantPlan) -> Openness:
     backend = on.backend
     if backend.config.speculation == "none":
-        return "closed", "its backends do not speculate, as declared"
+        return "closed", "the policy says that its engines use no speculative decoding"
     if backend.has_shares and not tenant.may_get_drafts:
         return "closed", "its share gets no drafts"
     if not tenant.padded:

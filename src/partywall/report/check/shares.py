@@ -15,7 +15,7 @@ _LONG_CONTEXT = 131_072
 def describe_share(backend: BackendPlan, tenant: TenantPlan) -> str:
     fraction = backend.shares[tenant.name].fraction if tenant.share != POOL else None
     if fraction and backend.is_private:
-        return f"{fraction / (1 - backend.pool_size):.0%} of the private replica {backend.name}, its own"
+        return f"{fraction / (1 - backend.pool_size):.0%} of {backend.name}, which holds only shares"
     if fraction:
         return f"{100 * fraction:g}% of {backend.name}, its own"
     return f"{1 - sum(share.fraction for share in backend.shares.values()):.0%} of {backend.name}, with the pool"
@@ -44,12 +44,17 @@ def share_slip_price(tenant: TenantPlan) -> float:
     return share_slip_bits(tenant.max_tokens or _LONG_CONTEXT)
 
 
+def stall_allowance(backends: list[BackendPlan]) -> float:
+    """Returns the bits of one source of public events. Each scheduler is one, and each gateway process has two more."""
+    sharing = (backend for backend in backends if backend.has_shares)
+    return sum(backend.rules.metering.stall_allowance_bits * (backend.config.ranks or 1) for backend in sharing)
+
+
 def most_it_can_learn(tenant: TenantPlan) -> str | None:
-    """Each scheduler is one source of public events, and each gateway process has two more for it."""
     backends = [backend for backend in tenant.backends if backend.has_shares]
     if not backends or tenant.sees_numerics or (budget := tenant.rules.metering.bound) is None:
         return None
-    each = sum(backend.rules.metering.stall_allowance_bits * (backend.config.ranks or 1) for backend in backends)
+    each = stall_allowance(backends)
     replicas = ", for each replica that DNS gives" if any(backend.config.discover for backend in backends) else ""
     return (
         f"{budget + 3 * each:,.0f} bits a period with one gateway process: its budget, and {3 * each:,.0f} for the "
@@ -64,8 +69,8 @@ def share_terms(backend: BackendPlan, tenant: TenantPlan) -> dict[str, str]:
         terms["speed"] = _speed(backend, name)
         free, interval = int(table.backoff.free), format_duration(round(table.backoff.interval / 1e6))
         terms["after trouble"] = (
-            f"the hold doubles with each stall or pause beyond {free:,}, and halves again every {interval}; twice the "
-            "`stall_allowance_bits` would more than double both that number and that rate"
+            f"beyond {free:,} stalls or pauses, each one doubles the time for which every token is held. That time "
+            f"halves again every {interval}. A larger `stall_allowance_bits` allows more of them, and recovers sooner"
         )
     if backend.shares and not (backend.has_a_tick or backend.is_private):
         terms["lending"] = (
