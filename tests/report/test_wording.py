@@ -16,6 +16,12 @@ from tests.report.records import ROUTES, readings, record
 KEYS_ONLY = "covers these two keys only"
 
 
+def test_a_long_name_leaves_room_for_the_verdicts():
+    long = "cache/structured_outputs+repeat_penalty+top_n_sigma+reasoning_budget_tokens+stream_reasoning"
+    terminal, _ = readings(judge(record({"arrival": "pass", long: "leak"})))
+    assert re.search(r"arrival none detected \S+ \(\S+ to \S+\) 700 cache/\S+ LEAK \S+ \(\S+ to 1.00\) 60 ", terminal)
+
+
 def test_fixes_come_first_worst_first_and_once():
     kinds = {"batching": "leak", "priority": "short", "arrival": "leak", "cache": "leak"}
     report = judge(record(kinds, routes=ROUTES, echoed=True))

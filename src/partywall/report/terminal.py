@@ -9,6 +9,7 @@ from partywall.audit.verdict.findings import Report, Verdict
 from partywall.report import wording
 
 _STYLES: dict[Verdict, str] = {"leak": "bold red", "none_detected": "bold green", "inconclusive": "bold yellow"}
+_LEAST_NAME_WIDTH, _OTHER_COLUMNS_WIDTH = 20, 60
 
 
 def say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
@@ -31,7 +32,10 @@ def print_report(console: Console, report: Report, has_a_page: bool = False) -> 
     """With `has_a_page`, the output keeps to a screenful, since report.html has the rest."""
     console.print()
     rows = table("test", "verdict", "bits a query", "trials", "seen in")
-    rows.columns[0].no_wrap = rows.columns[2].no_wrap = True
+    # A shape's name can be longer than a line. It is folded, or it would push the verdicts off the screen.
+    longest = max([len("test"), *(len(finding.name) for finding in report.channels)])
+    rows.columns[0].width = min(longest, max(_LEAST_NAME_WIDTH, console.width - _OTHER_COLUMNS_WIDTH))
+    rows.columns[1].no_wrap = rows.columns[2].no_wrap = rows.columns[3].no_wrap = True
     for finding in report.channels:
         teller = next((item.name for item in finding.observables if item.leaks_alone), "")
         cells = (wording.figures(finding), str(finding.trials), Text(wording.printable(teller)))
