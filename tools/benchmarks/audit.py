@@ -15,10 +15,10 @@ from tools.benchmarks.text import UNPADDED
 from tools.servers import PARTYWALL, free_port
 
 
-def by_default(label, url, *flags, prober=POOL[0]):
+def by_default(label, url, prober=POOL[0]):
     keys = {"PARTYWALL_VICTIM_KEY": key_of(SENSITIVE[0]), "PARTYWALL_PROBER_KEY": key_of(prober)}
     folder, began = OUT / label.replace(" ", "-"), now()
-    command = [*PARTYWALL, "audit", url, "--out", folder, *flags]
+    command = [*PARTYWALL, "audit", url, "--out", folder]
     printed = subprocess.run(command, env=os.environ | keys, stdout=subprocess.PIPE, text=True).stdout
     verdict = json.loads((folder / "report.json").read_text())["verdict"]
     print(f"{printed}\n| {label} | {verdict} | {now() - began:.0f} s | {len(printed.splitlines())} lines |", flush=True)
